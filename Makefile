@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+BENCH = $(BIN)/python -m pytest bench -q --benchmark-quiet
+
+.PHONY: demo test lint bench bench-save bench-compare bench-tiny install-check
+
+demo: $(VENV)/has-plot
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q --cov
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/has-peers
+	$(BENCH) --write-docs
+
+bench-save: $(VENV)/has-peers
+	$(BENCH) --benchmark-autosave
+
+bench-compare: $(VENV)/has-peers
+	$(BENCH) --benchmark-compare --benchmark-compare-fail=min:20%
+
+bench-tiny: $(VENV)/has-dev
+	$(BENCH) --tiny
+
+install-check: $(VENV)/has-dev
+	$(BIN)/python scripts/check_install.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-peers: $(VENV)/has-dev
+	$(BIN)/python -m pip install -q mkl_random || echo "mkl_random does not install here: its rows will be skipped"
+	touch $@
+
+.PRECIOUS: $(VENV)/has-%
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
