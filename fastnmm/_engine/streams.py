@@ -1,0 +1,87 @@
+"""Sharing out the random stream."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._kernels import stream
+from . import checks, pool
+from .blocks import Array, Rows, Span, task_length, tasks
+
+END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels look a little ahead
+
+
+def new_key(rng: Any, draws: int) -> Array:
+    """The key of the stream that `rng` names, of which the first `draws` are wanted."""
+    if draws > END:
+        raise ValueError(f"the stream ends after {END:.3g} draws, and start, size and n reach past that")
+    return checks.generator(rng).integers(1 << 64, size=3, dtype=np.uint64)
+
+
+def fill(out: Array, key: Array, start: int, sigma: float, dtype: np.dtype[Any], workers: int | None) -> Array:
+    sink = Rows(out, out.size, dtype)
+
+    def task(span: Span) -> None:
+        for block in sink.blocks(span):
+            room = sink.room(block)
+            stream.normals(key, start + block[0], sigma, room[0])
+            sink.write(block, room)
+
+    pool.run(task, tasks(out.size, out.size) if out.size else [], workers)
+    return out
+
+
+def share_out(
+    task: Callable[[Any], Any],
+    items: Sequence[Any],
+    consume: Callable[[Any, Any], Any],
+    workers: int | None,
+    client: Any,
+) -> None:
+    """`pool.run`, on a Dask cluster if there is a client."""
+    pool.check_workers(workers)
+    if client is None:
+        pool.run(task, items, workers, consume)
+    else:
+        from .chunked import run_on_cluster
+
+        run_on_cluster(task, items, consume, client)
+
+
+class _MaximaPlan:
+    """Numbered tasks, each some whole rows of draws or a piece of one. They may be too many to list."""
+
+    def __init__(self, rows: int, n: int) -> None:
+        # A long row mostly skips the transform, so its tasks can be longer.
+        self.length = task_length(rows * n) * min(max(n // stream.BLOCK, 1), 8)
+        self.rows, self.n = rows, n
+        self.group, self.pieces = max(self.length // n, 1), -(-n // self.length)
+        self.tasks = range(-(-rows // self.group) * self.pieces)
+
+    def locate(self, task: int) -> tuple[slice, int, int]:
+        """The task's rows, the position of its first draw, and its draws in each row."""
+        row, skipped = task // self.pieces * self.group, task % self.pieces * self.length
+        return slice(row, min(row + self.group, self.rows)), row * self.n + skipped, min(self.length, self.n - skipped)
+
+
+def _maxima_task(plan: _MaximaPlan, key: Array, absolute: bool, task: int) -> Array:
+    rows, start, draws = plan.locate(task)
+    peaks = np.empty(rows.stop - rows.start)
+    stream.maxima(key, start, draws, absolute, peaks)
+    return peaks
+
+
+def maxima(key: Array, rows: int, n: int, absolute: bool, workers: int | None, client: Any, progress: bool) -> Array:
+    plan, result = _MaximaPlan(rows, n), np.full(rows, -math.inf)
+    with pool.progress_bar(rows * n, "draws", progress) as advance:
+
+        def consume(task: int, peaks: Array) -> None:
+            where, _, draws = plan.locate(task)
+            np.maximum(result[where], peaks, out=result[where])
+            advance(peaks.size * draws)
+
+        share_out(functools.partial(_maxima_task, plan, key, absolute), plan.tasks, consume, workers, client)
+    return result
