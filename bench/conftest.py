@@ -1,0 +1,39 @@
+from dataclasses import dataclass, field
+
+import pytest
+
+from . import report
+
+
+@dataclass
+class Results:
+    speed: list = field(default_factory=list)
+    quality: list = field(default_factory=list)
+
+
+RESULTS = Results()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tiny", action="store_true", help="run each row once at a tiny size, and judge no speed")
+    parser.addoption("--write-docs", action="store_true", help="regenerate the tables and the chart in the docs")
+
+
+@pytest.fixture
+def tiny(request):
+    return request.config.getoption("--tiny")
+
+
+@pytest.fixture
+def results():
+    return RESULTS
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for skipped in terminalreporter.stats.get("skipped", []):
+        terminalreporter.write_line(f"{skipped.longrepr[2]}: {skipped.head_line}", yellow=True)
+    if config.getoption("--tiny"):
+        return
+    terminalreporter.write_line("\n\n".join(report.tables(RESULTS).values()))
+    if config.getoption("--write-docs"):
+        report.write_docs(RESULTS)
