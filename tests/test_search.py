@@ -36,7 +36,7 @@ KINDS = {
     "zeros": lambda rng, n: np.zeros(n),
     "equal": lambda rng, n: np.full(n, -0.7),
 }
-SIZES = [1, 2, 7, 8, 9, 16, 17, 24, 25, 63, 64, 65, 2047, 2048, 2049, 2**16 + 1, 2**18, 2**18 + 1, 2**20 + 3]
+SIZES = [1, 2, 7, 8, 9, 16, 17, 63, 64, 65, 160, 161, 2047, 2048, 2049, 2**16 + 1, 2**18, 2**18 + 1, 2**20 + 3]
 
 
 def assert_exact(z, sigma, max_threshold=np.inf):

@@ -17,12 +17,12 @@ from fastnmm._kernels import quantile, stream
 from . import naive
 from .conftest import figures, output_of, python
 
-DIGEST = "fe7bffc416e23169c73284e50089ad58a21d536d514dc9ff993c726b5502a79c"
+DIGEST = "b410d19a35a56e7347b4b8b4d448600a835233356cf84b2f544b249b359499e8"
 
 
 def test_known_answers():
-    assert nm.normal(3, rng=0).tolist() == [-1.6551068944407887, 0.6605908827855781, -0.6380075800000045]
-    assert nm.normal(rng=1, start=2**50) == 0.02241625501559092
+    assert nm.normal(3, rng=0).tolist() == [-1.6551068944410687, 0.6605908827854864, -0.6380075800000279]
+    assert nm.normal(rng=1, start=2**50) == 0.02241625501558755
     assert hashlib.sha256(nm.normal(10**6, rng=0)).hexdigest() == DIGEST
 
 
@@ -47,18 +47,19 @@ def test_the_stream_is_numpys_sfc64_through_the_normal_quantile(block):
 
 
 @numba.njit
-def both_transforms(words):
-    out, padded = np.empty(words.size), np.concatenate((words, words[: quantile.WIDE]))
-    quantile.quantiles(padded, 0, words.size, 1.0, out, 0, np.empty(padded.size, np.int64))
-    return out, np.array([quantile.quantile(word) for word in words])
+def both_transforms(words, table):
+    out, padded = np.empty(words.size), np.concatenate((words, words[: quantile.STEP]))
+    for at in range(0, words.size, 1000):
+        quantile.quantiles(padded, at, min(1000, words.size - at), 1.0, out, at, table, np.empty(1024))
+    return out, np.array([quantile.quantile(word, table) for word in words])
 
 
 def test_the_transform_is_accurate_out_to_the_last_word(rng):
-    lower = np.concatenate([np.arange(50), 2 ** rng.uniform(0, 63, 200_000), 2 ** rng.uniform(54, 56, 50_000)]).astype(
+    lower = np.concatenate([np.arange(50), 2 ** rng.uniform(0, 63, 200_000), 2 ** rng.uniform(50, 52, 50_000)]).astype(
         np.uint64
     )
     words = np.concatenate([lower, ~lower, np.uint64([2**63 - 1, 2**63])])
-    in_vectors, one_by_one = both_transforms(words)
+    in_vectors, one_by_one = both_transforms(words, streams.quantile_table())
     assert_array_equal(in_vectors, one_by_one)
     assert_array_equal(in_vectors[: lower.size], -in_vectors[lower.size : -2])
     assert_allclose(in_vectors, naive.quantile(words), rtol=0, atol=1e-12)

@@ -17,6 +17,7 @@ Span = tuple[int, int]
 SHORT = 1 << 18  # elements that are not worth a second thread
 CONVERTED = 1 << 16  # elements of awkward input that are copied at a time
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_FLOATS = {float}
 
 
 def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -43,6 +44,18 @@ def cut(span: Span, width: int, whole_rows: int, piece: int) -> list[Span]:
 def tasks(size: int, width: int) -> list[Span]:
     """A row is cut in the same way whatever lies around it, so `axis` gives the same bits as a loop."""
     return [(0, size)] if size <= SHORT else cut((0, size), width, task_length(size), task_length(width))
+
+
+def single_block(array: Any, parameters: tuple[Any, ...]) -> Array | None:
+    """The whole array as one row, if a kernel can take it so. Small calls would spend most of their time on a plan."""
+    if type(array) is not np.ndarray or not 0 < array.size <= SHORT or not _FLOATS.issuperset(map(type, parameters)):
+        return None
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned and (array.dtype is FLOAT64 or array.dtype is FLOAT32)):
+        return None
+    block = array.reshape(1, -1)
+    block.setflags(False)
+    return block
 
 
 def rows_of(span: Span, width: int) -> Span:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._kernels import sums
 from . import checks, pool
-from .blocks import SHORT, Array, Operands, Rows, Span, cut, rows_of, task_length, tasks, working_dtype
+from .blocks import SHORT, Array, Operands, Rows, Span, cut, rows_of, single_block, task_length, tasks, working_dtype
 from .checks import Data, Parameter
 from .passes import Pass, Search
 
@@ -31,6 +31,10 @@ def check_out(out: Any, z: Data, in_place: bool = True) -> None:
 def transform(kernel: Kernel, z: Data, *parameters: Parameter, out: Any = None, workers: int | None = None) -> Any:
     """The result of `kernel(block, *parameters, out_block, past_cache)` over all of `z`."""
     pool.check_workers(workers)
+    if out is None and (whole := single_block(z, parameters)) is not None:
+        result = np.empty(z.shape, z.dtype)
+        kernel(whole, *parameters, result.reshape(1, -1), False)
+        return result
     if type(z) is not np.ndarray:
         from . import chunked
 
@@ -131,7 +135,9 @@ def total(
 ) -> Any:
     """The sum that `kernel(block, *parameters, totals)` makes of each vector: a float, or an array with `axis` kept."""
     pool.check_workers(workers)
-    if type(z) is np.ndarray:
+    if axis is None and (whole := single_block(z, parameters)) is not None:
+        kernel(whole, *parameters, totals := np.zeros(1))
+    elif type(z) is np.ndarray:
         totals = add_up(kernel, z, parameters, axis, workers)
     else:
         from . import chunked
@@ -206,8 +212,9 @@ def search_vectors(
 def select(selection: Selection, z: Data, *parameters: Parameter, axis: int | None, workers: int | None) -> Any:
     """Each field of the result, in the form that `total` gives. Parameters have one value for each vector."""
     pool.check_workers(workers)
-    searchable_length(z, axis)
-    if not z.size:
+    if axis is None and selection.short and (whole := single_block(z, parameters)) is not None:
+        selection.short(whole, *parameters, results := np.empty((1, selection.fields)))
+    elif searchable_length(z, axis) and not z.size:
         results = np.empty((0, selection.fields))
     elif type(z) is np.ndarray:
         results = search_vectors(selection, z, parameters, axis, workers)

@@ -7,11 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import stream
+from .._kernels import quantile, stream
 from . import checks, pool
-from .blocks import Array, Rows, Span, task_length, tasks
+from .blocks import SHORT, Array, Rows, Span, task_length, tasks
 
 END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels look a little ahead
+
+
+@functools.cache
+def quantile_table() -> Array:
+    size = 4 * (quantile.OCTAVES << quantile.PIECE_BITS)
+    room = np.empty(size + 4)
+    table = room[-room.ctypes.data // 8 % 4 :][:size].reshape(-1, 4)  # so that no row straddles two cache lines
+    quantile.build_table(table)
+    return table
 
 
 def new_key(rng: Any, draws: int) -> Array:
@@ -27,7 +36,7 @@ def fill(out: Array, key: Array, start: int, sigma: float, dtype: np.dtype[Any],
     def task(span: Span) -> None:
         for block in sink.blocks(span):
             room = sink.room(block)
-            stream.normals(key, start + block[0], sigma, room[0])
+            stream.normals(key, start + block[0], sigma, room[0], quantile_table())
             sink.write(block, room)
 
     pool.run(task, tasks(out.size, out.size) if out.size else [], workers)
@@ -55,10 +64,10 @@ class _MaximaPlan:
     """Numbered tasks, each some whole rows of draws or a piece of one. They may be too many to list."""
 
     def __init__(self, rows: int, n: int) -> None:
-        # A long row mostly skips the transform, so its tasks can be longer.
-        self.length = task_length(rows * n) * min(max(n // stream.BLOCK, 1), 8)
+        # A task transforms a block whenever it meets a new record, which is rare only if the task is long.
+        self.length = max(task_length(rows * n), min(n >> 6, 1 << 26))
         self.rows, self.n = rows, n
-        self.group, self.pieces = max(self.length // n, 1), -(-n // self.length)
+        self.group, self.pieces = min(max(self.length // n, 1), SHORT), -(-n // self.length)
         self.tasks = range(-(-rows // self.group) * self.pieces)
 
     def locate(self, task: int) -> tuple[slice, int, int]:
@@ -70,7 +79,7 @@ class _MaximaPlan:
 def _maxima_task(plan: _MaximaPlan, key: Array, absolute: bool, task: int) -> Array:
     rows, start, draws = plan.locate(task)
     peaks = np.empty(rows.stop - rows.start)
-    stream.maxima(key, start, draws, absolute, peaks)
+    stream.maxima(key, start, draws, absolute, peaks, quantile_table())
     return peaks
 
 

@@ -1,41 +1,53 @@
-"""Kernels that map each element of a block to an element of the output."""
+"""Kernels that map each element of a block, with two parameters, to an element of the output."""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from .compiler import Array, inline, kernel
-from .operands import LANES, Parameter, doubles, parameter
-from .simd import Vector, copysign, fence, magnitude, store_past_cache, store_some, where
+from .operands import AHEAD, LANES, Parameter, doubles, parameter
+from .simd import Vector, copysign, fence, magnitude, prefetch, store, store_past_cache, store_some, where
+
+
+def _elementwise(name: str, formula: Callable[[Vector, Vector, Vector], Vector]) -> Callable[..., None]:
+    def apply(z: Array, a: Parameter, b: Parameter, out: Array, past_cache: bool) -> None:
+        rows, width = z.shape
+        for row in range(rows):
+            start, stop = row * width, (row + 1) * width
+            unaligned = -(np.int64(out.ctypes.data) // out.itemsize + start) % LANES if past_cache else 0
+            first = min(start + unaligned, stop)
+            last = stop - (stop - first) % LANES
+            for i in range(first, last, LANES):
+                prefetch(z, i + AHEAD)
+                value = formula(doubles(z, i, LANES), parameter(a, row, i, LANES), parameter(b, row, i, LANES))
+                if past_cache:
+                    store_past_cache(out, i, value)
+                else:
+                    store(out, i, value)
+            for i, count in (start, first - start), (last, stop - last):
+                if count:
+                    value = formula(doubles(z, i, count), parameter(a, row, i, count), parameter(b, row, i, count))
+                    store_some(out, i, value, count)
+        if past_cache:
+            fence()
+
+    apply.__name__ = apply.__qualname__ = name
+    return kernel(apply)
 
 
 @inline
-def _first_step(out: Array, start: int, past_cache: bool) -> int:
-    """How many elements to store first, so that the rest are aligned."""
-    return LANES - (np.int64(out.ctypes.data) // out.itemsize + start) % LANES if past_cache else LANES
-
-
-@inline
-def _put(out: Array, index: int, value: Vector, count: int, past_cache: bool) -> None:
-    if past_cache and count == LANES:
-        store_past_cache(out, index, value)
-    else:
-        store_some(out, index, value, count)
-
-
-@kernel
-def threshold(z: Array, level: Parameter, pull: float, out: Array, past_cache: bool) -> None:
+def _threshold(z: Vector, level: Vector, pull: Vector) -> Vector:
     """Zero what is within `level`, and move the rest toward zero by `pull` levels: 1 is soft, 0 is hard."""
-    rows, width = z.shape
-    for row in range(rows):
-        i, stop = row * width, (row + 1) * width
-        count = min(_first_step(out, i, past_cache), width)
-        while count:
-            x, t = doubles(z, i, count), parameter(level, row, i, count)
-            kept = x - copysign(t, x) if pull else x
-            _put(out, i, where(magnitude(x) <= t, 0.0, kept), count, past_cache)
-            i += count
-            count = min(LANES, stop - i)
-    if past_cache:
-        fence()
+    return where(magnitude(z) <= level, 0.0, z - copysign(level * pull, z))
+
+
+@inline
+def _blend(z: Vector, factor: Vector, target: Vector) -> Vector:
+    """Exact when the factor is 0 or 1."""
+    return factor * z + (1.0 - factor) * target
+
+
+threshold, blend = _elementwise("threshold", _threshold), _elementwise("blend", _blend)
 
 
 @kernel
@@ -54,19 +66,3 @@ def threshold_complex(z: Array, level: Parameter, pull: float, out: Array, past_
                 out[row, column] = complex(x.real * factor, x.imag * factor)
             else:
                 out[row, column] = x
-
-
-@kernel
-def blend(z: Array, factor: Parameter, target: Parameter, out: Array, past_cache: bool) -> None:
-    """factor·z + (1 − factor)·target, which is exact at both ends."""
-    rows, width = z.shape
-    for row in range(rows):
-        i, stop = row * width, (row + 1) * width
-        count = min(_first_step(out, i, past_cache), width)
-        while count:
-            b = parameter(factor, row, i, count)
-            _put(out, i, b * doubles(z, i, count) + (1.0 - b) * parameter(target, row, i, count), count, past_cache)
-            i += count
-            count = min(LANES, stop - i)
-    if past_cache:
-        fence()

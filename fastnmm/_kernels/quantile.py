@@ -1,90 +1,127 @@
 """Φ⁻¹((word + ½)/2⁶⁴) to within 10⁻¹², from exactly rounded operations only, so the same on every CPU.
 
-`scripts/fit_quantile.py` fits the two rational functions.
+With p the probability of the nearer tail, a rational function of √(−log₂ p) gives the magnitude to rounding. It is
+slow, so it serves only the one draw in 4096 that is far out, and to build a table of cubics for the rest.
 """
 
 import math
 
 import numpy as np
 
-from .compiler import Array, helper, inline
-from .simd import Vector, bits, fma, greatest, load, lowest_bit, reinterpret, splat, store_some
+from .compiler import Array, helper, inline, kernel
+from .simd import (
+    Vector,
+    bits,
+    fma,
+    greatest,
+    load,
+    load_pairs,
+    lowest_bit,
+    maximum,
+    reinterpret,
+    splat,
+    store,
+    store_some,
+)
 
-WIDE = 16  # enough independent chains to hide the latency of the polynomials
-
-# With q = p − ½ and s = p(1 − p), the quantile is q·P(s)/Q(s) down to s = 2⁻⁹. All terms are positive.
-TAIL_BELOW = 2.0**-9
+# Coefficients of powers of √(−log₂ p) − 1, from scripts/fit_quantile.py.
 # fmt: off
-BODY_P = (
-    8.058830020726896, 63427.236618670795, 98771713.72812222, 50235459771.39143, 10107723283384.215, 877689761034972.0,
-    3.400561204696339e16, 5.84526539940883e17, 4.2514852584641695e18, 1.1700468428866068e19, 9.449626552995944e18,
-    1.0092592684998769e18,
+ABOVE = (
+    0.0, 1.7374623212721785, 5.304278234453213, 6.538838582015969, 4.236637590059526, 1.5707094064580733,
+    0.336554630164493, 0.03930405674295258, 0.0021333124043876883, 3.6979872452356887e-05,
 )
-BODY_Q = (
-    1.0, 9172.16942375986, 15978668.344379285, 9014321542.427505, 2016830307596.6777, 196622809794485.56,
-    8697711740407272.0, 1.752336077621516e17, 1.5573094315263101e18, 5.625829683770613e18, 6.918541449543856e18,
-    1.8474590234151316e18,
+BELOW = (
+    1.0, 3.246035389704351, 4.260120482722467, 2.933705044730608, 1.1511088367973887, 0.25970757940764233,
+    0.03173612785385509, 0.0017806812545616245, 3.1406953074997575e-05,
 )
-# Beyond, its magnitude is P(r)/Q(r) with r = √(−log₂ p).
-TAIL_P = (
-    -3.1507222905960224, -8.988154112633184, 2.90261621154256, 7.063183099360444, 2.0018599406302653,
-    0.1677155716076557, 0.0036876193711763545,
-)
-TAIL_Q = (1.0, 6.182410165651913, 6.4271548917056025, 1.713309978640154, 0.14246988382062906, 0.003131863493886883)
 # fmt: on
-# log₂ m = t·P(t²) with t = (m − 1)/(m + 1). The constant is 2/log 2.
-LOG2_P = tuple(2.8853900817779268 / (2 * k + 1) for k in range(9))
-_ONE, _ROOT_HALF = 0x3FF << 52, 0x3FE6A09E667F3BCD
+LOG2 = tuple(2.8853900817779268 / (2 * k + 1) for k in range(10))  # log₂ m = t·LOG2(t²), where t = (m − 1)/(m + 1)
+
+OCTAVES, PIECE_BITS = 12, 8  # the table has 2⁸ cubics in each octave of p below ½
+TABLE_FROM = 2.0 ** -(OCTAVES + 1)
+_SHIFT = 52 - PIECE_BITS
+_FIRST_PIECE = (1022 - OCTAVES) << PIECE_BITS
+_NODES = 0.038060233744356624, 0.3086582838174551, 0.6913417161825449, 0.9619397662556434  # Chebyshev's, on [0, 1]
+_ONE, _ROOT_HALF, _SIGN = 0x3FF << 52, 0x3FE6A09E667F3BCD, np.uint64(1 << 63)
+STEP = 16
 
 
 @inline
-def _polynomial(coefficients: tuple[float, ...], x: Vector) -> Vector:
-    value = fma(x, coefficients[-1], coefficients[-2])
-    for k in range(len(coefficients) - 3, -1, -1):
+def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+    value = splat(coefficients[-1], 1)
+    for k in range(len(coefficients) - 2, -1, -1):
         value = fma(value, x, coefficients[k])
-    return value
-
-
-@inline
-def _body(word: Vector) -> tuple[Vector, Vector]:
-    """The quantile from the top 52 bits, and s, which says whether it is valid."""
-    q = (reinterpret((word >> 12) | _ONE, np.float64) - 1.5) + 2.0**-53
-    s = fma(0.0 - q, q, 0.25)
-    return q * _polynomial(BODY_P, s) / _polynomial(BODY_Q, s), s
-
-
-@inline
-def _tail(word: np.uint64) -> float:
-    """The quantile from all 64 bits."""
-    p = reinterpret((float(min(word, ~word)) + 0.5) * 2.0**-64, np.int64)
-    exponent = (p - _ROOT_HALF) >> 52
-    m = reinterpret(p - (exponent << 52), np.float64)
-    t = splat((m - 1) / (m + 1), 1)
-    r = splat(math.sqrt(-greatest(fma(t, _polynomial(LOG2_P, t * t), exponent))), 1)
-    return math.copysign(greatest(_polynomial(TAIL_P, r) / _polynomial(TAIL_Q, r)), float(~np.int64(word)))
+    return float(greatest(value))
 
 
 @helper
-def quantile(word: np.uint64) -> float:
-    x, s = _body(splat(word, 1))
-    return _tail(word) if bits(s < TAIL_BELOW) else float(greatest(x))
+def _magnitude(p: float) -> float:
+    exponent = (reinterpret(p, np.int64) - _ROOT_HALF) >> 52
+    m = reinterpret(reinterpret(p, np.int64) - (exponent << 52), np.float64)
+    t = (m - 1) / (m + 1)
+    x = math.sqrt(-(t * _polynomial(LOG2, t * t) + exponent)) - 1
+    return _polynomial(ABOVE, x) / _polynomial(BELOW, x)
+
+
+@kernel
+def build_table(table: Array) -> None:
+    """Each row gets the coefficients, in powers of p, of the cubic that meets the lower quantile at four nodes."""
+    nodes = np.empty(4)
+    for piece in range(len(table)):
+        start = reinterpret((_FIRST_PIECE + piece) << _SHIFT, np.float64)
+        stop = reinterpret((_FIRST_PIECE + piece + 1) << _SHIFT, np.float64)
+        for k in range(4):
+            nodes[k] = start + (stop - start) * _NODES[k]
+            table[piece, k] = -_magnitude(nodes[k])
+        for order in range(1, 4):  # Newton's divided differences
+            for k in range(3, order - 1, -1):
+                table[piece, k] = (table[piece, k] - table[piece, k - 1]) / (nodes[k] - nodes[k - order])
+        for order in range(2, -1, -1):  # multiplied out
+            for k in range(order, 3):
+                table[piece, k] -= nodes[order] * table[piece, k + 1]
+
+
+@inline
+def _tail_probability(word: Vector) -> Vector:
+    """From the top 52 bits, which is enough within the table."""
+    return reinterpret(((word ^ (0 - (word >> 63))) >> 12) | _ONE, np.float64) - (1 - 2.0**-53)
+
+
+@inline
+def _row(p: float) -> int:
+    return 4 * ((reinterpret(p, np.int64) >> _SHIFT) - _FIRST_PIECE)  # type: ignore[no-any-return]
+
+
+@inline
+def _from_table(table: Array, rows: tuple[int, ...], p: Vector, word: Vector) -> Vector:
+    (c0, c1), (c2, c3) = load_pairs(table, rows, 0), load_pairs(table, rows, 2)
+    return reinterpret(reinterpret(fma(fma(fma(c3, p, c2), p, c1), p, c0), np.uint64) ^ (word & _SIGN), np.float64)
 
 
 @helper
-def quantiles(words: Array, first: int, count: int, sigma: float, out: Array, at: int, tails: Array) -> None:
-    """Write sigma times the quantiles of words[first:first + count] to out[at:]. It reads up to WIDE words further."""
-    # One draw in 250 is in a tail. Noting them and coming back keeps branches out of the main loop.
-    noted = 0
-    for i in range(0, count, WIDE):
-        x, s = _body(load(words, first + i, WIDE))
-        store_some(out, at + i, x * sigma, count - i)
-        lanes = bits(s < TAIL_BELOW)
-        tails[np.uint64(noted)] = i << WIDE | lanes
-        noted += lanes != 0
-    for note in range(noted):
-        start, lanes = tails[note] >> WIDE, tails[note] & ((1 << WIDE) - 1)
-        while lanes:
-            i = start + lowest_bit(lanes)
-            if i < count:
-                out[at + i] = sigma * _tail(words[first + i])
-            lanes &= lanes - 1
+def quantile(word: np.uint64, table: Array) -> float:
+    p = greatest(_tail_probability(splat(word, 1)))
+    if p >= TABLE_FROM:
+        return float(greatest(_from_table(table, (_row(p), _row(p)), splat(p, 2), splat(word, 2))))
+    far = _magnitude((float(min(word, ~word)) + 0.5) * 2.0**-64)
+    return far if word & _SIGN else -far
+
+
+@helper
+def quantiles(words: Array, first: int, count: int, sigma: float, out: Array, at: int, table: Array, p: Array) -> None:
+    """Write sigma times the quantiles of words[first:first + count] to out[at:]. It reads up to STEP words further."""
+    far = 0  # a bit for each STEP words, so at most 64 of them
+    for i in range(0, count, STEP):
+        probability = _tail_probability(load(words, first + i, STEP))
+        store(p, i, maximum(probability, TABLE_FROM))
+        far |= (bits(probability < TABLE_FROM) != 0) << (i // STEP)
+    for i in range(0, count, 4):
+        j = np.uint64(i)
+        rows = _row(p[j]), _row(p[j + np.uint64(1)]), _row(p[j + np.uint64(2)]), _row(p[j + np.uint64(3)])
+        store_some(out, at + i, _from_table(table, rows, load(p, i, 4), load(words, first + i, 4)) * sigma, count - i)
+    while far:
+        start = STEP * lowest_bit(far)
+        for i in range(start, min(start + STEP, count)):
+            if p[i] == TABLE_FROM:
+                out[at + i] = sigma * quantile(words[first + i], table)
+        far &= far - 1

@@ -7,7 +7,7 @@ import numpy as np
 from .compiler import Array, helper, inline, kernel
 from .operands import Parameter, row_parameter
 from .simd import highest_bit
-from .windows import BATCH, bin_of, count_by_bits, extent, from_bits, sift, sort_few, to_bits
+from .windows import BATCH, bin_of, count_by_bits, extent, from_bits, sift, shell_sort, to_bits
 
 MOST_BINS = 1 << 12
 FEW = 16
@@ -62,7 +62,7 @@ def middle(values: Array, lower: int, upper: int, kept: Array, counts: Array) ->
         for i in range(size):
             low, high = (max(low, kept[i]), high) if kept[i] < divide else (low, min(high, kept[i]))
         return midpoint(low, high)
-    sort_few(kept, size)
+    shell_sort(kept, size)
     return midpoint(kept[lower - below], kept[upper - below])
 
 

@@ -52,10 +52,12 @@ class _Emitter:
     def shuffle(self, first: Any, second: Any, order: Any) -> Any:
         return self.ir.shuffle_vector(first, second, ir.VectorType(_INT32, len(order))(list(order)))
 
-    def address(self, pointee: Any) -> Any:
-        """Point to the element that the first two arguments, an array and a flat index, name."""
+    def address(self, pointee: Any, index: Any = None) -> Any:
+        """Point into the first argument, an array. The flat index is the second argument unless it is given."""
         array = self.context.make_array(self.kinds[0])(self.context, self.ir, self.values[0])
-        return self.ir.bitcast(self.ir.gep(array.data, [self.scalar(1)]), pointee.as_pointer())
+        return self.ir.bitcast(
+            self.ir.gep(array.data, [self.scalar(1) if index is None else index]), pointee.as_pointer()
+        )
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -114,12 +116,20 @@ for _function, _on_floats, _on_integers in [
     (operator.xor, "", "xor"),
     (operator.lshift, "", "shl"),
     (operator.rshift, "", "lshr"),
+    (operator.eq, "==", "=="),
     (operator.lt, "<", "<"),
     (operator.le, "<=", "<="),
     (operator.gt, ">", ">"),
     (operator.ge, ">=", ">="),
 ]:
     _operator(_function, _on_floats, _on_integers)
+
+
+@intrinsic(prefer_literal=True)
+def lanes_in(_: Any, array: Any, size: Any) -> Any:
+    """How many of an array's elements fit in `size` bytes, as a constant."""
+    lanes = 8 * size.literal_value // array.dtype.bitwidth
+    return types.literal(lanes)(array, size), _lowering(lambda e: e.context.get_constant(types.intp, lanes))
 
 
 @intrinsic(prefer_literal=True)
@@ -163,6 +173,27 @@ def load_some(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
         return e.ir.load(result)
 
     return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), _lowering(emit)
+
+
+@intrinsic
+def load_pairs(_: Any, array: Any, indices: Any, offset: Any) -> Any:
+    """Two vectors, with array[index + offset] and the element after it for each of a tuple of indices.
+
+    This takes half the loads of two gathers, and does not need the gather instruction, which many CPUs run slowly.
+    """
+
+    def emit(e: _Emitter) -> Any:
+        kind = e.context.get_value_type(VectorType(array.dtype, 2))
+        starts = [e.ir.add(index, e.scalar(2)) for index in cgutils.unpack_tuple(e.ir, e.values[1])]
+        halves = [[e.ir.load(e.address(kind, start), align=1, typ=kind) for start in starts[at::2]] for at in (0, 1)]
+        for parts in halves:
+            while len(parts) > 1:
+                first, second, *parts[:] = parts
+                parts.append(e.shuffle(first, second, range(2 * first.type.count)))
+        orders = ([lane + at + half for lane in range(0, len(starts), 2) for half in (0, len(starts))] for at in (0, 1))
+        return e.context.make_tuple(e.ir, e.result, [e.shuffle(*halves[0], *halves[1], order) for order in orders])
+
+    return types.UniTuple(VectorType(array.dtype, len(indices)), 2)(array, indices, offset), _lowering(emit)
 
 
 def _stored(e: _Emitter) -> Any:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from .compiler import Array, helper, inline, kernel
-from .quantile import WIDE, quantile, quantiles
+from .quantile import STEP, quantile, quantiles
 from .simd import (
     Vector,
     convert,
@@ -88,13 +88,13 @@ def raw_words(key: Array, start: int, out: Array) -> None:
 
 
 @kernel
-def normals(key: Array, start: int, sigma: float, out: Array) -> None:
-    words, stop, state = np.empty(PIECE + WIDE, np.uint64), start + out.size, _seek(key, start)
-    tails = np.empty(PIECE + WIDE, np.int64)
+def normals(key: Array, start: int, sigma: float, out: Array, table: Array) -> None:
+    words, stop, state = np.empty(PIECE + STEP, np.uint64), start + out.size, _seek(key, start)
+    scratch = np.empty(PIECE + STEP)
     for piece in range(start - start % PIECE, stop, PIECE):
         state = _fill(state, key, piece, words)
         first = max(piece, start)
-        quantiles(words, first - piece, min(piece + PIECE, stop) - first, sigma, out, first - start, tails)
+        quantiles(words, first - piece, min(piece + PIECE, stop) - first, sigma, out, first - start, table, scratch)
 
 
 @inline
@@ -120,7 +120,9 @@ def _block_height(key: Array, block: int, absolute: bool) -> int:
 
 
 @helper
-def _raise_maximum(words: Array, start: int, stop: int, absolute: bool, height: int, best: float) -> tuple[int, float]:
+def _raise_maximum(
+    words: Array, start: int, stop: int, absolute: bool, height: int, best: float, table: Array
+) -> tuple[int, float]:
     """Fold words[start:stop] into the greatest height and draw so far, transforming only the words that may win."""
     top = 0
     for i in range(np.uint64(start), np.uint64(stop)):
@@ -129,13 +131,13 @@ def _raise_maximum(words: Array, start: int, stop: int, absolute: bool, height: 
         height = max(top, height)
         for i in range(np.uint64(start), np.uint64(stop)):
             if _height(words[i], absolute) + 1 >= height:
-                draw = quantile(words[i])
+                draw = quantile(words[i], table)
                 best = max(best, abs(draw) if absolute else draw)
     return height, best
 
 
 @kernel
-def maxima(key: Array, start: int, n: int, absolute: bool, out: Array) -> None:
+def maxima(key: Array, start: int, n: int, absolute: bool, out: Array, table: Array) -> None:
     """The maximum of each of `out.size` consecutive runs of n draws."""
     words, filled, state = np.empty(PIECE, np.uint64), -1, _seek(key, start)
     position = start
@@ -150,6 +152,6 @@ def maxima(key: Array, start: int, n: int, absolute: bool, out: Array) -> None:
             if piece != filled:
                 state, filled = _fill(state, key, piece, words), piece
             end = min(piece + PIECE, stop)
-            height, best = _raise_maximum(words, position - piece, end - piece, absolute, height, best)
+            height, best = _raise_maximum(words, position - piece, end - piece, absolute, height, best, table)
             position = end
         out[row] = best

@@ -1,13 +1,12 @@
 """Kernels that add a sum over each row of a block to `totals`. A NaN or infinity in a row makes its total one too."""
 
 from .compiler import Array, inline, kernel
-from .operands import LANES, Parameter, doubles, magnitudes, padded, parameter
+from .operands import AHEAD, LANES, Parameter, doubles, magnitudes, padded, parameter
 from .simd import minimum, prefetch, splat, total, where
 
 # Sums restart this often, which bounds their rounding error. Blocks start at multiples of it, so it also makes the
 # result independent of how a row is cut into blocks.
 RUN = 2048
-AHEAD = 256
 
 
 @inline

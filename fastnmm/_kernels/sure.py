@@ -11,6 +11,7 @@ import numpy as np
 
 from .compiler import Array, helper, inline, kernel
 from .operands import LANES, Parameter, row_parameter
+from .simd import load_some, splat, store, where
 from .sums import add_compensated
 from .windows import (
     BATCH,
@@ -24,12 +25,12 @@ from .windows import (
     from_bits,
     just_above,
     sift,
-    sort_few,
+    shell_sort,
     to_bits,
 )
 
 MOST_BINS = 1 << 13  # up to twice as many are used
-FEW = 24  # values that are quicker to sort than to bin again
+FEW = 160  # values that are quicker to rank than to bin again
 MARGIN = 1e-11  # of nσ²: more than rounding can move a bound
 _TINY, _HUGE = 2.0**-1022, float(np.finfo(np.float64).max)
 
@@ -74,29 +75,31 @@ def prune(counts: Array, origin: float, width: float, bins: int, above: int, n: 
     drop, area = 2 * (sigma * unit) ** 2, (width * unit) ** 2
     margin = MARGIN * n * drop
 
-    height, lowest, best, left, left_at_best = 0.0, 0.0, 0, float(above), float(above)
-    for j in range(bins - 1):
+    # Squared edges grow by odd multiples of `area`. Selects, not branches, track the results: noise is unpredictable.
+    height, lowest, best, left, growth = 0.0, 0.0, 0, float(above), area * (2 * origin + 1)
+    for j in range(np.uint64(bins - 1)):
         count = float(counts[j])
-        height += left * (area * (2 * (origin + j) + 1)) - drop * count
-        left -= count
-        if height < lowest:
-            lowest, best, left_at_best = height, j + 1, left
+        height += left * growth - drop * count
+        left, growth = left - count, growth + 2 * area
+        best, lowest = max(best, (np.int64(j) + 1) * (height < lowest)), min(lowest, height)
 
-    first, stop = best, best
-    height, left = 0.0, left_at_best
-    for j in range(best, bins):
+    for j in range(np.uint64(best)):
+        above -= counts[j]
+    stop, height, left, growth = best, 0.0, float(above), area * (2 * (origin + best) + 1)
+    for j in range(np.uint64(best), np.uint64(bins)):
+        if height - drop * left > margin:  # not even all that are left could bring it down again
+            break
         count = float(counts[j])
+        stop = max(stop, (np.int64(j) + 1) * ((count > 0) & (height - drop * count <= margin)))
         left -= count
-        if (count > 0) & (height - drop * count <= margin):
-            stop = j + 1
-        height += left * (area * (2 * (origin + j) + 1)) - drop * count
-    height, left = 0.0, left_at_best
-    for j in range(best - 1, -1, -1):
-        count = float(counts[j])
+        height, growth = height + (left * growth - drop * count), growth + 2 * area
+    back, height, left, growth = 0, 0.0, float(above), area * (2 * (origin + best) - 1)
+    for j in range(1, best + 1):
+        count = float(counts[np.uint64(best - j)])
         left += count
-        height -= left * (area * (2 * (origin + j) + 1)) - drop * count
-        if (count > 0) & (height - drop * count <= margin):
-            first = j
+        height, growth = height - (left * growth - drop * count), growth - 2 * area
+        back = max(back, j * ((count > 0) & (height - drop * count <= margin)))
+    first = best - back
     return first, stop
 
 
@@ -105,7 +108,7 @@ def _shrink_window(
     values: Array, size: int, low: float, high: float, above: int, n: int, sigma: float, kept: Array, counts: Array
 ) -> tuple[int, int, float]:
     """Bin, prune and sift once. Returns what `sift` does."""
-    origin, width, bins = lay_bins(low, high, min(size // 8 + 8, MOST_BINS))
+    origin, width, bins = lay_bins(low, high, min(size // 8 + 16, MOST_BINS))
     for j in range(bins + LANES):
         counts[j] = 0
     count_evenly(values, size, origin, width, bins, counts, counts[-BATCH:])
@@ -150,6 +153,27 @@ def sweep(
     return best, winner
 
 
+@helper
+def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
+    """Sort a few magnitudes into the room after them, and return where they start.
+
+    Comparing all pairs in vectors is quicker than any sort that branches.
+    """
+    for i in range(0, size, 16):
+        candidates, rank = load_some(kept, i, 16, size - i), splat(np.uint64(0), 16)
+        for j in range(np.uint64(size)):
+            rank = rank + where(candidates > kept[j], splat(np.uint64(1), 16), 0)
+        store(ranks, i, rank)
+    for i in range(size):
+        kept[np.uint64(size + i)] = 0.0
+    for i in range(np.uint64(size)):
+        kept[np.uint64(size) + ranks[i]] = kept[i]
+    highest = 0.0
+    for i in range(np.uint64(size), np.uint64(2 * size)):  # equal values share a rank, and leave holes after it
+        kept[i] = highest = max(highest, kept[i])
+    return size
+
+
 @inline
 def sure_from(excess: float, n: int, sigma: float) -> float:
     unit = unit_for(sigma)
@@ -159,26 +183,32 @@ def sure_from(excess: float, n: int, sigma: float) -> float:
 @inline
 def new_counts(size: int) -> Array:
     """Room for the bins of a window of `size` values, the spare counters, and a batch of bin numbers."""
-    return np.empty(2 * min(size // 8 + 8, MOST_BINS) + 2 + LANES + BATCH, np.uint32)
+    return np.empty(2 * min(size // 8 + 16, MOST_BINS) + FEW + LANES + BATCH, np.uint32)
 
 
 @helper
 def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Array) -> tuple[float, float]:
-    """The best threshold for one vector, and its SURE: NaN unless all values are finite."""
+    """The best threshold for one vector, and its SURE: NaN unless all values are finite.
+
+    `kept` has room for FEW more values than `z`.
+    """
     n = z.size
     size, below, squares = _shrink_window(z, n, 0.0, search_limit(n, sigma, max_threshold), n, n, sigma, kept, counts)
     if math.isnan(squares):
         return np.nan, np.nan
     size, below, squares, unordered = narrow(kept, size, below, squares, n, sigma, counts)
-    if unordered:
-        sort_few(kept, size)
-    excess, winner = sweep(kept, 0, size, below, squares, n, sigma)
+    start = 0
+    if size <= FEW:
+        start = _sort_by_rank(kept, size, counts)
+    elif unordered:
+        shell_sort(kept, size)
+    excess, winner = sweep(kept, start, start + size, below, squares, n, sigma)
     return winner if excess < 0 else 0.0, sure_from(min(excess, 0.0), n, sigma)
 
 
 @kernel
 def search_rows(z: Array, sigma: Parameter, max_threshold: Parameter, results: Array) -> None:
-    kept, counts = np.empty(z.shape[1]), new_counts(z.shape[1])
+    kept, counts = np.empty(z.shape[1] + FEW), new_counts(z.shape[1])
     for row in range(len(z)):
         results[row, 0], results[row, 1] = search(
             z[row], row_parameter(sigma, row), row_parameter(max_threshold, row), kept, counts

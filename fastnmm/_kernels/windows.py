@@ -7,7 +7,7 @@ Windows and bins are half-open. Magnitudes are float64 in the data's units; squa
 import numpy as np
 
 from .compiler import Array, helper, inline, kernel
-from .operands import LANES, magnitudes, padded
+from .operands import AHEAD, LANES, magnitudes, padded
 from .simd import (
     bits,
     convert,
@@ -24,7 +24,7 @@ from .simd import (
     total,
     where,
 )
-from .sums import AHEAD, RUN, add_compensated
+from .sums import RUN, add_compensated
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
 
@@ -131,8 +131,8 @@ def extent(values: Array, start: int, stop: int) -> tuple[float, float]:
 
 
 @helper
-def sort_few(values: Array, size: int) -> None:
-    """Shell sort, which is an insertion sort at the sizes that searches usually leave, and quick to compile."""
+def shell_sort(values: Array, size: int) -> None:
+    """For what a search could not thin out. numba's own sort is no quicker, and takes seconds to compile."""
     gap = 1
     while gap < size // 9:
         gap = 3 * gap + 1
