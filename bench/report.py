@@ -55,7 +55,7 @@ def tables(results):
         for row, figures in results.speed
     ]
     quality = [
-        [name, f"{gain:+.2f}", f"{floor:+g}", f"{goal:+g}", _verdict(gain, floor, goal)]
+        [name, f"{gain:+.2f}", f"{floor:+g}", f"{goal:+g}" if goal else "", _verdict(gain, floor, goal)]
         for name, gain, floor, goal in results.quality
     ]
     heading = ["work", "time", "million/s", "peer", "ratio", "floor", "goal", "reached", "memory"]

@@ -24,6 +24,11 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype is FLOAT64 or dtype is FLOAT32 else np.result_type(dtype, FLOAT32)
 
 
+def aligned(flat: Array) -> Array:
+    """The part of a flat array that starts on its first cache line."""
+    return flat[-flat.ctypes.data % 64 // flat.itemsize :]
+
+
 def task_length(size: int) -> int:
     """Grows as √size, so that large calls have both many tasks to share out and little Python between them."""
     return min(max(1 << (size.bit_length() // 2 + 9), SHORT), 1 << 24)

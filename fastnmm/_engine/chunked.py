@@ -19,6 +19,7 @@ from . import checks, drivers, pool, streams
 from .blocks import Array, Rows, working_dtype
 from .checks import Data, Parameter
 from .passes import Pass
+from .tiles import Box
 
 FAN_IN = 8  # summaries merged by one task
 CHUNK = 1 << 23  # elements in the chunks that we choose
@@ -85,15 +86,56 @@ def add_up(
     return np.ravel(compute(_map_chunks(task, z, parameters, dtype=float, chunks=chunks).sum(axis), workers=workers)[0])
 
 
-def _first_in_chunk(z: Array, corner: tuple[int, ...]) -> tuple[int, ...] | None:
-    index = checks.first_not_finite(np.asarray(z))
-    return None if index is None else tuple(int(at) for at in np.add(index, corner))
+def boxes_and_chunks(array: Data) -> list[tuple[Box, Any]]:
+    return list(zip(da.core.slices_from_chunks(array.chunks), array.to_delayed().ravel(), strict=True))
+
+
+def _serially(task: Callable[..., Any], *job: Any) -> Any:
+    with pool.serial():
+        return task(*job, 1)
+
+
+def evaluate(task: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], workers: int | None) -> list[Any]:
+    """`task(*job, 1)` for each job, with the Dask arrays in it computed."""
+    return list(compute(*(dask.delayed(functools.partial(_serially, task))(*job) for job in jobs), workers=workers))
+
+
+def _first_in_chunk(box: Box, chunk: Array, _: int) -> tuple[int, ...] | None:
+    index = checks.first_not_finite(np.asarray(chunk))
+    return None if index is None else tuple(at + part.start for at, part in zip(index, box, strict=True))
 
 
 def first_not_finite(z: Data) -> tuple[int, ...] | None:
-    corners = (tuple(part.start for part in box) for box in da.core.slices_from_chunks(z.chunks))
-    found = compute(*map(dask.delayed(_first_in_chunk), z.to_delayed().ravel(), corners), workers=None)
+    found = evaluate(_first_in_chunk, boxes_and_chunks(z), None)
     return min((index for index in found if index is not None), default=None)
+
+
+def _with_halo(
+    function: Callable[[Array, Box, Box], Array], store: Any, depth: Sequence[int], *block: Array, block_info: Any
+) -> Array:
+    box = tuple(slice(*ends) for ends in block_info[None]["array-location"])
+    outer = tuple(
+        slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, depth, strict=True)
+    )
+    core = tuple(slice(part.start - wide.start, part.stop - wide.start) for part, wide in zip(box, outer, strict=True))
+    return function(block[0] if block else store[outer], box, core)
+
+
+def map_with_halo(
+    function: Callable[[Array, Box, Box], Array], array: Any, chunk: Sequence[int], depth: Sequence[int]
+) -> Data:
+    """`function(block, box, core)` for each box of a grid. The block holds the box, at `core`, and `depth` around it."""
+    chunks = list(da.core.normalize_chunks(tuple(chunk), array.shape))
+    for axis, (lengths, margin) in enumerate(zip(chunks, depth, strict=True)):
+        if len(lengths) > 1 and lengths[-1] < margin:  # a halo comes from one neighbour
+            chunks[axis] = (*lengths[:-2], sum(lengths[-2:]))
+    dtype = working_dtype(array.dtype)
+    options = {"chunks": tuple(chunks), "dtype": dtype, "meta": np.empty((0,) * array.ndim, dtype)}
+    if not isinstance(array, da.Array):  # each task reads its own halo from a store, so nothing waits in memory
+        return da.map_blocks(functools.partial(_with_halo, function, array, depth), **options)
+    shared = {axis: margin if len(chunks[axis]) > 1 else 0 for axis, margin in enumerate(depth)}
+    blocks = da.overlap.overlap(as_dask(array, "x").rechunk(tuple(chunks)), shared, "none", allow_rechunk=False)
+    return da.map_blocks(functools.partial(_with_halo, function, None, depth), blocks, **options)
 
 
 def _search_chunk(selection: drivers.Selection, axis: int, z: Array, *parameters: Parameter) -> Array:

@@ -142,6 +142,17 @@ def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int 
 
 
 @contextlib.contextmanager
+def borrowed(spare: list[Result], make: Callable[[], Result]) -> Iterator[Result]:
+    """Lends a task a workspace that no other is using, so that there are no more of them than threads."""
+    try:
+        workspace = spare.pop()
+    except IndexError:
+        workspace = make()
+    yield workspace
+    spare.append(workspace)
+
+
+@contextlib.contextmanager
 def progress_bar(total: int, unit: str, shown: bool) -> Iterator[Callable[[int], Any]]:
     """Yields a function that advances the bar."""
     if not shown:

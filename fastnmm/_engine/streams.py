@@ -9,7 +9,7 @@ import numpy as np
 
 from .._kernels import quantile, stream
 from . import checks, pool
-from .blocks import SHORT, Array, Rows, Span, task_length, tasks
+from .blocks import SHORT, Array, Rows, Span, aligned, task_length, tasks
 
 END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels look a little ahead
 
@@ -17,8 +17,7 @@ END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels
 @functools.cache
 def quantile_table() -> Array:
     size = 4 * (quantile.OCTAVES << quantile.PIECE_BITS)
-    room = np.empty(size + 4)
-    table = room[-room.ctypes.data // 8 % 4 :][:size].reshape(-1, 4)  # so that no row straddles two cache lines
+    table = aligned(np.empty(size + 8))[:size].reshape(-1, 4)
     quantile.build_table(table)
     return table
 

@@ -1,0 +1,1 @@
+"""Wavelet denoising of signals, images and volumes."""
