@@ -1,4 +1,4 @@
-"""The maximum of many normals: drawn, and bounded."""
+"""The maximum of many normals: drawn, bounded, and in law."""
 
 import math
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._engine import checks, streams
+from ._engine.covariance import Noise
+from .max_law import MaxDistribution
 
 
 def gaussian_max(
@@ -50,3 +52,32 @@ def max_bound(n: float, sigma: float = 1.0, *, absolute: bool = False, t: ArrayL
     if not rate.all():
         raise ValueError("t must be above 0")
     return log_n / rate + rate * noise * noise / 2
+
+
+def correlated_max(
+    cov: ArrayLike, *, size: Any = None, absolute: bool = False, rng: Any = None, workers: int | None = None
+) -> Any:
+    """The maximum of a normal vector with mean 0 and covariance `cov`, which may be singular, or of its magnitudes.
+
+    >>> peaks = correlated_max(0.9 + 0.1 * np.eye(50), size=1000, rng=0)
+    >>> bool(0 < peaks.mean() < max_bound(50))
+    True
+    """
+    noise, shape = Noise.correlated(cov), checks.shape(size)
+
+    def peaks(white: Any) -> Any:
+        draws = noise.shape_like(white)
+        return (np.abs(draws) if absolute else draws).max(axis=1)
+
+    rows, n = math.prod(shape), noise.sigma.size
+    return streams.reduce_rows(peaks, streams.new_key(rng, rows * n), rows, n, workers).reshape(shape)[()]
+
+
+def max_distribution(n: float, sigma: float = 1.0, *, absolute: bool = False) -> MaxDistribution:
+    """The exact law of `gaussian_max`, with the methods of a frozen `scipy.stats` distribution. Its cost is the same for any n.
+
+    >>> law = max_distribution(1e9)
+    >>> round(float(law.mean()), 4), round(float(law.isf(0.05)), 4)
+    (6.0877, 6.4631)
+    """
+    return MaxDistribution(float(checks.count(n, "n", 1)), checks.number(sigma, "sigma"), bool(absolute))

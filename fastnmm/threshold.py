@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ._engine import checks, drivers, searches, sorting
 from ._engine.labels import labelled
-from ._kernels import maps, sums
+from ._kernels import maps, risks, sums
 
 NORMAL_QUARTILE = 0.6744897501960817  # Φ⁻¹(¾)
 _SOFT, _HARD = 1.0, 0.0
@@ -192,7 +192,7 @@ def estimate_sigma(
     return drivers.reduced(median / NORMAL_QUARTILE, values, along, keepdims)
 
 
-def scaled_by_sigma(level: float, sigma: ArrayLike) -> Any:
+def _times_sigma(level: float, sigma: ArrayLike) -> Any:
     return np.multiply(level, checks.values(sigma, "sigma"), dtype=np.float64)
 
 
@@ -202,7 +202,7 @@ def universal_threshold(n: float, sigma: ArrayLike) -> Any:
     >>> round(float(universal_threshold(1000, sigma=1)), 3)
     3.717
     """
-    return scaled_by_sigma(math.sqrt(2 * math.log(checks.count(n, "n", 1))), sigma)
+    return _times_sigma(math.sqrt(2 * math.log(checks.count(n, "n", 1))), sigma)
 
 
 @labelled("reduction")
@@ -227,3 +227,65 @@ def fdr_threshold(
         raise ValueError(f"q must be above 0 and at most 1, not {q}")
     (level,) = drivers.select(searches.STEP_UP, values, noise, rate, axis=along, workers=workers)
     return drivers.reduced(level, values, along, keepdims)
+
+
+def _risk(
+    mu: ArrayLike, threshold: ArrayLike, sigma: ArrayLike, pull: float, axis: Any, keepdims: bool, workers: int | None
+) -> Any:
+    means = checks.data(mu, "mu")
+    along = checks.axis(axis, means.ndim)
+    level, noise = (
+        checks.parameter(threshold, "threshold", means, infinite=True),
+        checks.parameter(sigma, "sigma", means),
+    )
+    risk = drivers.total(risks.threshold_risk, means, level, noise, pull, axis=along, workers=workers, name="mu")
+    return drivers.reduced(risk, means, along, keepdims)
+
+
+@labelled("reduction")
+def soft_risk(
+    mu: ArrayLike,
+    threshold: ArrayLike,
+    sigma: ArrayLike,
+    *,
+    axis: int | str | None = None,
+    keepdims: bool = False,
+    workers: int | None = None,
+) -> Any:
+    """The exact risk of `soft_threshold` when the means are `mu`.
+
+    >>> round(float(soft_risk([0.0, 100.0], 2, sigma=1)), 4)
+    5.0115
+    """
+    return _risk(mu, threshold, sigma, _SOFT, axis, keepdims, workers)
+
+
+@labelled("reduction")
+def hard_risk(
+    mu: ArrayLike,
+    threshold: ArrayLike,
+    sigma: ArrayLike,
+    *,
+    axis: int | str | None = None,
+    keepdims: bool = False,
+    workers: int | None = None,
+) -> Any:
+    """The exact risk of `hard_threshold` when the means are `mu`.
+
+    >>> round(float(hard_risk([0.0, 100.0], 2, sigma=1)), 4)
+    1.2615
+    """
+    return _risk(mu, threshold, sigma, _HARD, axis, keepdims, workers)
+
+
+def minimax_threshold(n: float, sigma: ArrayLike) -> Any:
+    """The soft threshold with the best worst-case risk relative to an oracle (Donoho and Johnstone 1994).
+
+    >>> round(float(minimax_threshold(1024, sigma=1)), 3)
+    2.226
+    """
+    from scipy.optimize import brentq
+
+    count = checks.count(n, "n", 1)
+    level = brentq(lambda t: (count + 1) * soft_risk(0.0, t, 1.0) - 1 - t * t, 0, 40, xtol=1e-15)
+    return _times_sigma(level, sigma)

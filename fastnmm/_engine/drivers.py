@@ -243,3 +243,11 @@ def squares_in_noise_units(
     weight = 1 / np.maximum(sigma, 2.0**-1022, dtype=float)
     squares = total(sums.powers, z, centre, as_parameter(weight), 1.0, axis=axis, workers=workers, name=name)
     return np.where(np.asarray(sigma) > 0, squares, np.inf)
+
+
+def broadcast_sum(terms: Parameter, z: Data, axis: int | None) -> Any:
+    """The sum over each vector of a parameter, as if it had the data's shape."""
+    if type(terms) is float:
+        return np.float64(terms * vector_length(z, axis))
+    repeats = vector_length(z, axis) / max(vector_length(terms, axis), 1)
+    return np.asarray(terms.sum(axis=axis, keepdims=axis is not None)) * repeats

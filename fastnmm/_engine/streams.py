@@ -93,3 +93,15 @@ def maxima(key: Array, rows: int, n: int, absolute: bool, workers: int | None, c
 
         share_out(functools.partial(_maxima_task, plan, key, absolute), plan.tasks, consume, workers, client)
     return result
+
+
+def reduce_rows(reduction: Callable[[Array], Array], key: Array, rows: int, n: int, workers: int | None) -> Array:
+    """One number from each run of n draws, a batch of runs at a time."""
+    result, batch = np.empty(rows), max(SHORT // n, 1)
+
+    def task(first: int) -> None:
+        part = result[first : first + batch]
+        part[:] = reduction(fill(np.empty((part.size, n)), key, first * n, 1.0, result.dtype, 1))
+
+    pool.run(task, range(0, rows, batch), workers)
+    return result

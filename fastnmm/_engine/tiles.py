@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from .._kernels.filters import Corner as Corner
 from . import pool
 from .blocks import SHORT, Array

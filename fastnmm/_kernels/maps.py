@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .compiler import Array, inline, kernel
-from .operands import AHEAD, LANES, Parameter, doubles, parameter
+from .operands import AHEAD, LANES, Parameter, doubles, element_parameter, parameter
 from .simd import Vector, copysign, fence, magnitude, prefetch, store, store_past_cache, store_some, where
 
 
@@ -53,11 +53,9 @@ threshold, blend = _elementwise("threshold", _threshold), _elementwise("blend", 
 @kernel
 def threshold_complex(z: Array, level: Parameter, pull: float, out: Array, past_cache: bool) -> None:
     rows, width = z.shape
-    levels = np.empty(LANES)
     for row in range(rows):
         for column in range(width):
-            store_some(levels, 0, parameter(level, row, row * width + column, 1), LANES)
-            x, t = np.complex128(z[row, column]), levels[0]
+            x, t = np.complex128(z[row, column]), element_parameter(level, row, column)
             modulus = abs(x)
             if modulus <= t:
                 out[row, column] = 0

@@ -40,6 +40,10 @@ def parameter(given: Parameter, row: int, index: int, count: int) -> Vector:
     raise NotImplementedError("only kernels call this")
 
 
+def element_parameter(given: Parameter, row: int, column: int) -> float:
+    raise NotImplementedError("only kernels call this")
+
+
 def row_parameter(given: Parameter, row: int) -> float:
     """The value of a parameter that does not vary along a row."""
     raise NotImplementedError("only kernels call this")
@@ -50,6 +54,13 @@ def _parameter(given: Any, row: Any, index: Any, count: Any) -> Any:
     if isinstance(given, types.Array) and given.ndim == 2:
         return lambda given, row, index, count: doubles(given, index, count)
     return lambda given, row, index, count: splat(row_parameter(given, row), LANES)
+
+
+@overload(element_parameter, strict=False, jit_options={"forceinline": True})
+def _element_parameter(given: Any, row: Any, column: Any) -> Any:
+    if isinstance(given, types.Array) and given.ndim == 2:
+        return lambda given, row, column: given[row, column]
+    return lambda given, row, column: row_parameter(given, row)
 
 
 @overload(row_parameter, strict=False, jit_options={"forceinline": True})

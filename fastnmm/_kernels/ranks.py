@@ -7,7 +7,7 @@ import numpy as np
 from .compiler import Array, helper, inline, kernel
 from .operands import Parameter, row_parameter
 from .simd import highest_bit
-from .windows import BATCH, bin_of, count_by_bits, extent, from_bits, sift, shell_sort, to_bits
+from .windows import BATCH, bin_of, count_by_bits, extent, from_bits, shell_sort, sift, to_bits
 
 MOST_BINS = 1 << 12
 FEW = 16

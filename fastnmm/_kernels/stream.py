@@ -15,7 +15,6 @@ from .simd import (
     greatest,
     lane_numbers,
     least,
-    load,
     maximum,
     minimum,
     reinterpret,

@@ -48,3 +48,15 @@ def powers(z: Array, centre: Parameter, weight: Parameter, squared: float, total
                 x = x * parameter(weight, row, i, stop - i)
                 terms = terms + padded(x * x if squared else x, stop - i, 0.0)
             totals[row] += total(terms)
+
+
+@kernel
+def distances(z: Array, centre: Array, out: Array) -> None:
+    """Write the squared distance of each row from one vector."""
+    rows, width = z.shape
+    for row in range(rows):
+        terms = splat(0.0, LANES)
+        for i in range(0, width, LANES):
+            x = doubles(z, row * width + i, width - i) - doubles(centre, i, width - i)
+            terms = terms + x * x
+        out[row] = total(terms)

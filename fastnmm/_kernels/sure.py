@@ -24,8 +24,8 @@ from .windows import (
     extent,
     from_bits,
     just_above,
-    sift,
     shell_sort,
+    sift,
     to_bits,
 )
 

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from . import maxima, shrink
+from . import denoise, maxima, shrink
 
-COMMANDS = {"shrink": shrink, "maxima": maxima}
+COMMANDS = {"shrink": shrink, "maxima": maxima, "denoise": denoise}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -77,7 +77,7 @@ def as_lazy(values: Any) -> Any:
     )
 
 
-def write(path: Path, as_zarr: bool, values: Any, dtype: Any, source: Any, workers: int | None) -> Any:
+def write(path: Path, as_zarr: bool, values: Any, dtype: Any, source: Any, workers: int | None, progress: bool) -> Any:
     """Store a NumPy or Dask array, and return what was stored. A Zarr array takes after a Zarr `source`."""
     if not as_zarr and not checks.is_chunked(values):
         return copy_rounded(values, new_npy(path, values.shape, dtype))
@@ -98,5 +98,8 @@ def write(path: Path, as_zarr: bool, values: Any, dtype: Any, source: Any, worke
         values = values.rechunk(
             tuple(max(mine // theirs, 1) * theirs for mine, theirs in zip(values.chunksize, stored.chunks, strict=True))
         )
-    values.store(stored, lock=False, scheduler="threads", num_workers=pool.thread_count(workers))
+    from tqdm.dask import TqdmCallback
+
+    with TqdmCallback(desc="writing", leave=False, disable=not progress):
+        values.store(stored, lock=False, scheduler="threads", num_workers=pool.thread_count(workers))
     return stored

@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import Any
 
 
+class Unsupported(ValueError):
+    """An undamaged file that holds something we cannot work on."""
+
+
 def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
@@ -24,7 +28,7 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
     path.stat()
     try:
         yield
-    except (ImportError, MemoryError, PermissionError):
+    except (Unsupported, ImportError, MemoryError, PermissionError):
         raise
     except Exception as error:
         raise ValueError(

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from .._engine import checks
-from ..maxima import gaussian_max, max_bound
+from ..maxima import gaussian_max, max_bound, max_distribution
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,4 +20,5 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     draws = gaussian_max(
         n, size=size, absolute=options.absolute, rng=seed, workers=options.workers, progress=options.progress
     )
-    return {"maxima": draws, "bound": max_bound(n, absolute=options.absolute)}
+    exact_mean = max_distribution(n, absolute=options.absolute).mean()
+    return {"maxima": draws, "mean": exact_mean, "bound": max_bound(n, absolute=options.absolute)}

@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         advance(1)
         if as_zarr or checks.is_chunked(z):
             shrunk = soft_threshold(arrays.as_lazy(z), threshold)
-            stored = arrays.write(draft, as_zarr, shrunk, dtype, source, options.workers)
+            stored = arrays.write(draft, as_zarr, shrunk, dtype, source, options.workers, options.progress)
         else:
             stored = soft_threshold(z, threshold, out=arrays.new_npy(draft, z.shape, dtype), workers=options.workers)
         kept = int(np.count_nonzero(checks.data(stored)))
