@@ -1,4 +1,4 @@
-"""Denoising quality: the gain in dB over scikit-image's `denoise_wavelet` with its defaults, sigma estimated by both."""
+"""Denoising quality: the gain in dB over scikit-image's default `denoise_wavelet`, with sigma estimated by both."""
 
 import functools
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pytest
 import pywt
 from numpy.testing import assert_allclose
+from skimage.restoration import cycle_spin, denoise_wavelet
 
 import fastnmm as nm
 
@@ -208,6 +210,89 @@ def gaussian_max_on_two(n):
     return Race(*(functools.partial(nm.gaussian_max, n, rng=0, workers=workers) for workers in (2, 1)), memory=64 * MB)
 
 
+@row("`simulate_risk` of `sure_shrink`, 10⁴ × 10³", "vectorised NumPy, in chunks", 10**7, 4, 12, name="sure_shrink")
+@row("`simulate_risk` of `james_stein`, 10⁴ × 10³", "vectorised NumPy, in chunks", 10**7, 6, 20, name="james_stein")
+def simulate_risk(n, name):
+    mu, replicates = 3.0 * (np.arange(1000) % 10 == 0), n // 1000
+    return Race(
+        lambda: nm.simulate_risk(getattr(nm, name), mu, 1.0, replicates=replicates, rng=0),
+        lambda: peers.simulate_risk(getattr(peers, name), mu, replicates),
+        lambda ours, theirs: assert_allclose(ours.risk, theirs, atol=6 * ours.stderr),
+        64 * MB + 3 * 2 * mu.nbytes,
+    )
+
+
+@row("`sure_threshold`, Dask, 10⁸ in chunks of 10⁷", "itself on NumPy", 10**8, 0.5, 0.9)
+def on_dask(n):
+    z = sparse(n)
+    chunked = da.from_array(z, n // 10, name=False).persist()
+    return Race(lambda: nm.sure_threshold(chunked, 1.0), lambda: nm.sure_threshold(z, 1.0), memory=1000 * MB)
+
+
+def scene(n, ndim, dtype=np.float32):
+    """About n samples of a tiled photograph or test signal, and the same with noise."""
+    pattern = pywt.data.camera() if ndim == 2 else 600 * pywt.data.demo_signal("Doppler", 2**14)
+    side = round(n ** (1 / ndim))
+    truth = np.tile(pattern.astype(dtype), [-(-side // len(pattern))] * ndim)[(slice(side),) * ndim]
+    return truth, truth + nm.normal(truth.shape, sigma=25, rng=0, dtype=dtype)
+
+
+def no_worse(truth):
+    def agree(ours, theirs):
+        assert np.mean((ours - truth) ** 2) < 1.05 * np.mean((theirs - truth) ** 2)
+
+    return agree
+
+
+def spun(x):
+    return cycle_spin(x, denoise_wavelet, max_shifts=3, workers=2)
+
+
+def sym8(x):
+    return denoise_wavelet(x, wavelet="sym8")
+
+
+@row("`denoise`, 10⁷ float32, 1-D", '`denoise_wavelet(wavelet="sym8")`', 10**7, 1, 5, peer=sym8, ndim=1)
+@row("`denoise`, 512² float32", "the same under `cycle_spin(max_shifts=3)`", 512**2, 3, 20, peer=spun)
+@row("`denoise`, 4096² float32", "scikit-image `denoise_wavelet`", 4096**2, 2, 10, peer=denoise_wavelet)
+def denoise(n, peer, ndim=2):
+    truth, x = scene(n, ndim)
+    return Race(lambda: nm.denoise(x), lambda: peer(x), no_worse(truth), 128 * MB + x.size)
+
+
+@row(
+    '`denoise(method="sure")`, 4096² float32',
+    '`denoise_wavelet(wavelet="sym8")`',
+    4096**2,
+    5,
+    15,
+    peer=sym8,
+    method="sure",
+)
+@row(
+    '`denoise(method="bayes", wavelet="haar")`, 4096² float32',
+    "`denoise_wavelet`",
+    4096**2,
+    10,
+    30,
+    peer=denoise_wavelet,
+    method="bayes",
+    wavelet="haar",
+)
+def denoise_classic(n, peer, **options):
+    truth, x = scene(n, 2)
+    return Race(lambda: nm.denoise(x, **options), lambda: peer(x), no_worse(truth), 64 * MB + 8 * x.size)
+
+
+@row("`denoise`, 4096 images of 64², two cores", "itself on one", 4096**2, 1.3)
+def denoise_batch(n):
+    x = scene(n, 2)[1].ravel()[: n // 4096 * 4096].reshape(-1, 64, 64)
+    return Race(
+        *(functools.partial(nm.denoise, x, axes=(1, 2), workers=workers) for workers in (2, 1)),
+        memory=128 * MB + x.size,
+    )
+
+
 FIRST_CALL = "import numpy as np, fastnmm\nprint(fastnmm.sure_shrink(np.arange(1000.0), 1.0).sum())"
 ONE_LINE = "import numpy as np, numba\n@numba.njit(cache=True)\ndef f(z): return z.sum()\nprint(f(np.arange(1000.0)))"
 
@@ -247,3 +332,23 @@ def growth(n, call, memory):
 
 for name, (call, memory) in GROWTH.items():
     row(f"`{name}`, 10⁹ float32", "itself on 10⁸, per element", 10**9, 1 / 1.3, call=call, memory=memory)(growth)
+
+
+@row(
+    '`denoise(method="sure")`, 10 × 4096² float32', "itself on 4096², per element", 10 * 4096**2, 1 / 1.3, method="sure"
+)
+@row("`denoise`, 10 × 4096² float32", "itself on 4096², per element", 10 * 4096**2, 1 / 1.3, method="surelet")
+def denoise_growth(n, method):
+    (truth, large), (small_truth, small) = scene(n, 2), scene(n // 10, 2)
+
+    def agree(ours, theirs):
+        assert max(np.std(ours - truth), np.std(theirs - small_truth)) < 25 / 2
+
+    memory = 128 * MB + n if method == "surelet" else 64 * MB + 8 * n
+    return Race(
+        lambda: nm.denoise(large, method=method),
+        lambda: nm.denoise(small, method=method),
+        agree,
+        memory,
+        small.size / large.size,
+    )

@@ -14,9 +14,9 @@ def extra_memory(call):
     """Peak bytes allocated by NumPy, numba and Python during a call, less its result."""
     tracemalloc.start()
     result = call()
-    after, peak = tracemalloc.get_traced_memory()
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return peak - min(after, np.asarray(result).nbytes if isinstance(result, np.ndarray) else 0)
+    return peak - (result.nbytes if isinstance(result, np.ndarray) else 0)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)

@@ -30,9 +30,8 @@ def experiment_means(table: ArrayLike, *, axis: int = 0, pooled: bool = True) ->
     counts, needed = np.sum(~missing, axis=along, keepdims=True), 1 if pooled else 2
     if (counts < needed).any():
         where = np.argwhere(np.atleast_1d(counts.squeeze(along)) < needed)[0].tolist()
-        raise ValueError(
-            f"table has {'no' if pooled else 'fewer than two'} measurements of quantity {where[0] if len(where) == 1 else tuple(where)}"
-        )
+        how_many, quantity = "no" if pooled else "fewer than two", where[0] if len(where) == 1 else tuple(where)
+        raise ValueError(f"table has {how_many} measurements of quantity {quantity}")
     if counts.max(initial=0) < 2:
         raise ValueError("table needs two measurements of some quantity to show their variance")
     means = values.sum(axis=along, keepdims=True) / counts

@@ -8,12 +8,11 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
 from numba.np.numpy_support import as_dtype
 
 from ._engine.blocks import working_dtype
 from ._kernels import maps, sums, sure
-from ._kernels.compiler import Array, helper, kernel
+from ._kernels.compiler import Array, by_type, helper, kernel
 from .threshold import SureThreshold
 
 __all__ = ["james_stein", "soft_sure", "soft_threshold", "sure_threshold"]
@@ -24,7 +23,7 @@ def _row(z: Array) -> Array:
     raise NotImplementedError("only compiled code calls this")
 
 
-@overload(_row, strict=False)
+@by_type(_row)
 def _row_of_its_dtype(z: Any) -> Any:
     if z.ndim != 1 or as_dtype(z.dtype).kind not in "biuf":
         raise TypeError("z must be a real 1-D array")

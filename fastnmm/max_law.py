@@ -1,4 +1,4 @@
-"""The law of the maximum of n normals, F(x/σ)ⁿ. Everything goes through logarithms, so any n and both tails keep their digits."""
+"""The law of the maximum of n normals, F(x/σ)ⁿ, through logarithms, so that any n and both tails keep their digits."""
 
 import math
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class MaxDistribution:
 
     def _standard(self, x: ArrayLike) -> Array:
         values = _floats(x, "x")
-        return np.where(values == 0, math.inf, values / 0.0) if not self.sigma else values / self.sigma
+        return np.asarray(np.where((values == 0) & (self.sigma == 0), math.inf, values / self.sigma))
 
     def _log_cdf(self, x: Array, n: float) -> Array:
         from scipy.special import erf, log_ndtr

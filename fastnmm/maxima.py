@@ -74,7 +74,7 @@ def correlated_max(
 
 
 def max_distribution(n: float, sigma: float = 1.0, *, absolute: bool = False) -> MaxDistribution:
-    """The exact law of `gaussian_max`, with the methods of a frozen `scipy.stats` distribution. Its cost is the same for any n.
+    """The exact law of `gaussian_max`, at no cost in n, with the methods of a frozen `scipy.stats` distribution.
 
     >>> law = max_distribution(1e9)
     >>> round(float(law.mean()), 4), round(float(law.isf(0.05)), 4)

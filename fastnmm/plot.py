@@ -67,9 +67,13 @@ def maxima(ns: ArrayLike, *, size: int = 5, rng: Any = None, ax: Axes | None = N
     return ax
 
 
+def _with_gaps(values: ArrayLike) -> Any:
+    return np.ma.masked_invalid(np.ma.asarray(values, float)).filled(np.nan)
+
+
 def denoised(x: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """A signal or an image (colour last), its estimate, and what was removed, which should look like plain noise."""
-    before, after = (np.ma.masked_invalid(np.ma.asarray(array, float)).filled(np.nan) for array in (x, estimate))
+    before, after = _with_gaps(x), _with_gaps(estimate)
     if before.shape != after.shape:
         raise ValueError(f"estimate has shape {after.shape}, but x has {before.shape}")
     if before.ndim not in (1, 2) and before.shape[2:] not in ((3,), (4,)):

@@ -24,7 +24,7 @@ class RegressionFit:
     raw_coefficients: Array = field(repr=False)
     sigma: np.float64
     sure: np.float64
-    _curve: Callable[[Array], Array] = field(repr=False)
+    _curve: Callable[[Array], Any] = field(repr=False)
 
     def predict(self, x: ArrayLike) -> Any:
         """The fitted curve at `x`. Beyond the data it keeps the value at the nearest end."""
@@ -64,7 +64,7 @@ def _soft(means: _Means) -> tuple[Array, float]:
 
 
 def _james_stein(means: _Means) -> tuple[Array, float]:
-    """With tr Σ − 2λ(Σ) for (n − 2)σ², which is the same when the variances are equal and still gains when they are not."""
+    """With tr Σ − 2λ(Σ) for (n − 2)σ², which is the same for equal variances and still gains for unequal ones."""
     trace, squares = means.variances.sum(), np.sum(means.z**2)
     pull = max(trace - 2 * means.largest, 0)
     if squares <= pull or not pull:
@@ -77,7 +77,7 @@ _RULES = {"monotone": _monotone, "truncate": _truncate, "soft": _soft, "james_st
 
 
 class _Ranks:
-    """Sorted data, in groups of tied x. The order within a group means nothing, so only its mean and scatter are used."""
+    """Sorted data, in groups of tied x. Order within a group means nothing, so only its mean and scatter count."""
 
     def __init__(self, x: Array, y: Array) -> None:
         self.x, self.starts, self.sizes = np.unique(x, return_index=True, return_counts=True)

@@ -127,8 +127,8 @@ def james_stein_risk(
     from scipy.special import chdtr, chdtrc
 
     s = _spread(mu, sigma, target, axis, workers, "mu")
-    risk, c = s.n, s.pull
-    if c:
+    risk: Any = s.n
+    if c := s.pull:
         # The expectation of SURE, whose only random part is a noncentral χ²: a Poisson mixture of central ones.
         counts, weights = _poisson_nodes(s.distance / 2)
         df, cut = s.n - s.fitted + 2 * counts, c if positive else 0

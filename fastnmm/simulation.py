@@ -28,10 +28,10 @@ def simulate_risk(
     workers: int | None = None,
     progress: bool = False,
 ) -> SimulatedRisk:
-    """The mean total squared error of `estimator(z)` over replicates of z = mu + noise, its standard error, and each loss.
+    """The mean total squared error of `estimator(mu + noise)`, its standard error, and the loss of each replicate.
 
-    Replicate r is `mu + sigma * normal(mu.size, rng=rng, start=r * mu.size)`. The estimator is also given `sigma=` if it
-    has such a parameter. If it has an `axis` parameter, it gets many replicates at once, with `axis=-1`. It may
+    Replicate r is `mu + sigma * normal(mu.size, rng=rng, start=r * mu.size)`. The estimator is also given `sigma=` if
+    it has such a parameter. If it has an `axis` parameter, it gets many replicates at once, with `axis=-1`. It may
     overwrite its input.
 
     A dict of estimators shares the draws, and makes each field of the result a dict. This library's estimators run on

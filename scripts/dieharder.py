@@ -14,6 +14,7 @@ import numpy as np
 from fastnmm._engine import streams
 from fastnmm._kernels import stream
 
+OPTIONS = "-k 2 -Y 1 -D test_name -D ntuple -D psamples -D pvalues -D assessment"
 SEEDS, WORDS = 16, 1 << 14
 TESTS = [(test, 0) for test in (0, 1, 2, 3, 4, 8, 9, 10, 11, 12, 13, 15, 16, 17, 100, 101, 102, *range(204, 210))]
 TESTS += [(200, n) for n in range(1, 13)] + [(test, n) for test in (201, 202) for n in range(2, 6)]
@@ -38,7 +39,7 @@ def across_seeds():
 if __name__ == "__main__":
     batches = {"stream": in_stream_order, "seeds": across_seeds}[sys.argv[1]]()
     for test, size in TESTS:
-        command = f"dieharder -g 200 -d {test} -n {size} -k 2 -Y 1 -D test_name -D ntuple -D psamples -D pvalues -D assessment"
+        command = f"dieharder -g 200 -d {test} -n {size} {OPTIONS}"
         with contextlib.suppress(BrokenPipeError), subprocess.Popen(command.split(), stdin=subprocess.PIPE) as tester:
             for batch in batches:
                 tester.stdin.write(batch)

@@ -59,7 +59,7 @@ def single_block(array: Any, parameters: tuple[Any, ...]) -> Array | None:
     if not (flags.c_contiguous and flags.aligned and (array.dtype is FLOAT64 or array.dtype is FLOAT32)):
         return None
     block = array.reshape(1, -1)
-    block.setflags(False)
+    block.setflags(write=False)
     return block
 
 
@@ -109,7 +109,7 @@ class Rows:
         if not self.direct:
             for view, part in _pairs(self.array, span, block):
                 part[...] = view
-        block.setflags(False)  # numba would compile once for writable input, and again for read-only
+        block.setflags(write=False)  # numba would compile once for writable input, and again for read-only
         return block
 
     def write(self, span: Span, block: Array) -> None:

@@ -172,7 +172,7 @@ def count(value: Any, name: str, least: int = 0) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not (least <= value < math.inf and value == math.floor(value)):  # type: ignore[operator]
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value}")
-    return math.floor(value)
+    return int(math.floor(value))  # noqa: RUF046
 
 
 def shape(size: Any) -> tuple[int, ...]:

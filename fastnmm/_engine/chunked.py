@@ -124,7 +124,7 @@ def _with_halo(
 def map_with_halo(
     function: Callable[[Array, Box, Box], Array], array: Any, chunk: Sequence[int], depth: Sequence[int]
 ) -> Data:
-    """`function(block, box, core)` for each box of a grid. The block holds the box, at `core`, and `depth` around it."""
+    """`function(block, box, core)` for each box of a grid. The block has the box at `core`, and `depth` around it."""
     chunks = list(da.core.normalize_chunks(tuple(chunk), array.shape))
     for axis, (lengths, margin) in enumerate(zip(chunks, depth, strict=True)):
         if len(lengths) > 1 and lengths[-1] < margin:  # a halo comes from one neighbour
@@ -173,7 +173,7 @@ def search_vectors(
         task = functools.partial(_search_chunk, selection._replace(short=_ByName(selection.short)), axis)
         chunks = (*z.chunks[:axis], (selection.fields,), *z.chunks[axis + 1 :])
         (results,) = compute(_map_chunks(task, z, parameters, dtype=float, chunks=chunks), workers=workers)
-        return np.moveaxis(results, axis, -1).reshape(-1, selection.fields)
+        return np.reshape(np.moveaxis(results, axis, -1), (-1, selection.fields))
 
     # Long vectors are searched in step, so that they share each reading of the chunks.
     kept = drivers.kept_shape(z, axis)
@@ -224,7 +224,7 @@ def _run_serially(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]
 def run_on_cluster(
     task: Callable[[Any], Any], items: Sequence[Any], consume: Callable[[Any, Any], Any], client: Any
 ) -> None:
-    """`pool.run` on a `distributed.Client`. Items go out in batches: some for each thread, of a second or so at most."""
+    """`pool.run` on a `distributed.Client`. Items go out in batches: several a thread, of about a second at most."""
     if not (hasattr(client, "nthreads") and hasattr(client, "map")):
         raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
     size = min(max(len(items) // (8 * max(sum(client.nthreads().values()), 1)), 1), 64)

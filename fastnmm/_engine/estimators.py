@@ -46,11 +46,10 @@ class Estimator:
         else:
             estimates = (self(row, sigma)[None] for row in z)
         for at, estimate in enumerate(estimates):
-            sums.distances(np.require(estimate, FLOAT64, "CAW"), mu, out[at:])
+            sums.distances(np.require(estimate, FLOAT64, ["C", "A", "W"]), mu, out[at:])
             if not np.isfinite(out[at : at + len(estimate)].sum()) and (index := checks.first_not_finite(estimate)):
-                raise ValueError(
-                    f"{self.name} returned a NaN or an infinity at index {index[1]} of replicate {first + at + index[0]}"
-                )
+                where = f"index {index[1]} of replicate {first + at + index[0]}"
+                raise ValueError(f"{self.name} returned a NaN or an infinity at {where}")
 
 
 def _batch(
@@ -88,7 +87,7 @@ def simulate(
             advance(batch.shape[1])
 
         streams.share_out(
-            functools.partial(_batch, estimators, np.require(mu, FLOAT64, "CAW"), sigma, key, starts),
+            functools.partial(_batch, estimators, np.require(mu, FLOAT64, ["C", "A", "W"]), sigma, key, starts),
             starts,
             consume,
             workers,

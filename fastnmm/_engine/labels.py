@@ -22,7 +22,7 @@ def is_labelled(value: Any) -> bool:
 def unlabelled(array: Any) -> Any:
     """A DataArray's values. One that xarray reads lazily from a chunked store stays chunked."""
     if array.chunks is None and not array.variable._in_memory and array.encoding.get("preferred_chunks"):
-        array = array.chunk({dim: "auto" for dim in array.dims})
+        array = array.chunk(dict.fromkeys(array.dims, "auto"))
     return array.data
 
 
@@ -57,36 +57,39 @@ def _relabel(array: Any, result: Any, axis: int | None) -> Any:
     return type(array)(result, coords, dims, array.name, array.attrs)
 
 
+def _call_with_labels(function: Callable[..., Any], arguments: dict[str, Any], first: str, returns: str) -> Any:
+    array, out = arguments[first], arguments.get("out", np.empty(0))
+    for name, value in arguments.items():
+        if name in _AXES:
+            arguments[name] = _axis_numbers(array, value, name)
+        elif name in _ALIGNED and is_labelled(value):
+            arguments[name] = _aligned(array, value, name)
+    if is_labelled(out):
+        if out.dims != array.dims:
+            raise ValueError(f"out has dimensions {out.dims}, but the data has {array.dims}")
+        arguments["out"] = out.data
+    result = function(**{**arguments, first: unlabelled(array)})
+    if returns == "estimate":
+        # Not a copy of `array`: that would keep its on-disk encoding, and round the estimate when it is saved.
+        return out if is_labelled(out) else type(array)(result, array.coords, array.dims, array.name, array.attrs)
+    return _relabel(array, result, arguments.get("axis")) if returns == "reduction" else result
+
+
 def labelled(returns: str) -> Callable[[Function], Function]:
-    """Let a function take a DataArray first. It `returns` an "estimate", a "reduction", or something "other"."""
+    """Let a function's data be a DataArray. It `returns` an "estimate", a "reduction", or something "other"."""
 
     def decorate(function: Function) -> Function:
-        first = function.__code__.co_varnames[function.__code__.co_varnames[0] == "self"]
-        position = function.__code__.co_varnames.index(first)
+        position = int(function.__code__.co_varnames[0] == "self")
+        first = function.__code__.co_varnames[position]
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             array = args[position] if len(args) > position else kwargs.get(first)
             if type(array) is np.ndarray or not is_labelled(array):
                 return function(*args, **kwargs)
-            arguments = inspect.signature(function).bind(*args, **kwargs).arguments
-            out = arguments.get("out")
-            for name, value in arguments.items():
-                if name in _AXES:
-                    arguments[name] = _axis_numbers(array, value, name)
-                elif name in _ALIGNED and is_labelled(value):
-                    arguments[name] = _aligned(array, value, name)
-            if is_labelled(out):
-                if out.dims != array.dims:
-                    raise ValueError(f"out has dimensions {out.dims}, but the data has {array.dims}")
-                arguments["out"] = out.data
-            result = function(**{**arguments, first: unlabelled(array)})
-            if returns == "estimate":
-                # Not a copy of `array`: that would keep its on-disk encoding, and round the estimate when it is saved.
-                return (
-                    out if is_labelled(out) else type(array)(result, array.coords, array.dims, array.name, array.attrs)
-                )
-            return _relabel(array, result, arguments.get("axis")) if returns == "reduction" else result
+            return _call_with_labels(
+                function, inspect.signature(function).bind(*args, **kwargs).arguments, first, returns
+            )
 
         return cast(Function, wrapper)
 

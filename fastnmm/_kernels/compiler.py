@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -34,3 +34,8 @@ def helper(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """Make a function callable from the inner loops of kernels, at no cost."""
     return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True, forceinline=True)(function))
+
+
+def by_type(function: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Give kernels a `function` whose inlined code the decorated one chooses, from the types of the arguments."""
+    return cast(Callable[[Function], Function], overload(function, strict=False, jit_options={"forceinline": True}))

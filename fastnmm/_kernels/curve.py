@@ -9,7 +9,7 @@ from .sure import unit_for
 
 @kernel
 def summarise_run(ordered: Array, start: int, stop: int) -> tuple[int, float]:
-    """How many runs of equal values end in ordered[start:stop], and its sum of squares. The array ends with infinity."""
+    """How many runs of equal values end in ordered[start:stop], and its sum of squares. An infinity ends the array."""
     ends, squares, squares_low = 0, 0.0, 0.0
     for i in range(np.uint64(start), np.uint64(stop)):
         ends += ordered[i] != ordered[i + np.uint64(1)]

@@ -1,12 +1,37 @@
-"""The median magnitude of the finest details, taken where there is least texture."""
+"""Measuring the noise: the median magnitude of the finest details, taken where there is least texture."""
 
 import numpy as np
 
 from .compiler import Array, kernel
+from .filters import STRIP, Corner
 from .ranks import middle, new_counts
+from .simd import lanes_in, load, load_some, magnitude, store
+from .undecimated import Bank, analyse, crop, gather, line_start, slot_geometry
 
 FEWEST_QUIET = 256
 PROBES = 8192  # places from which the quartile of the texture is taken
+
+
+@kernel
+def finest_bands(values: Array, corner: Corner, weights: Array, bank: Bank, work: Array, out: Array, at: int) -> None:
+    """Write three figures for each sample of a stack of tiles, times its weight, to out[row, :, at:].
+
+    They are the finest diagonal detail, the texture around it in the other details, and the low-pass band.
+    """
+    slot, _, first, stop = slot_geometry(bank.tile, bank.halo)
+    lanes, bands, shift = lanes_in(values, STRIP), 1 << bank.axes[0], bank.middles[0]
+    starts = np.empty(bank.taps.size, np.int64)
+    for row in range(len(values)):
+        gather(values[row], corner, bank, 0.0, 1.0, np.inf, work)
+        analyse(work, bank, 0, starts)
+        for i in range(line_start(first - shift), stop - shift, lanes):
+            texture = load_some(work, i, lanes, 0)
+            for band in range(1, bands - 1):
+                for m in range(bank.neighbours[0]):
+                    texture = texture + magnitude(load(work, band * slot + i + bank.offsets[0, m], lanes))
+            store(work, bands * slot + i, texture)
+        for figure, band in enumerate((bands - 1, bands, 0)):
+            crop(work, band * slot - shift, bank, weights[row], out, (3 * row + figure) * out.shape[2] + at)
 
 
 @kernel

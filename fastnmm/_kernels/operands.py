@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import overload
 
-from .compiler import Array, inline
+from .compiler import Array, by_type, inline
 from .simd import Vector, convert, lane_numbers, load_some, magnitude, splat, where
 
 LANES = 8
@@ -49,21 +48,21 @@ def row_parameter(given: Parameter, row: int) -> float:
     raise NotImplementedError("only kernels call this")
 
 
-@overload(parameter, strict=False, jit_options={"forceinline": True})
+@by_type(parameter)
 def _parameter(given: Any, row: Any, index: Any, count: Any) -> Any:
     if isinstance(given, types.Array) and given.ndim == 2:
         return lambda given, row, index, count: doubles(given, index, count)
     return lambda given, row, index, count: splat(row_parameter(given, row), LANES)
 
 
-@overload(element_parameter, strict=False, jit_options={"forceinline": True})
+@by_type(element_parameter)
 def _element_parameter(given: Any, row: Any, column: Any) -> Any:
     if isinstance(given, types.Array) and given.ndim == 2:
         return lambda given, row, column: given[row, column]
     return lambda given, row, column: row_parameter(given, row)
 
 
-@overload(row_parameter, strict=False, jit_options={"forceinline": True})
+@by_type(row_parameter)
 def _row_parameter(given: Any, row: Any) -> Any:
     if isinstance(given, types.Array):
         return lambda given, row: np.float64(given[row])

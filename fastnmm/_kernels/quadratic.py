@@ -16,7 +16,7 @@ RUN = 1024  # samples summed in the data's precision before they are added to a 
 
 @helper
 def gram(rows: Array, length: int, out: Array) -> None:
-    """Fill zeros with rows[:, :length] times its transpose, in blocks of 3×3. Rows come in threes, and end in a vector of zeros."""
+    """Fill zeros with rows[:, :length] times its transpose. Rows come in threes, and go on with a vector of zeros."""
     lanes, stride = lanes_in(rows, 32), rows.shape[1]
     for start in range(0, length, RUN):
         for i in range(0, len(rows), 3):

@@ -5,174 +5,66 @@ kernel gives the same bits on every CPU. Scalars mix with vectors, and take thei
 flat index into a C-contiguous array, unchecked.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from .vectors import INT32, Emitter, VectorType, common, intrinsic, lowering, suffix
 
 Vector = Any
-_INT32 = ir.IntType(32)
 
 
-class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, dtype: Any, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
-        super().__init__(f"{dtype}x{lanes}")
-
-
-@register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: VectorType) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes))
-
-
-class _Emitter:
-    """An IR builder that knows the numba types of one call's arguments."""
-
-    def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
-        self.context, self.ir, self.values = context, builder, values
-        self.kinds, self.result = signature.args, signature.return_type
-
-    def scalar(self, position: int, dtype: Any = types.intp) -> Any:
-        return self.context.cast(self.ir, self.values[position], self.kinds[position], dtype)
-
-    def vector(self, position: int, kind: VectorType) -> Any:
-        if isinstance(self.kinds[position], VectorType):
-            return self.values[position]
-        return self.repeat(self.scalar(position, kind.dtype), kind.lanes)
-
-    def repeat(self, scalar: Any, lanes: int) -> Any:
-        single = self.ir.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, _INT32(0))
-        return self.shuffle(single, single, [0] * lanes)
-
-    def shuffle(self, first: Any, second: Any, order: Any) -> Any:
-        return self.ir.shuffle_vector(first, second, ir.VectorType(_INT32, len(order))(list(order)))
-
-    def address(self, pointee: Any, index: Any = None) -> Any:
-        """Point into the first argument, an array. The flat index is the second argument unless it is given."""
-        array = self.context.make_array(self.kinds[0])(self.context, self.ir, self.values[0])
-        return self.ir.bitcast(
-            self.ir.gep(array.data, [self.scalar(1) if index is None else index]), pointee.as_pointer()
-        )
-
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, f"llvm.{name}"), arguments)
-
-    def first_lanes(self, count: Any, lanes: int) -> Any:
-        numbers = ir.VectorType(_INT32, lanes)(list(range(lanes)))
-        return self.ir.icmp_signed("<", numbers, self.repeat(self.ir.trunc(count, _INT32), lanes))
-
-    def compare(self, symbol: str, dtype: Any, left: Any, right: Any) -> Any:
-        if isinstance(dtype, types.Float):
-            return self.ir.fcmp_ordered(symbol, left, right)
-        return (self.ir.icmp_signed if dtype.signed else self.ir.icmp_unsigned)(symbol, left, right)
-
-
-def _lowering(emit: Callable[[_Emitter], Any]) -> Callable[..., Any]:
-    return lambda *call: emit(_Emitter(*call))
-
-
-def _common(*kinds: Any) -> Any:
-    """The vector type that these operands share, if they are vectors of one type and numbers."""
-    vectors = {kind for kind in kinds if not isinstance(kind, types.Number)}
-    return vectors.pop() if len(vectors) == 1 and all(isinstance(kind, VectorType) for kind in vectors) else None
-
-
-def _suffix(kind: VectorType) -> str:
-    return f"v{kind.lanes}{'f' if isinstance(kind.dtype, types.Float) else 'i'}{kind.dtype.bitwidth}"
-
-
-def _operator(function: Any, on_floats: str, on_integers: str) -> None:
-    comparison = on_floats == on_integers
-
-    def typer(left: Any, right: Any) -> Any:
-        kind = _common(left, right)
-        return VectorType(types.boolean, kind.lanes) if comparison and kind is not None else kind
-
-    def emit(e: _Emitter) -> Any:
-        kind = _common(*e.kinds)
-        operands = e.vector(0, kind), e.vector(1, kind)
-        if comparison:
-            return e.compare(on_floats, kind.dtype, *operands)
-        return getattr(e.ir, on_floats if isinstance(kind.dtype, types.Float) else on_integers)(*operands)
-
-    type_callable(function)(lambda context: typer)
-    for operands in (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType):
-        lower_builtin(function, *operands)(_lowering(emit))
-
-
-for _function, _on_floats, _on_integers in [
-    (operator.add, "fadd", "add"),
-    (operator.sub, "fsub", "sub"),
-    (operator.mul, "fmul", "mul"),
-    (operator.truediv, "fdiv", "udiv"),
-    (operator.and_, "", "and_"),
-    (operator.or_, "", "or_"),
-    (operator.xor, "", "xor"),
-    (operator.lshift, "", "shl"),
-    (operator.rshift, "", "lshr"),
-    (operator.eq, "==", "=="),
-    (operator.lt, "<", "<"),
-    (operator.le, "<=", "<="),
-    (operator.gt, ">", ">"),
-    (operator.ge, ">=", ">="),
-]:
-    _operator(_function, _on_floats, _on_integers)
-
-
-@intrinsic(prefer_literal=True)
+@intrinsic
 def lanes_in(_: Any, array: Any, size: Any) -> Any:
     """How many of an array's elements fit in `size` bytes, as a constant."""
     lanes = 8 * size.literal_value // array.dtype.bitwidth
-    return types.literal(lanes)(array, size), _lowering(lambda e: e.context.get_constant(types.intp, lanes))
+    return types.literal(lanes)(array, size), lowering(lambda e: e.context.get_constant(types.intp, lanes))
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def splat(_: Any, value: Any, lanes: Any) -> Any:
     """A vector with `value` in every lane."""
-    return VectorType(types.unliteral(value), lanes.literal_value)(value, lanes), _lowering(
+    return VectorType(types.unliteral(value), lanes.literal_value)(value, lanes), lowering(
         lambda e: e.vector(0, e.result)
     )
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def lane_numbers(_: Any, lanes: Any) -> Any:
     """0.0, 1.0, 2.0, …"""
-    return VectorType(types.float64, lanes.literal_value)(lanes), _lowering(
+    return VectorType(types.float64, lanes.literal_value)(lanes), lowering(
         lambda e: e.context.get_value_type(e.result)([float(lane) for lane in range(e.result.lanes)])
     )
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
-    def emit(e: _Emitter) -> Any:
+    def emit(e: Emitter) -> Any:
         kind = e.context.get_value_type(e.result)
         return e.ir.load(e.address(kind), align=1, typ=kind)
 
-    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes), _lowering(emit)
+    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes), lowering(emit)
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def load_some(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
     """Load at most `count` elements. The other lanes are zero, and their memory is not touched."""
 
-    def emit(e: _Emitter) -> Any:
+    def emit(e: Emitter) -> Any:
         kind = e.context.get_value_type(e.result)
         address, count, result = e.address(kind), e.scalar(3), cgutils.alloca_once(e.ir, kind)
         with e.ir.if_else(e.ir.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (whole, partial):
             with whole:
                 e.ir.store(e.ir.load(address, align=1, typ=kind), result)
             with partial:
-                arguments = address, _INT32(1), e.first_lanes(count, kind.count), kind(None)
-                e.ir.store(e.call(f"masked.load.{_suffix(e.result)}.p0", kind, *arguments), result)
+                arguments = address, INT32(1), e.first_lanes(count, kind.count), kind(None)
+                e.ir.store(e.call(f"masked.load.{suffix(e.result)}.p0", kind, *arguments), result)
         return e.ir.load(result)
 
-    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), _lowering(emit)
+    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), lowering(emit)
 
 
 @intrinsic
@@ -182,7 +74,7 @@ def load_pairs(_: Any, array: Any, indices: Any, offset: Any) -> Any:
     This takes half the loads of two gathers, and does not need the gather instruction, which many CPUs run slowly.
     """
 
-    def emit(e: _Emitter) -> Any:
+    def emit(e: Emitter) -> Any:
         kind = e.context.get_value_type(VectorType(array.dtype, 2))
         starts = [e.ir.add(index, e.scalar(2)) for index in cgutils.unpack_tuple(e.ir, e.values[1])]
         halves = [[e.ir.load(e.address(kind, start), align=1, typ=kind) for start in starts[at::2]] for at in (0, 1)]
@@ -191,12 +83,12 @@ def load_pairs(_: Any, array: Any, indices: Any, offset: Any) -> Any:
                 first, second, *parts[:] = parts
                 parts.append(e.shuffle(first, second, range(2 * first.type.count)))
         orders = ([lane + at + half for lane in range(0, len(starts), 2) for half in (0, len(starts))] for at in (0, 1))
-        return e.context.make_tuple(e.ir, e.result, [e.shuffle(*halves[0], *halves[1], order) for order in orders])
+        return e.context.make_tuple(e.ir, e.result, [e.shuffle(halves[0][0], halves[1][0], order) for order in orders])
 
-    return types.UniTuple(VectorType(array.dtype, len(indices)), 2)(array, indices, offset), _lowering(emit)
+    return types.UniTuple(VectorType(array.dtype, len(indices)), 2)(array, indices, offset), lowering(emit)
 
 
-def _stored(e: _Emitter) -> Any:
+def _stored(e: Emitter) -> Any:
     return _converted(e, e.values[2], e.kinds[2], e.kinds[0].dtype)
 
 
@@ -204,61 +96,61 @@ def _stored(e: _Emitter) -> Any:
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Store a vector, converted to the array's element type."""
 
-    def emit(e: _Emitter) -> None:
+    def emit(e: Emitter) -> None:
         value = _stored(e)
         e.ir.store(value, e.address(value.type), align=1)
 
-    return types.void(array, index, vector), _lowering(emit)
+    return types.void(array, index, vector), lowering(emit)
 
 
 @intrinsic
 def store_some(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
     """Store at most the first `count` lanes."""
 
-    def emit(e: _Emitter) -> None:
+    def emit(e: Emitter) -> None:
         value, count = _stored(e), e.scalar(3)
         address = e.address(value.type)
         with e.ir.if_else(e.ir.icmp_signed(">=", count, count.type(vector.lanes)), likely=True) as (whole, partial):
             with whole:
                 e.ir.store(value, address, align=1)
             with partial:
-                name = f"masked.store.{_suffix(VectorType(array.dtype, vector.lanes))}.p0"
-                e.call(name, ir.VoidType(), value, address, _INT32(1), e.first_lanes(count, vector.lanes))
+                name = f"masked.store.{suffix(VectorType(array.dtype, vector.lanes))}.p0"
+                e.call(name, ir.VoidType(), value, address, INT32(1), e.first_lanes(count, vector.lanes))
 
-    return types.void(array, index, vector, count), _lowering(emit)
+    return types.void(array, index, vector, count), lowering(emit)
 
 
 @intrinsic
 def store_past_cache(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Store to an address aligned to the vector's size without reading its cache line first. Follow with `fence`."""
 
-    def emit(e: _Emitter) -> None:
+    def emit(e: Emitter) -> None:
         value = _stored(e)
         written = e.ir.store(value, e.address(value.type), align=vector.lanes * array.dtype.bitwidth // 8)
-        written.set_metadata("nontemporal", e.ir.module.add_metadata([_INT32(1)]))
+        written.set_metadata("nontemporal", e.ir.module.add_metadata([INT32(1)]))
 
-    return types.void(array, index, vector), _lowering(emit)
+    return types.void(array, index, vector), lowering(emit)
 
 
 @intrinsic
 def fence(_: Any) -> Any:
-    def emit(e: _Emitter) -> None:
+    def emit(e: Emitter) -> None:
         e.ir.fence("seq_cst")
 
-    return types.void(), _lowering(emit)
+    return types.void(), lowering(emit)
 
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start fetching an element. It may lie outside the array."""
 
-    def emit(e: _Emitter) -> None:
-        e.call("prefetch.p0", ir.VoidType(), e.address(ir.IntType(8)), _INT32(0), _INT32(3), _INT32(1))
+    def emit(e: Emitter) -> None:
+        e.call("prefetch.p0", ir.VoidType(), e.address(ir.IntType(8)), INT32(0), INT32(3), INT32(1))
 
-    return types.void(array, index), _lowering(emit)
+    return types.void(array, index), lowering(emit)
 
 
-def _converted(e: _Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
+def _converted(e: Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
     if kind.dtype == dtype:
         return value
     wider = dtype.bitwidth > kind.dtype.bitwidth
@@ -274,7 +166,7 @@ def _converted(e: _Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
 @intrinsic
 def convert(_: Any, vector: Any, dtype: Any) -> Any:
     """Change the element type: between floats, between unsigned integers, or from a float to a signed integer."""
-    return VectorType(dtype.dtype, vector.lanes)(vector, dtype), _lowering(
+    return VectorType(dtype.dtype, vector.lanes)(vector, dtype), lowering(
         lambda e: _converted(e, e.values[0], vector, dtype.dtype)
     )
 
@@ -285,17 +177,17 @@ def reinterpret(_: Any, value: Any, dtype: Any) -> Any:
     result = dtype.dtype
     if isinstance(value, VectorType):
         result = VectorType(result, value.lanes * value.dtype.bitwidth // result.bitwidth)
-    return result(value, dtype), _lowering(lambda e: e.ir.bitcast(e.values[0], e.context.get_value_type(result)))
+    return result(value, dtype), lowering(lambda e: e.ir.bitcast(e.values[0], e.context.get_value_type(result)))
 
 
 def _lanewise(name: str, *operands: Any) -> Any:
-    kind = _common(*operands)
+    kind = common(*operands)
 
-    def emit(e: _Emitter) -> Any:
+    def emit(e: Emitter) -> Any:
         vectors = [e.vector(position, kind) for position in range(len(operands))]
-        return e.call(f"{name}.{_suffix(kind)}", vectors[0].type, *vectors)
+        return e.call(f"{name}.{suffix(kind)}", vectors[0].type, *vectors)
 
-    return kind(*operands), _lowering(emit)
+    return kind(*operands), lowering(emit)
 
 
 @intrinsic
@@ -322,19 +214,17 @@ def muladd(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    kind = _common(chosen, other) or VectorType(types.float64, mask.lanes)
-    return kind(mask, chosen, other), _lowering(
-        lambda e: e.ir.select(e.values[0], e.vector(1, kind), e.vector(2, kind))
-    )
+    kind = common(chosen, other) or VectorType(types.float64, mask.lanes)
+    return kind(mask, chosen, other), lowering(lambda e: e.ir.select(e.values[0], e.vector(1, kind), e.vector(2, kind)))
 
 
-def _pick(e: _Emitter, symbol: str, dtype: Any, left: Any, right: Any) -> Any:
+def _pick(e: Emitter, symbol: str, dtype: Any, left: Any, right: Any) -> Any:
     return e.ir.select(e.compare(symbol, dtype, left, right), left, right)
 
 
 def _extreme(symbol: str, left: Any, right: Any) -> Any:
-    kind = _common(left, right)
-    return kind(left, right), _lowering(lambda e: _pick(e, symbol, kind.dtype, e.vector(0, kind), e.vector(1, kind)))
+    kind = common(left, right)
+    return kind(left, right), lowering(lambda e: _pick(e, symbol, kind.dtype, e.vector(0, kind), e.vector(1, kind)))
 
 
 @intrinsic
@@ -349,14 +239,14 @@ def maximum(_: Any, left: Any, right: Any) -> Any:
     return _extreme(">", left, right)
 
 
-def _reduction(vector: Any, combine: Callable[[_Emitter, Any, Any], Any]) -> Any:
-    def emit(e: _Emitter) -> Any:
+def _reduction(vector: Any, combine: Callable[[Emitter, Any, Any], Any]) -> Any:
+    def emit(e: Emitter) -> Any:
         value = e.values[0]
         while half := value.type.count // 2:
             value = combine(e, e.shuffle(value, value, range(half)), e.shuffle(value, value, range(half, 2 * half)))
-        return e.ir.extract_element(value, _INT32(0))
+        return e.ir.extract_element(value, INT32(0))
 
-    return vector.dtype(vector), _lowering(emit)
+    return vector.dtype(vector), lowering(emit)
 
 
 @intrinsic
@@ -377,7 +267,7 @@ def greatest(_: Any, vector: Any) -> Any:
 @intrinsic
 def evens(_: Any, vector: Any) -> Any:
     """Lanes 0, 2, 4, …"""
-    return VectorType(vector.dtype, vector.lanes // 2)(vector), _lowering(
+    return VectorType(vector.dtype, vector.lanes // 2)(vector), lowering(
         lambda e: e.shuffle(e.values[0], e.values[0], range(0, vector.lanes, 2))
     )
 
@@ -385,13 +275,15 @@ def evens(_: Any, vector: Any) -> Any:
 @intrinsic
 def interleave(_: Any, first: Any, second: Any) -> Any:
     order = [lane + half for lane in range(first.lanes) for half in (0, first.lanes)]
-    return VectorType(first.dtype, len(order))(first, second), _lowering(lambda e: e.shuffle(*e.values, order))
+    return VectorType(first.dtype, len(order))(first, second), lowering(
+        lambda e: e.shuffle(e.values[0], e.values[1], order)
+    )
 
 
 @intrinsic
 def bits(_: Any, mask: Any) -> Any:
     """A comparison's result as an integer, with lane 0 in the lowest bit."""
-    return types.int64(mask), _lowering(
+    return types.int64(mask), lowering(
         lambda e: e.ir.zext(e.ir.bitcast(e.values[0], ir.IntType(mask.lanes)), ir.IntType(64))
     )
 
@@ -399,12 +291,12 @@ def bits(_: Any, mask: Any) -> Any:
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """The position of the lowest set bit of a non-zero integer."""
-    return types.int64(word), _lowering(lambda e: e.ir.cttz(e.scalar(0, types.int64), cgutils.true_bit))
+    return types.int64(word), lowering(lambda e: e.ir.cttz(e.scalar(0, types.int64), cgutils.true_bit))
 
 
 @intrinsic
 def highest_bit(_: Any, word: Any) -> Any:
     """The position of the highest set bit of a non-zero integer."""
-    return types.int64(word), _lowering(
+    return types.int64(word), lowering(
         lambda e: e.ir.sub(ir.IntType(64)(63), e.ir.ctlz(e.scalar(0, types.int64), cgutils.true_bit))
     )

@@ -81,7 +81,7 @@ def prune(counts: Array, origin: float, width: float, bins: int, above: int, n: 
         count = float(counts[j])
         height += left * growth - drop * count
         left, growth = left - count, growth + 2 * area
-        best, lowest = max(best, (np.int64(j) + 1) * (height < lowest)), min(lowest, height)
+        best, lowest = max(best, (int(j) + 1) * (height < lowest)), min(lowest, height)
 
     for j in range(np.uint64(best)):
         above -= counts[j]
@@ -90,7 +90,7 @@ def prune(counts: Array, origin: float, width: float, bins: int, above: int, n: 
         if height - drop * left > margin:  # not even all that are left could bring it down again
             break
         count = float(counts[j])
-        stop = max(stop, (np.int64(j) + 1) * ((count > 0) & (height - drop * count <= margin)))
+        stop = max(stop, (int(j) + 1) * ((count > 0) & (height - drop * count <= margin)))
         left -= count
         height, growth = height + (left * growth - drop * count), growth + 2 * area
     back, height, left, growth = 0, 0.0, float(above), area * (2 * (origin + best) - 1)

@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 def _readable(figure: Any) -> str:
     values = np.ravel(figure)
     if values.size > 8:
-        return f"{values.min():.7g} to {values.max():.7g}, mean {values.mean():.7g} ({values.size} values; --json lists them)"
+        return f"{values.min():.7g} to {values.max():.7g}, mean {values.mean():.7g} (--json lists all {values.size})"
     return " ".join(format(value, ".7g" if values.dtype.kind == "f" else "") for value in values)
 
 

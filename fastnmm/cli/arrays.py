@@ -85,7 +85,7 @@ def write(path: Path, as_zarr: bool, values: Any, dtype: Any, source: Any, worke
     if not as_zarr:
         stored = new_npy(path, values.shape, dtype)
     else:
-        options = {"chunks": tuple(max(length, 1) for length in values.chunksize)}
+        options: dict[str, Any] = {"chunks": tuple(max(length, 1) for length in values.chunksize)}
         if checks.is_chunked(source):
             options = {
                 "chunks": source.chunks,

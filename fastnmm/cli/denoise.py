@@ -91,7 +91,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if source.axes is None:
         source.channel_axis = next(iter(layout.channel), None)
     write_media = FORMATS[out_kind].writer(source, dtype) if out_kind in FORMATS else None
-    x = np.delete(source.values, source.alpha, source.channel_axis) if source.alpha else source.values
+    x = source.colours()
     settings = {"workers": options.workers, "progress": options.progress}
 
     with contextlib.ExitStack() as drafts:
@@ -103,18 +103,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         )
         # A .npy file may not fit in memory, so its estimate goes to disk too, straight to the output if that can be.
         direct = kind == out_kind == ".npy" and dtype == working_dtype(x.dtype)
-        room = (
-            arrays.new_npy(draft if direct else draft.with_name("floats"), x.shape, working_dtype(x.dtype))
-            if kind == ".npy"
-            else None
-        )
-        result = denoiser(x, out=room, **settings)
-        if source.alpha:
-            result, colours = source.values.astype(result.dtype), result
-            result[
-                (slice(None),) * source.channel_axis
-                + (np.delete(np.arange(result.shape[source.channel_axis]), source.alpha),)
-            ] = colours
+        on_disk = draft if direct else draft.with_name("floats")
+        room = arrays.new_npy(on_disk, x.shape, working_dtype(x.dtype)) if kind == ".npy" else None
+        result = source.with_colours(denoiser(x, out=room, **settings))
         if write_media:
             write_media(draft, result := np.asarray(result))
         elif not direct:

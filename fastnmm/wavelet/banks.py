@@ -9,7 +9,7 @@ import numpy as np
 
 from .._engine.blocks import Array, aligned
 from .._engine.tiles import Shape
-from .._kernels import undecimated
+from .._kernels import gates, undecimated
 from .samples import dimensions
 
 Wavelet = tuple[float, ...]  # the low-pass analysis filter, as PyWavelets lists it
@@ -139,7 +139,7 @@ def _tables(
 
 
 def _gain(shape: Shape, depth: Shape, level: int, band: int) -> float:
-    """With mirrored edges a filter's share of the divergence moves by (|H(0)|² − |H(π)|²)/2n, which matters if n is small."""
+    """Mirrored edges move a filter's share of the divergence by (|H(0)|² − |H(π)|²)/2n, which matters for small n."""
     gain, split = 1.0, 0
     for length, levels in zip(shape, depth, strict=True):
         high = levels > level and band >> split & 1
@@ -157,7 +157,7 @@ def plan(wavelet: Wavelet, depth: Shape, shape: Shape, tile: Shape, dtype: np.dt
     around = [neighbourhood(ndim, level) for level in range(max(depth))]
     bank = _tables(wavelet, depth, tile, around, halo(wavelet, depth), dtype)
     bands = [(level, band) for level, axes in enumerate(bank.axes.tolist()) for band in range(1, 1 << axes)]
-    slots = (1 << ndim) + max(sum(depth), 2 * undecimated.GATES)
+    slots = (1 << ndim) + max(sum(depth), gates.GATES)
     gains = np.array([_gain(shape, depth, *band) for band in bands])
     return Plan(bank, undecimated.slot_geometry(bank.tile, bank.halo)[0] * slots, gains)
 

@@ -1,4 +1,4 @@
-"""Rotating channels, so that what they share gathers in few components. Matrices come one for each signal of a stack."""
+"""Rotating channels, so that what they share gathers in few components. Each signal of a stack has its matrix."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def rotate(tile: Samples, forward: Array) -> Samples:
     def in_any(flags: Array | None) -> Array | None:
         if flags is None:
             return None
-        used = flags.reshape(*forward.shape[:2], -1) & forward.any(axis=1)[..., None]
+        used = flags.reshape(*forward.shape[:2], -1) & np.expand_dims(forward.any(axis=1), -1)
         return np.repeat(used.any(axis=1), forward.shape[1], axis=0).reshape(flags.shape)
 
     return Samples(mix(forward, tile.values), tile.core, in_any(tile.dead), in_any(tile.constant))

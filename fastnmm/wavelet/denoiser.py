@@ -185,7 +185,7 @@ def denoise(
     x
         The data. NaN, infinite and masked entries are gaps, and come back as they were. So do exactly constant patches.
     sigma
-        The standard deviation of the noise, or an array with one for each signal or channel. It is estimated by default.
+        The standard deviation of the noise, or an array with one for each signal or channel. Estimated by default.
     axes
         The one to three axes to transform. The others index separate signals. The default is all but `channel_axis`.
     channel_axis

@@ -39,7 +39,8 @@ def _sigma(recipe: Recipe, shape: Shape, tiles: Sequence[Samples], given: Array,
         return np.zeros(given.size)
     if recipe.poisson:  # a constant channel is not counts, unless none was seen
         low = np.min([tile.values.min(SPACE) for tile in tiles], axis=0)
-        return np.max([tile.values.max(SPACE) for tile in tiles], axis=0) > np.where(low > 1.01 * FLOOR, low, 0)
+        high = np.max([tile.values.max(SPACE) for tile in tiles], axis=0)
+        return np.where((high > low) | (high < 1.01 * FLOOR), 1.0, 0.0)
     sigma = noise.estimate(tiles, shape, workers) if np.isnan(given).any() else given
     if all(tile.dead is not None for tile in tiles):
         return np.where(_count(tiles, clear=True) > NOISE_FREE * _count(tiles, clear=False), sigma, 0.0)
@@ -69,7 +70,7 @@ def _fit_pieces(
     starved = np.zeros(len(given), bool)
     if not insist and any(tile.dead is not None for tile in tiles):
         wanted = sum(math.prod(piece.shape) for piece in pieces) / 4
-        starved = (_count(tiles, clear=True) < wanted).reshape(given.shape).any(axis=1)
+        starved |= (_count(tiles, clear=True) < wanted).reshape(given.shape).any(axis=1)
     sigma = _sigma(recipe, shape, tiles, given.ravel(), workers).astype(float)
     fits = Fits.begun(sigma.reshape(given.shape), _level(tiles).reshape(given.shape))
     if recipe.method == "surelet":

@@ -9,7 +9,7 @@ import numpy as np
 from .._engine import pool
 from .._engine.blocks import Array
 from .._engine.tiles import Shape, box_corner, box_shape
-from .._kernels import noise, undecimated
+from .._kernels import noise
 from ..threshold import NORMAL_QUARTILE
 from . import banks
 from .samples import SPACE, Samples
@@ -23,12 +23,12 @@ def _measure(tile: Samples, depth: Shape, bands: Array, at: int) -> Array:
     # Haar's details would mostly be zero on coarsely quantised data.
     bank, room, _ = banks.finest_plan(banks.named("sym8"), depth, clear.shape[1:], clear.dtype)
     work = banks.workspace(room, clear.dtype)
-    undecimated.finest_bands(tile.values, corner, clear, bank, work, bands, at)
+    noise.finest_bands(tile.values, corner, clear, bank, work, bands, at)
     if tile.dead is not None:
         # Dead samples add no noise to a detail, so scale it by the share of its variance that the live ones supply.
         (rows,) = np.nonzero(tile.dead.any(SPACE))
         shares, squared = np.empty((rows.size, 3, clear[0].size), clear.dtype), bank._replace(taps=bank.taps**2)
-        undecimated.finest_bands((~tile.dead[rows]).astype(clear.dtype), corner, clear[rows], squared, work, shares, 0)
+        noise.finest_bands((~tile.dead[rows]).astype(clear.dtype), corner, clear[rows], squared, work, shares, 0)
         share = shares[:, :1]
         usable = share > share.max(axis=2, keepdims=True) / 2
         bands[rows, :2, at : at + share.shape[2]] /= np.sqrt(np.where(usable, share, np.nan))

@@ -40,7 +40,8 @@ def decompose(
     `read` gives the samples that a box of the first level needs, and where they start. The later levels are put in the
     flat array `idle` for as long as it has room.
     """
-    taps, pyramid = banks.filter_pair(wavelet).astype(idle.dtype), []
+    taps = banks.filter_pair(wavelet).astype(idle.dtype)
+    pyramid: list[Array] = []
 
     def task(box: Box) -> None:
         values, origin = (pyramid[-2], ORIGIN) if len(pyramid) > 1 else read(box)
@@ -67,7 +68,7 @@ def rebuild(
     write: Callable[[Box, Array], None],
     workers: int | None,
 ) -> None:
-    """Use up a pyramid, with its bands soft-thresholded at cuts[row, level, band], and `write` the result box by box."""
+    """Use up a pyramid, soft-thresholded at cuts[row, level, band], and `write` the result box by box."""
     ndim, dtype = pyramid[0].shape[1].bit_length() - 1, pyramid[0].dtype
     taps = np.array([banks.filter_pair(wavelet)[:, parity::2][:, ::-1].ravel() for parity in (0, 1)], dtype)
     by_level = np.ascontiguousarray(cuts.swapaxes(0, 1), dtype)

@@ -64,7 +64,7 @@ def _in_constant_patch(values: Array, patch: Shape) -> Array:
 def _patch(shape: Shape) -> tuple[Shape, Array]:
     """A patch's shape in a block, and the flat offsets of its samples from its first."""
     patch = tuple(min(PATCH[dimensions(shape)], length) for length in shape)
-    return patch, np.ravel_multi_index(tuple(np.indices(patch).reshape(3, -1)), shape)[1:].copy()
+    return patch, np.ravel(np.ravel_multi_index(tuple(np.indices(patch)), shape))[1:]
 
 
 def _fill(values: Array, gaps: Array, level: Array | None) -> None:
@@ -130,7 +130,7 @@ def _count_corrections() -> tuple[float, Array]:
 
 
 def put_back(estimate: Array, piece: Piece, dead: Array | None, sigma: Array, poisson: bool, out: Array) -> None:
-    """Write the estimate of a piece's core in the data's units. Dead samples, and rows without noise, are as they came."""
+    """Write the estimate of a piece's core in the data's units, with dead samples and noiseless rows as they came."""
     core = (slice(None), *piece.core)
     if poisson:
         counts.restore(estimate.reshape(-1), *_count_corrections())

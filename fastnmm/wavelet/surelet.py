@@ -12,8 +12,8 @@ import numpy as np
 from .._engine import pool
 from .._engine.blocks import Array, aligned, working_dtype
 from .._engine.tiles import Box, Piece, Shape, box_corner, box_shape, even_tile, grid, region
-from .._kernels import quadratic, undecimated
-from .._kernels.undecimated import GATES
+from .._kernels import gates, quadratic, undecimated
+from .._kernels.gates import GATES
 from . import banks, channels, noise, samples
 from .fits import Fits, Recipe
 from .samples import SPACE, Samples
@@ -41,7 +41,7 @@ def _plans(recipe: Recipe, shape: Shape, tile: Shape, dtype: np.dtype[Any]) -> l
 
 
 def moments(recipe: Recipe, shape: Shape, tile: Samples, sigma: Array) -> tuple[Array, Array, Array]:
-    """Over each row's live samples in a tile: the Gram matrix of the terms, their divergences, and how many there are."""
+    """The Gram matrix of the terms over each row's live samples in a tile, their divergences, and that count."""
     live = tile.live()
     plans, size = _plans(recipe, shape, live.shape[1:], live.dtype), live[0].size
     gains = np.concatenate([plan.gains for plan in plans]).repeat(GATES)
@@ -50,7 +50,7 @@ def moments(recipe: Recipe, shape: Shape, tile: Samples, sigma: Array) -> tuple[
     terms[:, size : size + undecimated.SLACK] = 0
     products, slopes = np.zeros((len(live), gains.size, gains.size)), np.zeros((len(live), gains.size))
     work, both = banks.workspace(max(plan.room for plan in plans), live.dtype), (plans[0].bank, plans[-1].bank)
-    undecimated.moments(tile.values, box_corner(tile.core), live, sigma, both, work, terms, products, slopes)
+    gates.moments(tile.values, box_corner(tile.core), live, sigma, both, work, terms, products, slopes)
     return products, slopes * gains, live.sum(SPACE)
 
 
@@ -131,7 +131,7 @@ def apply(
         change = np.zeros_like(estimate) if rotated else estimate
         with pool.borrowed(spare, lambda: banks.workspace(max(plan.room for plan in plans), dtype)) as work:
             for plan, mix in zip(plans, mixes, strict=True):
-                undecimated.subtract_noise(components, box_corner(part.core), sigma, plan.bank, mix, work, change)
+                gates.subtract_noise(components, box_corner(part.core), sigma, plan.bank, mix, work, change)
         if rotated:
             channels.mix(fits.back, change, estimate)
         samples.put_back(estimate, part, ready.dead, fits.sigma.ravel(), recipe.poisson, out[(slice(None), *box)])

@@ -20,6 +20,18 @@ class Recording:
     bits: int | None = None  # if fewer than the dtype has
     extras: dict[str, Any] = field(default_factory=dict)  # what only a file of the same format can keep, by its suffix
 
+    def colours(self) -> Any:
+        """The values without their alpha channels."""
+        return np.delete(self.values, self.alpha, self.channel_axis) if self.alpha else self.values
+
+    def with_colours(self, colours: Any) -> Any:
+        if not self.alpha or self.channel_axis is None:
+            return colours
+        values = self.values.astype(colours.dtype)
+        channels = np.moveaxis(values, self.channel_axis, 0)
+        channels[np.delete(np.arange(len(channels)), self.alpha)] = np.moveaxis(colours, self.channel_axis, 0)
+        return values
+
 
 Writer = Callable[[Path, Array], None]
 
