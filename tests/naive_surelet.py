@@ -6,7 +6,8 @@ import numpy as np
 import pywt
 from scipy.optimize import lsq_linear
 
-from fastnmm.wavelet.banks import KNEES, neighbourhood
+from fastnmm._kernels.gates import KNEES
+from fastnmm.wavelet.banks import neighbourhood
 
 
 def band_filters(name, level):
@@ -45,7 +46,7 @@ def terms(z, name, levels):
                 for lag in lags
             ]
             energy, energy_slope = np.mean(np.square(around), axis=0), 2 * np.tensordot(overlaps, around, 1) / len(lags)
-            for knee in KNEES[d]:
+            for knee in KNEES:
                 gate = 1 / (1 + (energy / knee) ** 4)
                 slope = gate - w * 4 * energy**3 / knee**4 * gate**2 * energy_slope
                 yield (

@@ -146,6 +146,16 @@ def test_denoise_whatever_the_chunks(rng, monkeypatch, shape, chunks, options, b
     assert_array_equal(nm.denoise(zarr.create_array({}, data=x, chunks=array.chunksize), **options).compute(), expected)
 
 
+@pytest.mark.parametrize("block", [3000, lazy.BLOCK])
+def test_masked_chunks_are_gaps(rng, monkeypatch, block):
+    monkeypatch.setattr(lazy, "BLOCK", block)
+    x = scene(rng, (200, 200))[1]
+    x[rng.random(x.shape) < 0.1] = -9999
+    result = nm.denoise(da.ma.masked_equal(da.from_array(x, 70), -9999)).compute()
+    assert_array_equal(result.mask, x == -9999)
+    assert_array_equal(result.data, nm.denoise(np.ma.masked_equal(x, -9999)).data)
+
+
 def test_a_mostly_empty_image_is_read_three_times_at_most(rng, monkeypatch):
     monkeypatch.setattr(lazy, "BLOCK", 30_000)
     x = np.zeros((1500, 1500))

@@ -12,7 +12,10 @@ from . import naive
 from .conftest import sparse
 
 MAPS = {"soft": lambda z, **k: nm.soft_threshold(z, 1, **k), "hard": lambda z, **k: nm.hard_threshold(z, 1, **k)}
-ESTIMATORS = MAPS | {"sure_shrink": lambda z, **k: nm.sure_shrink(z, 1, **k)}
+ESTIMATORS = MAPS | {
+    "sure_shrink": lambda z, **k: nm.sure_shrink(z, 1, **k),
+    "james_stein": lambda z, **k: nm.james_stein(z, 1, target="mean", **k),
+}
 NEED_FINITE = {
     "soft_sure": lambda z, **k: nm.soft_sure(z, 1, 1, **k),
     "sure_threshold": lambda z, **k: nm.sure_threshold(z, 1, **k),
@@ -20,6 +23,8 @@ NEED_FINITE = {
     "sure_curve": lambda z, **k: nm.sure_curve(z, 1, **k),
     "grid": lambda z, **k: nm.sure_curve(z, 1, [0.5, 1], **k),
     "sure_shrink": ESTIMATORS["sure_shrink"],
+    "james_stein": ESTIMATORS["james_stein"],
+    "linear_sure": lambda z, **k: nm.linear_sure(z, 0.5, 1, **k),
     "estimate_sigma": nm.estimate_sigma,
     "fdr_threshold": lambda z, **k: nm.fdr_threshold(z, 1, **k),
 }

@@ -55,6 +55,7 @@ def test_exact_at_sizes_around_every_boundary(rng, kind):
         z = KINDS[kind](rng, n)
         assert_exact(z, 1.0)
         assert nm.estimate_sigma(z) == naive.estimate_sigma(z)
+    assert_array_equal(nm.sure_curve(z, 1).thresholds, naive.sure_curve(z, 1)[0])
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -7,8 +7,10 @@ import numpy as np
 
 from .._kernels import curve
 from . import checks, drivers, pool
-from .blocks import FLOAT64, SHORT, Array, Rows, Span, cut, task_length, tasks
+from .blocks import FLOAT64, Array, Rows, Span, cut, task_length, tasks
 from .checks import Data, Parameter
+
+BUCKET, MOST_BUCKETS = 1 << 15, 1024  # more buckets than that are too many streams to write to
 
 
 def _refuse_chunked(z: Data, what: str, alternative: str) -> None:
@@ -16,13 +18,29 @@ def _refuse_chunked(z: Data, what: str, alternative: str) -> None:
         raise ValueError(f"{what} has to sort all of z, which is chunked; {alternative}, or load z if it fits")
 
 
-def _sort(values: Array, workers: int | None) -> None:
-    """Halve the array around medians until each thread has a piece, and let NumPy sort the pieces."""
-    pieces = [values]
-    while len(pieces) < pool.thread_count(workers) and pieces[0].size > SHORT:
-        pool.run(lambda piece: piece.partition(piece.size // 2), pieces, workers)
-        pieces = [half for piece in pieces for half in np.split(piece, [piece.size // 2])]
-    pool.run(np.ndarray.sort, pieces, workers)
+def _sort_magnitudes(z: Array, out: Array, workers: int | None) -> None:
+    """Deal them into buckets of about equal size, which NumPy then sorts on every core and within the cache."""
+    source, spans, count = Rows(z, z.size, FLOAT64), tasks(z.size, z.size), min(z.size // BUCKET, MOST_BUCKETS)
+    if len(spans) == 1:
+        np.abs(source.read(spans[0])[0], out=out).sort()
+        return
+    probes = np.random.default_rng(0).integers(z.size, size=64 * count)
+    sample = np.sort(np.abs(z.flat[probes].astype(float))).view(np.int64)
+    origin, shift = int(sample[0]), max(int(sample[-1] - sample[0]).bit_length() - 16, 0)
+    buckets = np.searchsorted((sample[64::64] - origin) >> shift, np.arange(1 << 16)).astype(np.uint16)
+
+    def through(kernel: drivers.Kernel, span: Span, counts: Array, *more: Array) -> Array:
+        for block in source.flat_blocks(span):
+            kernel(block, origin, shift, buckets, counts, *more)
+        return counts
+
+    counts = np.array(
+        pool.collect(lambda span: through(curve.count_buckets, span, np.zeros(count, int)), spans, workers)
+    )
+    ends = np.cumsum(counts.T).reshape(count, -1).T
+    places = np.ascontiguousarray(ends - counts)
+    pool.run(lambda at: through(curve.deal, spans[at], places[at], out), range(len(spans)), workers)
+    pool.run(np.ndarray.sort, np.split(out, ends[-1, :-1]), workers)
 
 
 def whole_curve(z: Data, sigma: Parameter, workers: int | None) -> tuple[Array, Array]:
@@ -31,16 +49,9 @@ def whole_curve(z: Data, sigma: Parameter, workers: int | None) -> tuple[Array, 
         ordered, sure = _unequal_sweep(z, sigma)
         last_of_run = ordered != np.append(ordered[1:], np.inf)
         return ordered[last_of_run], sure[last_of_run]
-    n, source = z.size, Rows(z, z.size, FLOAT64)
-    ordered = np.empty(n + 2)
+    n, ordered = z.size, np.empty(z.size + 2)
     ordered[0], ordered[-1] = 0.0, np.inf
-
-    def fill(span: Span) -> None:
-        for start, stop in source.blocks(span):
-            np.abs(source.read((start, stop))[0], out=ordered[1 + start : 1 + stop])
-
-    pool.run(fill, tasks(n, n), workers)
-    _sort(ordered[1:-1], workers)
+    _sort_magnitudes(z, ordered[1:-1], workers)
     if not np.isfinite(ordered[-2]):
         checks.require_finite(z)
 

@@ -1,10 +1,11 @@
-"""Linear sweeps over sorted magnitudes."""
+"""Dealing magnitudes into buckets to be sorted, and linear sweeps over the sorted ones."""
 
 import numpy as np
 
-from .compiler import Array, kernel
+from .compiler import Array, inline, kernel
 from .sums import add_compensated
 from .sure import unit_for
+from .windows import to_bits
 
 
 @kernel
@@ -60,3 +61,24 @@ def search_unequal(ordered: Array, sigma: Array, max_threshold: Array, results: 
             if ordered[row, i] <= max_threshold[row] and sure[i + 1] < best:
                 best, winner = sure[i + 1], ordered[row, i]
         results[row, 0], results[row, 1] = winner, best / unit / unit
+
+
+@inline
+def _bucket(value: float, origin: int, shift: int, buckets: Array) -> int:
+    return buckets[np.uint64(min(max(to_bits(abs(value)) - origin, 0) >> shift, buckets.size - 1))]  # type: ignore[no-any-return]
+
+
+@kernel
+def count_buckets(values: Array, origin: int, shift: int, buckets: Array, counts: Array) -> None:
+    """Magnitudes go to the bucket that a table gives for their bits, less `origin`, above `shift`."""
+    for i in range(np.uint64(values.size)):
+        counts[_bucket(values[i], origin, shift, buckets)] += 1
+
+
+@kernel
+def deal(values: Array, origin: int, shift: int, buckets: Array, places: Array, out: Array) -> None:
+    """Write each magnitude at the next place of its bucket."""
+    for i in range(np.uint64(values.size)):
+        bucket = _bucket(values[i], origin, shift, buckets)
+        out[np.uint64(places[bucket])] = abs(values[i])
+        places[bucket] += 1

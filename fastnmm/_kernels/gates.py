@@ -12,7 +12,9 @@ from .quadratic import gram
 from .simd import Vector, lanes_in, load, load_some, maximum, minimum, muladd, store, store_some, total, where
 from .undecimated import Bank, analyse, core_line, crop, gather, line_start, slot_geometry, synthesise
 
-GATES = 3
+KNEES = 64.0, 8.0, 3.0  # each gate's t, at which it is half shut
+GATES = len(KNEES)
+_FOURTHS = tuple(knee**4 for knee in KNEES)
 LOUDEST = 1e15  # in noise units; squares of anything louder could overflow
 RUN = 2048  # coefficients whose column sums stay in the first-level cache
 
@@ -52,7 +54,7 @@ def _shrink(work: Array, bank: Bank, level: int, band: int, out: int, mix: Array
     slot, _, first, stop = slot_geometry(bank.tile, bank.halo)
     lanes, offsets, neighbours = lanes_in(work, STRIP), bank.offsets[level], bank.neighbours[level]
     # The gates go over one denominator, since division is slow. The scale keeps that within the range of float32.
-    t0, t1, t2 = bank.knees[0] * 2.0**-40, bank.knees[1] * 2.0**-40, bank.knees[2] * 2.0**-40
+    t0, t1, t2 = _FOURTHS[0] * 2.0**-40, _FOURTHS[1] * 2.0**-40, _FOURTHS[2] * 2.0**-40
     b0, b1, b2 = mix[0] * t0, mix[1] * t1, mix[2] * t2
     n2, n1 = b0 + b1 + b2, b0 * (t1 + t2) + b1 * (t0 + t2) + b2 * (t0 + t1)
     n0 = b0 * t1 * t2 + b1 * t0 * t2 + b2 * t0 * t1
@@ -136,12 +138,11 @@ def _gate_terms(work: Array, bank: Bank, level: int, band: int, out: int) -> Non
     """Put each gate's term in a slot from `out` on."""
     slot, _, first, stop = slot_geometry(bank.tile, bank.halo)
     lanes, offsets, neighbours = lanes_in(work, STRIP), bank.offsets[level], bank.neighbours[level]
-    knees = bank.knees[0], bank.knees[1], bank.knees[2]
     for i in range(line_start(first - bank.reach[level]), stop, lanes):
         energy = _energy(_squares(work, band * slot + i, offsets, 0, neighbours, 1), neighbours, 1.0)
         w, q = load(work, band * slot + i, lanes), (energy * energy) * (energy * energy)
         for gate in range(GATES):
-            store(work, (out + gate) * slot + i, w * (knees[gate] / (q + knees[gate])))
+            store(work, (out + gate) * slot + i, w * (_FOURTHS[gate] / (q + _FOURTHS[gate])))
 
 
 @inline
@@ -156,7 +157,7 @@ def _sum_slopes(work: Array, bank: Bank, level: int, band: int, live: Array, slo
     lanes, offsets, neighbours = lanes_in(work, 64), bank.offsets[level], bank.neighbours[level]
     start = band * slot_geometry(bank.tile, bank.halo)[0] - bank.middles[level]
     correlation, (m0, m1, m2) = bank.correlation[level, band], live.shape
-    t0, t1, t2 = bank.knees[0], bank.knees[1], bank.knees[2]
+    t0, t1, t2 = _FOURTHS
     for i in range(m0):
         for j in range(m1):
             line, done = start + core_line(bank.tile, bank.halo, i, j), (i * m1 + j) * m2

@@ -6,7 +6,7 @@ import numpy as np
 
 from .compiler import Array, helper, inline, kernel
 from .operands import Parameter, row_parameter
-from .simd import highest_bit
+from .simd import highest_bit, read_only
 from .windows import BATCH, bin_of, count_by_bits, extent, from_bits, shell_sort, sift, to_bits
 
 MOST_BINS = 1 << 12
@@ -52,10 +52,12 @@ def middle(values: Array, lower: int, upper: int, kept: Array, counts: Array) ->
         return high
     size, below, divide = _keep_ranks(values, values.size, low, high, (lower, upper), kept, counts)
     while size > FEW and not divide:
-        low, high = extent(kept, 0, size)
+        low, high = extent(read_only(kept), 0, size)
         if low == high:
             return high
-        size, dropped, divide = _keep_ranks(kept, size, low, high, (lower - below, upper - below), kept, counts)
+        size, dropped, divide = _keep_ranks(
+            read_only(kept), size, low, high, (lower - below, upper - below), kept, counts
+        )
         below += dropped
     if divide:
         low, high = 0.0, np.inf

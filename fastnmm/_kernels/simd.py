@@ -25,6 +25,17 @@ def lanes_in(_: Any, array: Any, size: Any) -> Any:
 
 
 @intrinsic
+def read_only(_: Any, array: Any) -> Any:
+    """The same array with the type that inputs have, so that a helper which takes both is compiled once."""
+
+    def emit(e: Emitter) -> Any:
+        e.context.nrt.incref(e.ir, array, e.values[0])
+        return e.values[0]
+
+    return array.copy(readonly=True)(array), lowering(emit)
+
+
+@intrinsic
 def splat(_: Any, value: Any, lanes: Any) -> Any:
     """A vector with `value` in every lane."""
     return VectorType(types.unliteral(value), lanes.literal_value)(value, lanes), lowering(

@@ -11,7 +11,7 @@ import numpy as np
 
 from .compiler import Array, helper, inline, kernel
 from .operands import LANES, Parameter, row_parameter
-from .simd import load_some, splat, store, where
+from .simd import load_some, read_only, splat, store, where
 from .sums import add_compensated
 from .windows import (
     BATCH,
@@ -129,7 +129,9 @@ def narrow(
         if low == high:
             return size, below, squares, False
         before = size
-        size, dropped, added = _shrink_window(kept, size, low, just_above(high), n - below, n, sigma, kept, counts)
+        size, dropped, added = _shrink_window(
+            read_only(kept), size, low, just_above(high), n - below, n, sigma, kept, counts
+        )
         below, squares = below + dropped, squares + added
         if 8 * size > 7 * before:
             break

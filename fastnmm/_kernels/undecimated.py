@@ -28,7 +28,6 @@ class Bank(NamedTuple):
     neighbours: Array  # (levels,): how many coefficients are in a neighbourhood
     offsets: Array  # (levels, neighbours): where they are
     correlation: Array  # (levels, bands, neighbours): of their noise with the centre's
-    knees: Array  # (gates,): t⁴
 
 
 @inline

@@ -18,6 +18,7 @@ from .simd import (
     maximum,
     minimum,
     prefetch,
+    read_only,
     reinterpret,
     splat,
     store,
@@ -184,7 +185,7 @@ def tally(values: Array, edges: Array, keep: Array, unit: float, table: Array, k
         low, high = extent(kept, at, end)
         row = bin_of(edges, low)
         if high < edges[row]:  # all in one bin: the usual case, for a narrow window and for heavy ties
-            _record(table, row, end - at, sift(kept, at, end, np.inf, np.inf, unit, kept, end)[2], low, high)
+            _record(table, row, end - at, sift(read_only(kept), at, end, np.inf, np.inf, unit, kept, end)[2], low, high)
             at = end if keep[row] else at
             continue
         for i in range(at, end):

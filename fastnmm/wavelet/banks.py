@@ -14,7 +14,6 @@ from .samples import dimensions
 
 Wavelet = tuple[float, ...]  # the low-pass analysis filter, as PyWavelets lists it
 
-KNEES = {1: (64.0, 8.0, 3.0), 2: (64.0, 6.0, 2.5), 3: (32.0, 3.5, 1.8)}  # each gate is half open at this mean square
 _WIDEST_HALO = {1: math.inf, 2: 128, 3: 48}
 
 
@@ -120,7 +119,6 @@ def _tables(
                 math.prod(along[band >> k & 1][m] for k, m in enumerate(lag)) for lag in lags
             ]
     lengths = (len(wavelet) - 1) * (2 ** np.minimum(np.arange(1, levels + 1)[:, None], depth) - 1)
-    knees = np.array(KNEES[ndim], dtype) ** 4
     taps = filter_pair(wavelet).astype(dtype)
     return undecimated.Bank(
         taps,
@@ -134,7 +132,6 @@ def _tables(
         counts[1],
         offsets,
         correlation,
-        knees,
     )
 
 

@@ -102,8 +102,9 @@ class Samples(NamedTuple):
 
 def prepare(piece: Piece, poisson: bool, level: Array | None = None) -> Samples:
     values = np.array(piece.values, working_dtype(piece.values.dtype), order="C")
-    if piece.mask is not None:
-        values[piece.mask] = np.nan
+    mask = np.ma.getmask(piece.values) if piece.mask is None else piece.mask  # Dask's pieces carry their own
+    if mask is not np.ma.nomask:
+        values[mask] = np.nan
     if poisson and counts.stabilise(values.reshape(-1)):
         raise ValueError("x has negative values, but noise='poisson' takes counts")
     patch, offsets = _patch(values.shape[1:])
