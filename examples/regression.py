@@ -12,6 +12,6 @@ def curve(x):
 rng = np.random.default_rng(0)
 x = rng.exponential(size=5000)
 fit = nm.basis_regression(x, curve(x) + 0.3 * rng.standard_normal(x.size))
-print(f"sigma {fit.sigma:.3f} (truly 0.3), from {np.count_nonzero(fit.coefficients)} of {x.size} cosines")
+print(f"sigma {fit.sigma:.3f} (truly 0.3)")
 for at in 0.1, 0.5, 1, 2, 4:
     print(f"x = {at:3}: fit {fit.predict(at):6.3f}, truth {curve(at):6.3f}")

@@ -27,7 +27,7 @@ class MaxDistribution:
 
     def _standard(self, x: ArrayLike) -> Array:
         values = _floats(x, "x")
-        return np.asarray(np.where((values == 0) & (self.sigma == 0), math.inf, values / self.sigma))
+        return np.where((values == 0) & (self.sigma == 0), math.inf, values / self.sigma)
 
     def _log_cdf(self, x: Array, n: float) -> Array:
         from scipy.special import erf, log_ndtr
@@ -35,7 +35,7 @@ class MaxDistribution:
         log_tail = log_ndtr(-x) + math.log(2) * self.absolute
         lower = np.log(erf(np.maximum(x, 0) / math.sqrt(2))) if self.absolute else log_ndtr(x)
         upper = np.where(log_tail < -500, -np.exp(log_tail + math.log(n)), n * np.log1p(-np.exp(log_tail)))
-        return np.where(x < 1, n * lower, upper)
+        return np.asarray(np.where(x < 1, n * lower, upper))
 
     def _quantile(self, log_cdf: Array) -> Array:
         from scipy.special import erfinv, ndtri_exp

@@ -54,7 +54,7 @@ def maxima(ns: ArrayLike, *, size: int = 5, rng: Any = None, ax: Axes | None = N
     """`size` simulated maxima of n standard normals for each n, with their exact mean and the bound √(2 log n)."""
     counts, generator = sorted(checks.count(n, "ns", 1) for n in np.ravel(ns).tolist()), checks.generator(rng)
     ax = _axes(ax)
-    ax.plot(counts, [max_bound(n) for n in counts], "k--", label="bound √(2 log n)")
+    ax.plot(counts, [max_bound(n) for n in counts], "k--", label="bound on the mean, √(2 log n)")
     ax.plot(counts, [max_distribution(n).mean() for n in counts], label="exact mean")
     ax.plot(
         np.repeat(counts, size),

@@ -90,7 +90,7 @@ def james_stein_sure(
     """
     s = _spread(z, sigma, target, axis, workers)
     with np.errstate(divide="ignore"):
-        sure = s.n - (s.pull**2 / s.distance if s.pull else 0)
+        sure: Any = s.n - (s.pull**2 / s.distance if s.pull else 0)
     if positive:
         sure = np.where(s.distance < s.pull, s.distance - s.n + 2 * s.fitted, sure)
     return drivers.reduced(np.square(s.sigma, dtype=float) * sure, s.values, s.axis, keepdims)
