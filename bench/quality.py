@@ -52,7 +52,7 @@ def colour_gain(part):
 
 
 def signal_gain(n, part):
-    signals = [pywt.data.demo_signal(name, n)[:part] for name in SIGNALS]
+    signals = [pywt.data.demo_signal(name, part or n) for name in SIGNALS]
     return np.mean([gain(7 * signal / signal.std(), 1, seed) for signal in signals for seed in range(10)])
 
 

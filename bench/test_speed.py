@@ -29,6 +29,7 @@ def test_speed(row, benchmark, tiny, results):
     race.agree(ours, theirs)
     del ours, theirs
     if tiny:
+        benchmark.pedantic(race.ours)
         return
 
     # Ours and the peer take turns, so that both meet the same moods of the machine.

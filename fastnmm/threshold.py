@@ -68,10 +68,8 @@ def soft_sure(
     """
     values = checks.data(z)
     along = checks.axis(axis, values.ndim)
-    level, noise = (
-        checks.parameter(threshold, "threshold", values, infinite=True),
-        checks.parameter(sigma, "sigma", values),
-    )
+    level = checks.parameter(threshold, "threshold", values, infinite=True)
+    noise = checks.parameter(sigma, "sigma", values)
     sure = drivers.total(sums.soft_sure, values, level, noise, axis=along, workers=workers)
     return drivers.reduced(sure, values, along, keepdims)
 
@@ -105,13 +103,10 @@ def sure_threshold(
     """
     values = checks.data(z)
     along = checks.axis(axis, values.ndim)
-    noise, limit = (
-        checks.parameter(sigma, "sigma", values),
-        checks.parameter(max_threshold, "max_threshold", values, infinite=True),
-    )
-    level, sure = _search(
-        values, noise, checks.per_vector(limit, "max_threshold", along, "sure_threshold"), along, workers
-    )
+    noise = checks.parameter(sigma, "sigma", values)
+    limit = checks.parameter(max_threshold, "max_threshold", values, infinite=True)
+    limit = checks.per_vector(limit, "max_threshold", along, "sure_threshold")
+    level, sure = _search(values, noise, limit, along, workers)
     return SureThreshold(
         drivers.reduced(level, values, along, keepdims), drivers.reduced(sure, values, along, keepdims)
     )
@@ -234,10 +229,8 @@ def _risk(
 ) -> Any:
     means = checks.data(mu, "mu")
     along = checks.axis(axis, means.ndim)
-    level, noise = (
-        checks.parameter(threshold, "threshold", means, infinite=True),
-        checks.parameter(sigma, "sigma", means),
-    )
+    level = checks.parameter(threshold, "threshold", means, infinite=True)
+    noise = checks.parameter(sigma, "sigma", means)
     risk = drivers.total(risks.threshold_risk, means, level, noise, pull, axis=along, workers=workers, name="mu")
     return drivers.reduced(risk, means, along, keepdims)
 

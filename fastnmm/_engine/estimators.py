@@ -86,11 +86,6 @@ def simulate(
             losses[:, first : first + starts.step] = batch
             advance(batch.shape[1])
 
-        streams.share_out(
-            functools.partial(_batch, estimators, np.require(mu, FLOAT64, ["C", "A", "W"]), sigma, key, starts),
-            starts,
-            consume,
-            workers,
-            client,
-        )
+        task = functools.partial(_batch, estimators, np.require(mu, FLOAT64, ["C", "A", "W"]), sigma, key, starts)
+        streams.share_out(task, starts, consume, workers, client)
     return losses

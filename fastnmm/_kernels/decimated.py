@@ -148,10 +148,8 @@ def _synthesise(
     (_, m0, m1, m2), (_, n1, n2), half = bands.shape, out.shape, taps.shape[1] // 2
     band_size, width = m0 * m1 * m2, box[2] + SLACK
     plane_size, starts = box[1] * width, np.empty(2 * half, np.int64)
-    scratch, line = (
-        np.zeros(4 * (width // 2 + half + SLACK), bands.dtype),
-        np.empty(plane_size if ndim == 3 else width, bands.dtype),
-    )
+    scratch = np.zeros(4 * (width // 2 + half + SLACK), bands.dtype)
+    line = np.empty(plane_size if ndim == 3 else width, bands.dtype)
     lines = np.zeros(2 * half * width if ndim >= 2 else 0, bands.dtype)
     planes = np.zeros(2 * half * plane_size if ndim == 3 else 0, bands.dtype)
     first = corner[0] // 2, corner[1] // 2, corner[2] // 2
@@ -168,9 +166,8 @@ def _synthesise(
                     _copy(line, 0, out, target, box[2])
                     return
                 for row in range(max(2 * (j + 1 - half), 0), min(2 * (j + 2 - half), box[1])):
-                    ring, at = (
-                        (planes, (plane * half + i % half) * plane_size + row * width) if ndim == 3 else (line, 0)
-                    )
+                    in_planes = (plane * half + i % half) * plane_size + row * width
+                    ring, at = (planes, in_planes) if ndim == 3 else (line, 0)
                     _merge_across(lines, half * width, width, row, taps, starts, ring, at, box[2])
                     if ndim == 2:
                         _copy(line, 0, out, target + row * n2, box[2])

@@ -31,19 +31,8 @@ def gram(rows: Array, length: int, out: Array) -> None:
                     s10, s11, s12 = muladd(x, b0, s10), muladd(x, b1, s11), muladd(x, b2, s12)
                     x = load(rows, a + 2 * stride, lanes)
                     s20, s21, s22 = muladd(x, b0, s20), muladd(x, b1, s21), muladd(x, b2, s22)
-                sums = (
-                    total(s00),
-                    total(s01),
-                    total(s02),
-                    total(s10),
-                    total(s11),
-                    total(s12),
-                    total(s20),
-                    total(s21),
-                    total(s22),
-                )
-                for k in range(9):
-                    out[i + k // 3, j + k % 3] += sums[k]
+                for k, products in enumerate((s00, s01, s02, s10, s11, s12, s20, s21, s22)):
+                    out[i + k // 3, j + k % 3] += total(products)
     for i in range(len(rows)):
         for j in range(i):
             out[j, i] = out[i, j]

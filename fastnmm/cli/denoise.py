@@ -78,10 +78,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     kind, out_kind = arrays.kind_of(options.input, KNOWN), arrays.kind_of(options.output, KNOWN, written=True)
     if options.plot:
         require("matplotlib", "plot", "--plot")
-        if options.plot.suffix.lower() != ".png" or options.plot.resolve() in (
-            options.input.resolve(),
-            options.output.resolve(),
-        ):
+        taken = options.input.resolve(), options.output.resolve()
+        if options.plot.suffix.lower() != ".png" or options.plot.resolve() in taken:
             raise ValueError("--plot needs a name that ends in .png, and is not that of IN or OUT")
     source = FORMATS[kind].read(options.input) if kind in FORMATS else Recording(arrays.read(options.input))
     checks.numeric_dtype(source.values.dtype, str(options.input))

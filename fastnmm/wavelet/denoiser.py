@@ -147,19 +147,9 @@ def fit_denoiser(
     >>> round(float(denoiser.sigma)), denoiser(normal((5, 40, 50), sigma=3, rng=1)).shape
     (3, (5, 40, 50))
     """
+    values, mask = _values_and_mask(x)
     return _fit(
-        x,
-        *_values_and_mask(x),
-        sigma,
-        axes,
-        channel_axis,
-        method,
-        wavelet,
-        levels,
-        noise,
-        workers,
-        progress,
-        settle=True,
+        x, values, mask, sigma, axes, channel_axis, method, wavelet, levels, noise, workers, progress, settle=True
     )
 
 

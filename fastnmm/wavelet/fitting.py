@@ -1,13 +1,14 @@
 """Fitting stacks of signals from a spread of their tiles."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from .._engine import pool
 from .._engine.blocks import Array
-from .._engine.tiles import Box, Piece, Shape, evaluate, even_tile, grid, region, spread
+from .._engine.tiles import Piece, Shape, evaluate, even_tile, grid, region, spread
 from .._kernels.counts import FLOOR
 from . import banks, classic, noise, samples, surelet
 from .fits import Fits, Recipe
@@ -52,11 +53,8 @@ def _level(tiles: Sequence[Samples]) -> Array:
     probes = []
     for tile in tiles:
         some = (slice(None), *(slice(part.start, part.stop, 1 + (part.stop - part.start) // 8) for part in tile.core))
-        probes.append(
-            (tile.values[some] if tile.dead is None else np.where(tile.dead[some], np.nan, tile.values[some])).reshape(
-                len(tile.values), -1
-            )
-        )
+        values = tile.values[some] if tile.dead is None else np.where(tile.dead[some], np.nan, tile.values[some])
+        probes.append(values.reshape(len(values), -1))
     ordered = np.sort(np.concatenate(probes, axis=1, dtype=float))
     middle = ordered[np.arange(len(ordered)), np.isfinite(ordered).sum(axis=1) // 2]
     return np.where(np.isnan(middle), tiles[0].values[:, 0, 0, 0], middle)
@@ -86,13 +84,8 @@ def _count_clear(recipe: Recipe, tile: Shape, piece: Piece, workers: int | None)
     return clear
 
 
-def _richest_tiles(shape: Shape, tile: Shape, regions: list[Box], counted: Sequence[Array], wanted: int) -> list[int]:
+def _richest(counts: Array, wanted: int) -> list[int]:
     """For each channel, a spread of the tiles that have over half as many clear samples as its best."""
-    counts = np.empty((len(counted[0]), *(-(-length // step) for length, step in zip(shape, tile, strict=True))))
-    for box, part in zip(regions, counted, strict=True):
-        counts[
-            (slice(None), *(slice(at.start // step, -(-at.stop // step)) for at, step in zip(box, tile, strict=True)))
-        ] = part
     chosen: set[int] = set()
     for channel in counts.reshape(len(counts), -1):
         rich = np.flatnonzero(channel > channel.max() / 2)
@@ -101,39 +94,48 @@ def _richest_tiles(shape: Shape, tile: Shape, regions: list[Box], counted: Seque
     return sorted(chosen) or [0]
 
 
+def _survey(recipe: Recipe, signals: list[Piece], tile: Shape, lazy: bool, workers: int | None) -> Array:
+    """The clear samples in every tile, by signal and channel."""
+    shape, channels = signals[0].shape, len(signals[0].values)
+    regions = grid(shape, region(shape, tile, (1 << (22 if lazy else 19)) // channels))
+    places = list(itertools.product(range(len(signals)), regions))
+    jobs = [(recipe, tile, signals[at].part(box, samples.margin(shape))) for at, box in places]
+    counts = np.empty((len(signals), channels, *(-(-length // step) for length, step in zip(shape, tile, strict=True))))
+    for (at, box), part in zip(places, evaluate(_count_clear, jobs, 0, lazy, workers), strict=True):
+        tiles = tuple(slice(side.start // step, -(-side.stop // step)) for side, step in zip(box, tile, strict=True))
+        counts[at][:, *tiles] = part
+    return counts
+
+
 def fit_stacks(recipe: Recipe, stacks: list[Piece], given: list[Array], settle: bool, workers: int | None) -> Fits:
     """`given` has the sigmas of each stack's signals and channels, NaN if they are to be estimated.
 
-    A signal whose first spread of tiles is mostly dead is searched for better ones. So it is read three times at most.
+    A signal whose first spread of tiles is mostly dead is surveyed for better ones. So it is read three times at most.
     """
     shape, channels, lazy = stacks[0].shape, given[0].shape[1], not isinstance(stacks[0].values, np.ndarray)
-    tile, margin, size = even_tile(shape, TILE[recipe.ndim]), samples.margin(shape), math.prod(shape)
+    tile, size = even_tile(shape, TILE[recipe.ndim]), math.prod(shape)
     reach = surelet.reach(recipe) if recipe.method == "surelet" else (0, 0, 0)
-    halo = [max(own, noise.REACH) + extra for own, extra in zip(reach, margin, strict=True)]
+    halo = [max(own, noise.REACH) + extra for own, extra in zip(reach, samples.margin(shape), strict=True)]
     boxes, wanted = grid(shape, tile), min(max(8 * TILES // channels, 2), TILES)
 
-    def job(stack: Piece, sigma: Array, tiles: list[int], insist: bool) -> tuple[object, ...]:
-        return recipe, shape, [stack.part(boxes[at], halo) for at in tiles], sigma, insist
-
-    first = spread(len(boxes), wanted)
-    jobs = [job(stack, sigma, first, len(first) == len(boxes)) for stack, sigma in zip(stacks, given, strict=True)]
-    parts, starved = zip(*evaluate(_fit_pieces, jobs, size, lazy, workers), strict=True)
-    if again := [(at, int(signal)) for at, flags in enumerate(starved) for signal in np.flatnonzero(flags)]:
-        alone = [stacks[at].rows(slice(signal * channels, (signal + 1) * channels)) for at, signal in again]
-        regions = grid(shape, region(shape, tile, (1 << (22 if lazy else 19)) // channels))
-        jobs = [(recipe, tile, stack.part(box, margin)) for stack in alone for box in regions]
-        counted = iter(evaluate(_count_clear, jobs, 0, lazy, workers))
-        richest = [_richest_tiles(shape, tile, regions, [next(counted) for _ in regions], wanted) for _ in alone]
+    def fit_on(choices: Iterable[tuple[Piece, Array, list[int]]], insist: bool) -> list[tuple[Fits, Array]]:
         jobs = [
-            job(stack, given[at][[signal]], tiles, True)
-            for stack, (at, signal), tiles in zip(alone, again, richest, strict=True)
+            (recipe, shape, [stack.part(boxes[at], halo) for at in tiles], sigma, insist)
+            for stack, sigma, tiles in choices
         ]
-        parts = tuple(Fits.joined([part]) for part in parts)  # copies, to write to
-        for (at, signal), (better, _) in zip(again, evaluate(_fit_pieces, jobs, size, lazy, workers), strict=True):
-            for field, value in zip(parts[at], better, strict=True):
-                field[signal] = value[0]
+        return evaluate(_fit_pieces, jobs, size, lazy, workers)
+
+    first = fit_on(zip(stacks, given, itertools.repeat(spread(len(boxes), wanted))), insist=len(boxes) <= wanted)
+    fits = Fits.joined([part for part, _ in first])
+    starved = [(at, int(signal)) for at, (_, flags) in enumerate(first) for signal in np.flatnonzero(flags)]
+    starts = [0, *itertools.accumulate(map(len, given))]
+    if starved:
+        signals = [stacks[at].rows(slice(signal * channels, (signal + 1) * channels)) for at, signal in starved]
+        richest = [_richest(counts, wanted) for counts in _survey(recipe, signals, tile, lazy, workers)]
+        again = fit_on(zip(signals, (given[at][[signal]] for at, signal in starved), richest, strict=True), insist=True)
+        for field, better in zip(fits, Fits.joined([part for part, _ in again]), strict=True):
+            field[[starts[at] + signal for at, signal in starved]] = better
     if settle and recipe.method != "surelet":
-        return Fits.joined(
-            evaluate(classic.settle, [(recipe, *pair) for pair in zip(parts, stacks, strict=True)], size, lazy, workers)
-        )
-    return Fits.joined(parts)
+        jobs = [(recipe, fits.of(range(*starts[at : at + 2])), stack) for at, stack in enumerate(stacks)]
+        return Fits.joined(evaluate(classic.settle, jobs, size, lazy, workers))
+    return fits

@@ -82,20 +82,16 @@ class Layout:
         return np.unravel_index(group[0] if len(group) == 1 else np.array(group), self.batch_shape)
 
     def stack(self, values: Data, mask: Array | None, group: range) -> Piece:
-        picked = (None if array is None else self.signals(array)[self.index(group)] for array in (values, mask))
-        return Piece.whole(
-            *(
-                array.reshape(-1, *array.shape[-3:]) if array is not None and len(group) > 1 else array
-                for array in picked
-            )
-        )
+        def rows(array: Data) -> Data:
+            picked = self.signals(array)[self.index(group)]
+            return picked.reshape(-1, *picked.shape[-3:]) if len(group) > 1 else picked
+
+        return Piece.whole(rows(values), None if mask is None else rows(mask))
 
     def like(self, shape: Shape) -> "Layout":
         """The layout of more data of this kind. It may have other sizes, and a single signal may gain batch axes."""
-        used, long = (
-            sorted(self.batch + self.channel + self.axes),
-            [axis for axis, length in enumerate(shape) if length != 1],
-        )
+        used = sorted(self.batch + self.channel + self.axes)
+        long = [axis for axis, length in enumerate(shape) if length != 1]
         if len(long) < len(used):
             long = list(range(len(shape)))
         if len(long) < len(used):

@@ -65,27 +65,17 @@ def _apply_block(recipe: Recipe, layout: Layout, fits: Fits, block: Array, box: 
     result = np.empty(box_shape(box), working_dtype(block.dtype))
     within = layout.signal_shape, (slice(0, 1),) * (3 - len(layout.axes)) + tuple(core[axis] for axis in layout.axes)
     values, mask = checks.split_mask(block, "x")
+    own_layout, own_fits = dataclasses.replace(layout, shape=block.shape), fits.of(_numbers(layout, box))
     with pool.serial():
-        batches.apply(
-            recipe,
-            dataclasses.replace(layout, shape=block.shape),
-            fits.of(_numbers(layout, box)),
-            values,
-            mask,
-            result,
-            1,
-            within=within,
-        )
+        batches.apply(recipe, own_layout, own_fits, values, mask, result, 1, within=within)
     return result if mask is None else np.ma.masked_array(result, mask[core])
 
 
 def apply(recipe: Recipe, layout: Layout, fits: Fits, x: Any) -> Data:
     shape = layout.signal_shape
     if recipe.method == "surelet":
-        signal, halo = (
-            region(shape, surelet.tile_shape(recipe, shape), BLOCK // layout.channels),
-            surelet.halo(recipe, shape),
-        )
+        signal = region(shape, surelet.tile_shape(recipe, shape), BLOCK // layout.channels)
+        halo = surelet.halo(recipe, shape)
     else:
         _refuse_large(layout)
         signal, halo = shape, (0, 0, 0)

@@ -45,10 +45,8 @@ def writer(source: Recording, dtype: np.dtype[Any]) -> Writer:
     soundfile = require("soundfile", "io", "WAV")
     if ".wav" not in source.extras:
         raise ValueError("only a WAV file has the sample rate that a WAV file needs; write .npy or the input's format")
-    options, subtypes = (
-        dict(source.extras[".wav"]),
-        {name: subtype for subtype, (name, _) in _WAV.items()} | {"uint8": "PCM_U8"},
-    )
+    options = dict(source.extras[".wav"])
+    subtypes = {name: subtype for subtype, (name, _) in _WAV.items()} | {"uint8": "PCM_U8"}
     tags, (_, bits_before) = options.pop("tags"), _WAV.get(options["subtype"], _WAV["PCM_16"])
     if dtype.name not in subtypes:
         raise ValueError(f"WAV cannot hold {dtype}; --dtype must be one of {', '.join(subtypes)}")
