@@ -13,7 +13,7 @@ from .passes import CountByBits, CountEvenly, Search, Tally
 BINS = 1 << 16
 
 
-def _subdivide(low: Array, high: Array, sizes: Array, bins: int) -> Array:
+def _subdivide(low: Array, high: Array, sizes: Array, bins: float) -> Array:
     """The edges of about `bins` bins that cover the cells [low, high), finer where they hold more."""
     parts = np.maximum(sizes * (bins / sizes.sum()), 2).astype(np.int64)
     cell = np.repeat(np.arange(parts.size), parts)
@@ -34,12 +34,14 @@ def _best_threshold(n: int, room: int, sigma: float, max_threshold: float) -> Se
     first, stop = sure.prune_first(counts, width, bins, n, sigma)
     low, high = np.array([first * width]), np.array([min(stop * width, limit)])
     sizes, before, best = np.array([counts[first:stop].sum()]), math.inf, (0.0, 0.0)
+    # Near an ordinary minimum, survivors fall at least as the root of the bin width. More bins only swell summaries.
+    enough = max(4 * (stop - first) * (sizes[0] / room) ** 2, 4096)
 
     while surviving := sizes.sum():
         # Finer bins no longer help where SURE is flat. What is left is then swept, a roomful at a time.
         if sizes.max() > room or room < surviving < before / 2:
-            taken, before = sizes.size, surviving
-            tally = Tally.keeping_none(_subdivide(low, high, sizes, min(8 * math.isqrt(n), 8 * BINS)), unit)
+            tally = Tally.keeping_none(_subdivide(low, high, sizes, min(enough, 8 * math.isqrt(n), 8 * BINS)), unit)
+            taken, before, enough = sizes.size, surviving, math.inf
         else:
             taken, before = int(np.searchsorted(np.cumsum(sizes), room, "right")), 0
             edges = np.union1d(low[:taken], high[:taken])
