@@ -11,12 +11,12 @@ SECONDS_FOR_A_ROW = 8
 
 
 def extra_memory(call):
-    """Peak bytes allocated by NumPy, numba and Python during a call, less its result."""
+    """Peak bytes allocated by NumPy, numba and Python during a call, less its result if that is new."""
     tracemalloc.start()
     result = call()
-    _, peak = tracemalloc.get_traced_memory()
+    held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return peak - (result.nbytes if isinstance(result, np.ndarray) else 0)
+    return peak - (min(result.nbytes, held) if isinstance(result, np.ndarray) else 0)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)

@@ -210,7 +210,8 @@ def output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any,
     if not out.flags.writeable:
         raise ValueError("out is read-only")
     for array in inputs:
-        overlaps = isinstance(array, np.ndarray) and np.shares_memory(out, array)
-        if overlaps and not (in_place and _same_elements(out, array)):
+        if not isinstance(array, np.ndarray) or (in_place and array is out):
+            continue
+        if np.shares_memory(out, array) and not (in_place and _same_elements(out, array)):
             raise ValueError(f"out overlaps the input{' without being the input itself' if in_place else ''}")
     return np.asarray(out)

@@ -53,8 +53,8 @@ def transform(kernel: Kernel, z: Data, *parameters: Parameter, out: Any = None, 
     row_axes = _constant_axes(z.shape, parameters)
     width = math.prod(z.shape[z.ndim - row_axes :])
     source, sink, operands = Rows(z, width, dtype), Rows(target, width, dtype), Operands(parameters, z.shape, row_axes)
-    # Fresh pages are already in the cache, where the system has just cleared them; so is an input that is the output.
-    past_cache = out is not None and z.nbytes > PAST_CACHE and sink.direct and not np.may_share_memory(z, target)
+    # An output that is the input has just been read into the cache.
+    past_cache = z.nbytes > PAST_CACHE and sink.direct and not np.may_share_memory(z, target)
 
     def task(span: Span) -> None:
         for block in source.blocks(span, sink.direct and operands.direct):

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._kernels import sums
+from .._kernels import maps, sums
 from . import checks, pool, streams
 from .blocks import FLOAT64, SHORT, Array
 from .checks import Parameter
@@ -27,6 +28,7 @@ class Estimator:
         self.function = function
         self.takes_sigma, self.takes_axis = (name in parameters and name not in bound for name in ("sigma", "axis"))
         self.is_ours = str(getattr(inner, "__module__", "")).startswith("fastnmm.")
+        self.works_in_place = self.is_ours and "out" in parameters and "out" not in bound
         self.name = f"estimator {getattr(inner, '__name__', inner) if label is None else label!r}"
 
     def __call__(self, z: Array, sigma: Parameter, **options: Any) -> Array:
@@ -42,12 +44,13 @@ class Estimator:
     def losses(self, z: Array, mu: Array, sigma: Parameter, first: int, out: Array) -> None:
         """The squared error on each row of `z`, which holds the replicates from number `first` on."""
         if self.takes_axis:
-            estimates = iter([self(z, sigma if type(sigma) is float else sigma[None], axis=-1)])
+            in_place = {"out": z} if self.works_in_place else {}
+            estimates = iter([self(z, sigma if type(sigma) is float else sigma[None], axis=-1, **in_place)])
         else:
             estimates = (self(row, sigma)[None] for row in z)
         for at, estimate in enumerate(estimates):
             sums.distances(np.require(estimate, FLOAT64, ["C", "A", "W"]), mu, out[at:])
-            if not np.isfinite(out[at : at + len(estimate)].sum()) and (index := checks.first_not_finite(estimate)):
+            if not math.isfinite(out[at : at + len(estimate)].sum()) and (index := checks.first_not_finite(estimate)):
                 where = f"index {index[1]} of replicate {first + at + index[0]}"
                 raise ValueError(f"{self.name} returned a NaN or an infinity at {where}")
 
@@ -59,7 +62,7 @@ def _batch(
     streams.fill(z, key, first * mu.size, sigma if type(sigma) is float else 1.0, FLOAT64, None)
     if type(sigma) is not float:
         z *= sigma
-    z += mu
+    maps.add_to_rows(z, mu)
     losses = np.empty((len(estimators), len(z)))
     for estimator, out in zip(estimators, losses, strict=True):
         estimator.losses(z if estimator is estimators[-1] else z.copy(), mu, sigma, first, out)

@@ -58,13 +58,17 @@ def whole_curve(z: Data, sigma: Parameter, workers: int | None) -> tuple[Array, 
     spans = tasks(n + 1, n + 1)
     ends, squares = zip(*pool.collect(lambda span: curve.summarise_run(ordered, *span), spans, workers), strict=True)
     starts, below = [0, *itertools.accumulate(ends)], [0.0, *itertools.accumulate(squares)]
-    thresholds, sure = ordered[:-1] if starts[-1] == n + 1 else np.empty(starts[-1]), np.empty(starts[-1])
+    sure = np.empty(starts[-1])
 
     def write(at: int) -> None:
-        curve.write_curve(ordered, *spans[at], below[at], sigma, thresholds[starts[at] :], sure[starts[at] :])
+        curve.write_curve(ordered, *spans[at], below[at], sigma, sure[starts[at] :])
 
-    pool.run(write, range(len(spans)), workers)
-    return thresholds, sure
+    def close_up(at: int, _: None) -> None:
+        ordered[starts[at] : starts[at + 1]] = ordered[spans[at][0] :][: ends[at]]
+
+    pool.run(write, range(len(spans)), workers, close_up)
+    thresholds = ordered[: sure.size]
+    return thresholds if 2 * sure.size > n else thresholds.copy(), sure
 
 
 def _sorted_pairs(z: Array, sigma: Array) -> tuple[Array, Array]:

@@ -16,8 +16,8 @@ END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels
 
 @functools.cache
 def quantile_table() -> Array:
-    size = 4 * (quantile.OCTAVES << quantile.PIECE_BITS)
-    table = aligned(np.empty(size + 8))[:size].reshape(-1, 4)
+    size = 4 * quantile.ROWS
+    table = aligned(np.zeros(size + 8))[:size].reshape(-1, 4)
     quantile.build_table(table)
     return table
 
@@ -63,7 +63,7 @@ class _MaximaPlan:
     """Numbered tasks, each some whole rows of draws or a piece of one. They may be too many to list."""
 
     def __init__(self, rows: int, n: int) -> None:
-        # A task transforms a block whenever it meets a new record, which is rare only if the task is long.
+        # A task makes its highest block twice, which costs little only if the task is long.
         self.length = max(task_length(rows * n), min(n >> 6, 1 << 26))
         self.rows, self.n = rows, n
         self.group, self.pieces = min(max(self.length // n, 1), SHORT), -(-n // self.length)

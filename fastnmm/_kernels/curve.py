@@ -3,34 +3,49 @@
 import numpy as np
 
 from .compiler import Array, inline, kernel
+from .operands import AHEAD, LANES, doubles
+from .simd import bits, count_bits, prefetch, splat, total
 from .sums import add_compensated
 from .sure import unit_for
-from .windows import to_bits
+from .windows import BATCH, to_bits
+
+RUN = 128  # squares that are added plainly, between compensated additions
 
 
 @kernel
 def summarise_run(ordered: Array, start: int, stop: int) -> tuple[int, float]:
     """How many runs of equal values end in ordered[start:stop], and its sum of squares. An infinity ends the array."""
     ends, squares, squares_low = 0, 0.0, 0.0
-    for i in range(np.uint64(start), np.uint64(stop)):
-        ends += ordered[i] != ordered[i + np.uint64(1)]
-        squares, squares_low = add_compensated(squares, squares_low, ordered[i] * ordered[i])
+    for first in range(start, stop, RUN):
+        terms = splat(0.0, LANES)
+        for i in range(first, min(first + RUN, stop), LANES):
+            prefetch(ordered, i + AHEAD)
+            a = doubles(ordered, i, stop - i)
+            ends, terms = ends + count_bits(bits(a < doubles(ordered, i + 1, stop - i))), terms + a * a
+        squares, squares_low = add_compensated(squares, squares_low, total(terms))
     return ends, squares + squares_low
 
 
 @kernel
-def write_curve(
-    ordered: Array, start: int, stop: int, squares: float, sigma: float, thresholds: Array, sure: Array
-) -> None:
-    """SURE at the end of each run in ordered[start:stop]. The magnitudes lie between an extra 0 and an infinity."""
-    n, variance, squares_low, at = ordered.size - 2, sigma * sigma, 0.0, np.uint64(0)
-    for k in range(start, stop):
-        a = ordered[np.uint64(k)]
-        squares, squares_low = add_compensated(squares, squares_low, a * a)
-        if a != ordered[np.uint64(k + 1)]:
-            thresholds[at] = a
-            sure[at] = variance * (n - 2 * k) + (squares + squares_low) + (n - k) * a * a
-            at += np.uint64(1)
+def write_curve(ordered: Array, start: int, stop: int, squares: float, sigma: float, sure: Array) -> None:
+    """Write SURE at the end of each run in ordered[start:stop], and move those ends up to `start`.
+
+    The magnitudes lie between an extra 0 and an infinity.
+    """
+    n, variance, squares_low, at = ordered.size - 2, sigma * sigma, 0.0, 0
+    for first in range(start, stop, RUN):
+        above, added = float(n - first), 0.0
+        for k in range(first, min(first + RUN, stop)):
+            prefetch(ordered, k + AHEAD)
+            prefetch(sure, at + AHEAD)
+            a = ordered[np.uint64(k)]
+            added += a * a
+            ordered[np.uint64(start + at)] = a
+            if a != ordered[np.uint64(k + 1)]:
+                sure[np.uint64(at)] = variance * (2 * above - n) + (squares + (squares_low + added)) + above * a * a
+                at += 1
+            above -= 1
+        squares, squares_low = add_compensated(squares, squares_low, added)
 
 
 @kernel
@@ -64,21 +79,34 @@ def search_unequal(ordered: Array, sigma: Array, max_threshold: Array, results: 
 
 
 @inline
-def _bucket(value: float, origin: int, shift: int, buckets: Array) -> int:
-    return buckets[np.uint64(min(max(to_bits(abs(value)) - origin, 0) >> shift, buckets.size - 1))]  # type: ignore[no-any-return]
+def _look_up(values: Array, start: int, origin: int, shift: int, buckets: Array, keys: Array) -> np.uint64:
+    """The buckets of a batch, and its size. Finding them all before any is written to is several times quicker."""
+    size = np.uint64(min(BATCH, values.size - start))
+    for j in range(size):
+        prefetch(values, start + AHEAD + int(j))
+        above = max(to_bits(abs(values[np.uint64(start) + j])) - origin, 0)
+        keys[j] = buckets[np.uint64(min(above >> shift, buckets.size - 1))]
+    return size
 
 
 @kernel
 def count_buckets(values: Array, origin: int, shift: int, buckets: Array, counts: Array) -> None:
     """Magnitudes go to the bucket that a table gives for their bits, less `origin`, above `shift`."""
-    for i in range(np.uint64(values.size)):
-        counts[_bucket(values[i], origin, shift, buckets)] += 1
+    keys = np.empty(BATCH, np.uint64)
+    for start in range(0, values.size, BATCH):
+        for j in range(_look_up(values, start, origin, shift, buckets, keys)):
+            counts[keys[j]] += 1
 
 
 @kernel
 def deal(values: Array, origin: int, shift: int, buckets: Array, places: Array, out: Array) -> None:
     """Write each magnitude at the next place of its bucket."""
-    for i in range(np.uint64(values.size)):
-        bucket = _bucket(values[i], origin, shift, buckets)
-        out[np.uint64(places[bucket])] = abs(values[i])
-        places[bucket] += 1
+    keys = np.empty(BATCH, np.uint64)
+    for start in range(0, values.size, BATCH):
+        size = _look_up(values, start, origin, shift, buckets, keys)
+        for j in range(size):
+            bucket = keys[j]
+            keys[j], places[bucket] = places[bucket], places[bucket] + 1
+            prefetch(out, keys[j])
+        for j in range(size):
+            out[keys[j]] = abs(values[np.uint64(start) + j])

@@ -1,4 +1,4 @@
-"""Kernels that map each element of a block, with two parameters, to an element of the output."""
+"""Kernels that map each element of a block to an element of the output."""
 
 from collections.abc import Callable
 
@@ -64,3 +64,13 @@ def threshold_complex(z: Array, level: Parameter, pull: float, out: Array, past_
                 out[row, column] = complex(x.real * factor, x.imag * factor)
             else:
                 out[row, column] = x
+
+
+@kernel
+def add_to_rows(z: Array, vector: Array) -> None:
+    rows, width = z.shape
+    for row in range(rows):
+        for column in range(0, width, LANES):
+            i, count = row * width + column, width - column
+            prefetch(z, i + AHEAD)
+            store_some(z, i, doubles(z, i, count) + doubles(vector, column, count), count)

@@ -14,14 +14,15 @@ from .simd import (
     bits,
     fma,
     greatest,
+    least,
     load,
     load_pairs,
-    lowest_bit,
-    maximum,
+    minimum,
     reinterpret,
     splat,
     store,
     store_some,
+    where,
 )
 
 # Coefficients of powers of √(−log₂ p) − 1, from scripts/fit_quantile.py.
@@ -40,10 +41,11 @@ LOG2 = tuple(2.8853900817779268 / (2 * k + 1) for k in range(10))  # log₂ m = 
 OCTAVES, PIECE_BITS = 12, 8  # the table has 2⁸ cubics in each octave of p below ½
 TABLE_FROM = 2.0 ** -(OCTAVES + 1)
 _SHIFT = 52 - PIECE_BITS
-_FIRST_PIECE = (1022 - OCTAVES) << PIECE_BITS
+ROWS = 52 << PIECE_BITS  # the octaves further out have rows of zeros, so that a look-up needs no bound
+_FIRST_PIECE = (1022 << PIECE_BITS) - ROWS
 _NODES = 0.038060233744356624, 0.3086582838174551, 0.6913417161825449, 0.9619397662556434  # Chebyshev's, on [0, 1]
 _ONE, _ROOT_HALF, _SIGN = 0x3FF << 52, 0x3FE6A09E667F3BCD, np.uint64(1 << 63)
-STEP = 16
+STEP = 8
 
 
 @inline
@@ -67,7 +69,7 @@ def _magnitude(p: float) -> float:
 def build_table(table: Array) -> None:
     """Each row gets the coefficients, in powers of p, of the cubic that meets the lower quantile at four nodes."""
     nodes = np.empty(4)
-    for piece in range(len(table)):
+    for piece in range(ROWS - (OCTAVES << PIECE_BITS), ROWS):
         start = reinterpret((_FIRST_PIECE + piece) << _SHIFT, np.float64)
         stop = reinterpret((_FIRST_PIECE + piece + 1) << _SHIFT, np.float64)
         for k in range(4):
@@ -93,35 +95,34 @@ def _row(p: float) -> int:
 
 
 @inline
-def _from_table(table: Array, rows: tuple[int, ...], p: Vector, word: Vector) -> Vector:
+def _from_table(table: Array, rows: tuple[int, ...], p: Vector) -> Vector:
     (c0, c1), (c2, c3) = load_pairs(table, rows, 0), load_pairs(table, rows, 2)
-    return reinterpret(reinterpret(fma(fma(fma(c3, p, c2), p, c1), p, c0), np.uint64) ^ (word & _SIGN), np.float64)
+    return fma(fma(fma(c3, p, c2), p, c1), p, c0)
 
 
 @helper
 def quantile(word: np.uint64, table: Array) -> float:
     p = greatest(_tail_probability(splat(word, 1)))
     if p >= TABLE_FROM:
-        return float(greatest(_from_table(table, (_row(p), _row(p)), splat(p, 2), splat(word, 2))))
-    far = _magnitude((float(min(word, ~word)) + 0.5) * 2.0**-64)
-    return far if word & _SIGN else -far
+        lower = float(greatest(_from_table(table, (_row(p), _row(p)), splat(p, 2))))
+    else:
+        lower = -_magnitude((float(min(word, ~word)) + 0.5) * 2.0**-64)
+    return -lower if word & _SIGN else lower
 
 
 @helper
 def quantiles(words: Array, first: int, count: int, sigma: float, out: Array, at: int, table: Array, p: Array) -> None:
     """Write sigma times the quantiles of words[first:first + count] to out[at:]. It reads up to STEP words further."""
-    far = 0  # a bit for each STEP words, so at most 64 of them
+    lowest = splat(1.0, STEP)
     for i in range(0, count, STEP):
         probability = _tail_probability(load(words, first + i, STEP))
-        store(p, i, maximum(probability, TABLE_FROM))
-        far |= (bits(probability < TABLE_FROM) != 0) << (i // STEP)
+        store(p, i, probability)
+        lowest = minimum(probability, lowest)
     for i in range(0, count, 4):
         j = np.uint64(i)
         rows = _row(p[j]), _row(p[j + np.uint64(1)]), _row(p[j + np.uint64(2)]), _row(p[j + np.uint64(3)])
-        store_some(out, at + i, _from_table(table, rows, load(p, i, 4), load(words, first + i, 4)) * sigma, count - i)
-    while far:
-        start = STEP * lowest_bit(far)
-        for i in range(start, min(start + STEP, count)):
-            if p[i] == TABLE_FROM:
-                out[at + i] = sigma * quantile(words[first + i], table)
-        far &= far - 1
+        scale = where(reinterpret(load(words, first + i, 4), np.int64) < 0, splat(-sigma, 4), sigma)
+        store_some(out, at + i, _from_table(table, rows, load(p, i, 4)) * scale, count - i)
+    for start in range(0, count if least(lowest) < TABLE_FROM else 0, STEP):
+        for i in range(start, min(start + STEP, count) if bits(load(p, start, STEP) < TABLE_FROM) else 0):
+            out[at + i] = sigma * quantile(words[first + i], table)

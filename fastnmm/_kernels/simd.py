@@ -284,6 +284,14 @@ def evens(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def twice(_: Any, vector: Any) -> Any:
+    """A vector followed by itself."""
+    return VectorType(vector.dtype, 2 * vector.lanes)(vector), lowering(
+        lambda e: e.shuffle(e.values[0], e.values[0], range(2 * vector.lanes))
+    )
+
+
+@intrinsic
 def interleave(_: Any, first: Any, second: Any) -> Any:
     order = [lane + half for lane in range(first.lanes) for half in (0, first.lanes)]
     return VectorType(first.dtype, len(order))(first, second), lowering(

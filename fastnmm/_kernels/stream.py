@@ -20,6 +20,7 @@ from .simd import (
     reinterpret,
     splat,
     store,
+    twice,
 )
 
 LANES = 8
@@ -27,7 +28,8 @@ HALVES = 2 * LANES
 BLOCK = 1 << 14
 PIECE = 1 << 10  # words made at a time: they stay in the first-level cache until they are used
 WARM_UP = 12  # outputs discarded after seeding, as NumPy does
-State = tuple[Vector, Vector, Vector, np.uint64]
+State = tuple[Vector, Vector, Vector, Vector]  # the lanes all count alike, so the counter needs only half of them
+HALF = LANES // 2
 
 
 @inline
@@ -41,8 +43,8 @@ def _mix(x: Vector) -> Vector:
 @inline
 def _step(state: State) -> tuple[State, Vector]:
     a, b, c, counter = state
-    word = a + b + counter
-    return (b ^ (b >> 11), c + (c << 3), ((c << 24) | (c >> 40)) + word, counter + np.uint64(1)), word
+    word = a + b + twice(counter)
+    return (b ^ (b >> 11), c + (c << 3), ((c << 24) | (c >> 40)) + word, counter + 1), word
 
 
 @inline
@@ -50,7 +52,7 @@ def _seed(key: Array, block: int) -> State:
     lane = convert(reinterpret(convert(lane_numbers(LANES), np.int32), np.uint32), np.uint64)
     a = _mix(_mix((lane + block * LANES) * np.uint64(0x9E3779B97F4A7C15) + key[0]) + key[1])
     b = _mix(a + key[2])
-    state = a, b, _mix(b + key[0]), np.uint64(1)
+    state = a, b, _mix(b + key[0]), splat(np.uint64(1), HALF)
     for _ in range(WARM_UP):
         state, _word = _step(state)
     return state
@@ -108,8 +110,8 @@ def _block_height(key: Array, block: int, absolute: bool) -> int:
     """Make every word of a block, and return the greatest height. Halves are compared, as every SIMD unit can."""
     state = _seed(key, block)
     high, low = splat(np.uint32(0), HALVES), splat(np.uint32(0xFFFFFFFF), HALVES)
-    for _ in range(BLOCK // LANES // 4):
-        for _ in range(4):
+    for _ in range(BLOCK // LANES // 2):
+        for _ in range(2):
             state, word = _step(state)
             high = maximum(high, reinterpret(word, np.uint32))
             if absolute:
@@ -139,12 +141,15 @@ def _raise_maximum(
 def maxima(key: Array, start: int, n: int, absolute: bool, out: Array, table: Array) -> None:
     """The maximum of each of `out.size` consecutive runs of n draws."""
     words, filled, state = np.empty(PIECE, np.uint64), -1, _seek(key, start)
-    position = start
+    heights, position = np.empty(n // BLOCK, np.int64), start
     for row in range(out.size):
         stop, height, best = position + n, 0, -math.inf
-        while position < stop:
-            whole_block = position % BLOCK == 0 and position + BLOCK <= stop
-            if whole_block and _block_height(key, position // BLOCK, absolute) + 1 < height:
+        first = -(-position // BLOCK)
+        for block in range(first, stop // BLOCK):
+            heights[block - first] = _block_height(key, block, absolute)
+            height = max(height, heights[block - first])
+        while position < stop:  # through the ends of the run, and again through the few blocks that may hold its peak
+            if first <= position // BLOCK < stop // BLOCK and heights[position // BLOCK - first] + 1 < height:
                 position += BLOCK
                 continue
             piece = position - position % PIECE

@@ -57,6 +57,7 @@ def distances(z: Array, centre: Array, out: Array) -> None:
     for row in range(rows):
         terms = splat(0.0, LANES)
         for i in range(0, width, LANES):
+            prefetch(z, row * width + i + AHEAD)
             x = doubles(z, row * width + i, width - i) - doubles(centre, i, width - i)
             terms = terms + x * x
         out[row] = total(terms)
