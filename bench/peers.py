@@ -87,5 +87,6 @@ def chunked_max(draw, n):
 
 
 def new_process(script, cache):
-    command, environment = [sys.executable, str(script)], os.environ | {"NUMBA_CACHE_DIR": str(cache)}
-    return float(subprocess.run(command, env=environment, check=True, capture_output=True).stdout)
+    """With Python's own cache on, as it is for any installed package."""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.run([sys.executable, script], env=environment, check=True, capture_output=True).stdout)

@@ -300,26 +300,6 @@ def interleave(_: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
-def compress(_: Any, vector: Any, chosen: Any) -> Any:
-    """Of four 64-bit lanes, move those whose bits are set in `chosen` to the front.
-
-    LLVM's own compress branches on each lane, except with AVX-512. It turns this into one permutation from a table.
-    """
-
-    def emit(e: Emitter) -> Any:
-        halves, row = ir.VectorType(INT32, 8), ir.VectorType(ir.IntType(8), 8)
-        orders = [sorted(range(8), key=lambda half: ~mask >> half // 2 & 1) for mask in range(16)]
-        table = cgutils.global_constant(e.ir, e.ir.module.get_unique_name("orders"), ir.ArrayType(row, 16)(orders))
-        order = e.ir.zext(e.ir.load(e.ir.gep(table, [INT32(0), e.scalar(1)])), halves)
-        source, result = e.ir.bitcast(e.values[0], halves), halves(None)
-        for lane in map(INT32, range(8)):
-            result = e.ir.insert_element(result, e.ir.extract_element(source, e.ir.extract_element(order, lane)), lane)
-        return e.ir.bitcast(result, e.values[0].type)
-
-    return vector(vector, chosen), lowering(emit)
-
-
-@intrinsic
 def bits(_: Any, mask: Any) -> Any:
     """A comparison's result as an integer, with lane 0 in the lowest bit."""
     return types.int64(mask), lowering(

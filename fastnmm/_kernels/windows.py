@@ -10,15 +10,11 @@ from .compiler import Array, helper, inline, kernel
 from .operands import AHEAD, LANES, magnitudes, padded
 from .simd import (
     bits,
-    compress,
     convert,
-    count_bits,
     greatest,
     lane_numbers,
     least,
-    load,
     lowest_bit,
-    magnitude,
     maximum,
     minimum,
     prefetch,
@@ -32,7 +28,6 @@ from .simd import (
 from .sums import RUN, add_compensated
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
-CROWDED = 12  # values of a batch, past which it is quicker to compress all of it than to pick them out
 
 # The columns of a tally, which has a row for each bin.
 COUNT, SQUARES, SQUARES_LOW, LEAST, GREATEST = range(5)
@@ -117,12 +112,6 @@ def sift(
             if padding:
                 inside &= (1 << (BATCH - padding)) - 1
                 below -= padding if low > 0 else 0
-            elif count_bits(inside) > CROWDED:
-                for j in range(0, BATCH, 4):
-                    four, chosen = convert(load(values, batch + j, 4), np.float64), inside >> j & 15
-                    store(kept, at, magnitude(compress(four, chosen)))
-                    at += count_bits(chosen)
-                continue
             while inside:
                 kept[np.uint64(at)] = abs(values[np.uint64(batch + lowest_bit(inside))])
                 at += 1
