@@ -39,7 +39,7 @@ def test_speed(row, benchmark, tiny, results):
     benchmark.pedantic(
         lambda: timeit.timeit(race.ours, number=calls),
         setup=lambda: peer_times.append(timeit.timeit(race.peer, number=calls)),
-        rounds=int(np.clip(SECONDS_FOR_A_ROW / one_round, 3, 25)),
+        rounds=int(np.clip(SECONDS_FOR_A_ROW / one_round, 3, 40)),
     )
     seconds, peer_seconds = benchmark.stats["min"] / calls, min(peer_times) / calls / race.peer_share
     figures = {"seconds": seconds, "ratio": peer_seconds / seconds, "memory": None}

@@ -32,7 +32,7 @@ def share(call):
     sampler.start()
     call()
     before = counts.copy()
-    call()
+    _result = call()  # kept, since freeing it is no part of the call
     free, held, _ = counts - before
     running[0] = 0
     sampler.join()

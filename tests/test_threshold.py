@@ -49,6 +49,7 @@ def test_large_output_at_any_alignment(rng, dtype, offset):
     assert nm.soft_threshold(z, threshold, out=out) is out
     assert_array_equal(out, naive.soft_threshold(z, threshold).astype(dtype))
     assert (np.delete(guarded, np.s_[offset : offset + z.size]) == 7).all()
+    assert_array_equal(nm.soft_threshold(z, threshold), out)
 
 
 def test_soft_sure_averages_to_the_true_loss(rng):
@@ -59,7 +60,7 @@ def test_soft_sure_averages_to_the_true_loss(rng):
 
 
 @pytest.mark.parametrize("n", [1, 7, 1000, 2**18 - 1, 2**18, 2**20 + 1])
-@pytest.mark.parametrize("decimals", [1, 15])
+@pytest.mark.parametrize("decimals", [1, 7, 15])
 def test_whole_curve(rng, n, decimals):
     z = sparse(rng, n).round(decimals)
     thresholds, sure = nm.sure_curve(z, 0.9)
