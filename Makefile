@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BENCH = $(BIN)/python -m pytest bench -q --benchmark-quiet
 
-.PHONY: demo test lint bench bench-save bench-compare bench-tiny install-check
+.PHONY: demo test lint bench bench-avx2 bench-save bench-compare bench-tiny install-check
 
 demo: $(VENV)/has-plot
 	$(BIN)/python examples/demo.py
@@ -17,7 +17,10 @@ lint: $(VENV)/has-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/has-peers
-	$(BENCH) --write-docs
+	$(BENCH) --write-docs=speed,quality,chart
+
+bench-avx2: $(VENV)/has-peers
+	NUMBA_CPU_NAME=x86-64-v3 NUMBA_CPU_FEATURES=+avx2,+fma $(BENCH) --write-docs=ratios
 
 bench-save: $(VENV)/has-peers
 	$(BENCH) --benchmark-autosave

@@ -16,7 +16,7 @@ RESULTS = Results()
 
 def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="run each row once at a tiny size, and judge no speed")
-    parser.addoption("--write-docs", action="store_true", help="regenerate the tables and the chart in the docs")
+    parser.addoption("--write-docs", default="", help="which of speed, ratios, quality and chart to write to the docs")
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"{skipped.longrepr[2]}: {skipped.head_line}", yellow=True)
     if config.getoption("--tiny"):
         return
-    terminalreporter.write_line("\n\n".join(report.tables(RESULTS).values()))
-    if config.getoption("--write-docs"):
-        report.write_docs(RESULTS)
+    tables = report.tables(RESULTS)
+    terminalreporter.write_line(f"{tables['speed']}\n\n{tables['quality']}")
+    if parts := config.getoption("--write-docs"):
+        report.write_docs(RESULTS, parts.split(","))

@@ -23,6 +23,10 @@ def _duration(seconds):
     return f"{seconds * scale:.3g} {unit}"
 
 
+def _times(ratio):
+    return f"{ratio:.3g}×" + (" (slower)" if ratio < 1 else "")
+
+
 def _verdict(value, floor, goal):
     return "**below floor**" if value < floor else "met" if goal is None else "goal" if value >= goal else "floor"
 
@@ -39,6 +43,11 @@ def _machine():
     )
 
 
+def _main_ratios(results):
+    """Without the rows that only check other sizes, or have no goal."""
+    return [(row, figures["ratio"]) for row, figures in results.speed if row.goal and (row.floor, row.goal) != (1, 2)]
+
+
 def tables(results):
     speed = [
         [
@@ -46,13 +55,17 @@ def tables(results):
             _duration(figures["seconds"]),
             f"{row.size / figures['seconds'] / 1e6:,.0f}" if row.size / figures["seconds"] > 1e6 else "",
             row.peer,
-            f"{figures['ratio']:.3g}×" + (" (slower)" if figures["ratio"] < 1 else ""),
+            _times(figures["ratio"]),
             f"{row.floor:.2g}",
             f"{row.goal:g}" if row.goal else "",
             _verdict(figures["ratio"], row.floor, row.goal),
             "" if figures["memory"] is None else f"{figures['memory']:.0%}",
         ]
         for row, figures in results.speed
+    ]
+    ratios = [
+        [row.work, row.peer, _times(ratio), _verdict(ratio, row.floor, row.goal)]
+        for row, ratio in _main_ratios(results)
     ]
     quality = [
         [name, f"{gain:+.2f}", f"{floor:+g}", f"{goal:+g}" if goal else "", _verdict(gain, floor, goal)]
@@ -61,13 +74,13 @@ def tables(results):
     heading = ["work", "time", "million/s", "peer", "ratio", "floor", "goal", "reached", "memory"]
     return {
         "speed": f"{_machine()}\n\n{_markdown(heading, speed)}",
+        "ratios": _markdown(["work", "peer", "ratio", "reached"], ratios),
         "quality": _markdown(["data", "gain, dB", "floor", "goal", "reached"], quality),
     }
 
 
 def _chart(results):
-    shown = [(row, figures["ratio"]) for row, figures in results.speed if row.floor != 1 or row.goal != 2][::-1]
-    shown = [(row, ratio) for row, ratio in shown if row.goal]
+    shown = _main_ratios(results)[::-1]
     figure = Figure(figsize=(10, 1 + 0.27 * len(shown)), layout="constrained")
     ax, names = figure.subplots(), [row.name for row, _ in shown]
     colours = ["tab:blue" if ratio >= 1 else "tab:orange" for _, ratio in shown]
@@ -82,10 +95,12 @@ def _chart(results):
     figure.savefig(DOCS / "performance.png", dpi=100)
 
 
-def write_docs(results):
+def write_docs(results, parts):
     page = DOCS / "performance.md"
     text = page.read_text(encoding="utf-8")
     for name, table in tables(results).items():
-        text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"{table}\n", text)
+        if name in parts:
+            text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"{table}\n", text)
     page.write_text(text, encoding="utf-8")
-    _chart(results)
+    if "chart" in parts:
+        _chart(results)
