@@ -13,7 +13,7 @@ from .compiler import Array, by_type, inline
 from .simd import Vector, convert, lane_numbers, load_some, magnitude, splat, where
 
 LANES = 8
-AHEAD = 256  # elements by which a pass over memory prefetches
+AHEAD = 512  # elements by which a pass over memory prefetches
 Parameter = Any
 
 
