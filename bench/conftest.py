@@ -1,8 +1,9 @@
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
-from . import report
+from bench import report, rows  # noqa: F401 (importing the rows fills the table)
 
 
 @dataclass
@@ -16,12 +17,18 @@ RESULTS = Results()
 
 def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="run each row once at a tiny size, and judge no speed")
+    parser.addoption("--real", type=Path, help="a folder of noisy and clean pairs: microscopy/, photos/ and sound/")
     parser.addoption("--write-docs", default="", help="which of speed, ratios, quality and chart to write to the docs")
 
 
 @pytest.fixture
 def tiny(request):
     return request.config.getoption("--tiny")
+
+
+@pytest.fixture
+def real_data(request):
+    return request.config.getoption("--real")
 
 
 @pytest.fixture
@@ -32,8 +39,6 @@ def results():
 def pytest_terminal_summary(terminalreporter, config):
     for skipped in terminalreporter.stats.get("skipped", []):
         terminalreporter.write_line(f"{skipped.longrepr[2]}: {skipped.head_line}", yellow=True)
-    if config.getoption("--tiny"):
-        return
     tables = report.tables(RESULTS)
     terminalreporter.write_line(f"{tables['speed']}\n\n{tables['quality']}")
     if parts := config.getoption("--write-docs"):

@@ -68,14 +68,14 @@ def tables(results):
         for row, ratio in _main_ratios(results)
     ]
     quality = [
-        [name, f"{gain:+.2f}", f"{floor:+g}", f"{goal:+g}" if goal else "", _verdict(gain, floor, goal)]
-        for name, gain, floor, goal in results.quality
+        [figure.table, figure.name, f"{value:.3g}", f"{figure.floor:g}", str(figure.goal or "")]
+        for figure, value in results.quality
     ]
     heading = ["work", "time", "million/s", "peer", "ratio", "floor", "goal", "reached", "memory"]
     return {
         "speed": f"{_machine()}\n\n{_markdown(heading, speed)}",
         "ratios": _markdown(["work", "peer", "ratio", "reached"], ratios),
-        "quality": _markdown(["data", "gain, dB", "floor", "goal", "reached"], quality),
+        "quality": _markdown(["table", "figure", "value", "floor", "goal"], quality),
     }
 
 

@@ -1,14 +1,13 @@
-import numpy as np
 import pytest
 
-from .quality import ROWS
+from bench.table import FIGURES
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("name", "floor", "goal", "measure"), ROWS, ids=[row[0] for row in ROWS])
-def test_quality(name, floor, goal, measure, tiny, results):
-    gain = measure(64 if tiny else None)
-    assert np.isfinite(gain)
-    if not tiny:
-        results.quality.append((name, gain, floor, goal))
-        assert gain > floor
+@pytest.mark.parametrize("figure", FIGURES, ids=lambda figure: f"{figure.table}: {figure.name}")
+def test_quality(figure, real_data, results):
+    if figure.needs_real_data and real_data is None:
+        pytest.skip("no folder of real pairs was given with --real")
+    value = figure.measure(real_data) if figure.needs_real_data else figure.measure()
+    results.quality.append((figure, value))
+    assert figure.reaches(value, figure.floor)

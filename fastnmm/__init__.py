@@ -1,14 +1,19 @@
 """Fast, exact estimation in the normal means model."""
 
-from . import jit
-from .draws import normal
-from .experiments import experiment_means, smoother_sigma
-from .maxima import correlated_max, gaussian_max, max_bound, max_distribution
-from .regression import basis_regression
-from .shrinkage import james_stein, james_stein_risk, james_stein_sure, linear_risk, linear_sure, oracle_factor
-from .simulation import simulate_risk
-from .stein import sure
-from .threshold import (
+from fastnmm import jit
+from fastnmm._denoise.denoiser import Denoiser, denoise, fit_denoiser
+from fastnmm._means.experiments import experiment_means, smoother_sigma
+from fastnmm._means.regression import basis_regression
+from fastnmm._means.shrinkage import (
+    james_stein,
+    james_stein_risk,
+    james_stein_sure,
+    linear_risk,
+    linear_sure,
+    oracle_factor,
+)
+from fastnmm._means.stein import sure
+from fastnmm._means.threshold import (
     estimate_sigma,
     fdr_threshold,
     hard_risk,
@@ -22,7 +27,9 @@ from .threshold import (
     sure_threshold,
     universal_threshold,
 )
-from .wavelet.denoiser import Denoiser, denoise, fit_denoiser
+from fastnmm._random.draws import normal
+from fastnmm._random.maxima import correlated_max, gaussian_max, max_bound, max_distribution
+from fastnmm._random.simulation import simulate_risk
 
 __all__ = [
     "Denoiser",

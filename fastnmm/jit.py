@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numba.np.numpy_support import as_dtype
 
-from ._engine.blocks import working_dtype
-from ._kernels import maps, sums, sure
-from ._kernels.compiler import Array, by_type, helper, kernel
-from .threshold import SureThreshold
+from fastnmm._engine.blocks import working_dtype
+from fastnmm._kernels.compiler import Array, by_type, helper, kernel
+from fastnmm._kernels.means import maps, sums, sure
+from fastnmm._means.threshold import SureThreshold
 
 __all__ = ["james_stein", "soft_sure", "soft_threshold", "sure_threshold"]
 

@@ -10,10 +10,10 @@ try:
 except ImportError as missing:
     raise ImportError("fastnmm.plot needs Matplotlib: install fastnmm with its 'plot' extra") from missing
 
-from . import threshold
-from ._engine import checks
-from .maxima import gaussian_max, max_bound, max_distribution
-from .simulation import SimulatedRisk
+from fastnmm._inputs import checks
+from fastnmm._means import threshold
+from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
+from fastnmm._random.simulation import SimulatedRisk
 
 __all__ = ["denoised", "maxima", "risks", "sure_curve"]
 

@@ -12,8 +12,8 @@ import sys
 
 import numpy as np
 
-from fastnmm._engine import streams
-from fastnmm._kernels import stream
+from fastnmm._kernels.random import stream
+from fastnmm._random import streams
 
 OPTIONS = "-k 2 -Y 1 -D test_name -D ntuple -D psamples -D pvalues -D assessment"
 SEEDS, WORDS = 16, 1 << 14

@@ -15,7 +15,7 @@ from dask.sizeof import sizeof
 from distributed import Client, LocalCluster
 
 import fastnmm as nm
-from fastnmm import cli
+from fastnmm import _cli as cli
 
 
 class Meter(Callback):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels.compiler import Array as Array
+from fastnmm._kernels.compiler import Array as Array
 
 Span = tuple[int, int]
 

@@ -15,11 +15,12 @@ try:
 except ImportError as missing:
     raise ImportError("chunked arrays need Dask: install fastnmm's 'scale' extra") from missing
 
-from . import checks, drivers, pool, streams
-from .blocks import Array, Rows, working_dtype
-from .checks import Data, Parameter
-from .passes import Pass
-from .tiles import Box
+from fastnmm._engine import drivers, pool
+from fastnmm._engine.blocks import Array, Rows, working_dtype
+from fastnmm._engine.passes import Pass
+from fastnmm._engine.tiles import Box
+from fastnmm._inputs import checks
+from fastnmm._inputs.checks import Data, Parameter
 
 FAN_IN = 8  # summaries merged by one task
 CHUNK = 1 << 23  # elements in the chunks that we choose
@@ -110,34 +111,6 @@ def first_not_finite(z: Data) -> tuple[int, ...] | None:
     return min((index for index in found if index is not None), default=None)
 
 
-def _with_halo(
-    function: Callable[[Array, Box, Box], Array], store: Any, depth: Sequence[int], *block: Array, block_info: Any
-) -> Array:
-    box = tuple(slice(*ends) for ends in block_info[None]["array-location"])
-    outer = tuple(
-        slice(max(part.start - margin, 0), part.stop + margin) for part, margin in zip(box, depth, strict=True)
-    )
-    core = tuple(slice(part.start - wide.start, part.stop - wide.start) for part, wide in zip(box, outer, strict=True))
-    return function(block[0] if block else store[outer], box, core)
-
-
-def map_with_halo(
-    function: Callable[[Array, Box, Box], Array], array: Any, chunk: Sequence[int], depth: Sequence[int]
-) -> Data:
-    """`function(block, box, core)` for each box of a grid. The block has the box at `core`, and `depth` around it."""
-    chunks = list(da.core.normalize_chunks(tuple(chunk), array.shape))
-    for axis, (lengths, margin) in enumerate(zip(chunks, depth, strict=True)):
-        if len(lengths) > 1 and lengths[-1] < margin:  # a halo comes from one neighbour
-            chunks[axis] = (*lengths[:-2], sum(lengths[-2:]))
-    dtype = working_dtype(array.dtype)
-    options = {"chunks": tuple(chunks), "dtype": dtype, "meta": np.empty((0,) * array.ndim, dtype)}
-    if not isinstance(array, da.Array):  # each task reads its own halo from a store, so nothing waits in memory
-        return da.map_blocks(functools.partial(_with_halo, function, array, depth), **options)
-    shared = {axis: margin if len(chunks[axis]) > 1 else 0 for axis, margin in enumerate(depth)}
-    blocks = da.overlap.overlap(as_dask(array, "x").rechunk(tuple(chunks)), shared, "none", allow_rechunk=False)
-    return da.map_blocks(functools.partial(_with_halo, function, None, depth), blocks, **options)
-
-
 def _search_chunk(selection: drivers.Selection, axis: int, z: Array, *parameters: Parameter) -> Array:
     results = drivers.search_vectors(selection, checks.data(z), parameters, axis, 1)
     return np.moveaxis(results.reshape(*z.shape[:axis], *z.shape[axis + 1 :], -1), -1, axis)
@@ -194,45 +167,3 @@ def search_vectors(
                 results[row] = finished.value
         summaries = dict(zip(passes, compute(*passes.values(), workers=workers), strict=True))
     return results
-
-
-def _normal_chunk(key: Array, start: int, sigma: float, shape: tuple[int, ...], block_info: Any) -> Array:
-    box, dtype = block_info[None]["array-location"], np.dtype(block_info[None]["dtype"])
-    chunk = np.empty([stop - first for first, stop in box], dtype)
-    # The chunk is made of unbroken runs of the stream, which start at the last axis that it does not span.
-    outer = max((at for at, length in enumerate(shape) if chunk.shape[at] < length), default=0)
-    for index in np.ndindex(chunk.shape[:outer]) if chunk.size else ():
-        corner = [first + (index[at] if at < outer else 0) for at, (first, _) in enumerate(box)]
-        position = functools.reduce(lambda flat, at: flat * shape[at] + corner[at], range(len(shape)), 0)
-        streams.fill(chunk[(*index, ...)], key, start + position, sigma, dtype, 1)
-    return chunk
-
-
-def lazy_normal(
-    shape: tuple[int, ...], chunks: Any, key: Array, start: int, sigma: float, dtype: np.dtype[Any]
-) -> Data:
-    chunks = da.core.normalize_chunks(chunks, shape, dtype=dtype)
-    task = functools.partial(_normal_chunk, key, start, sigma, shape)
-    return da.map_blocks(task, chunks=chunks, dtype=dtype, meta=np.empty((0,) * len(shape), dtype))
-
-
-def _run_serially(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    with pool.serial():
-        return [task(item) for item in items]
-
-
-def run_on_cluster(
-    task: Callable[[Any], Any], items: Sequence[Any], consume: Callable[[Any, Any], Any], client: Any
-) -> None:
-    """`pool.run` on a `distributed.Client`. Items go out in batches: several a thread, of about a second at most."""
-    if not (hasattr(client, "nthreads") and hasattr(client, "map")):
-        raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
-    size = min(max(len(items) // (8 * max(sum(client.nthreads().values()), 1)), 1), 64)
-    batches = [items[at : at + size] for at in range(0, len(items), size)]
-    futures = [client.submit(functools.partial(_run_serially, task, batch), pure=False) for batch in batches]
-    try:
-        for batch, future in zip(batches, futures, strict=True):
-            for item, result in zip(batch, future.result(), strict=True):
-                consume(item, result)
-    finally:
-        client.cancel(futures)

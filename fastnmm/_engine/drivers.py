@@ -7,11 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import sums
-from . import checks, pool
-from .blocks import SHORT, Array, Operands, Rows, Span, cut, rows_of, single_block, task_length, tasks, working_dtype
-from .checks import Data, Parameter
-from .passes import Pass, Search
+from fastnmm._engine import pool
+from fastnmm._engine.blocks import (
+    SHORT,
+    Array,
+    Operands,
+    Rows,
+    Span,
+    cut,
+    rows_of,
+    single_block,
+    task_length,
+    tasks,
+    working_dtype,
+)
+from fastnmm._engine.passes import Pass, Search
+from fastnmm._inputs import checks
+from fastnmm._inputs.checks import Data, Parameter
+from fastnmm._kernels.means import sums
 
 Kernel = Callable[..., Any]
 
@@ -36,7 +49,7 @@ def transform(kernel: Kernel, z: Data, *parameters: Parameter, out: Any = None, 
         kernel(whole, *parameters, result.reshape(1, -1), False)
         return result
     if type(z) is not np.ndarray:
-        from . import chunked
+        from fastnmm._engine import chunked
 
         check_out(out, z)
         return chunked.transform(kernel, z, parameters)
@@ -140,7 +153,7 @@ def total(
     elif type(z) is np.ndarray:
         totals = add_up(kernel, z, parameters, axis, workers)
     else:
-        from . import chunked
+        from fastnmm._engine import chunked
 
         totals = chunked.add_up(kernel, z, parameters, axis, workers)
     if not (math.isfinite(totals[0]) if axis is None else np.isfinite(totals).all()):
@@ -219,7 +232,7 @@ def select(selection: Selection, z: Data, *parameters: Parameter, axis: int | No
     elif type(z) is np.ndarray:
         results = search_vectors(selection, z, parameters, axis, workers)
     else:
-        from . import chunked
+        from fastnmm._engine import chunked
 
         results = chunked.search_vectors(selection, z, parameters, axis, workers)
     if math.isnan(results[0, 0]) if axis is None else np.isnan(results[:, 0]).any():

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._kernels import ranks, sure, windows
-from .._kernels.operands import LANES
-from .blocks import Array
+from fastnmm._engine.blocks import Array
+from fastnmm._kernels.means import ranks, sure, windows
+from fastnmm._kernels.simd.operands import LANES
 
 
 class Pass(Protocol):

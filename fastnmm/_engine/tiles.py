@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from .._kernels.filters import Corner as Corner
-from . import pool
-from .blocks import SHORT, Array
-from .checks import Data
+from fastnmm._engine import pool
+from fastnmm._engine.blocks import SHORT, Array
+from fastnmm._inputs.checks import Data
+from fastnmm._kernels.wavelet.filters import Corner as Corner
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -106,6 +106,6 @@ def evaluate(
     """`task(*job, workers)` for each job. `lazy` jobs hold pieces of a Dask array, and share one reading of it."""
     if not lazy:
         return each_stack(lambda job: task(*job, workers), jobs, samples, workers)
-    from . import chunked
+    from fastnmm._engine import chunked
 
     return chunked.evaluate(task, jobs, workers)

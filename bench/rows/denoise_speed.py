@@ -1,0 +1,94 @@
+"""The speed and memory of the denoiser."""
+
+import functools
+
+import numpy as np
+import pywt
+from skimage.restoration import cycle_spin, denoise_wavelet
+
+import fastnmm as nm
+from bench.table import MB, Race, row
+
+
+def scene(n, ndim, dtype=np.float32):
+    """About n samples of a tiled photograph or test signal, and the same with noise."""
+    pattern = pywt.data.camera() if ndim == 2 else 600 * pywt.data.demo_signal("Doppler", 2**14)
+    side = round(n ** (1 / ndim))
+    truth = np.tile(pattern.astype(dtype), [-(-side // len(pattern))] * ndim)[(slice(side),) * ndim]
+    return truth, truth + nm.normal(truth.shape, sigma=25, rng=0, dtype=dtype)
+
+
+def no_worse(truth):
+    def agree(ours, theirs):
+        assert np.mean((ours - truth) ** 2) < 1.05 * np.mean((theirs - truth) ** 2)
+
+    return agree
+
+
+def spun(x):
+    return cycle_spin(x, denoise_wavelet, max_shifts=3, workers=2)
+
+
+def sym8(x):
+    return denoise_wavelet(x, wavelet="sym8")
+
+
+@row("`denoise`, 10⁷ float32, 1-D", '`denoise_wavelet(wavelet="sym8")`', 10**7, 1, 5, peer=sym8, ndim=1)
+@row("`denoise`, 512² float32", "the same under `cycle_spin(max_shifts=3)`", 512**2, 3, 20, peer=spun)
+@row("`denoise`, 4096² float32", "scikit-image `denoise_wavelet`", 4096**2, 2, 10, peer=denoise_wavelet)
+def denoise(n, peer, ndim=2):
+    truth, x = scene(n, ndim)
+    return Race(lambda: nm.denoise(x), lambda: peer(x), no_worse(truth), 128 * MB + x.size)
+
+
+@row(
+    '`denoise(method="sure")`, 4096² float32',
+    '`denoise_wavelet(wavelet="sym8")`',
+    4096**2,
+    5,
+    15,
+    peer=sym8,
+    method="sure",
+)
+@row(
+    '`denoise(method="bayes", wavelet="haar")`, 4096² float32',
+    "`denoise_wavelet`",
+    4096**2,
+    10,
+    30,
+    peer=denoise_wavelet,
+    method="bayes",
+    wavelet="haar",
+)
+def denoise_classic(n, peer, **options):
+    truth, x = scene(n, 2)
+    return Race(lambda: nm.denoise(x, **options), lambda: peer(x), no_worse(truth), 64 * MB + 8 * x.size)
+
+
+@row("`denoise`, 4096 images of 64², two cores", "itself on one", 4096**2, 1.3)
+def denoise_batch(n):
+    x = scene(n, 2)[1].ravel()[: n // 4096 * 4096].reshape(-1, 64, 64)
+    return Race(
+        *(functools.partial(nm.denoise, x, axes=(1, 2), workers=workers) for workers in (2, 1)),
+        memory=128 * MB + x.size,
+    )
+
+
+@row(
+    '`denoise(method="sure")`, 10 × 4096² float32', "itself on 4096², per element", 10 * 4096**2, 1 / 1.3, method="sure"
+)
+@row("`denoise`, 10 × 4096² float32", "itself on 4096², per element", 10 * 4096**2, 1 / 1.3, method="surelet")
+def denoise_growth(n, method):
+    (truth, large), (small_truth, small) = scene(n, 2), scene(n // 10, 2)
+
+    def agree(ours, theirs):
+        assert max(np.std(ours - truth), np.std(theirs - small_truth)) < 25 / 2
+
+    memory = 128 * MB + n if method == "surelet" else 64 * MB + 8 * n
+    return Race(
+        lambda: nm.denoise(large, method=method),
+        lambda: nm.denoise(small, method=method),
+        agree,
+        memory,
+        small.size / large.size,
+    )

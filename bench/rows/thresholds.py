@@ -1,0 +1,109 @@
+"""Thresholds, SURE and the exact searches."""
+
+import dask.array as da
+import numpy as np
+import pywt
+
+import fastnmm as nm
+from bench.peers import thresholds as peers
+from bench.table import MB, Race, at_smaller_sizes, growth, row, same, search_memory, sparse
+
+
+@at_smaller_sizes("`soft_threshold`", "`pywt.threshold`")
+@row("`soft_threshold`, 10⁸", "`pywt.threshold`", 10**8, 7, 14)
+def soft_threshold(n):
+    z = sparse(n)
+    return Race(lambda: nm.soft_threshold(z, 1.0), lambda: pywt.threshold(z, 1.0), memory=64 * MB)
+
+
+@row("`soft_threshold`, 10⁸, `out=`", "`np.copyto` on two threads", 10**8, 0.45, 0.95)
+def soft_threshold_out(n):
+    z, out, copy = sparse(n), np.ones(n), np.ones(n)
+    return Race(
+        lambda: nm.soft_threshold(z, 1.0, out=out),
+        lambda: peers.copy_on_two_threads(z, copy),
+        lambda ours, _: same(ours, pywt.threshold(copy, 1.0)),
+        64 * MB,
+    )
+
+
+@at_smaller_sizes("`soft_sure`", "the NumPy expression")
+@row("`soft_sure`, 10⁸", "the NumPy expression", 10**8, 11, 20)
+def soft_sure(n):
+    z = sparse(n)
+    return Race(lambda: nm.soft_sure(z, 1.0, 1.0), lambda: peers.soft_sure(z, 1.0, 1.0), memory=64 * MB)
+
+
+@row("`soft_sure`, 10⁸", "`max` on two threads", 10**8, 0.75, 1)
+def soft_sure_limit(n):
+    z = sparse(n)
+    return Race(
+        lambda: nm.soft_sure(z, 1.0, 1.0),
+        lambda: peers.max_on_two_threads(z),
+        lambda ours, _: same(ours, peers.soft_sure(z, 1.0, 1.0)),
+    )
+
+
+SORT = "NumPy sort, cumsum, argmin"
+
+
+@at_smaller_sizes("`sure_threshold`", SORT)
+@row("`sure_threshold`, 10⁴ rows of 10³", SORT, 10**7, 4, 10, make=lambda n: sparse(n).reshape(-1, 1000))
+@row("`sure_threshold`, 10⁸ whole numbers", SORT, 10**8, 5, 30, make=lambda n: sparse(n).round())
+@row("`sure_threshold`, 10⁸ of 30σ signals", SORT, 10**8, 5, 30, make=lambda n: nm.normal(n, sigma=30, rng=1))
+@row("`sure_threshold`, 10⁸ of pure noise", SORT, 10**8, 5, 30, make=lambda n: nm.normal(n, rng=1))
+@row("`sure_threshold`, 10⁸", SORT, 10**8, 13, 30)
+def sure_threshold(n, make=sparse):
+    z = make(n)
+    axis = None if z.ndim == 1 else 1
+
+    def agree(ours, theirs):  # the peer's running sum drifts, so it may pick a neighbour that is all but as good
+        at_theirs = nm.soft_sure(z, np.reshape(theirs, (-1, 1)) if axis else theirs, 1.0, axis=axis)
+        assert np.all((ours.sure <= at_theirs + 1e-12 * n) & (at_theirs <= ours.sure + 1e-8 * n))
+
+    return Race(
+        lambda: nm.sure_threshold(z, 1.0, axis=axis), lambda: peers.sure_threshold(z, 1.0), agree, search_memory(z)
+    )
+
+
+@row("`sure_shrink`, 10⁸", f"{SORT}, `pywt.threshold`", 10**8, 1)
+def sure_shrink(n):
+    z = sparse(n)
+    return Race(
+        lambda: nm.sure_shrink(z, 1.0), lambda: pywt.threshold(z, peers.sure_threshold(z, 1.0)), memory=search_memory(z)
+    )
+
+
+@row("`sure_curve`, 10⁸", "NumPy sort and cumsum", 10**8, 1.8, 4)
+def sure_curve(n):
+    z = sparse(n)
+
+    def agree(ours, theirs):
+        last_of_run = np.append(np.diff(theirs[0]) > 0, True)
+        same(ours.thresholds[1:], theirs[0][last_of_run])
+        same(ours.sure[1:], theirs[1][last_of_run])
+
+    return Race(lambda: nm.sure_curve(z, 1.0), lambda: peers.sure_curve(z, 1.0), agree)
+
+
+@row("`estimate_sigma`, 10⁸", "`np.median(np.abs(z))`", 10**8, 5, 12)
+def estimate_sigma(n):
+    z = sparse(n)
+    return Race(
+        lambda: nm.estimate_sigma(z),
+        lambda: np.median(np.abs(z), overwrite_input=True) / 0.6744897501960817,
+        memory=search_memory(z),
+    )
+
+
+@row("`sure_threshold`, Dask, 10⁸ in chunks of 10⁷", "itself on NumPy", 10**8, 0.5, 0.9)
+def on_dask(n):
+    z = sparse(n)
+    chunked = da.from_array(z, n // 10, name=False).persist()
+    return Race(lambda: nm.sure_threshold(chunked, 1.0), lambda: nm.sure_threshold(z, 1.0), memory=1000 * MB)
+
+
+growth("soft_threshold", lambda z, **options: nm.soft_threshold(z, 1.0, **options), lambda z: 64 * MB, takes_out=True)
+growth("soft_sure", lambda z: nm.soft_sure(z, 1.0, 1.0) / z.size, lambda z: 64 * MB)
+growth("sure_threshold", lambda z: nm.sure_threshold(z, 1.0).threshold, search_memory)
+growth("estimate_sigma", nm.estimate_sigma, search_memory)

@@ -1,0 +1,167 @@
+"""Wavelets, the number of levels, and the tables that the undecimated kernels run on."""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnmm._denoise.samples import dimensions
+from fastnmm._engine.blocks import Array, aligned
+from fastnmm._engine.tiles import Shape
+from fastnmm._kernels.wavelet import gates, undecimated
+
+Wavelet = tuple[float, ...]  # the low-pass analysis filter, as PyWavelets lists it
+
+_WIDEST_HALO = {1: math.inf, 2: 128, 3: 48}
+
+
+def wavelet_taps(wavelet: Any) -> Wavelet:
+    import pywt
+
+    if not isinstance(wavelet, str | pywt.Wavelet):
+        raise TypeError(f"wavelet must be a name or a pywt.Wavelet, not {wavelet!r}")
+    try:
+        wavelet = pywt.Wavelet(wavelet) if isinstance(wavelet, str) else wavelet
+    except (ValueError, TypeError):
+        raise ValueError(f"wavelet {wavelet!r} is not among pywt.wavelist(kind='discrete')") from None
+    low = np.array(wavelet.dec_lo)
+    products = np.correlate(low, low, "full")[low.size - 1 :: 2]
+    if low.size % 2 or np.abs(products - (np.arange(products.size) == 0)).max() > 1e-9:
+        raise ValueError(f"wavelet {wavelet.name!r} is not exactly orthogonal; use haar, or a db, sym or coif wavelet")
+    return tuple(low.tolist())
+
+
+named = functools.cache(wavelet_taps)
+
+
+def filter_pair(wavelet: Wavelet) -> Array:
+    """The low-pass and high-pass filters, in the order in which they meet the samples."""
+    return np.array([wavelet[::-1], np.multiply(wavelet, (-1.0) ** np.arange(len(wavelet)))])
+
+
+def depths(shape: Shape, levels: int | None, taps: int = 2) -> Shape:
+    """How many levels split each axis. A short axis drops out early, and the others then go deeper."""
+    ndim = dimensions(shape)
+    if levels is not None:
+        return tuple(min(levels, (length - 1).bit_length()) for length in shape)
+    spare = {1: 4, 2: 2, 3: 1}[ndim]
+    most = [max(length.bit_length() - 1 - spare, 1) if length > 1 else 0 for length in shape]
+    level = 1
+    while sum(min(level, limit) for limit in most) < (10 if ndim == 1 else 9) and level < max(most):
+        if (taps - 1) * (2 ** (level + 1) - 1) > _WIDEST_HALO[ndim]:
+            break
+        level += 1
+    return tuple(min(level, limit) for limit in most)
+
+
+def neighbourhood(ndim: int, level: int) -> range:
+    """Along each axis, the coefficients whose mean square drives the gates. Levels count from 0.
+
+    A signal's coarse bands are smooth, so five spaced coefficients say as much as the whole stretch between them.
+    """
+    if ndim > 1 or level == 0:
+        return range(-1, 2)
+    return range(-(1 << level), (1 << level) + 1, 1 << (level - 1))
+
+
+def cascade(wavelet: Wavelet, levels: int) -> list[Array]:
+    """The low-pass and high-pass filters from the samples straight to each level."""
+    pair, low, filters = filter_pair(wavelet), np.ones(1), []
+    for level in range(levels):
+        both = np.zeros((2, low.size + (len(wavelet) - 1) * 2**level))
+        for t in range(len(wavelet)):
+            both[:, t << level :][:, : low.size] += pair[:, t, None] * low
+        filters.append(both)
+        low = both[0]
+    return filters
+
+
+class Plan(NamedTuple):
+    bank: undecimated.Bank
+    room: int  # elements of workspace
+    gains: Array  # for each detail band, the divergence for one sample of keeping it whole
+
+
+def workspace(size: int, dtype: np.dtype[Any]) -> Array:
+    """Zeros that start on a cache line, with spare room before them too."""
+    return aligned(np.zeros(size + 2 * undecimated.SLACK, dtype)[undecimated.SLACK :])[:size]
+
+
+def halo(wavelet: Wavelet, depth: Shape) -> Shape:
+    ndim = sum(map(bool, depth))
+    return tuple(
+        (len(wavelet) - 1) * (2**levels - 1) + neighbourhood(ndim, levels - 1)[-1] if levels else 0 for levels in depth
+    )
+
+
+def _tables(
+    wavelet: Wavelet, depth: Shape, tile: Shape, around: list[range], margin: Shape, dtype: np.dtype[Any]
+) -> undecimated.Bank:
+    dims = undecimated.tile_dims(np.array(tile), np.array(margin))
+    strides, levels, filters = np.array([dims[1] * dims[2], dims[2], 1]), max(depth), cascade(wavelet, max(depth))
+    ndim = sum(map(bool, depth))
+    most = max(map(len, around)) ** ndim
+    steps, offsets = np.zeros((levels, 3), np.int64), np.zeros((levels, most), np.int64)
+    correlation, counts = np.zeros((levels, 1 << ndim, most), dtype), np.zeros((2, levels), np.int64)
+    for level in range(levels):
+        axes = [axis for axis in range(3) if depth[axis] > level]
+        lags = np.array(list(itertools.product(around[level], repeat=len(axes))))
+        counts[:, level] = len(axes), len(lags)
+        steps[level, : len(axes)], offsets[level, : len(lags)] = strides[axes] << level, lags @ strides[axes]
+        along = [
+            {lag: np.sum(taps[abs(lag) :] * taps[: max(taps.size - abs(lag), 0)]) for lag in around[level]}
+            for taps in filters[level]
+        ]
+        for band in range(1 << len(axes)):
+            correlation[level, band, : len(lags)] = [
+                math.prod(along[band >> k & 1][m] for k, m in enumerate(lag)) for lag in lags
+            ]
+    lengths = (len(wavelet) - 1) * (2 ** np.minimum(np.arange(1, levels + 1)[:, None], depth) - 1)
+    taps = filter_pair(wavelet).astype(dtype)
+    return undecimated.Bank(
+        taps,
+        taps.ravel() / 2,
+        np.array(tile),
+        np.array(margin),
+        counts[0],
+        steps,
+        lengths @ strides,
+        lengths // 2 @ strides,
+        counts[1],
+        offsets,
+        correlation,
+    )
+
+
+def _gain(shape: Shape, depth: Shape, level: int, band: int) -> float:
+    """Mirrored edges move a filter's share of the divergence by (|H(0)|² − |H(π)|²)/2n, which matters for small n."""
+    gain, split = 1.0, 0
+    for length, levels in zip(shape, depth, strict=True):
+        high = levels > level and band >> split & 1
+        split += levels > level
+        halvings = min(levels, level + 1)
+        if levels:
+            gain *= 0.5**halvings * (1 + ((-2 if level == 0 else 0) if high else 2**halvings) / (2 * length))
+    return gain
+
+
+@functools.lru_cache(64)
+def plan(wavelet: Wavelet, depth: Shape, shape: Shape, tile: Shape, dtype: np.dtype[Any]) -> Plan:
+    """For tiles of a signal of `shape`."""
+    ndim = sum(map(bool, depth))
+    around = [neighbourhood(ndim, level) for level in range(max(depth))]
+    bank = _tables(wavelet, depth, tile, around, halo(wavelet, depth), dtype)
+    bands = [(level, band) for level, axes in enumerate(bank.axes.tolist()) for band in range(1, 1 << axes)]
+    slots = (1 << ndim) + max(sum(depth), gates.GATES)
+    gains = np.array([_gain(shape, depth, *band) for band in bands])
+    return Plan(bank, undecimated.slot_geometry(bank.tile, bank.halo)[0] * slots, gains)
+
+
+@functools.lru_cache(64)
+def finest_plan(wavelet: Wavelet, depth: Shape, tile: Shape, dtype: np.dtype[Any]) -> Plan:
+    """For one level, with neighbours two apart: only those are independent of the centre's other bands."""
+    margin = tuple(len(wavelet) // 2 + 2 if levels else 0 for levels in depth)
+    bank = _tables(wavelet, depth, tile, [range(-2, 3, 2)], margin, dtype)
+    return Plan(bank, undecimated.slot_geometry(bank.tile, bank.halo)[0] * (2 ** sum(depth) + 1), np.empty(0))

@@ -1,0 +1,1 @@
+"""Argument checks and labels: what stands between a user's values and the engine."""

@@ -1,0 +1,1 @@
+"""Kernels for thresholds, shrinkage and their searches."""

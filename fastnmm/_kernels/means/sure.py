@@ -1,0 +1,277 @@
+"""The exact search for the SURE-optimal soft threshold.
+
+With k magnitudes at or below λ and Q the sum of their squares, SURE(λ) = nσ² + Q + (n − k)λ² − 2σ²k. The kernels
+minimise the *excess* over nσ², in `unit`s. It is 0 at λ = 0 unless some values are zero, rises with λ² at the rate
+n − k, and drops by 2σ² at each magnitude.
+"""
+
+import math
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.means.sums import add_compensated
+from fastnmm._kernels.means.windows import (
+    BATCH,
+    COUNT,
+    GREATEST,
+    LEAST,
+    SQUARES,
+    SQUARES_LOW,
+    count_evenly,
+    extent,
+    from_bits,
+    just_above,
+    shell_sort,
+    sift,
+    to_bits,
+)
+from fastnmm._kernels.simd.operands import LANES, Parameter, row_parameter
+from fastnmm._kernels.simd.operations import load_some, read_only, splat, store, where
+
+MOST_BINS = 1 << 13  # up to twice as many are used
+FEW = 160  # values that are quicker to rank than to bin again
+MARGIN = 1e-11  # of nσ²: more than rounding can move a bound
+_TINY, _HUGE = 2.0**-1022, float(np.finfo(np.float64).max)
+
+
+@inline
+def _power_of_two_below(value: float) -> float:
+    return from_bits(to_bits(max(value, _TINY)) >> 52 << 52)
+
+
+@inline
+def unit_for(sigma: float) -> float:
+    return 1.0 / _power_of_two_below(min(sigma, 2.0**1021))
+
+
+@inline
+def search_limit(n: int, sigma: float, max_threshold: float) -> float:
+    """A threshold above all that can win.
+
+    If λ wins, G(s) = ∫ₛ^λ² #{z² > t} dt obeys −2σ²G′ ≥ G and −G′ ≥ 1. So 2nσ² ≥ G(0) ≥ 2σ²·exp(λ²/2σ² − 1), and
+    λ² ≤ 2σ²(1 + log n).
+    """
+    return just_above(min(max_threshold, sigma * math.sqrt(2.001 + 2 * math.log(n))))
+
+
+@inline
+def lay_bins(low: float, high: float, wanted: int) -> tuple[float, float, int]:
+    """The origin, width and number of bins for [low, high]. The width is a power of two, so binning is exact."""
+    high = min(high, _HUGE)
+    width = _power_of_two_below(max((high - low) / wanted, high * 2.0**-50))
+    origin = float(int(low / width))
+    return origin, width, int(high / width - origin) + 1
+
+
+@helper
+def prune(counts: Array, origin: float, width: float, bins: int, above: int, n: int, sigma: float) -> tuple[int, int]:
+    """The first bin that can hold the winner, and the one past the last. `above` values lie past the first edge.
+
+    Counts give SURE's change across a bin to within a little, so errors add up from wherever the sum starts. It starts
+    from the edge that looks best, where it needs to be sharp.
+    """
+    unit = unit_for(sigma)
+    drop, area = 2 * (sigma * unit) ** 2, (width * unit) ** 2
+    margin = MARGIN * n * drop
+
+    # Squared edges grow by odd multiples of `area`. Selects, not branches, track the results: noise is unpredictable.
+    height, lowest, best, left, growth = 0.0, 0.0, 0, float(above), area * (2 * origin + 1)
+    for j in range(np.uint64(bins - 1)):
+        count = float(counts[j])
+        height += left * growth - drop * count
+        left, growth = left - count, growth + 2 * area
+        best, lowest = max(best, (int(j) + 1) * (height < lowest)), min(lowest, height)
+
+    for j in range(np.uint64(best)):
+        above -= counts[j]
+    stop, height, left, growth = best, 0.0, float(above), area * (2 * (origin + best) + 1)
+    for j in range(np.uint64(best), np.uint64(bins)):
+        if height - drop * left > margin:  # not even all that are left could bring it down again
+            break
+        count = float(counts[j])
+        stop = max(stop, (int(j) + 1) * ((count > 0) & (height - drop * count <= margin)))
+        left -= count
+        height, growth = height + (left * growth - drop * count), growth + 2 * area
+    back, height, left, growth = 0, 0.0, float(above), area * (2 * (origin + best) - 1)
+    for j in range(1, best + 1):
+        count = float(counts[np.uint64(best - j)])
+        left += count
+        height, growth = height - (left * growth - drop * count), growth - 2 * area
+        back = max(back, j * ((count > 0) & (height - drop * count <= margin)))
+    first = best - back
+    return first, stop
+
+
+@helper
+def _shrink_window(
+    values: Array, size: int, low: float, high: float, above: int, n: int, sigma: float, kept: Array, counts: Array
+) -> tuple[int, int, float]:
+    """Bin, prune and sift once. Returns what `sift` does."""
+    origin, width, bins = lay_bins(low, high, min(size // 8 + 16, MOST_BINS))
+    for j in range(bins + LANES):
+        counts[j] = 0
+    count_evenly(values, size, origin, width, bins, counts, counts[-BATCH:])
+    first, stop = prune(counts, origin, width, bins, above, n, sigma)
+    return sift(values, 0, size, (origin + first) * width, min((origin + stop) * width, high), unit_for(sigma), kept, 0)
+
+
+@helper
+def narrow(
+    kept: Array, size: int, below: int, squares: float, n: int, sigma: float, counts: Array
+) -> tuple[int, int, float, bool]:
+    """Thin out the magnitudes of a window for as long as that pays.
+
+    Returns how many are left, the new number and sum of squares below them, and whether they need sorting.
+    """
+    while size > FEW:
+        low, high = extent(kept, 0, size)
+        if low == high:
+            return size, below, squares, False
+        before = size
+        size, dropped, added = _shrink_window(
+            read_only(kept), size, low, just_above(high), n - below, n, sigma, kept, counts
+        )
+        below, squares = below + dropped, squares + added
+        if 8 * size > 7 * before:
+            break
+    return size, below, squares, True
+
+
+@helper
+def sweep(
+    ordered: Array, start: int, stop: int, below: int, squares: float, n: int, sigma: float
+) -> tuple[float, float]:
+    """The least excess at these sorted magnitudes, and the smallest that attains it."""
+    unit = unit_for(sigma)
+    drop, squares_low, best, winner = 2 * (sigma * unit) ** 2, 0.0, np.inf, 0.0
+    for i in range(start, stop):
+        square = (ordered[i] * unit) * (ordered[i] * unit)
+        squares, squares_low = add_compensated(squares, squares_low, square)
+        below += 1
+        excess = squares + squares_low + (n - below) * square - drop * below
+        if excess < best:  # within a run of equal values the last is lowest, so runs need no care
+            best, winner = excess, ordered[i]
+    return best, winner
+
+
+@helper
+def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
+    """Sort a few magnitudes into the room after them, and return where they start.
+
+    Comparing all pairs in vectors is quicker than any sort that branches.
+    """
+    for i in range(0, size, 16):
+        candidates, rank = load_some(kept, i, 16, size - i), splat(np.uint64(0), 16)
+        for j in range(np.uint64(size)):
+            rank = rank + where(candidates > kept[j], splat(np.uint64(1), 16), 0)
+        store(ranks, i, rank)
+    for i in range(size):
+        kept[np.uint64(size + i)] = 0.0
+    for i in range(np.uint64(size)):
+        kept[np.uint64(size) + ranks[i]] = kept[i]
+    highest = 0.0
+    for i in range(np.uint64(size), np.uint64(2 * size)):  # equal values share a rank, and leave holes after it
+        kept[i] = highest = max(highest, kept[i])
+    return size
+
+
+@inline
+def sure_from(excess: float, n: int, sigma: float) -> float:
+    unit = unit_for(sigma)
+    return (n * (sigma * unit) * (sigma * unit) + excess) / unit / unit
+
+
+@inline
+def new_counts(size: int) -> Array:
+    """Room for the bins of a window of `size` values, the spare counters, and a batch of bin numbers."""
+    return np.empty(2 * min(size // 8 + 16, MOST_BINS) + FEW + LANES + BATCH, np.uint32)
+
+
+@helper
+def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Array) -> tuple[float, float]:
+    """The best threshold for one vector, and its SURE: NaN unless all values are finite.
+
+    `kept` has room for FEW more values than `z`.
+    """
+    n = z.size
+    size, below, squares = _shrink_window(z, n, 0.0, search_limit(n, sigma, max_threshold), n, n, sigma, kept, counts)
+    if math.isnan(squares):
+        return np.nan, np.nan
+    size, below, squares, unordered = narrow(kept, size, below, squares, n, sigma, counts)
+    start = 0
+    if size <= FEW:
+        start = _sort_by_rank(kept, size, counts)
+    elif unordered:
+        shell_sort(kept, size)
+    excess, winner = sweep(kept, start, start + size, below, squares, n, sigma)
+    return winner if excess < 0 else 0.0, sure_from(min(excess, 0.0), n, sigma)
+
+
+@kernel
+def search_rows(z: Array, sigma: Parameter, max_threshold: Parameter, results: Array) -> None:
+    kept, counts = np.empty(z.shape[1] + FEW), new_counts(z.shape[1])
+    for row in range(len(z)):
+        results[row, 0], results[row, 1] = search(
+            z[row], row_parameter(sigma, row), row_parameter(max_threshold, row), kept, counts
+        )
+
+
+# The steps of the same search on a vector that is read in blocks.
+
+
+@kernel
+def first_bins(n: int, sigma: float, max_threshold: float, wanted: int) -> tuple[float, float, float, int]:
+    """The unit of squares, the limit of the search, and the width and number of the first bins."""
+    limit = search_limit(n, sigma, max_threshold)
+    _, width, bins = lay_bins(0.0, limit, wanted)
+    return unit_for(sigma), limit, width, bins
+
+
+@kernel
+def count_block(values: Array, width: float, bins: int, counts: Array) -> None:
+    """Count into `bins` bins and LANES spare counters. A last counter notes blocks that are not all finite."""
+    counts[-1] += not count_evenly(values, values.size, 0.0, width, bins, counts, np.empty(BATCH, np.uint32))
+
+
+@kernel
+def prune_first(counts: Array, width: float, bins: int, n: int, sigma: float) -> tuple[int, int]:
+    return prune(counts, 0.0, width, bins, n, n, sigma)
+
+
+@kernel
+def narrow_tally(table: Array, kept: Array, n: int, sigma: float) -> int:
+    """Thin out the values kept from a tally's only window, and correct the tally. Returns how many are left."""
+    size, below, squares, _ = narrow(
+        kept, kept.size, int(table[0, COUNT]), table[0, SQUARES], n, sigma, new_counts(kept.size)
+    )
+    table[0, COUNT], table[0, SQUARES], table[1, COUNT] = below, squares, size
+    return size
+
+
+@kernel
+def judge_tally(table: Array, keep: Array, ordered: Array, n: int, sigma: float, bounds: Array) -> tuple[float, float]:
+    """Sweep the kept bins, and try the greatest value of every other. Returns the least excess and its threshold.
+
+    `bounds` gets a lower bound on the excess at the values of each bin that were not tried.
+    """
+    unit = unit_for(sigma)
+    drop, best, winner, at = 2 * (sigma * unit) ** 2, np.inf, 0.0, 0
+    below, squares, squares_low = int(table[0, COUNT]), table[0, SQUARES], table[0, SQUARES_LOW]
+    for row in range(1, len(table)):
+        count, before = int(table[row, COUNT]), squares + squares_low
+        if not count:
+            continue
+        squares, squares_low = add_compensated(squares, squares_low + table[row, SQUARES_LOW], table[row, SQUARES])
+        if keep[row]:
+            excess, candidate = sweep(ordered, at, at + count, below, before, n, sigma)
+            at += count
+        else:
+            candidate, low = table[row, GREATEST], table[row, LEAST]
+            excess = squares + squares_low + (n - below - count) * (candidate * unit) ** 2 - drop * (below + count)
+            if low < candidate:
+                bounds[row] = before + (n - below) * (low * unit) ** 2 - drop * (below + count - 1)
+        below += count
+        if excess < best:
+            best, winner = excess, candidate
+    return best, winner

@@ -1,0 +1,1 @@
+"""Kernels for wavelet transforms and the denoiser."""

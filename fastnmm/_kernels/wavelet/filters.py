@@ -1,0 +1,93 @@
+"""The loops that every wavelet transform here is made of.
+
+Arrays are flat, so filtering along any axis is a sum of shifted copies, and one loop serves every number of dimensions.
+"""
+
+from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.simd.operations import bits, lanes_in, load, load_some, muladd, store, store_some
+
+Corner = tuple[int, int, int]
+
+STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers busy
+
+
+@inline
+def mirrored(index: int, length: int) -> int:
+    """The sample that stands at `index` when the edges are extended by half-sample symmetry."""
+    if 0 <= index < length:
+        return index
+    index %= 2 * length
+    return min(index, 2 * length - 1 - index)
+
+
+@helper
+def split(source: Array, starts: Array, taps: Array, out: Array, low: int, high: int, length: int) -> None:
+    """out[low + i] = Σₜ taps[0, t]·source[starts[t] + i], and out[high + i] likewise with taps[1].
+
+    `out[low:]` may be the first of the shifted copies.
+    """
+    lanes = lanes_in(source, STRIP)
+    rest = length % lanes
+    whole = length - rest
+    for i in range(0, whole, lanes):
+        x = load(source, starts[0] + i, lanes)
+        smooth, detail = x * taps[0, 0], x * taps[1, 0]
+        for t in range(1, taps.shape[1]):
+            x = load(source, starts[t] + i, lanes)
+            smooth, detail = muladd(x, taps[0, t], smooth), muladd(x, taps[1, t], detail)
+        store(out, high + i, detail)
+        store(out, low + i, smooth)
+    if rest:
+        x = load_some(source, starts[0] + whole, lanes, rest)
+        smooth, detail = x * taps[0, 0], x * taps[1, 0]
+        for t in range(1, taps.shape[1]):
+            x = load_some(source, starts[t] + whole, lanes, rest)
+            smooth, detail = muladd(x, taps[0, t], smooth), muladd(x, taps[1, t], detail)
+        store_some(out, high + whole, detail, rest)
+        store_some(out, low + whole, smooth, rest)
+
+
+@helper
+def merge(source: Array, starts: Array, taps: Array, count: int, out: Array, at: int, length: int) -> None:
+    """out[at + i] = Σₜ taps[t]·source[starts[t] + i] over `count` taps.
+
+    It runs backward, so `out[at:]` may be the last of the shifted copies. It reads and writes up to a strip further.
+    """
+    lanes = lanes_in(source, STRIP)
+    for i in range((length - 1) // lanes * lanes, -1, -lanes):
+        value = load(source, starts[0] + i, lanes) * taps[0]
+        for t in range(1, count):
+            value = muladd(load(source, starts[t] + i, lanes), taps[t], value)
+        store(out, at + i, value)
+
+
+@kernel
+def screen(values: Array, patch: Array) -> tuple[bool, bool]:
+    """Whether any value is not finite, and whether any equals all those at the flat offsets of a `patch`."""
+    lanes, gaps, constant = lanes_in(values, STRIP), 0, 0
+    for i in range(0, values.size, lanes):
+        x = load_some(values, i, lanes, values.size - i)
+        gaps |= ~bits(x - x == 0.0) & ((1 << lanes) - 1)
+        rest = values.size - i - (patch[-1] if patch.size else values.size)
+        if rest > 0 and not constant:
+            constant = (1 << min(rest, lanes)) - 1
+            for offset in patch:
+                constant &= bits(x == load_some(values, i + offset, lanes, rest))
+                if not constant:
+                    break
+    return gaps != 0, constant != 0
+
+
+@kernel
+def mix_channels(matrices: Array, channels: Array, out: Array) -> None:
+    """out += matrices @ channels, with rounding that does not depend on where a sample lies."""
+    lanes, (signals, count, length) = lanes_in(out, STRIP), out.shape
+    for signal in range(signals):
+        for i in range(0, length, lanes):
+            for row in range(count):
+                at = (signal * count + row) * length + i
+                value = load_some(out, at, lanes, length - i)
+                for column in range(count):
+                    x = load_some(channels, (signal * count + column) * length + i, lanes, length - i)
+                    value = muladd(x, matrices[signal, row, column], value)
+                store_some(out, at, value, length - i)

@@ -1,0 +1,1 @@
+"""Estimators of many means, with their risks."""

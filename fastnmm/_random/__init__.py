@@ -1,0 +1,1 @@
+"""The random stream, and the maxima and simulations that draw on it."""

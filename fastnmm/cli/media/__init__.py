@@ -1,5 +1,0 @@
-"""Picture and sound formats. Each can `read` a file, and make a `writer`, which refuses early what would be lost."""
-
-from . import png, tiff, wav
-
-FORMATS = {".tif": tiff, ".tiff": tiff, ".png": png, ".wav": wav}

@@ -1,0 +1,81 @@
+"""The default denoiser in plain NumPy: whole arrays, in noise units, with a Jacobian written out by the chain rule."""
+
+import itertools
+
+import numpy as np
+import pywt
+from scipy.optimize import lsq_linear
+
+from fastnmm._denoise.banks import neighbourhood
+from fastnmm._kernels.wavelet.gates import KNEES
+
+
+def band_filters(name, level):
+    """The low-pass and high-pass filters from the samples to a level, which counts from 0."""
+    wavelet, low = pywt.Wavelet(name), np.ones(1)
+    for j in range(level + 1):
+        dilated = [
+            np.kron(taps[::-1], np.eye(1, 2**j)[0])[: (len(taps) - 1) * 2**j + 1]
+            for taps in (wavelet.dec_lo, wavelet.dec_hi)
+        ]
+        low, high = (np.convolve(low, taps) for taps in dilated)
+    return low, high
+
+
+def correlate(x, filters, sign=1):
+    """Periodically, along each axis. A sign of −1 gives the adjoint."""
+    for axis, taps in enumerate(filters):
+        x = sum(tap * np.roll(x, -sign * at, axis) for at, tap in enumerate(taps))
+    return x
+
+
+def terms(z, name, levels):
+    """With periodic edges: what each gate removes, each sample's share of its divergence, and its band."""
+    d, axes = z.ndim, tuple(range(z.ndim))
+    for level in range(levels):
+        pair, scale = band_filters(name, level), 2.0 ** (-(level + 1) * d)
+        lags = list(itertools.product(neighbourhood(d, level), repeat=d))
+        for band in range(1, 2**d):
+            filters = [pair[band >> axis & 1] for axis in axes]
+            w = correlate(z, filters)
+            around = [np.roll(w, np.negative(lag), axes) for lag in lags]
+            overlaps = [
+                np.prod(
+                    [taps[abs(m) :] @ taps[: max(taps.size - abs(m), 0)] for taps, m in zip(filters, lag, strict=True)]
+                )
+                for lag in lags
+            ]
+            energy, energy_slope = np.mean(np.square(around), axis=0), 2 * np.tensordot(overlaps, around, 1) / len(lags)
+            for knee in KNEES:
+                gate = 1 / (1 + (energy / knee) ** 4)
+                slope = gate - w * 4 * energy**3 / knee**4 * gate**2 * energy_slope
+                yield (
+                    scale * correlate(w * gate, filters, -1),
+                    scale * np.roll(slope, (pair[0].size - 1) // 2, axes),
+                    (level, band),
+                )
+
+
+def mirrored_share(shape, level, band):
+    """The trace of a band's linear filter under mirrored edges, over what it is under periodic ones."""
+    share = 1
+    for axis, n in enumerate(shape):
+        taps = band_filters("haar", level)[band >> axis & 1]
+        share *= np.mean(np.abs(np.exp(1j * np.pi / n * np.outer(np.arange(n), np.arange(taps.size))) @ taps) ** 2)
+    return share
+
+
+def denoise(x, sigma, names, levels):
+    """The estimate, and SURE for one sample."""
+    z, core = np.pad(x / sigma, [(0, n) for n in x.shape], "symmetric"), tuple(map(slice, x.shape))
+    found = [term for name in names for term in terms(z, name, levels)]
+    removed = np.array([term[core].ravel() for term, _, _ in found])
+    divergence = np.array([slope[core].sum() * mirrored_share(x.shape, *band) for _, slope, band in found])
+    bands, share = len(found) // 3, 1 / len(names)
+    per_weight, at_zero = np.kron(np.eye(bands), [[-1, -1, -1], [0, 1, 0], [0, 0, 1]]), np.tile([share, 0, 0], bands)
+    gram = removed @ removed.T
+    root = np.linalg.cholesky(per_weight.T @ gram @ per_weight + 4 * np.eye(3 * bands))
+    linear = per_weight.T @ (divergence - gram @ at_zero) + 4 * share * np.tile([0, 0.5, 0.5], bands)
+    mixes = at_zero + per_weight @ lsq_linear(root.T, np.linalg.solve(root, linear), (0, 1), "bvls", tol=1e-14).x
+    sure = 1 + (mixes @ gram @ mixes - 2 * divergence @ mixes) / x.size
+    return x - sigma * (mixes @ removed).reshape(x.shape), sigma**2 * sure

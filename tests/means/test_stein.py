@@ -1,0 +1,96 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import fastnmm as nm
+from tests.conftest import sparse
+
+SOFT = partial(nm.soft_threshold, threshold=1.1)
+
+
+@pytest.mark.parametrize("n", [5, 1000, 5000])
+def test_differences_give_the_closed_forms(rng, n):
+    z = 2 * sparse(rng, n)
+    for estimator, expected in [
+        (SOFT, nm.soft_sure(z, 1.1, 2)),
+        (lambda z: 0.3 * z, nm.linear_sure(z, 0.3, 2)),
+        (nm.james_stein, nm.james_stein_sure(z, 2)),
+        (
+            partial(nm.james_stein, target="mean", positive=False),
+            nm.james_stein_sure(z, 2, target="mean", positive=False),
+        ),
+    ]:
+        sure, stderr = nm.sure(estimator, z, 2, rng=0)
+        assert abs(sure - expected) <= 4 * stderr + 1e-7 * n
+        assert stderr == 0 or n > 1000
+
+
+def test_scale_offset_shape_and_precision(rng):
+    z = sparse(rng, 10, 20)
+    assert_allclose(nm.sure(lambda z: z / 2, z * 1e-100, 1e-100).sure, nm.linear_sure(z, 0.5, 1) * 1e-200)
+    assert_allclose(nm.sure(lambda z: (z + 1e9) / 2, z + 1e9, 1).sure, nm.linear_sure(z, 0.5, 1), rtol=1e-3)
+    assert_allclose(nm.sure(lambda z: np.float32(z / 2), z, 1).sure, nm.linear_sure(z, 0.5, 1), rtol=1e-3)
+    sigma = rng.random((10, 1))
+    assert_allclose(nm.sure(lambda z: nm.soft_threshold(z, 1.1, out=z), z, sigma).sure, nm.soft_sure(z, 1.1, sigma))
+
+
+@pytest.mark.parametrize("rank", [4, 2])
+def test_unbiased_under_a_covariance_with_a_jacobian_that_is_not_symmetric(rng, rank):
+    root, mix, mu = rng.standard_normal((4, rank)), np.triu(rng.standard_normal((4, 4))), np.array([1, 0, -1, 0.5])
+    cov, draws = root @ root.T, mu + rng.standard_normal((200_000, rank)) @ root.T
+
+    def estimator(z):
+        return np.tanh(z) @ mix.T
+
+    def jacobian(z):
+        return mix / np.cosh(z)[..., None, :] ** 2
+
+    formula = (
+        np.sum((estimator(draws) - draws) ** 2, 1) - np.trace(cov) + 2 * np.einsum("ij,rji->r", cov, jacobian(draws))
+    )
+    gap = formula - np.sum((estimator(draws) - mu) ** 2, 1)
+    assert abs(gap.mean()) < 4 * stats.sem(gap) < 0.2
+    for z, expected in zip(draws[:5], formula, strict=False):
+        for given in jacobian, jacobian(z), None:
+            assert nm.sure(estimator, z, cov=cov, jacobian=given) == (pytest.approx(expected, abs=1e-6), 0)
+        sure, stderr = nm.sure(estimator, z, cov=cov, probes=400, rng=1)
+        assert abs(sure - expected) < 4 * stderr + 1e-6 < 5
+
+
+def test_a_diagonal_jacobian(rng):
+    z, cov = sparse(rng, 30), 0.5 + np.diag(rng.random(30))
+    expected = nm.soft_sure(z, 1.1, np.sqrt(cov.diagonal()))
+    assert_allclose(nm.sure(SOFT, z, cov=cov, jacobian=lambda z: np.abs(z) > 1.1).sure, expected)
+
+
+@pytest.mark.parametrize("n", [1, 3, 30, 1000, 100_000])
+def test_jumps_are_refused(rng, n):
+    for _ in range(3 if n > 1000 else 30):
+        with pytest.raises(ValueError, match="hard_threshold' jumps"):
+            nm.sure(partial(nm.hard_threshold, threshold=2), rng.standard_normal(n), 1)
+
+
+def test_a_steep_estimator_is_not_a_jump(rng):
+    z = rng.standard_normal(50)
+    assert np.isfinite(nm.sure(lambda z: np.clip(1e4 * z, -1, 1), z, 1).sure)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "exactly one"),
+        ({"sigma": 1, "cov": np.eye(2)}, "exactly one"),
+        ({"cov": [[1, 0.5], [0, 1]]}, "not symmetric"),
+        ({"cov": [[1, 2], [2, 1]]}, "semi-definite"),
+        ({"cov": [[1e20, 0], [0, -1]]}, "semi-definite"),
+        ({"cov": np.eye(3)}, "cov has shape"),
+        ({"sigma": 1, "jacobian": np.eye(3)}, "jacobian has shape"),
+        ({"sigma": 1, "probes": 0}, "probes"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        nm.sure(SOFT, [1.0, 2.0], **options)

@@ -1,0 +1,61 @@
+import os
+import threading
+from functools import partial
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from numpy.testing import assert_array_equal
+
+import fastnmm as nm
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks"),
+    [((50_000,), 7001), ((30, 40, 50), (7, -1, -1)), ((30, 40, 50), (7, 9, 20)), ((9,), ((4, 0, 5),)), (10**6, 1e5)],
+)
+def test_the_lazy_stream(shape, chunks):
+    options = {"sigma": 2, "rng": 4, "start": 99, "dtype": np.float32}
+    assert_array_equal(nm.normal(shape, chunks=chunks, **options).compute(), nm.normal(shape, **options), strict=True)
+    assert not np.array_equal(*dask.compute(*(nm.normal(shape, chunks=chunks, rng=seed) for seed in (1, 2))))
+
+
+@pytest.fixture(scope="module")
+def client():
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def die_once(marker):
+    """Kills the first worker process that gets here."""
+    try:
+        marker.touch(exist_ok=False)
+    except FileExistsError:
+        return
+    os._exit(1)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_simulations_on_a_cluster(client, tmp_path, killed):
+    def mine(z):
+        if killed and z[0] > 2.5 and os.getpid() != here:
+            die_once(tmp_path / "dead")
+        return z / 2
+
+    here, run = (
+        os.getpid(),
+        partial(nm.simulate_risk, {"ours": nm.sure_shrink, "mine": mine}, np.zeros(500), 1, replicates=3000, rng=2),
+    )
+    np.testing.assert_equal(run(client=client).losses, run().losses)
+    assert (tmp_path / "dead").exists() == killed
+    for n, size in (3e8, 2), (10, 10**6):
+        assert_array_equal(nm.gaussian_max(n, size=size, rng=1, client=client), nm.gaussian_max(n, size=size, rng=1))
+    assert not any(
+        client.run(lambda: [thread for thread in map(str, threading.enumerate()) if "fastnmm" in thread]).values()
+    )
+    with pytest.raises(ZeroDivisionError):
+        nm.simulate_risk(lambda z: 1 // 0, [0.0], 1, client=client)
