@@ -2,9 +2,10 @@
 
 from fastnmm import jit
 from fastnmm._denoise.denoiser import Denoiser, denoise, fit_denoiser
-from fastnmm._means.experiments import experiment_means, smoother_sigma
-from fastnmm._means.regression import basis_regression
+from fastnmm._means.experiments import ExperimentMeans, experiment_means, smoother_sigma
+from fastnmm._means.regression import RegressionFit, basis_regression
 from fastnmm._means.shrinkage import (
+    OracleFactor,
     james_stein,
     james_stein_risk,
     james_stein_sure,
@@ -12,8 +13,10 @@ from fastnmm._means.shrinkage import (
     linear_sure,
     oracle_factor,
 )
-from fastnmm._means.stein import sure
+from fastnmm._means.stein import SureEstimate, sure
 from fastnmm._means.threshold import (
+    SureCurve,
+    SureThreshold,
     estimate_sigma,
     fdr_threshold,
     hard_risk,
@@ -28,11 +31,22 @@ from fastnmm._means.threshold import (
     universal_threshold,
 )
 from fastnmm._random.draws import normal
+from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.maxima import correlated_max, gaussian_max, max_bound, max_distribution
-from fastnmm._random.simulation import simulate_risk
+from fastnmm._random.simulation import SimulatedRisk, simulate_risk
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Denoiser",
+    "ExperimentMeans",
+    "MaxDistribution",
+    "OracleFactor",
+    "RegressionFit",
+    "SimulatedRisk",
+    "SureCurve",
+    "SureEstimate",
+    "SureThreshold",
     "basis_regression",
     "correlated_max",
     "denoise",
