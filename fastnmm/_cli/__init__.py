@@ -1,22 +1,24 @@
 """The `fastnmm` program."""
 
 import argparse
-import json
+import contextlib
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
-import numpy as np
+from fastnmm._cli import errors, report
+from fastnmm._cli.commands import COMMANDS
 
-from fastnmm._cli import denoise, maxima, shrink
-
-COMMANDS = {"shrink": shrink, "maxima": maxima, "denoise": denoise}
+FAILED = 1
+BAD_USAGE = 2
+INTERRUPTED = 130  # what a shell reports after Ctrl-C
+STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(BAD_USAGE, f"{self.prog}: {message} (see --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,29 +33,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _readable(figure: Any) -> str:
-    values = np.ravel(figure)
-    if values.size > 8:
-        return f"{values.min():.7g} to {values.max():.7g}, mean {values.mean():.7g} (--json lists all {values.size})"
-    return " ".join(format(value, ".7g" if values.dtype.kind == "f" else "") for value in values)
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat a request to stop like Ctrl-C, so that drafts are removed. One that `nohup` ignores stays ignored."""
+    with contextlib.ExitStack() as handlers:
+        for stop in STOP_SIGNALS:
+            if signal.getsignal(stop) is not signal.SIG_IGN:
+                previous = signal.signal(stop, signal.default_int_handler)
+                handlers.callback(signal.signal, stop, previous)
+        yield
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
     options = _parser().parse_args(argv)
     options.progress = sys.stderr.isatty()
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
     try:
-        figures = options.run(options)
+        with _stopping_cleanly():
+            figures = options.run(options)
     except KeyboardInterrupt:
         print("fastnmm: interrupted", file=sys.stderr)
-        return 130
-    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        print("fastnmm:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
-        return 1
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    if options.json:
-        print(json.dumps({name: np.asarray(figure).tolist() for name, figure in figures.items()}))
-    else:
-        print(*(f"{name:<10} {_readable(figure)}" for name, figure in figures.items() if figure is not None), sep="\n")
+        return INTERRUPTED
+    except errors.EXPECTED as error:
+        print("fastnmm:", errors.one_line(error), file=sys.stderr)
+        return FAILED
+
+    print(report.as_json(figures) if options.json else report.as_text(figures))
     return 0

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._cli.files import decoding, require
+from fastnmm._cli.errors import decoding, require
 from fastnmm._engine import pool
 from fastnmm._engine.blocks import CONVERTED, Array, Rows, cut
 from fastnmm._inputs import checks

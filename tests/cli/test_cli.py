@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -21,34 +20,6 @@ from tests import naive
 from tests.conftest import sparse
 
 PICTURE = pywt.data.camera()[100:164, 200:280].astype(float)
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder, and returns its figures. `run.fails` returns its one line of error."""
-    monkeypatch.chdir(tmp_path)
-
-    def succeeds(line):
-        assert main([*line.split(), "--json"]) == 0, capsys.readouterr().err
-        assert not list(tmp_path.glob(".*"))
-        return json.loads(capsys.readouterr().out)
-
-    def contents():
-        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-
-    def fails(line):
-        before = contents()
-        try:
-            status = main(line.split())
-        except SystemExit as exit:
-            status = exit.code
-        printed = capsys.readouterr()
-        assert status
-        assert (printed.out, printed.err.count("\n"), contents()) == ("", 1, before)
-        return printed.err
-
-    succeeds.fails = fails
-    return succeeds
 
 
 def picture(rng, dtype, pages=(), channels=()):

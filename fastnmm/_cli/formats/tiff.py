@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._cli.files import Unsupported, decoding, require
-from fastnmm._cli.media.recording import Recording, Writer, in_dtype, picture_axes
+from fastnmm._cli.errors import Unsupported, decoding, require
+from fastnmm._cli.formats.recording import Recording, Writer, in_dtype, picture_axes
 from fastnmm._engine.blocks import Array
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._cli import arrays
-from fastnmm._cli.files import replacing
+from fastnmm._cli.drafts import replacing
 from fastnmm._engine import pool
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._cli.files import decoding, require
-from fastnmm._cli.media.recording import Recording, Writer, in_dtype
+from fastnmm._cli.errors import decoding, require
+from fastnmm._cli.formats.recording import Recording, Writer, in_dtype
 from fastnmm._engine.blocks import Array
 
 # libsndfile gives integers with their top bits filled. We keep the values that the file holds.

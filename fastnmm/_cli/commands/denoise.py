@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fastnmm._cli import arrays
-from fastnmm._cli.files import replacing, require
-from fastnmm._cli.media import FORMATS
-from fastnmm._cli.media.recording import Recording
+from fastnmm._cli.drafts import replacing
+from fastnmm._cli.errors import require
+from fastnmm._cli.formats import FORMATS
+from fastnmm._cli.formats.recording import Recording
 from fastnmm._denoise.denoiser import METHODS, NOISES, fit_denoiser
 from fastnmm._denoise.layout import Layout
 from fastnmm._engine.blocks import Array, working_dtype

@@ -1,0 +1,61 @@
+"""Writing that never leaves half a file, so that the output may be the input."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+ZARR_METADATA = {"zarr.json", ".zarray", ".zattrs"}
+CHUNK_KEY_CHARACTERS = "c.0123456789"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, which takes the place of `path` if the block succeeds.
+
+    The draft has the name of `path`, in a hidden folder beside it. Scratch files may go in that folder too.
+    """
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    is_of_this_kind = _holds_only_a_zarr_array(target) if path.suffix.lower() == ".zarr" else target.is_file()
+    if target.exists() and not is_of_this_kind:
+        raise FileExistsError(
+            f"will not replace {path}, which is not an earlier output of this kind; choose another name"
+        )
+
+    with tempfile.TemporaryDirectory(prefix=".fastnmm-", suffix=".partial", dir=target.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        _publish(draft, target)
+
+
+def _publish(draft: Path, target: Path) -> None:
+    if draft.is_file():
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+    if target.exists():
+        shutil.copymode(target, draft)
+
+    earlier = draft.with_suffix(".earlier")
+    try:
+        if target.is_dir():  # a folder cannot be renamed over another
+            target.rename(earlier)
+        draft.replace(target)
+    finally:
+        if earlier.exists() and not target.exists():
+            earlier.rename(target)
+
+
+def _holds_only_a_zarr_array(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    names = {entry.name for entry in folder.iterdir()}
+    if any(name.strip(CHUNK_KEY_CHARACTERS) for name in names - ZARR_METADATA):
+        return False
+    if "zarr.json" in names:
+        return bool(json.loads((folder / "zarr.json").read_bytes()).get("node_type") == "array")
+    return ".zarray" in names
