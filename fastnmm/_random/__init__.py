@@ -1,1 +1,17 @@
 """The random stream, and the maxima and simulations that draw on it."""
+
+from fastnmm._random.draws import normal
+from fastnmm._random.max_law import MaxDistribution
+from fastnmm._random.maxima import correlated_max, gaussian_max, max_bound, max_distribution
+from fastnmm._random.simulation import SimulatedRisk, simulate_risk
+
+__all__ = [
+    "MaxDistribution",
+    "SimulatedRisk",
+    "correlated_max",
+    "gaussian_max",
+    "max_bound",
+    "max_distribution",
+    "normal",
+    "simulate_risk",
+]
