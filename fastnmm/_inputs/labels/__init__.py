@@ -1,0 +1,21 @@
+"""xarray and pandas in and out: names become axis numbers, arguments are aligned, and results get their labels back.
+
+A public function is written for plain arrays, and decorated with `labelled`. Neither library is imported here before
+the user has imported it.
+"""
+
+from fastnmm._inputs.labels.decorators import labelled, labelled_like_fit
+from fastnmm._inputs.labels.matching import elementwise, estimators, in_order, pairwise, sample, unmatched
+from fastnmm._inputs.labels.records import Labels
+
+__all__ = [
+    "Labels",
+    "elementwise",
+    "estimators",
+    "in_order",
+    "labelled",
+    "labelled_like_fit",
+    "pairwise",
+    "sample",
+    "unmatched",
+]
