@@ -1,57 +1,148 @@
 """Where the means and their sigma come from: repeated measurements, and the residuals of a smoother."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._inputs import checks
+from fastnmm._inputs.labels import labelled, pairwise
+
+# A smoother this close to the identity, in Frobenius norm, leaves residuals that are mostly rounding.
+LEAST_DISTANCE_FROM_IDENTITY = 1e-8
 
 
 class ExperimentMeans(NamedTuple):
-    means: Array
-    sigma: Array
+    """What `experiment_means` returns.
+
+    Attributes
+    ----------
+    means : ndarray
+        The mean of each quantity's measurements.
+    sigma : ndarray
+        The standard error of each mean.
+
+    Examples
+    --------
+    >>> means, sigma = experiment_means([[1.0, 10.0], [3.0, 12.0]])
+    >>> means
+    array([ 2., 11.])
+    """
+
+    means: NDArray[np.floating[Any]]
+    sigma: NDArray[np.float64]
 
 
-def experiment_means(table: ArrayLike, *, axis: int = 0, pooled: bool = True) -> ExperimentMeans:
-    """The mean of the measurements along `axis`, and the sigma of each mean. NaN is a missing measurement.
+@labelled("reduction")
+def experiment_means(table: ArrayLike, *, axis: int | str = 0, pooled: bool = True) -> ExperimentMeans:
+    """Turn repeated measurements into a mean for each quantity, and the sigma of each mean.
 
-    If `pooled`, all measurements are taken to have one variance, so sigmas differ only where the counts do.
+    Parameters
+    ----------
+    table : array_like
+        The measurements. NaN or NA is a missing one. A DataFrame or a DataArray keeps its quantities' labels.
+    axis : int or str, default 0
+        The axis along which measurements repeat. The others index the quantities.
+    pooled : bool, default True
+        Whether all measurements have one variance, so that sigmas differ only where the counts do. Otherwise each
+        quantity has its own, and needs two measurements.
 
+    Returns
+    -------
+    ExperimentMeans
+        ``(means, sigma)``, each with the table's shape less `axis`.
+
+    Notes
+    -----
+    With nᵢ measurements of quantity i, whose squared deviations from their mean add up to Sᵢ, sigma is sᵢ/√nᵢ.
+    Pooled, s² = ΣSᵢ / Σ(nᵢ − 1). Otherwise sᵢ² = Sᵢ / (nᵢ − 1).
+
+    Examples
+    --------
     >>> experiment_means([[1.0, 10.0], [3.0, 12.0]])
     ExperimentMeans(means=array([ 2., 11.]), sigma=array([1., 1.]))
     """
     given = checks.in_memory(table, "table")
-    along, values = checks.axis(axis, given.ndim), given.astype(float)
-    missing = np.isnan(values)
-    values[missing] = 0
+    along = checks.axis(axis, given.ndim)
+
+    values = given.astype(np.float64)
+    present = ~np.isnan(values)
+    values[~present] = 0
     checks.require_finite(values, "table")
-    counts, needed = np.sum(~missing, axis=along, keepdims=True), 1 if pooled else 2
-    if (counts < needed).any():
-        where = np.argwhere(np.atleast_1d(counts.squeeze(along)) < needed)[0].tolist()
-        how_many, quantity = "no" if pooled else "fewer than two", where[0] if len(where) == 1 else tuple(where)
-        raise ValueError(f"table has {how_many} measurements of quantity {quantity}")
+
+    counts = np.sum(present, axis=along, keepdims=True)
+    _require_measurements(counts.squeeze(along), pooled)
+
+    units = _unit(values, along)
+    values /= units
+    means = values.sum(axis=along, keepdims=True) / counts
+    squares = np.sum((values - means) ** 2, axis=along, keepdims=True, where=present)
+
+    if pooled:
+        # The unit comes from the scatter, since a quantity may be huge and yet never vary.
+        common_unit = _unit(np.sqrt(squares) * (units / np.sqrt(counts)), axis=None)
+        ratios = np.where(squares > 0, units, 0) / common_unit
+        variance = np.sum(squares * ratios**2) / np.sum(counts - 1)
+        sigma = np.sqrt(variance / counts) * common_unit
+    else:
+        sigma = np.sqrt(squares / (counts - 1) / counts) * units
+
+    means = (means * units).astype(np.result_type(given.dtype, np.float32))
+    return ExperimentMeans(means.squeeze(along), sigma.squeeze(along))
+
+
+def _require_measurements(counts: NDArray[np.intp], pooled: bool) -> None:
+    too_few = np.atleast_1d(counts) < (1 if pooled else 2)
+    if too_few.any():
+        index = np.argwhere(too_few)[0].tolist()
+        quantity = index[0] if len(index) == 1 else tuple(index)
+        raise ValueError(f"table has {'no' if pooled else 'fewer than two'} measurements of quantity {quantity}")
     if counts.max(initial=0) < 2:
         raise ValueError("table needs two measurements of some quantity to show their variance")
-    means = values.sum(axis=along, keepdims=True) / counts
-    squares = np.sum((values - means) ** 2, axis=along, keepdims=True, where=~missing)
-    variance = squares.sum() / (counts - 1).sum() if pooled else squares / (counts - 1)
-    return ExperimentMeans(
-        means.squeeze(along).astype(working_dtype(given.dtype)), np.sqrt(variance / counts).squeeze(along)
-    )
 
 
+def _unit(values: NDArray[np.float64], axis: int | None) -> NDArray[np.float64]:
+    """A power of two near the largest magnitude. Dividing by it is exact, and keeps squares within range."""
+    _, exponent = np.frexp(np.abs(values).max(axis=axis, keepdims=True, initial=0))
+    return np.asarray(np.ldexp(0.5, exponent))
+
+
+@labelled("other", smoother=pairwise)
 def smoother_sigma(y: ArrayLike, smoother: ArrayLike) -> np.float64:
-    """Sigma from the residuals of the linear fit `smoother @ y`: ‖y − Ly‖/√(m − 2 tr L + tr LᵀL).
+    """Estimate sigma from the residuals of a linear smoother.
 
+    Parameters
+    ----------
+    y : array_like, shape (m,)
+        The data.
+    smoother : array_like, shape (m, m)
+        The matrix L whose fit is ``L @ y``. If both are labelled, its rows and columns are aligned with `y`.
+
+    Returns
+    -------
+    numpy.float64
+        The standard deviation of the noise in `y`.
+
+    Notes
+    -----
+    The estimate is ‖y − Ly‖ / √(m − 2 tr L + tr LᵀL). Its square is unbiased if the smoother reproduces the true
+    curve, and too large otherwise.
+
+    Examples
+    --------
     >>> float(smoother_sigma([1.0, 2.0, 3.0], np.full((3, 3), 1 / 3)).round(9))
     1.0
     """
-    values, matrix = checks.finite_floats(y, "y", ndim=1), checks.finite_floats(smoother, "smoother", ndim=2)
-    if matrix.shape != (values.size,) * 2:
-        raise ValueError(f"smoother has shape {matrix.shape}, but y needs {(values.size,) * 2}")
+    values = checks.finite_floats(y, "y", ndim=1)
+    matrix = checks.finite_floats(smoother, "smoother", ndim=2)
+    if matrix.shape != (values.size, values.size):
+        raise ValueError(f"smoother has shape {matrix.shape}, but y needs {(values.size, values.size)}")
+
     residual_maker = np.eye(values.size) - matrix
-    if (freedom := np.linalg.norm(residual_maker)) < 1e-8:
+    root_of_freedom = np.linalg.norm(residual_maker)
+    if root_of_freedom < LEAST_DISTANCE_FROM_IDENTITY:
         raise ValueError("smoother returns y as it is, which leaves no residuals to show sigma")
-    return np.float64(np.linalg.norm(residual_maker @ values) / freedom)
+
+    unit = _unit(values, axis=None).item()
+    residuals = residual_maker @ (values / unit)
+    return np.float64(np.linalg.norm(residuals) / root_of_freedom * unit)

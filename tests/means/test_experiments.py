@@ -37,3 +37,19 @@ def test_smoother_sigma(rng):
     assert_allclose(nm.smoother_sigma(y, smoother), np.sqrt(np.sum((y - smoother @ y) ** 2) / freedom))
     with pytest.raises(ValueError, match="no residuals"):
         nm.smoother_sigma(y, np.eye(30))
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e170, 1e300])
+def test_the_answer_at_any_scale_is_the_answer_at_scale_one(rng, scale):
+    table = rng.standard_normal((4, 30))
+    for pooled in True, False:
+        scaled = nm.experiment_means(table * scale, pooled=pooled)
+        assert_allclose(np.divide(scaled, scale), nm.experiment_means(table, pooled=pooled))
+    smoother = np.full((30, 30), 1 / 30)
+    assert_allclose(nm.smoother_sigma(table[0] * scale, smoother) / scale, np.std(table[0], ddof=1))
+
+
+def test_quantities_of_very_different_sizes():
+    table = np.array([[1e300, 1e-300, 1], [1e300, 3e-300, 3]])
+    assert_allclose(nm.experiment_means(table, pooled=False).sigma, [0, 1e-300, 1])
+    assert_allclose(nm.experiment_means(table).sigma, np.sqrt(2 / 3 / 2))
