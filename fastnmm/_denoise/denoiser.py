@@ -1,133 +1,108 @@
 """`denoise`, `fit_denoiser`, and the fitted `Denoiser`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from fastnmm._denoise import banks, batches, classic
-from fastnmm._denoise.fits import Fits, Recipe
-from fastnmm._denoise.fitting import make_recipe
-from fastnmm._denoise.layout import Layout
-from fastnmm._engine import drivers, pool
-from fastnmm._engine.blocks import Array, working_dtype
-from fastnmm._inputs import checks
-from fastnmm._inputs.checks import Data
-from fastnmm._inputs.labels import labelled
+from fastnmm._denoise.arguments import Data, Options
+from fastnmm._denoise.methods import table as method_table
+from fastnmm._denoise.noise import table as noise_table
+from fastnmm._denoise.pipeline import Pipeline
+from fastnmm._inputs.labels import Labels, labelled, labelled_like_fit, sample
 
-METHODS = "surelet", *classic.METHODS
-NOISES = "gaussian", "poisson"
+METHODS = tuple(method_table.METHODS)
+NOISES = tuple(noise_table.MODELS)
+
 Axes = int | str | Sequence[int | str] | None
-
-
-def _values_and_mask(x: Any) -> tuple[Data, Array | None]:
-    values, mask = (x, None) if checks.is_chunked(x) else checks.split_mask(x, "x")
-    return checks.data(values, "x"), mask
+Estimate = NDArray[np.floating[Any]]
+Figures = np.float64 | NDArray[np.float64]
 
 
 class Denoiser:
-    """What `fit_denoiser` returns. Call it on the data that it was fitted on, or on more like it.
+    """A fitted denoiser, as `fit_denoiser` returns it.
 
-    One that was fitted on a single signal takes any signal with as many axes and channels, or a batch of them along
-    leading axes. One that was fitted on a batch needs a batch of that shape. It can be pickled, to be passed between
-    processes that run the same version.
+    Call it on the data that it was fitted on, or on more like it: it carries its model of the noise, and fits nothing
+    again. One that was fitted on a single signal takes any signal with as many axes and channels, or a batch of them
+    along leading axes. One that was fitted on a batch needs a batch of that shape, and one that was given a map of
+    sigmas needs signals of the map's shape. Labelled data is matched by the names of its dimensions.
+
+    Parameters
+    ----------
+    pipeline : object
+        What `fit_denoiser` has found. Use that function to make a `Denoiser`.
 
     Attributes
     ----------
-    sigma
-        The noise level of each signal and channel: 0 for one that is left as it is, and 1 for counts.
-    mse
-        For each signal, SURE's estimate of the squared error of a sample. None unless sigma was given, because a small
-        error in sigma moves it a long way.
+    sigma : float or ndarray
+        The typical standard deviation of a sample's noise, for each signal and channel, with those axes in the data's
+        order. It is 0 for a channel that is left as it is. It can be passed to `denoise` as `sigma`.
+    mse : float, ndarray or None
+        For each signal, SURE's estimate of the mean squared error of a sample. It is never negative. It is None unless
+        the noise was given and fits the data of every signal, because a sigma that is 2% off can move it by a third.
+
+    See Also
+    --------
+    fit_denoiser : Make one.
+
+    Notes
+    -----
+    It can be pickled, to be passed between processes that run the same version.
+
+    Examples
+    --------
+    >>> from fastnmm import fit_denoiser, normal
+    >>> denoiser = fit_denoiser(normal((64, 64), sigma=3, rng=0))
+    >>> round(float(denoiser.sigma))
+    3
+    >>> denoiser(normal((5, 40, 50), sigma=3, rng=1)).shape
+    (5, 40, 50)
     """
 
-    def __init__(self, recipe: Recipe, layout: Layout, fits: Fits | None, sigma_was_given: bool) -> None:
-        self._recipe, self._layout, self._fits = recipe, layout, fits
-        self.sigma: Any = layout.per_channel(fits.sigma.copy()) if fits else np.empty(0)
-        self.mse: Any = fits.mse.mean(axis=1).reshape(layout.batch_shape)[()] if fits and sigma_was_given else None
+    _labels: Labels | None = None
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.sigma: Figures = pipeline.sigma()
+        self.mse: Figures | None = pipeline.mse()
 
     def __repr__(self) -> str:
         return f"Denoiser(sigma={self.sigma}, mse={self.mse})"
 
-    @labelled("estimate")
-    def __call__(self, x: ArrayLike, *, out: Any = None, workers: int | None = None, progress: bool = False) -> Any:
-        values, mask = _values_and_mask(x)
-        layout = self._layout if values.shape == self._layout.shape else self._layout.like(values.shape)
-        return self._apply(x, values, mask, layout, out, workers, progress)
+    @labelled_like_fit
+    def __call__(
+        self, x: ArrayLike, *, out: Any = None, workers: int | None = None, progress: bool = False
+    ) -> Estimate:
+        """Denoise data like that of the fit.
 
-    def _apply(
-        self, x: Any, values: Data, mask: Array | None, layout: Layout, out: Any, workers: int | None, progress: bool
-    ) -> Any:
-        pool.check_workers(workers)
-        drivers.check_out(out, values, in_place=False)
-        if not values.size:
-            return values.astype(working_dtype(values.dtype)) if out is None else out
-        if not self._fits:
-            raise ValueError("this denoiser was fitted on an empty array")
-        if checks.is_chunked(values):
-            from fastnmm._denoise import lazy
+        Parameters
+        ----------
+        x : array_like
+            The data, as for `denoise`.
+        out : ndarray, optional
+            Where to write the result. It must not overlap `x`.
+        workers : int, optional
+            The most threads to use. The result has the same bits for any number.
+        progress : bool, default False
+            Whether to show a progress bar.
 
-            return lazy.apply(self._recipe, layout, self._fits, x)
-        if self._recipe.poisson and out is not None:
-            batches.refuse_negative_counts(layout, values, mask)
-        result = np.empty(values.shape, working_dtype(values.dtype)) if out is None else out
-        with pool.progress_bar(values.size, "samples", progress) as advance:
-            batches.apply(self._recipe, layout, self._fits, values, mask, np.asarray(result), workers, advance)
-        if out is None and (mask is not None or isinstance(x, np.ma.MaskedArray)):
-            return np.ma.masked_array(result, False if mask is None else mask.copy())
-        return result
+        Returns
+        -------
+        ndarray
+            The estimate, as `denoise` returns it.
 
-
-def _given_sigmas(sigma: Any, values: Data, layout: Layout) -> Array:
-    """A row of the channels' sigmas for each signal."""
-    given = np.asarray(math.nan if sigma is None else checks.parameter(sigma, "sigma", values), float)
-    for axis in layout.axes if given.ndim else ():
-        given = np.asarray(checks.per_vector(given, "sigma", axis, "denoising") if given.ndim else given)
-    one_each = tuple(1 if axis in layout.axes else length for axis, length in enumerate(layout.shape))
-    return np.asarray(layout.signals(np.broadcast_to(given, one_each))).reshape(-1, layout.channels)
+        Examples
+        --------
+        >>> from fastnmm import fit_denoiser, normal
+        >>> denoiser = fit_denoiser(normal(4096, rng=0))
+        >>> bool(denoiser(normal(1000, rng=1)).std() < 0.3)
+        True
+        """
+        return self._pipeline.apply(x, Data.of(x, "x"), out, workers, progress)
 
 
-def _fit(
-    x: Any,
-    values: Data,
-    mask: Array | None,
-    sigma: Any,
-    axes: Axes,
-    channel_axis: Any,
-    method: str,
-    wavelet: Any,
-    levels: int | None,
-    noise: str,
-    workers: int | None,
-    progress: bool,
-    settle: bool,
-) -> Denoiser:
-    pool.check_workers(workers)
-    checks.choice(method, "method", METHODS)
-    checks.choice(noise, "noise", NOISES)
-    if noise == "poisson" and sigma is not None:
-        raise ValueError("sigma cannot be given with noise='poisson', where the counts set the noise")
-    layout = Layout.of(values.shape, axes, channel_axis, is_table=hasattr(x, "columns"))
-    shape, levels = layout.signal_shape, None if levels is None else checks.count(levels, "levels", 1)
-    if levels and values.size and levels > (most := max(max(shape) - 1, 1).bit_length()):
-        raise ValueError(f"levels is {levels}, but x has room for {most} at most")
-    taps = None if wavelet is None else banks.wavelet_taps(wavelet)
-    recipe, fits = make_recipe(method, taps, levels, noise == "poisson", shape), None
-    if values.size and checks.is_chunked(values):
-        from fastnmm._denoise import lazy
-
-        fits = lazy.fit(recipe, layout, values, _given_sigmas(sigma, values, layout), settle, workers)
-    elif values.size:
-        with pool.progress_bar(values.size, "samples fitted", progress) as advance:
-            fits = batches.fit(
-                recipe, layout, values, mask, _given_sigmas(sigma, values, layout), settle, workers, advance
-            )
-    return Denoiser(recipe, layout, fits, sigma is not None)
-
-
-@labelled("other")
+@labelled("fitted", noise_sample=sample)
 def fit_denoiser(
     x: ArrayLike,
     sigma: ArrayLike | None = None,
@@ -138,23 +113,73 @@ def fit_denoiser(
     wavelet: Any = None,
     levels: int | None = None,
     noise: str = "gaussian",
+    noise_sample: ArrayLike | None = None,
     workers: int | None = None,
     progress: bool = False,
 ) -> Denoiser:
-    """Fit what `denoise` would apply to `x`, with the same options, to use it again or to read its `sigma` and `mse`.
+    """Fit what `denoise` would apply to `x`, to use it again or to read what it found.
 
-    >>> from fastnmm import normal
-    >>> denoiser = fit_denoiser(normal((64, 64), sigma=3, rng=0))
-    >>> round(float(denoiser.sigma)), denoiser(normal((5, 40, 50), sigma=3, rng=1)).shape
-    (3, (5, 40, 50))
+    Parameters
+    ----------
+    x : array_like
+        The data. NaN, infinite and masked entries are gaps.
+    sigma : float or array_like, optional
+        The standard deviation of white noise: one number, one for each channel or signal, or a map with one for each
+        sample. It is estimated by default.
+    axes : int, str or sequence of them, optional
+        The one to three axes to transform. The others index separate signals. The default is all but `channel_axis`.
+    channel_axis : int or str, optional
+        The axis of colours or other channels.
+    method : {"surelet", "sure", "universal", "bayes"}, default "surelet"
+        How the wavelet coefficients are shrunk.
+    wavelet : str or pywt.Wavelet, optional
+        An orthogonal wavelet, in place of the method's own choice.
+    levels : int, optional
+        How many levels of it, in place of the method's own choice.
+    noise : {"auto", "gaussian", "poisson", "poisson-gaussian", "correlated"}, default "auto"
+        The model of the noise.
+    noise_sample : array_like, optional
+        Noise alone, with the axes and channels of one signal and any length. It cannot be given with `sigma`.
+    workers : int, optional
+        The most threads to use. The result has the same bits for any number.
+    progress : bool, default False
+        Whether to show a progress bar.
+
+    Returns
+    -------
+    Denoiser
+        Calling it on `x` gives the result of `denoise`.
+
+    See Also
+    --------
+    denoise : Fit and apply in one call. It has the details of the parameters, and the formulas.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from fastnmm import fit_denoiser, normal
+    >>> truth = 20 * np.sin(np.arange(256) / 4) * np.cos(np.arange(256) / 6)[:, None]
+    >>> x = truth + normal(truth.shape, sigma=5, rng=0)
+    >>> denoiser = fit_denoiser(x, sigma=5)
+    >>> bool(abs(denoiser.mse / np.mean((denoiser(x) - truth) ** 2) - 1) < 0.2)
+    True
     """
-    values, mask = _values_and_mask(x)
-    return _fit(
-        x, values, mask, sigma, axes, channel_axis, method, wavelet, levels, noise, workers, progress, settle=True
+    options = Options(
+        sigma=sigma,
+        axes=axes,
+        channel_axis=channel_axis,
+        method=method,
+        wavelet=wavelet,
+        levels=levels,
+        noise=noise,
+        noise_sample=noise_sample,
+        workers=workers,
+        progress=progress,
     )
+    return Denoiser(Pipeline.fit(Data.of(x, "x"), options, to_keep=True))
 
 
-@labelled("estimate")
+@labelled("estimate", noise_sample=sample)
 def denoise(
     x: ArrayLike,
     sigma: ArrayLike | None = None,
@@ -165,41 +190,89 @@ def denoise(
     wavelet: Any = None,
     levels: int | None = None,
     noise: str = "gaussian",
+    noise_sample: ArrayLike | None = None,
     out: Any = None,
     workers: int | None = None,
     progress: bool = False,
-) -> Any:
-    """Remove white noise from a signal, an image or a volume, or from a batch of them.
+) -> Estimate:
+    """Remove the noise from a signal, an image or a volume, or from a batch of them.
 
     Parameters
     ----------
-    x
-        The data. NaN, infinite and masked entries are gaps, and come back as they were. So do exactly constant patches.
-    sigma
-        The standard deviation of the noise, or an array with one for each signal or channel. Estimated by default.
-    axes
+    x : array_like
+        The data. NaN, infinite and masked entries are gaps, and come back as they were. So do exactly constant patches,
+        such as saturation or padding.
+    sigma : float or array_like, optional
+        The standard deviation of white noise, which is estimated by default. It may be one number, a sequence with one
+        for each channel or signal, or an array that broadcasts against `x`. In a map with one for each sample, 0 leaves
+        the sample as it is, and infinity or NaN makes it a gap.
+    axes : int, str or sequence of them, optional
         The one to three axes to transform. The others index separate signals. The default is all but `channel_axis`.
-    channel_axis
+    channel_axis : int or str, optional
         The axis of colours or other channels, which the default method denoises together.
-    method
-        "surelet", or a soft threshold for each band of the decimated transform: "sure", "universal" or "bayes".
-    wavelet, levels
-        An orthogonal PyWavelets wavelet, and how many levels of it, in place of the method's own choice.
-    noise
-        "gaussian", or "poisson" for counts.
-    out
+    method : {"surelet", "sure", "universal", "bayes"}, default "surelet"
+        The method of the Notes, or a soft threshold for each band of the decimated transform: SURE's, the universal
+        one, or BayesShrink's. Those three are faster, but cannot take a map of sigmas.
+    wavelet : str or pywt.Wavelet, optional
+        An orthogonal wavelet, in place of the method's own choice.
+    levels : int, optional
+        How many levels of it, in place of the method's own choice.
+    noise : {"auto", "gaussian", "poisson", "poisson-gaussian", "correlated"}, default "auto"
+        The model of the noise: white; that of counts; white, with variance = gain × mean + a constant; or with a level
+        for each band. "auto" is the simplest of them that the data does not clearly reject, and "gaussian" if `sigma`
+        is given.
+    noise_sample : array_like, optional
+        Noise alone, such as a dark frame or a stretch of silence, with the axes and channels of one signal and any
+        length. The level of each band is measured from it. It cannot be given with `sigma`.
+    out : ndarray, optional
         Where to write the result. It must not overlap `x`.
+    workers : int, optional
+        The most threads to use. The result has the same bits for any number.
+    progress : bool, default False
+        Whether to show a progress bar.
+
+    Returns
+    -------
+    ndarray
+        The estimate, in the units of `x`. It is float32 for float32, float16 and integers of up to 16 bits, and
+        otherwise float64. Masked and labelled data comes back so, and Dask or Zarr data as a lazy Dask array.
+
+    See Also
+    --------
+    fit_denoiser : Keep the fit, to use it again or to read what it found.
+
+    Notes
+    -----
+    The default method is a form of SURE-LET [1]_ on the undecimated wavelet transform. Let v be the variance of a
+    coefficient's noise, which the model gives as V(band) × g(position), and E the mean square of the coefficients
+    around it. Each of three gates removes the share 1/(1 + (E/tv)⁴) of the coefficient, for t = 3, 8 and 64. Each band
+    mixes its gates with the bounded weights that minimise Stein's unbiased estimate of the error. Where the levels of
+    the noise are too uncertain for that, one fixed gate serves.
+
+    References
+    ----------
+    .. [1] T. Blu and F. Luisier, "The SURE-LET approach to image denoising", IEEE Transactions on Image Processing
+       16(11), 2007.
 
     Examples
     --------
-    >>> from fastnmm import normal
+    >>> import numpy as np
+    >>> from fastnmm import denoise, normal
     >>> truth = 5 * np.sin(np.arange(4096) / 200)
     >>> bool(np.std(denoise(truth + normal(4096, rng=0)) - truth) < 0.2)
     True
     """
-    values, mask = _values_and_mask(x)
-    drivers.check_out(out, values, in_place=False)
-    denoiser = _fit(
-        x, values, mask, sigma, axes, channel_axis, method, wavelet, levels, noise, workers, progress, settle=False
+    options = Options(
+        sigma=sigma,
+        axes=axes,
+        channel_axis=channel_axis,
+        method=method,
+        wavelet=wavelet,
+        levels=levels,
+        noise=noise,
+        noise_sample=noise_sample,
+        workers=workers,
+        progress=progress,
     )
-    return denoiser._apply(x, values, mask, denoiser._layout, out, workers, progress)
+    data = Data.of(x, "x")
+    return Pipeline.fit(data, options, to_keep=False, out=out).apply(x, data, out, workers, progress)

@@ -1,63 +1,83 @@
 """Cutting signals, images and volumes into tiles.
 
-They are handled in stacks of shape (rows, depth, height, width). The rows are the channels of one signal, or of several
-small ones, so that small signals share the cost of Python.
+They are handled in *stacks* of shape (rows, depth, height, width). The rows are the channels of one signal, or of
+several small ones, so that small signals share the cost of Python.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from fastnmm._engine import pool
-from fastnmm._engine.blocks import SHORT, Array
-from fastnmm._inputs.checks import Data
-from fastnmm._kernels.wavelet.filters import Corner as Corner
+from fastnmm._engine.blocks import Array
 
 Shape = tuple[int, ...]
+Corner = tuple[int, int, int]
 Box = tuple[slice, ...]
-Item = TypeVar("Item")
+Sliceable = Any  # a NumPy or a Dask array
 Result = TypeVar("Result")
+
+GOLDEN_RATIO = 0.6180339887  # its multiples' fractional parts are as evenly spread as any
 
 
 def box_shape(box: Box) -> Shape:
-    return tuple(part.stop - part.start for part in box)
+    return tuple([side.stop - side.start for side in box])
 
 
 def box_corner(box: Box) -> Corner:
     return box[0].start, box[1].start, box[2].start
 
 
-def even_tile(shape: Shape, usual: Sequence[int]) -> Shape:
-    """A tile that covers the shape with little to spare. It is longer than `usual` only if the shape is thinner."""
-    most = region(shape, list(map(min, shape, usual)), math.prod(usual))
-    return tuple(-(-length // -(-length // limit)) for length, limit in zip(shape, most, strict=True))
+def box_size(box: Box) -> Corner:
+    """The shape of a box of a stack, as kernels take it."""
+    depth, height, width = box_shape(box)
+    return depth, height, width
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple([slice(0, length) for length in shape])
+
+
+def pieces_needed(length: int, step: int) -> int:
+    return -(-length // step)
 
 
 def grid(shape: Shape, tile: Sequence[int]) -> list[Box]:
-    cuts = (
-        [slice(at, min(at + step, length)) for at in range(0, length, step)]
+    """The boxes that cover a shape, in C order. The last along each axis may be short."""
+    cuts = [
+        [slice(start, min(start + step, length)) for start in range(0, length, step)]
         for length, step in zip(shape, tile, strict=True)
-    )
+    ]
     return list(itertools.product(*cuts))
 
 
 def region(shape: Shape, tile: Sequence[int], samples: int) -> Shape:
-    """Whole tiles that make up about so many samples, in long rows."""
+    """Whole tiles that make up about so many samples. The last axis grows fastest, as long lines read quickly."""
     lengths = list(tile)
-    for axis in itertools.islice(itertools.cycle((2, 2, 1, 0)), 64):
-        if lengths[axis] < shape[axis] and 2 * math.prod(lengths) <= samples:
-            lengths[axis] *= 2
+    grown = True
+    while grown:
+        grown = False
+        for axis in 2, 2, 1, 0:
+            if lengths[axis] < shape[axis] and 2 * math.prod(lengths) <= samples:
+                lengths[axis] *= 2
+                grown = True
     return tuple(lengths)
 
 
+def even_tile(shape: Shape, usual: Sequence[int]) -> Shape:
+    """A tile that covers the shape with little to spare. It is longer than `usual` only if the shape is thinner."""
+    largest = region(shape, list(map(min, shape, usual)), math.prod(usual))
+    counts = map(pieces_needed, shape, largest)
+    return tuple(map(pieces_needed, shape, counts))
+
+
 def spread(count: int, wanted: int) -> list[int]:
-    """One of each `wanted`-th part of range(count), placed by the golden ratio so that they do not line up."""
+    """One number from each `wanted`-th part of range(count), placed so that tiles with those numbers do not line up."""
     if count <= wanted:
         return list(range(count))
     ends = [count * part // wanted for part in range(wanted + 1)]
     return [
-        start + int((part * 0.6180339887 + 0.5) % 1 * (stop - start))
+        start + int((part * GOLDEN_RATIO + 0.5) % 1 * (stop - start))
         for part, (start, stop) in enumerate(itertools.pairwise(ends))
     ]
 
@@ -65,13 +85,10 @@ def spread(count: int, wanted: int) -> list[int]:
 class Piece(NamedTuple):
     """A box of a stack, with as much around it as was asked for and the stack has."""
 
-    values: Data
-    mask: Array | None
+    values: Sliceable
     core: Box
-
-    @classmethod
-    def whole(cls, values: Data, mask: Array | None = None) -> "Piece":
-        return cls(values, mask, tuple(slice(0, length) for length in values.shape[1:]))
+    mask: Array | None = None
+    operand: Sliceable | None = None  # a second array, with an entry for each of the values
 
     @property
     def shape(self) -> Shape:
@@ -79,33 +96,44 @@ class Piece(NamedTuple):
 
     def part(self, box: Box, halo: Sequence[int]) -> "Piece":
         """A box of the core, as views."""
-        outer, core = [slice(None)], []
+        outer = [slice(None)]
+        core = []
         for mine, wanted, margin, length in zip(self.core, box, halo, self.values.shape[1:], strict=True):
-            start, stop = mine.start + wanted.start, mine.start + wanted.stop
+            start = mine.start + wanted.start
+            stop = mine.start + wanted.stop
             first = max(start - margin, 0)
             outer.append(slice(first, min(stop + margin, length)))
             core.append(slice(start - first, stop - first))
-        return Piece(self.values[tuple(outer)], None if self.mask is None else self.mask[tuple(outer)], tuple(core))
+        return self._sliced(tuple(outer), tuple(core))
 
     def rows(self, rows: slice) -> "Piece":
-        return Piece(self.values[rows], None if self.mask is None else self.mask[rows], self.core)
+        return self._sliced((rows,), self.core)
+
+    def _sliced(self, index: Box, core: Box) -> "Piece":
+        mask = None if self.mask is None else self.mask[index]
+        operand = None if self.operand is None else self.operand[index]
+        return Piece(self.values[index], core, mask, operand)
 
 
-def each_stack(
-    task: Callable[[Item], Result], stacks: Sequence[Item], samples: int, workers: int | None
-) -> list[Result]:
-    """Share out the stacks if they are many, or their signals small. Otherwise each in turn shares out its tiles."""
-    if samples < SHORT or len(stacks) >= 4 * pool.thread_count(workers):
-        return pool.collect(task, stacks, workers)
-    return [task(stack) for stack in stacks]
+class Reading(NamedTuple):
+    """A request for `function(pieces)`, with the pieces in memory."""
+
+    function: Callable[[list[Piece]], Any]
+    pieces: list[Piece]
 
 
-def evaluate(
-    task: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], samples: int, lazy: bool, workers: int | None
-) -> list[Result]:
-    """`task(*job, workers)` for each job. `lazy` jobs hold pieces of a Dask array, and share one reading of it."""
-    if not lazy:
-        return each_stack(lambda job: task(*job, workers), jobs, samples, workers)
-    from fastnmm._engine import chunked
+# A study of a stack yields the readings that it wants next, is sent their results, and returns what it has found. So
+# the studies of many stacks can share each pass over a store.
+Study = Generator[list[Reading], list[Any], Result]
+StartStudy = Callable[[Array, Piece], Study[Result]]  # takes the numbers of a stack's signals, and the stack
 
-    return chunked.evaluate(task, jobs, workers)
+
+class Tiling(NamedTuple):
+    """How a function that is mapped over signals needs them cut: along multiples of `tile`, with `halo` to look at."""
+
+    tile: Shape
+    halo: Shape
+
+
+# Takes the numbers of a stack's signals and a piece of it, and fills the last argument with the result for its core.
+TileFunction = Callable[[Array, Piece, Array], None]

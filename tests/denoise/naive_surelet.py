@@ -6,8 +6,11 @@ import numpy as np
 import pywt
 from scipy.optimize import lsq_linear
 
-from fastnmm._denoise.banks import neighbourhood
 from fastnmm._kernels.wavelet.gates import KNEES
+
+
+def neighbourhood(ndim, level):
+    return [-1, 0, 1] if ndim > 1 or level == 0 else np.arange(-2, 3) * 2 ** (level - 1)
 
 
 def band_filters(name, level):

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skimage.restoration import denoise_wavelet
 
 import fastnmm as nm
-from fastnmm._denoise import banks, pyramid, surelet
+from fastnmm._denoise.methods import surelet
+from fastnmm._denoise.transforms import decimated, wavelets
 from tests import naive
 from tests.denoise import naive_surelet
 
@@ -23,8 +24,9 @@ def scene(rng, shape, sigma=1.0):
 
 
 def check_decimated(x, name, levels=2):
-    stack, wavelet = x.reshape(1, *(1,) * (3 - x.ndim), *x.shape), banks.wavelet_taps(name)
-    ours = pyramid.decompose(lambda _: (stack, (0, 0, 0)), stack.shape, wavelet, x.ndim, levels, np.empty(0), None)
+    stack = x.reshape(1, *(1,) * (3 - x.ndim), *x.shape)
+    transform = wavelets.Transform(wavelets.named(name), (0,) * (3 - x.ndim) + (levels,) * x.ndim)
+    ours = decimated.decompose(lambda _: (stack, (0, 0, 0)), stack.shape, transform, np.empty(0), None)
     approximation = x
     for bands in ours:
         theirs = [band for _, band in sorted(pywt.dwtn(approximation, name, "symmetric").items())]
@@ -32,7 +34,7 @@ def check_decimated(x, name, levels=2):
         approximation = theirs[0]
     back = np.full(stack.shape[1:], np.nan)
     cuts = np.zeros((1, levels, 2**x.ndim))
-    pyramid.rebuild(ours, cuts, back.shape, wavelet, lambda box, part: back.__setitem__(box, part[0]), None)
+    decimated.rebuild(ours, cuts, back.shape, transform, lambda box, part: back.__setitem__(box, part[0]), None)
     assert_allclose(back.reshape(x.shape), x, atol=1e-9)
 
 
@@ -62,7 +64,7 @@ def test_undecimated_transform_inverts(rng, wavelet):
     for shape in [*((n,) for n in range(16, 41)), (2, 9), *ODD_SHAPES[1:]]:
         x = rng.standard_normal(shape)
         denoiser = nm.fit_denoiser(x, 1e4, axes=range(x.ndim), wavelet=wavelet, levels=1)
-        denoiser._fits.weights[...] = 1, 0, 0
+        denoiser._pipeline.fitted.method.mixes[...] = 1, 0, 0
         extended, low = (
             np.pad(x, [(0, n) for n in shape], "symmetric"),
             [naive_surelet.band_filters(wavelet, 0)[0]] * x.ndim,

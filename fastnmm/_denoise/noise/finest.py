@@ -6,22 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnmm._denoise import banks
-from fastnmm._denoise.samples import SPACE, Samples
+from fastnmm._denoise.gaps import SPACE, Tile
+from fastnmm._denoise.transforms import undecimated as banks
+from fastnmm._denoise.transforms import wavelets
 from fastnmm._engine import pool
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape, box_corner, box_shape
 from fastnmm._kernels.wavelet import noise
 from fastnmm._means.threshold import NORMAL_QUARTILE
 
-REACH = 10  # of the filters here, around a tile
 
-
-def _measure(tile: Samples, depth: Shape, bands: Array, at: int) -> Array:
+def _measure(tile: Tile, depth: Shape, bands: Array, at: int) -> Array:
     """Write a tile's part of the bands, with NaN where a sample cannot show the noise. Returns each row's extremes."""
     clear, corner = tile.clear(), box_corner(tile.core)
     # Haar's details would mostly be zero on coarsely quantised data.
-    bank, room, _ = banks.finest_plan(banks.named("sym8"), depth, clear.shape[1:], clear.dtype)
+    bank, room, _ = banks.finest_plan(wavelets.named("sym8"), depth, clear.shape[1:], clear.dtype)
     work = banks.workspace(room, clear.dtype)
     noise.finest_bands(tile.values, corner, clear, bank, work, bands, at)
     if tile.dead is not None:
@@ -35,7 +34,7 @@ def _measure(tile: Samples, depth: Shape, bands: Array, at: int) -> Array:
     return np.array([tile.values.min(SPACE), tile.values.max(SPACE)], float)
 
 
-def estimate(tiles: Sequence[Samples], shape: Shape, workers: int | None) -> Array:
+def estimate(tiles: Sequence[Tile], shape: Shape, workers: int | None) -> Array:
     """For each row, the median magnitude of the finest diagonal details over Φ⁻¹(¾)."""
     depth = tuple(int(length >= min(16, max(shape))) for length in shape)
     starts = [0, *itertools.accumulate(math.prod(box_shape(tile.core)) for tile in tiles)]

@@ -1,4 +1,4 @@
-"""Wavelets, the number of levels, and the tables that the undecimated kernels run on."""
+"""The tables that the undecimated kernels run on."""
 
 import functools
 import itertools
@@ -7,53 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise.samples import dimensions
+from fastnmm._denoise.transforms import wavelets
+from fastnmm._denoise.transforms.wavelets import Wavelet, filter_pair
 from fastnmm._engine.blocks import Array, aligned
 from fastnmm._engine.tiles import Shape
 from fastnmm._kernels.wavelet import gates, undecimated
-
-Wavelet = tuple[float, ...]  # the low-pass analysis filter, as PyWavelets lists it
-
-_WIDEST_HALO = {1: math.inf, 2: 128, 3: 48}
-
-
-def wavelet_taps(wavelet: Any) -> Wavelet:
-    import pywt
-
-    if not isinstance(wavelet, str | pywt.Wavelet):
-        raise TypeError(f"wavelet must be a name or a pywt.Wavelet, not {wavelet!r}")
-    try:
-        wavelet = pywt.Wavelet(wavelet) if isinstance(wavelet, str) else wavelet
-    except (ValueError, TypeError):
-        raise ValueError(f"wavelet {wavelet!r} is not among pywt.wavelist(kind='discrete')") from None
-    low = np.array(wavelet.dec_lo)
-    products = np.correlate(low, low, "full")[low.size - 1 :: 2]
-    if low.size % 2 or np.abs(products - (np.arange(products.size) == 0)).max() > 1e-9:
-        raise ValueError(f"wavelet {wavelet.name!r} is not exactly orthogonal; use haar, or a db, sym or coif wavelet")
-    return tuple(low.tolist())
-
-
-named = functools.cache(wavelet_taps)
-
-
-def filter_pair(wavelet: Wavelet) -> Array:
-    """The low-pass and high-pass filters, in the order in which they meet the samples."""
-    return np.array([wavelet[::-1], np.multiply(wavelet, (-1.0) ** np.arange(len(wavelet)))])
-
-
-def depths(shape: Shape, levels: int | None, taps: int = 2) -> Shape:
-    """How many levels split each axis. A short axis drops out early, and the others then go deeper."""
-    ndim = dimensions(shape)
-    if levels is not None:
-        return tuple(min(levels, (length - 1).bit_length()) for length in shape)
-    spare = {1: 4, 2: 2, 3: 1}[ndim]
-    most = [max(length.bit_length() - 1 - spare, 1) if length > 1 else 0 for length in shape]
-    level = 1
-    while sum(min(level, limit) for limit in most) < (10 if ndim == 1 else 9) and level < max(most):
-        if (taps - 1) * (2 ** (level + 1) - 1) > _WIDEST_HALO[ndim]:
-            break
-        level += 1
-    return tuple(min(level, limit) for limit in most)
 
 
 def neighbourhood(ndim: int, level: int) -> range:
@@ -67,15 +25,7 @@ def neighbourhood(ndim: int, level: int) -> range:
 
 
 def cascade(wavelet: Wavelet, levels: int) -> list[Array]:
-    """The low-pass and high-pass filters from the samples straight to each level."""
-    pair, low, filters = filter_pair(wavelet), np.ones(1), []
-    for level in range(levels):
-        both = np.zeros((2, low.size + (len(wavelet) - 1) * 2**level))
-        for t in range(len(wavelet)):
-            both[:, t << level :][:, : low.size] += pair[:, t, None] * low
-        filters.append(both)
-        low = both[0]
-    return filters
+    return [wavelets.cascade(wavelet, level + 1) for level in range(levels)]
 
 
 class Plan(NamedTuple):

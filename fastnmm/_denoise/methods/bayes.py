@@ -1,0 +1,16 @@
+"""BayesShrink (Chang, Yu and Vetterli 2000): the noise's variance over the signal's deviation, in each band."""
+
+import numpy as np
+
+from fastnmm._denoise.methods.classic import Classic, Details
+from fastnmm._engine import drivers
+from fastnmm._engine.blocks import Array
+
+
+class BayesShrink(Classic):
+    def thresholds(self, details: Details, workers: int | None) -> Array:
+        squares = drivers.squares_in_noise_units(details.values, 0.0, details.sigma[..., None], 2, workers)[..., 0]
+        live_count = details.live_share[:, None] * details.values.shape[2]
+        signal_over_noise = np.sqrt(np.maximum(squares / live_count - 1, 0))
+        everything = np.full(signal_over_noise.shape, np.inf)
+        return np.asarray(np.divide(details.sigma, signal_over_noise, out=everything, where=signal_over_noise > 0))

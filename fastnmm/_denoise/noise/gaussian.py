@@ -1,0 +1,50 @@
+"""White noise with one sigma for each channel."""
+
+import numpy as np
+
+from fastnmm._denoise.channels import unit_mean
+from fastnmm._denoise.gaps import SPACE
+from fastnmm._denoise.noise import finest
+from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
+from fastnmm._engine.blocks import Array
+
+NOISE_FREE = 0.05  # data is clean if no more than this share of its live samples are clear of constant patches
+CLEARLY_LESS = 0.9  # an estimate of sigma under this share of another is not so by chance
+ROUNDING = 1e-2  # of the channels' noise: all that is left in a component when channels are copies of each other
+
+
+def _estimate(survey: Survey) -> Array:
+    return finest.estimate(survey.tiles, survey.shape, survey.workers).reshape(survey.unit.shape)
+
+
+def fit(survey: Survey) -> Noise:
+    sigma = (_estimate(survey) if survey.given is None else survey.given).ravel()
+    if all(tile.dead is not None for tile in survey.tiles):
+        clear = sum(tile.clear().sum(SPACE) for tile in survey.tiles)
+        live = sum(tile.live().sum(SPACE) for tile in survey.tiles)
+        sigma = np.where(clear > NOISE_FREE * live, sigma, 0.0)
+    return Noise.white(survey, "gaussian", sigma)
+
+
+def _of_components(components: Survey, sigma: Array) -> Noise:
+    return Noise.white(components, "gaussian", np.where(sigma < ROUNDING, 0, sigma))
+
+
+def components_of_known_noise(channels: Survey, noise: Noise, components: Survey) -> Noise:
+    """Their sigmas are 1 unless the channels share noise. Texture only inflates an estimate, so a low one shows it."""
+    seen = _estimate(components)
+    noisy = np.count_nonzero(noise.scale, axis=1)
+    real = np.arange(components.channels)[::-1] < noisy[:, None]
+    seen_over_known = _estimate(channels) / np.where(noise.scale > 0, noise.scale, np.inf)
+    usual = seen_over_known.sum(axis=1) / np.maximum(noisy, 1)
+    shared = (real & (seen < CLEARLY_LESS * np.minimum(usual, 1)[:, None])).any(axis=1, keepdims=True)
+    return _of_components(components, np.where(shared, np.sqrt(unit_mean(seen**2, noisy)), real))
+
+
+def fit_components(channels: Survey, noise: Noise, components: Survey, forward: Array) -> Noise:
+    if channels.given is None:
+        return _of_components(components, _estimate(components))
+    return components_of_known_noise(channels, noise, components)
+
+
+MODEL = NoiseModel(fit, fit_components, takes_sigma=True)

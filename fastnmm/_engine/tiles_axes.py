@@ -1,0 +1,83 @@
+"""Seeing an array as stacks of signals."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastnmm._engine.tiles import Piece, Shape, Sliceable, whole_box
+
+LARGEST_STACK = 1 << 17  # samples of small signals that are handled together: they stay in the second-level cache
+SMALLEST_STACK = 1 << 14  # below this, Python costs more than the kernels
+STACKS_WANTED = 16  # so that every thread has some
+
+
+@dataclass(frozen=True)
+class SignalAxes:
+    """Which axes span one signal, and which holds its channels. The rest index signals, unless their length is 1."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    channel: tuple[int, ...]  # one axis, or none
+
+    @cached_property
+    def batch(self) -> tuple[int, ...]:
+        taken = self.axes + self.channel
+        return tuple(axis for axis, length in enumerate(self.shape) if length != 1 and axis not in taken)
+
+    @cached_property
+    def batch_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.batch)
+
+    @property
+    def signal_count(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @property
+    def channels(self) -> int:
+        return self.shape[self.channel[0]] if self.channel else 1
+
+    @cached_property
+    def signal_shape(self) -> Shape:
+        """Depth, height and width."""
+        return (1,) * (3 - len(self.axes)) + tuple(self.shape[axis] for axis in self.axes)
+
+    @property
+    def signal_size(self) -> int:
+        """The samples in all the channels of one signal."""
+        return self.channels * math.prod(self.signal_shape)
+
+    def signals(self, array: Sliceable) -> Sliceable:
+        """A view with the batch axes first, and then (channels, depth, height, width)."""
+        used = self.batch + self.channel + self.axes
+        unused = tuple(axis for axis in range(len(self.shape)) if axis not in used)
+        index: list[Any] = [0] * len(unused) + [slice(None)] * len(self.batch)
+        index.append(slice(None) if self.channel else None)
+        index += [None] * (3 - len(self.axes))
+        return array.transpose(unused + used)[(*index, ...)]
+
+    def groups(self) -> list[range]:
+        """The numbers of the signals that go in each stack."""
+        count = self.signal_count
+        samples = min(max(count * self.signal_size // STACKS_WANTED, SMALLEST_STACK), LARGEST_STACK)
+        step = max(samples // self.signal_size, 1)
+        return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+    def index(self, group: range) -> tuple[Any, ...]:
+        """Picks a group from `signals`: as a view if it is one signal, and otherwise as a copy."""
+        if not self.batch:
+            return ()
+        return np.unravel_index(group[0] if len(group) == 1 else np.array(group), self.batch_shape)
+
+    def stack(self, group: range, values: Sliceable, mask: Sliceable = None, operand: Sliceable = None) -> Piece:
+        """A group of signals, from arrays of this shape."""
+
+        def rows(array: Sliceable) -> Sliceable:
+            if array is None:
+                return None
+            picked = self.signals(array)[self.index(group)]
+            return picked.reshape(-1, *self.signal_shape) if len(group) > 1 else picked
+
+        return Piece(rows(values), whole_box(self.signal_shape), rows(mask), rows(operand))

@@ -1,0 +1,28 @@
+"""Choosing the back end for an array's tiles."""
+
+import numpy as np
+
+from fastnmm._engine import pool
+from fastnmm._engine.blocks import Array
+from fastnmm._engine.tiles import Sliceable
+from fastnmm._engine.tiles_axes import SignalAxes
+from fastnmm._engine.tiles_in_chunks import TilesInChunks
+from fastnmm._engine.tiles_in_memory import TilesInMemory
+
+Tiles = TilesInMemory | TilesInChunks
+
+
+def tiles_of(
+    axes: SignalAxes,
+    values: Sliceable,
+    *,
+    mask: Array | None = None,
+    operand: Sliceable | None = None,
+    workers: int | None = None,
+    progress: bool = False,
+) -> Tiles:
+    """The signals of a NumPy, Dask or Zarr array. A chunked one carries its own mask, and Dask shows its progress."""
+    pool.check_workers(workers)
+    if not isinstance(values, np.ndarray):
+        return TilesInChunks(axes, values, operand, workers)
+    return TilesInMemory(axes, values, mask, None if operand is None else np.asarray(operand), workers, progress)

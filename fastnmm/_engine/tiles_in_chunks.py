@@ -1,0 +1,219 @@
+"""The same for Dask and Zarr arrays. Chunks are cut along the tiles, so a result has the bits of the in-memory one."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnmm._engine import pool
+from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.tiles import (
+    Box,
+    Piece,
+    Result,
+    Shape,
+    Sliceable,
+    StartStudy,
+    Study,
+    TileFunction,
+    Tiling,
+    box_shape,
+    region,
+)
+from fastnmm._engine.tiles_axes import SignalAxes
+from fastnmm._engine.tiles_in_memory import TilesInMemory
+
+BLOCK = 1 << 22  # samples that a task takes: enough to hide Dask's cost for it
+
+
+@dataclass(frozen=True)
+class TilesInChunks:
+    """The signals of a Dask or Zarr array. `operand` is a second array, of any kind, that broadcasts against it."""
+
+    axes: SignalAxes
+    values: Sliceable
+    operand: Sliceable | None
+    workers: int | None
+
+    largest_whole_signal = 1 << 25  # samples: a task that holds a few copies of them stays under a gigabyte
+
+    def check_out(self, out: Any) -> None:
+        if out is not None:
+            raise ValueError(
+                "out cannot be used with chunked input, whose result is lazy; call .store or .to_zarr on that"
+            )
+
+    def study(self, start: StartStudy[Result], whole: bool = False) -> list[tuple[Array, Result]]:
+        """The numbers of the signals in each stack, and what its study found. It may ask for `whole` signals."""
+        if whole or self.axes.signal_size <= BLOCK:
+            return self._study_in_tasks(start)
+        arrays = [self._as_dask(array) for array in self._arrays()]
+        operand = arrays[1] if self.operand is not None else None
+        groups = self.axes.groups()
+        numbers = [np.arange(group.start, group.stop) for group in groups]
+        stacks = [self.axes.stack(group, arrays[0], operand=operand) for group in groups]
+        return list(zip(numbers, self._follow_in_step(list(map(start, numbers, stacks))), strict=True))
+
+    def map(self, function: TileFunction, tiling: Tiling, out: None = None) -> Sliceable:
+        """The lazy result of `function` on every tile."""
+        import dask.array as da
+
+        box = region(self.axes.signal_shape, tiling.tile, BLOCK // self.axes.channels)
+        halo_along = dict(zip(self.axes.axes[::-1], tiling.halo[::-1], strict=False))
+        halo = [halo_along.get(axis, 0) for axis in range(len(self.axes.shape))]
+        chunks = _long_enough(self._chunks(box), halo)
+        shared = {axis: margin if len(chunks[axis]) > 1 else 0 for axis, margin in enumerate(halo)}
+
+        # Each task reads its own halo from a store, so that nothing waits in memory for a neighbour.
+        stores = [array if self._is_store(array) else None for array in self._arrays()]
+        overlapped = [
+            da.overlap.overlap(self._as_dask(array).rechunk(chunks), shared, "none", allow_rechunk=False)
+            for array, store in zip(self._arrays(), stores, strict=True)
+            if store is None
+        ]
+        dtype = working_dtype(self.values.dtype)
+        task = functools.partial(_map_block, _Mapping(function, tiling, self.axes, halo, stores))
+        return da.map_blocks(task, *overlapped, chunks=chunks, dtype=dtype, meta=np.empty((0,) * len(halo), dtype))
+
+    def _arrays(self) -> list[Sliceable]:
+        return [self.values] if self.operand is None else [self.values, self.operand]
+
+    def _is_store(self, array: Sliceable) -> bool:
+        import dask.array as da
+
+        return array.shape == self.axes.shape and not isinstance(array, np.ndarray | da.Array)
+
+    def _as_dask(self, array: Sliceable) -> Sliceable:
+        import dask.array as da
+
+        from fastnmm._engine.chunked import as_dask
+
+        lazy = da.from_array(array, name=False) if isinstance(array, np.ndarray) else as_dask(array, "x")
+        return da.broadcast_to(lazy, self.axes.shape)
+
+    def _chunks(self, box: Shape) -> tuple[Shape, ...]:
+        """Chunks that hold a box of this shape from every channel, and from as many signals as make up a block."""
+        import dask.array as da
+
+        lengths = dict(zip(self.axes.axes[::-1], box[::-1], strict=False))
+        lengths |= dict.fromkeys(self.axes.channel, self.axes.channels)
+        for axis in self.axes.batch[::-1]:
+            lengths[axis] = min(max(BLOCK // math.prod(lengths.values()), 1), self.axes.shape[axis])
+        chunk = tuple(lengths.get(axis, 1) for axis in range(len(self.axes.shape)))
+        return tuple(da.core.normalize_chunks(chunk, self.axes.shape))
+
+    def _study_in_tasks(self, start: StartStudy[Result]) -> list[tuple[Array, Result]]:
+        """Each task holds whole signals, and studies them in memory."""
+        import dask.array as da
+
+        chunks = self._chunks(self.axes.signal_shape)
+        blocks = [self._as_dask(array).rechunk(chunks).to_delayed().ravel() for array in self._arrays()]
+        calls = [
+            (functools.partial(_study_block, start, self.axes, box), arrays)
+            for box, *arrays in zip(da.core.slices_from_chunks(chunks), *blocks, strict=True)
+        ]
+        return [stack for block in self._compute(calls) for stack in block]
+
+    def _follow_in_step(self, studies: list[Study[Result]]) -> list[Result]:
+        """Take all the studies a step at a time, so that they share each reading of the chunks."""
+        found: dict[int, Result] = {}
+        answers: dict[int, Any] = dict.fromkeys(range(len(studies)))
+        while answers:
+            wanted = {}
+            for number, answer in answers.items():
+                try:
+                    wanted[number] = studies[number].send(answer)
+                except StopIteration as finished:
+                    found[number] = finished.value
+            calls = [
+                (functools.partial(_read, reading.function), reading.pieces)
+                for readings in wanted.values()
+                for reading in readings
+            ]
+            results = iter(self._compute(calls))
+            answers = {number: [next(results) for _ in readings] for number, readings in wanted.items()}
+        return [found[number] for number in range(len(studies))]
+
+    def _compute(self, calls: Sequence[tuple[Callable[[Any], Any], Any]]) -> Sequence[Any]:
+        """Each function of its argument, with the Dask objects in that computed."""
+        import dask
+
+        from fastnmm._engine.chunked import compute
+
+        return compute(*(dask.delayed(function)(argument) for function, argument in calls), workers=self.workers)
+
+
+def _long_enough(chunks: tuple[Shape, ...], halo: Sequence[int]) -> tuple[Shape, ...]:
+    """A halo comes from one neighbour, so a last chunk that is shorter than it joins the one before."""
+    return tuple(
+        (*lengths[:-2], sum(lengths[-2:])) if len(lengths) > 1 and lengths[-1] < margin else lengths
+        for lengths, margin in zip(chunks, halo, strict=True)
+    )
+
+
+def _mask_of(block: Array) -> Array | None:
+    return np.ma.getmaskarray(block) if np.ma.is_masked(block) else None
+
+
+def _read(function: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
+    with pool.serial():
+        return function(
+            [piece._replace(values=np.asarray(piece.values), mask=_mask_of(piece.values)) for piece in pieces]
+        )
+
+
+def _in_memory(axes: SignalAxes, blocks: Sequence[Array]) -> TilesInMemory:
+    """A block of the values, and perhaps one of the operand."""
+    values = blocks[0]
+    operand = blocks[1] if len(blocks) > 1 else None
+    return TilesInMemory(
+        dataclasses.replace(axes, shape=values.shape), np.asarray(values), _mask_of(values), operand, 1
+    )
+
+
+def _signal_numbers(axes: SignalAxes, box: Box) -> Array:
+    """The numbers of the signals that a box of the array has parts of."""
+    ranges = np.ix_(*(np.arange(box[axis].start, box[axis].stop) for axis in axes.batch))
+    return np.ravel(np.ravel_multi_index(ranges, axes.batch_shape) if axes.batch else 0)
+
+
+def _study_block(
+    start: StartStudy[Result], axes: SignalAxes, box: Box, blocks: list[Array]
+) -> list[tuple[Array, Result]]:
+    numbers = _signal_numbers(axes, box)
+    with pool.serial():
+        stacks = _in_memory(axes, blocks).study(lambda within, stack: start(numbers[within], stack))
+    return [(numbers[within], found) for within, found in stacks]
+
+
+class _Mapping(NamedTuple):
+    function: TileFunction
+    tiling: Tiling
+    axes: SignalAxes
+    halo: list[int]  # along each axis of the array
+    stores: list[Sliceable | None]  # for the values and the operand; None if Dask brings the block
+
+
+def _map_block(mapping: _Mapping, *brought: Array, block_info: Any) -> Array:
+    box = tuple(slice(*ends) for ends in block_info[None]["array-location"])
+    outer = tuple(
+        slice(max(side.start - margin, 0), side.stop + margin) for side, margin in zip(box, mapping.halo, strict=True)
+    )
+    core = tuple(slice(side.start - wide.start, side.stop - wide.start) for side, wide in zip(box, outer, strict=True))
+    from_dask = iter(brought)
+    tiles = _in_memory(mapping.axes, [next(from_dask) if store is None else store[outer] for store in mapping.stores])
+
+    numbers = _signal_numbers(mapping.axes, box)
+    signal_core = (slice(0, 1),) * (3 - len(mapping.axes.axes)) + tuple(core[axis] for axis in mapping.axes.axes)
+    result = np.empty(box_shape(box), working_dtype(tiles.values.dtype))
+
+    def renumbered(within: Array, piece: Piece, out: Array) -> None:
+        mapping.function(numbers[within], piece, out)
+
+    with pool.serial():
+        tiles.map_within(renumbered, mapping.tiling, result, signal_core)
+    return result if tiles.mask is None else np.ma.masked_array(result, tiles.mask[core])
