@@ -28,8 +28,11 @@ def mix(matrices: Array, stack: Array, out: Array | None = None) -> Array:
     return out
 
 
-def rotate(tile: Tile, forward: Array) -> Tile:
-    """A sample of a component is dead if it is in any channel that takes part."""
+def rotate(tile: Tile, forward: Array, scale: Array | None = None) -> Tile:
+    """A sample of a component is dead if it is in any channel that takes part.
+
+    With the `scale` of the channels' noise, a tile's local variances are mixed too.
+    """
     signals, channels = forward.shape[:2]
 
     def in_any(flags: Array | None) -> Array | None:
@@ -38,7 +41,12 @@ def rotate(tile: Tile, forward: Array) -> Tile:
         taking_part = flags.reshape(signals, channels, -1) & np.expand_dims(forward.any(axis=1), -1)
         return np.repeat(taking_part.any(axis=1), channels, axis=0).reshape(flags.shape)
 
-    return Tile(mix(forward, tile.values), tile.core, in_any(tile.dead), in_any(tile.constant))
+    local_variance = None
+    if tile.local_variance is not None and scale is not None:
+        shares = (forward * scale[:, None]) ** 2
+        totals = shares.sum(axis=2, keepdims=True)
+        local_variance = mix(shares / np.where(totals > 0, totals, 1), tile.local_variance)
+    return Tile(mix(forward, tile.values), tile.core, in_any(tile.dead), in_any(tile.constant), local_variance)
 
 
 def principal_components(tiles: Sequence[Tile], sigma: Array) -> Rotation:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import gaps, records, sampling
+from fastnmm._denoise import gaps, records, sampling, units
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise import model as noise_model
@@ -63,8 +63,8 @@ class Fitter:
     def _try_again(self, numbers: Array, stack: Piece, plan: sampling.Plan, first: _Trial) -> Study[Fitted]:
         starved = np.flatnonzero(first.starved)
         signals = [stack.rows(slice(signal * self.channels, (signal + 1) * self.channels)) for signal in starved]
-        conditions = [records.picked(first.fitted.conditions, starved[[at]]) for at in range(len(starved))]
-        richest = yield from sampling.find_richest(plan, signals, conditions)
+        keep_patches = first.fitted.conditions.noise.keeps_patches[starved].tolist()
+        richest = yield from sampling.find_richest(plan, signals, keep_patches)
         again = yield [
             self._trial(numbers[[signal]], piece, plan, tiles)
             for signal, piece, tiles in zip(starved, signals, richest, strict=True)
@@ -95,17 +95,9 @@ class Fitter:
             fits, starved = zip(*(self._fit_pieces([piece.rows(own) for piece in pieces]) for own in rows), strict=True)
             return _Trial(records.joined(fits, [1] * signals), np.concatenate(starved))
 
-        survey = Survey(
-            tiles=pool.collect(lambda piece: gaps.mend(gaps.load(piece), piece.core), pieces, self.workers),
-            shape=self.shape,
-            unit=np.ones((signals, self.channels)),
-            given=self.given,
-            sample=[gaps.mend(gaps.load(piece), piece.core) for piece in self.sample] if self.sample else None,
-            takes_local_variance=self.method.takes_local_variance,
-            workers=self.workers,
-        )
+        survey = self._survey(pieces)
         noise = self._fit_noise(survey)
-        if noise.stabilises or noise.keeps_patches.any():
+        if noise.stabilises or noise.keeps_patches.any() or pieces[0].operand is not None:
             survey = dataclasses.replace(
                 survey, tiles=pool.collect(Conditions(noise, None).prepare, pieces, self.workers)
             )
@@ -113,6 +105,27 @@ class Fitter:
         conditions = Conditions(noise, _baseline(list(survey.tiles)).reshape(signals, self.channels))
         is_starved = sampling.is_starved(survey.tiles, self.channels)
         return _Trial(Fitted(conditions, self.method.fit(survey, noise, self.model)), is_starved)
+
+    def _survey(self, pieces: list[Piece]) -> Survey:
+        step = units.typical_step(pieces).reshape(-1, self.channels)
+        if self.given is not None:
+            step = np.maximum(step, self.given)
+        if self.sample:  # its tiles serve every signal, so all take their unit from it
+            step = np.broadcast_to(units.typical_step(self.sample), step.shape)
+        unit = units.unit_for(step, pieces[0].values.dtype)
+
+        def tile_of(piece: Piece) -> Tile:
+            return gaps.mend(gaps.load(piece, unit.ravel()[: len(piece.values)]), piece.core)
+
+        return Survey(
+            tiles=pool.collect(tile_of, pieces, self.workers),
+            shape=self.shape,
+            unit=unit,
+            given=None if self.given is None else self.given / unit,
+            sample=[tile_of(piece) for piece in self.sample] if self.sample else None,
+            takes_local_variance=self.method.takes_local_variance,
+            workers=self.workers,
+        )
 
     def _fit_noise(self, survey: Survey) -> Noise:
         if math.prod(self.shape) < FEWEST_SAMPLES:
@@ -131,5 +144,5 @@ def _baseline(tiles: list[Tile]) -> Array:
         some = (slice(None), *lattice)
         values = tile.values[some] if tile.dead is None else np.where(tile.dead[some], np.nan, tile.values[some])
         probes.append(values.reshape(len(values), -1))
-    middle = gaps.median_of_finite(np.concatenate(probes, axis=1, dtype=float))
+    middle = units.median_of_finite(np.concatenate(probes, axis=1, dtype=float))
     return np.where(np.isnan(middle), tiles[0].values[:, 0, 0, 0], middle)

@@ -1,15 +1,18 @@
 """Getting a piece of a stack ready for a transform.
 
 A sample is *dead* if it is a gap, or lies in an exactly constant patch, which is saturation or padding. Dead samples
-take no part in a fit, and come back as they were.
+take no part in a fit, and come back as they were. A *wild* sample counts as a gap, so that it disturbs nothing: one so
+large that its rounding exceeds the noise, such as a fill value, or a lone spike, such as a hot pixel.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from fastnmm._denoise import units
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.tiles import Box, Piece, Shape
@@ -19,6 +22,8 @@ from fastnmm._kernels.wavelet import filters
 PATCH_SIDE = {1: 25, 2: 5, 3: 3}
 FILL_RADIUS = {1: 12, 2: 4, 3: 2}  # how far a gap looks for values to stand in for it
 CLEARANCE = 4  # samples around a patch that may be the soft edge of a clean picture
+SPIKE = 1024.0  # times the differences around it. Single photons, which are noise, reach 50 times.
+SPARE_BITS = 3  # a value is wild once its last bit is worth so many doublings of the working unit
 SPACE = 1, 2, 3  # the axes of one row of a stack
 
 
@@ -29,6 +34,7 @@ class Tile(NamedTuple):
     core: Box
     dead: Array | None = None
     constant: Array | None = None  # those of the dead that lie in patches
+    local_variance: Array | None = None  # g, if the user gave a map of sigmas
 
     def crop(self, stack: Array) -> Array:
         return stack[(slice(None), *self.core)]
@@ -51,38 +57,83 @@ def margin(shape: Shape) -> Shape:
     return tuple(reach if length > 1 else 0 for length in shape)
 
 
-def load(piece: Piece) -> Array:
-    """A contiguous copy in floats, with NaN where it is masked."""
-    values = np.array(piece.values, working_dtype(piece.values.dtype), order="C")
+class Flaws(NamedTuple):
+    """Each is None if there are none."""
+
+    gaps: Array | None
+    constant: Array | None
+
+
+def load(piece: Piece, unit: Array | None = None) -> Array:
+    """A contiguous copy in floats, over each row's unit. It has NaN where a mask or a map of sigmas says so."""
+    values = np.empty(piece.values.shape, working_dtype(piece.values.dtype))
+    if unit is None:
+        values[...] = piece.values
+    else:
+        units.multiply(piece.values, 1 / unit, values)
     if piece.mask is not None:
         values[piece.mask] = np.nan
+    if piece.operand is not None:
+        values[~np.isfinite(piece.operand)] = np.nan
     return values
 
 
-def mend(values: Array, core: Box, baseline: Array | None = None, keeps_patches: Array | None = None) -> Tile:
-    """Find the dead samples, and fill the gaps in place. The last two arguments have an entry for each row."""
+def find(values: Array, keeps_patches: Array | None = None, in_units: bool = True) -> Flaws:
+    """The flaws of a stack. All its gaps become NaN. Only values that are `in_units` can be told to be wild."""
+    limits = np.finfo(values.dtype)
+    largest = 2.0 ** (limits.nmant + SPARE_BITS) if in_units else float(limits.max)
     patch, offsets = _patch(values.shape[1:])
-    has_gaps, may_have_patches = filters.screen(values.reshape(-1), offsets)
+    has_gaps, has_jumps, may_have_patches = filters.screen(values.reshape(-1), offsets, largest, SPIKE)
+
+    if has_gaps:
+        values[~(np.abs(values) <= largest)] = np.nan
+    if has_jumps and in_units:
+        has_gaps |= _blank_spikes(values)
 
     constant = None
     if may_have_patches and (keeps_patches is None or not keeps_patches.all()):
         constant = _in_constant_patch(values, patch)
         if keeps_patches is not None:
             constant[keeps_patches] = False
-        if not constant.any():
-            constant = None
-    if not has_gaps:
-        return Tile(values, core, constant, constant)
+    return Flaws(np.isnan(values) if has_gaps else None, constant if constant is not None and constant.any() else None)
 
-    gaps = ~np.isfinite(values)
-    _fill(values, gaps, baseline)
+
+def mended(values: Array, core: Box, flaws: Flaws, baseline: Array | None = None) -> Tile:
+    """Fill the gaps in place."""
+    gaps, constant = flaws
+    if gaps is None:
+        return Tile(values, core, constant, constant)
+    _fill(values, gaps, None if baseline is None else baseline.ravel())
     return Tile(values, core, gaps if constant is None else constant | gaps, constant)
 
 
-def median_of_finite(rows: Array) -> Array:
-    """The upper median of each row of a matrix whose gaps are NaN. It is NaN for a row of gaps."""
-    ordered = np.sort(rows)
-    return np.asarray(ordered[np.arange(len(ordered)), np.isfinite(ordered).sum(axis=1) // 2])
+def mend(values: Array, core: Box) -> Tile:
+    """For values in working units, before anything is known of their noise."""
+    return mended(values, core, find(values))
+
+
+def _blank_spikes(values: Array) -> bool:
+    """Put NaN where a sample is far from the median of eight neighbours that mostly agree. Says whether any is."""
+    jumps = np.abs(np.diff(values)) > SPIKE
+    beside_jump = np.zeros(values.shape, bool)
+    beside_jump[..., 1:] = jumps
+    beside_jump[..., :-1] |= jumps
+    row, plane, line, place = (index[:, None] for index in np.nonzero(beside_jump))
+
+    height, width = values.shape[2:]
+    box = itertools.product([0], range(-4, 5)) if height == 1 else itertools.product(range(-1, 2), repeat=2)
+    down, across = np.array([lag for lag in box if any(lag)]).T
+    neighbours = values[row, plane, _reflected(line + down, height), _reflected(place + across, width)]
+    centre = units.median_of_finite(neighbours)[:, None]
+    spread = units.median_of_finite(np.abs(neighbours - centre))[:, None]
+
+    is_spike = np.abs(values[row, plane, line, place] - centre) > SPIKE * np.maximum(spread, 1)
+    values[row[is_spike], plane[is_spike], line[is_spike], place[is_spike]] = np.nan
+    return bool(is_spike.any())
+
+
+def _reflected(index: Array, length: int) -> Array:
+    return np.asarray(np.maximum(length - 1 - np.abs(length - 1 - np.abs(index)), 0))
 
 
 def around(stack: Array, radius: int, combine: Callable[[Array, Array], Array]) -> Array:

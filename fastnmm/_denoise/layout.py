@@ -43,6 +43,11 @@ class Layout(SignalAxes):
             _refuse_ambiguity(shape, list(other.axes))
         return other
 
+    @property
+    def roles(self) -> list[int]:
+        """The axes that are transformed, or hold channels or signals."""
+        return sorted(self.batch + self.channel + self.axes)
+
     def of_sample(self, shape: Shape) -> "Layout":
         """The layout of a noise sample, which has the axes and channels of one signal."""
         other = self._resized(shape, (), "noise_sample")

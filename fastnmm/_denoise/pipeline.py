@@ -12,7 +12,7 @@ from fastnmm._denoise.arguments import Data, Options
 from fastnmm._denoise.fitting import Fitted, Fitter
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
-from fastnmm._denoise.noise.model import Noise
+from fastnmm._denoise.stabilised import Conditions
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.tiles import Piece, Reading, Shape, Sliceable, Study, grid, region
 from fastnmm._engine.tiles_back_end import Tiles
@@ -39,8 +39,10 @@ class Pipeline:
         given = sample = sigma_map = None
         if options.sigma is not None:
             given, sigma_map = sigmas.given_sigma(options.sigma, layout, options.workers)
-        if sigma_map is not None:
-            raise ValueError(f"method={options.method!r} needs one sigma for each signal and channel")
+        if sigma_map is not None and not method.takes_local_variance:
+            raise ValueError(
+                f"method={options.method!r} needs one sigma for each signal and channel; 'surelet' takes a map of them"
+            )
         if options.noise_sample is not None:
             sample = sigmas.sample_pieces(options.noise_sample, layout, options.workers)
 
@@ -63,7 +65,7 @@ class Pipeline:
     def apply(self, x: Any, data: Data, out: Any, workers: int | None, progress: bool) -> Array:
         """Denoise `x`, which `data` holds."""
         layout = self.layout.like(data.values.shape)
-        tiles = data.tiles(layout, workers, progress, self.sigma_map)
+        tiles = data.tiles(layout, workers, progress, self._map_for(layout))
         tiles.check_out(out)
         if not all(layout.shape):
             result = np.empty(layout.shape, working_dtype(data.values.dtype)) if out is None else out
@@ -72,14 +74,27 @@ class Pipeline:
             raise ValueError("this denoiser was fitted on an empty array")
         _refuse_too_large(self.method, tiles)
 
-        noise = self.fitted.conditions.noise
-        if out is not None and noise.can_refuse:  # a call that refuses its input has written nothing
-            tiles.study(functools.partial(_check_values, noise))
+        conditions = self.fitted.conditions
+        if out is not None and conditions.noise.can_refuse:  # a call that refuses its input has written nothing
+            tiles.study(functools.partial(_check_values, conditions))
 
         shape = layout.signal_shape
         denoise_piece = functools.partial(_denoise_piece, self.method, self.fitted, shape, workers)
         result = tiles.map(denoise_piece, self.method.tiling(shape, layout.channels), out)
         return result if out is not None else data.masked_like(x, result)
+
+    def _map_for(self, layout: Layout) -> Sliceable | None:
+        """The map of sigmas, for data that may have gained a batch axis."""
+        if self.sigma_map is None or layout is self.layout:
+            return self.sigma_map
+        shape = [1] * len(layout.shape)
+        for mine, theirs in zip(self.layout.roles, layout.roles[-len(self.layout.roles) :], strict=True):
+            shape[theirs] = self.sigma_map.shape[mine]
+            if shape[theirs] not in (1, layout.shape[theirs]):
+                raise ValueError(
+                    f"x has shape {layout.shape}, but the denoiser's map of sigmas has {self.sigma_map.shape}"
+                )
+        return np.reshape(self.sigma_map, shape)
 
     def sigma(self) -> Any:
         if self.fitted is None:
@@ -129,7 +144,11 @@ def _denoise_piece(
     method.apply(own.method, own.conditions, shape, piece, out, workers)
 
 
-def _check_values(noise: Noise, numbers: Array, stack: Piece) -> Study[None]:
-    own = _of_signals(noise, len(noise.sigma), numbers)
+def _check_values(conditions: Conditions, numbers: Array, stack: Piece) -> Study[None]:
+    own = _of_signals(conditions, len(conditions.noise.sigma), numbers)
     boxes = grid(stack.shape, region(stack.shape, (1, 1, 1), math.ceil(CHECKED_AT_ONCE / len(stack.values))))
-    yield [Reading(lambda pieces: own.check(gaps.load(pieces[0])), [stack.part(box, (0, 0, 0))]) for box in boxes]
+
+    def check(pieces: list[Piece]) -> None:
+        own.prepare(pieces[0])
+
+    yield [Reading(check, [stack.part(box, gaps.margin(stack.shape))]) for box in boxes]

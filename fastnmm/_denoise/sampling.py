@@ -9,7 +9,6 @@ import numpy as np
 
 from fastnmm._denoise import gaps
 from fastnmm._denoise.gaps import SPACE, Tile
-from fastnmm._denoise.stabilised import Conditions
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Box, Piece, Reading, Shape, Study, even_tile, grid, pieces_needed, region, spread
@@ -62,14 +61,14 @@ def is_starved(tiles: Sequence[Tile], channels: int) -> Array:
     return np.asarray(shares.reshape(-1, channels).min(axis=1) < STARVED)
 
 
-def find_richest(plan: Plan, signals: list[Piece], conditions: list[Conditions]) -> Study[list[list[int]]]:
+def find_richest(plan: Plan, signals: list[Piece], keep_patches: list[bool]) -> Study[list[list[int]]]:
     """For each signal, the numbers of tiles that are rich in clear samples. It reads the signals whole."""
     channels = len(signals[0].values)
     regions = grid(plan.shape, region(plan.shape, plan.tile, SEARCHED_AT_ONCE // channels))
     halo = gaps.margin(plan.shape)
     parts = yield [
-        Reading(functools.partial(_count_clear, own, plan.tile), [signal.part(box, halo)])
-        for signal, own in zip(signals, conditions, strict=True)
+        Reading(functools.partial(_count_clear, keeps, plan.tile), [signal.part(box, halo)])
+        for signal, keeps in zip(signals, keep_patches, strict=True)
         for box in regions
     ]
 
@@ -84,9 +83,12 @@ def find_richest(plan: Plan, signals: list[Piece], conditions: list[Conditions])
     return [_richest(own, plan.wanted) for own in counts]
 
 
-def _count_clear(conditions: Conditions, tile: Shape, pieces: list[Piece]) -> Array:
+def _count_clear(keeps_patches: bool, tile: Shape, pieces: list[Piece]) -> Array:
     """The clear samples in each row of each tile of one piece."""
-    clear = conditions.prepare(pieces[0]).clear()
+    values = gaps.load(pieces[0])
+    flaws = gaps.find(values, np.full(len(values), keeps_patches), in_units=False)
+    dead = [flags for flags in flaws if flags is not None]
+    clear = Tile(values, pieces[0].core, np.any(dead, axis=0) if dead else None, flaws.constant).clear()
     for axis, step in enumerate(tile, 1):
         clear = np.add.reduceat(clear, np.arange(0, clear.shape[axis], step), axis)
     return clear

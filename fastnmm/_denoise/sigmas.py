@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import gaps, sampling
+from fastnmm._denoise import gaps, sampling, units
 from fastnmm._denoise.arguments import Data
 from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.layout import Layout
@@ -98,7 +98,7 @@ def _study_map(numbers: Array, stack: Piece) -> Study[_Summary]:
     boxes = grid(stack.shape, region(stack.shape, (1, 1, 1), READ_AT_ONCE // len(stack.values)))
     parts = yield [Reading(_summarise_map, [stack.part(box, (0, 0, 0))]) for box in boxes]
     least, greatest, typical = np.moveaxis(np.array(parts), 0, -1)
-    return _Summary(least.min(axis=1), greatest.max(axis=1), gaps.median_of_finite(typical))
+    return _Summary(least.min(axis=1), greatest.max(axis=1), units.median_of_finite(typical))
 
 
 def _summarise_map(pieces: list[Piece]) -> _Summary:
@@ -109,7 +109,7 @@ def _summarise_map(pieces: list[Piece]) -> _Summary:
     greatest = values.max(SPACE)
 
     usable = np.where((values > 0) & (values < np.inf), values, np.nan).reshape(len(values), -1)
-    typical = gaps.median_of_finite(usable[:, :: usable.shape[1] // PROBES | 1])
+    typical = units.median_of_finite(usable[:, :: usable.shape[1] // PROBES | 1])
     return _Summary(least, greatest, np.where(np.isnan(typical), np.fmax.reduce(usable, axis=1), typical))
 
 

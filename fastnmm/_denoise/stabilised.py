@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastnmm._denoise import gaps
+from fastnmm._denoise import gaps, units
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Piece
+
+LARGEST_RATIO = 1e6  # of a map's sigma to its typical one, so that squares stay far within float32
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,31 @@ class Conditions:
     baseline: Array | None  # (signals, channels): a typical stabilised value, for the gaps that are far from any data
 
     def prepare(self, piece: Piece) -> Tile:
-        """The stabilised tile of a piece."""
-        values = gaps.load(piece)
-        self.noise.stabilise(values)
-        keeps_patches = self.noise.keeps_patches.repeat(self.noise.sigma.shape[1])
-        return gaps.mend(values, piece.core, None if self.baseline is None else self.baseline.ravel(), keeps_patches)
+        """The stabilised tile of a piece, whose operand is the user's map of sigmas if there is one."""
+        noise = self.noise
+        values = gaps.load(piece, noise.unit)
+        flaws = gaps.find(values, noise.keeps_patches.repeat(noise.unit.shape[1]))
+        noise.stabilise(values)
+        tile = gaps.mended(values, piece.core, flaws, self.baseline)
+        return tile if piece.operand is None else self._with_map(tile, np.asarray(piece.operand))
+
+    def _with_map(self, tile: Tile, sigma: Array) -> Tile:
+        """A sample without noise is dead, though it keeps its value. One that fills a gap has no noise of its own."""
+        typical = (self.noise.scale * self.noise.unit).reshape(-1, 1, 1, 1)
+        with np.errstate(over="ignore"):
+            ratio = np.minimum(sigma / np.where(typical > 0, typical, 1), LARGEST_RATIO).astype(tile.values.dtype)
+        noiseless = ~((sigma > 0) & (sigma < np.inf))
+        if noiseless.any():
+            ratio[noiseless] = 0
+            tile = tile._replace(dead=noiseless if tile.dead is None else tile.dead | noiseless)
+        return tile._replace(local_variance=np.square(ratio, order="C"))
 
     def put_back(self, estimate: Array, piece: Piece, dead: Array | None, out: Array) -> None:
         """Write the estimate of a piece's core in the data's units, with dead samples and clean rows as they came."""
         core = (slice(None), *piece.core)
         self.noise.restore(estimate)
+        units.multiply(estimate, self.noise.unit, out)
         if dead is not None:
-            np.copyto(estimate, piece.values[core], where=dead[core])
+            np.copyto(out, piece.values[core], where=dead[core])
         for row in np.flatnonzero(self.noise.sigma == 0):
-            estimate[row] = piece.values[core][row]
-        out[...] = estimate
+            out[row] = piece.values[core][row]

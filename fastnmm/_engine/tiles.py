@@ -6,10 +6,13 @@ several small ones, so that small signals share the cost of Python.
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from fastnmm._engine.blocks import Array
+import numpy as np
+
+from fastnmm._engine.blocks import Array, aligned
 
 Shape = tuple[int, ...]
 Corner = tuple[int, int, int]
@@ -17,6 +20,8 @@ Box = tuple[slice, ...]
 Sliceable = Any  # a NumPy or a Dask array
 Result = TypeVar("Result")
 
+CACHE_LINE = 64  # bytes
+LARGEST_KEPT = 1 << 24  # bytes of workspace that a thread holds on to
 GOLDEN_RATIO = 0.6180339887  # its multiples' fractional parts are as evenly spread as any
 
 
@@ -80,6 +85,27 @@ def spread(count: int, wanted: int) -> list[int]:
         start + int((part * GOLDEN_RATIO + 0.5) % 1 * (stop - start))
         for part, (start, stop) in enumerate(itertools.pairwise(ends))
     ]
+
+
+class _Kept(threading.local):
+    def __init__(self) -> None:
+        self.workspaces: dict[np.dtype[Any], Array] = {}
+
+
+_kept = _Kept()
+
+
+def workspace(size: int, dtype: np.dtype[Any]) -> Array:
+    """Scratch memory for one call of a kernel. It starts on a cache line, and holds zeros or what kernels left there.
+
+    Each thread keeps its own, since fresh pages cost as much as the work on a small tile.
+    """
+    held = _kept.workspaces.get(dtype)
+    if held is None or held.size < size:
+        held = aligned(np.zeros(size + CACHE_LINE, dtype))
+        if held.nbytes <= LARGEST_KEPT:
+            _kept.workspaces[dtype] = held
+    return held
 
 
 class Piece(NamedTuple):

@@ -289,7 +289,7 @@ def test_out(rng, method):
         ((40, 50), {"noise": "pink"}, "noise"),
         ((40, 50), {"noise": "poisson", "sigma": 1}, "sigma"),
         ((40, 50), {"sigma": -1}, "sigma"),
-        ((40, 50), {"sigma": np.arange(50)[None]}, "one sigma"),
+        ((40, 50), {"sigma": np.arange(50)[None], "method": "sure"}, "method='sure' needs one sigma"),
     ],
 )
 def test_bad_options_are_named(shape, options, message):

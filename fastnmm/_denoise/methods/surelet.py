@@ -1,51 +1,42 @@
-"""The default method: in each band of the undecimated transform, a mix of three gates, with weights chosen by SURE.
-
-The estimate is linear in the weights, so SURE is quadratic in them, and its sums add over tiles (Blu and Luisier 2007).
-"""
+"""The default method: in each band of the undecimated transform, a mix of three gates, with weights chosen by SURE."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise import channels, gaps, records
 from fastnmm._denoise.channels import Rotation
-from fastnmm._denoise.gaps import SPACE, Tile
+from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.methods import gating, mixes
 from fastnmm._denoise.methods.method import Method
+from fastnmm._denoise.methods.mixes import Moments, Solution
+from fastnmm._denoise.noise import model as noise_model
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.stabilised import Conditions
-from fastnmm._denoise.transforms import undecimated as banks
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
-from fastnmm._engine.blocks import Array, aligned
-from fastnmm._engine.tiles import Piece, Shape, Tiling, box_corner, even_tile
-from fastnmm._kernels.wavelet import gates, quadratic, undecimated
+from fastnmm._engine import pool
+from fastnmm._engine.blocks import Array
+from fastnmm._engine.tiles import Piece, Shape, Tiling
 from fastnmm._kernels.wavelet.gates import GATES
 
 # By the number of dimensions.
-WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}
-TILE = {1: (1, 1, 1 << 16), 2: (1, 256, 512), 3: (32, 48, 48)}
+WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}  # the longest last
+TILE = {1: (1, 1, 1 << 15), 2: (1, 128, 256), 3: (24, 32, 64)}  # a few slots of it fit in the second-level cache
+
+WIDEST_TILE = 1 << 22  # samples with the halo: the workspace then takes some hundreds of megabytes for each thread
+MOST_ROTATED = 512  # channels: each sample costs their number squared
 
 
 @dataclass(frozen=True)
 class SureLetFit:
     noise: Noise  # of what is transformed: the components if there is a rotation, and otherwise the channels
-    mixes: Array  # (signals, channels, wavelets, bands, gates)
-    error: Array
+    band_variance: Array  # (signals, channels, bands)
+    mixes: Array  # (signals, channels, bands, gates)
+    error: Array  # NaN where SURE cannot be trusted
     rotation: Rotation | None = None
-
-
-class _Solution(NamedTuple):
-    """By signal and component. The last two are for one sample of what is removed, in noise units."""
-
-    mixes: Array
-    squares: Array
-    divergence: Array
-
-    def sure(self, scale: Array, variance: Array) -> Array:
-        """The error of a sample, if its noise has this variance."""
-        return np.asarray(scale**2 * self.squares + variance * (1 - 2 * self.divergence))
 
 
 class SureLet(Method[SureLetFit]):
@@ -60,79 +51,116 @@ class SureLet(Method[SureLetFit]):
             depth = tuple(min(levels, (length - 1).bit_length()) for length in shape)
         self.transforms = tuple(Transform(taps, depth if any(depth) else (0, 0, 1)) for taps in chosen)
 
+        widest = math.prod(length + 2 * reach for length, reach in zip(self._tile(shape), self.reach, strict=True))
+        if widest > WIDEST_TILE:
+            raise ValueError(
+                f"with {max(depth)} levels of this wavelet, a tile and its halo would hold {widest:,} samples, and the "
+                f"limit is {WIDEST_TILE:,}: use fewer levels, a shorter wavelet or method='sure'"
+            )
+
     @property
     def reach(self) -> Shape:
-        longest = self.transforms[-1]
-        return banks.halo(longest.wavelet, longest.depth)
+        return tuple(reach and reach + noise_model.REACH for reach in self.transforms[-1].reach)
 
     def tiling(self, shape: Shape, channels: int) -> Tiling:
-        usual = TILE[self.transforms[0].ndim]
-        tile = even_tile(shape, [max(length, 2 * reach) for length, reach in zip(usual, self.reach, strict=True)])
-        return Tiling(tile, tuple(map(sum, zip(self.reach, gaps.margin(shape), strict=True))))
+        halo = tuple(reach + margin for reach, margin in zip(self.reach, gaps.margin(shape), strict=True))
+        return Tiling(self._tile(shape), halo)
 
-    def _plans(self, shape: Shape, tile: Shape, dtype: np.dtype[Any]) -> list[banks.Plan]:
-        return [banks.plan(each.wavelet, each.depth, shape, tile, dtype) for each in self.transforms]
-
-    def _moments(self, shape: Shape, tile: Tile, sigma: Array) -> tuple[Array, Array, Array]:
-        """The Gram matrix of the terms over each row's live samples in a tile, their divergences, and that count."""
-        live = tile.live()
-        plans, size = self._plans(shape, live.shape[1:], live.dtype), live[0].size
-        gains = np.concatenate([plan.gains for plan in plans]).repeat(GATES)
-        length = undecimated.padded_length(size)
-        terms = aligned(np.empty((gains.size + 1) * length, live.dtype))[: gains.size * length].reshape(-1, length)
-        terms[:, size : size + undecimated.SLACK] = 0
-        products, slopes = np.zeros((len(live), gains.size, gains.size)), np.zeros((len(live), gains.size))
-        work, both = banks.workspace(max(plan.room for plan in plans), live.dtype), (plans[0].bank, plans[-1].bank)
-        gates.moments(tile.values, box_corner(tile.core), live, sigma, both, work, terms, products, slopes)
-        return products, slopes * gains, live.sum(SPACE)
-
-    def _solve(self, survey: Survey, scale: Array) -> _Solution:
-        parts = survey.map(lambda tile: self._moments(survey.shape, tile, scale.ravel()))
-        products, divergences, counts = (np.sum(field, axis=0, dtype=float) for field in zip(*parts, strict=True))
-        mixes, risks = np.empty(divergences.shape), np.zeros((scale.size, 2))
-        quadratic.fit_mixes(products, divergences, 1 / len(self.transforms), mixes, risks)
-        squares, divergence = (risks.T / np.maximum(counts, 1)).reshape(2, *scale.shape)
-        return _Solution(mixes.reshape(*scale.shape, len(self.transforms), -1, GATES), squares, divergence)
+    def _tile(self, shape: Shape) -> Shape:
+        longest = self.transforms[-1]
+        return gating.tile_shape(shape, TILE[longest.ndim], longest.reach)
 
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> SureLetFit:
-        """Channels are rotated to their principal components where SURE says that is better."""
-        solution = self._solve(survey, noise.scale)
-        plain = SureLetFit(noise, solution.mixes, solution.sure(np.sign(noise.scale), np.sign(noise.scale)))
-        if survey.channels == 1:
+        """Channels are rotated to their principal components where SURE says that is better, or cannot say."""
+        plain, _ = self._fit_mixes(survey, survey, noise)
+        if not 1 < survey.channels <= min(MOST_ROTATED, math.prod(survey.shape)):
             return plain
 
         rotation = channels.principal_components(survey.tiles, noise.scale)
-        turned = dataclasses.replace(survey, tiles=survey.map(lambda tile: channels.rotate(tile, rotation.forward)))
-        if survey.sample:
-            turned = dataclasses.replace(
-                turned, sample=[channels.rotate(tile, rotation.forward) for tile in survey.sample]
-            )
-        seen = model.fit_components(survey, noise, turned, rotation.forward)
-        solution = self._solve(turned, seen.scale)
+        components = dataclasses.replace(
+            survey,
+            tiles=survey.map(lambda tile: channels.rotate(tile, rotation.forward, noise.scale)),
+            sample=survey.sample and [channels.rotate(tile, rotation.forward) for tile in survey.sample],
+        )
+        component_noise = model.fit_components(survey, noise, components, rotation.forward)
+        rotated, solution = self._fit_mixes(survey, components, component_noise)
 
         # Both are judged as if the channels had unit noise, so that neither gains by its estimate of sigma.
         noisy = np.count_nonzero(noise.scale, axis=1)
-        risk = solution.sure(seen.scale, channels.unit_mean(seen.scale**2, noisy))
-        better = (noisy > 1) & seen.scale.any(axis=1) & (risk.sum(axis=1) < plain.error.sum(axis=1))
-        shares = (rotation.back * rotation.forward.swapaxes(1, 2)).clip(0)
-        rotated = SureLetFit(seen, solution.mixes, np.einsum("sck,sk->sc", shares, risk), rotation)
-        identity = np.tile(np.eye(survey.channels), (survey.signals, 1, 1))
-        return records.chosen(better, rotated, dataclasses.replace(plain, rotation=Rotation(identity, identity)))
+        variance = component_noise.scale**2
+        risk = _sure(solution, component_noise, variance, channels.unit_mean(variance, noisy))
+        is_worse = risk.sum(axis=1) >= plain.error.sum(axis=1)  # and not if either is NaN
+        is_better = (noisy > 1) & component_noise.scale.any(axis=1) & ~is_worse
+
+        shares = rotation.back * rotation.forward.swapaxes(1, 2)
+        rotated = dataclasses.replace(rotated, error=np.einsum("sck,sk->sc", shares, risk), rotation=rotation)
+        if is_better.any():
+            identity = np.tile(np.eye(survey.channels), (survey.signals, 1, 1))
+            plain = dataclasses.replace(plain, rotation=Rotation(identity, identity))
+        return records.chosen(is_better, rotated, plain)
+
+    def _fit_mixes(self, unrotated: Survey, survey: Survey, noise: Noise) -> tuple[SureLetFit, Solution]:
+        covariance = gating.covariances(self.transforms, noise)
+        band_variance = covariance[..., 0]
+        share = 1 / len(self.transforms)
+        trusted = noise.trusted.repeat(survey.channels)
+        scale = noise.scale.ravel() * trusted  # the kernel skips a row whose scale is 0
+
+        def moments(pair: tuple[Tile, Tile]) -> Moments:
+            own, tile = pair
+            rows = gating.Rows(tile.values, scale, band_variance, _local_variance(noise, own.values, tile))
+            return gating.moments(self.transforms, survey.shape, tile, rows, covariance)
+
+        if trusted.any():
+            parts = pool.collect(moments, list(zip(unrotated.tiles, survey.tiles, strict=True)), survey.workers)
+            solution = mixes.solve(Moments.total(parts), band_variance, share)
+        else:
+            solution = Solution(np.empty((*band_variance.shape, GATES)), *np.zeros((3, len(scale))))
+        solution.mixes[~trusted] = np.multiply(share, mixes.FIXED)
+
+        by_channel = (*noise.scale.shape, -1)
+        noisy = np.sign(noise.scale)
+        fit = SureLetFit(
+            noise=noise,
+            band_variance=band_variance.reshape(by_channel),
+            mixes=solution.mixes.reshape(*by_channel, GATES),
+            error=_sure(solution, noise, noisy, noisy),
+        )
+        return fit, solution
 
     def apply(
         self, fit: SureLetFit, conditions: Conditions, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
         tile = conditions.prepare(piece)
-        dtype = tile.values.dtype
-        plans = self._plans(shape, self.tiling(shape, 1).tile, dtype)
-        scale = fit.noise.scale.ravel()
-        mixes = np.ascontiguousarray(np.moveaxis(fit.mixes.reshape(scale.size, *fit.mixes.shape[2:]), 1, 0), dtype)
         estimate = tile.crop(tile.values).copy()
-        components = channels.mix(fit.rotation.forward, tile.values) if fit.rotation else tile.values
-        change = np.zeros_like(estimate) if fit.rotation else estimate
-        work = banks.workspace(max(plan.room for plan in plans), dtype)
-        for plan, mix in zip(plans, mixes, strict=True):
-            gates.subtract_noise(components, box_corner(piece.core), scale, plan.bank, mix, work, change)
-        if fit.rotation:
+        if fit.rotation is None:
+            self._subtract_noise(fit, shape, tile, tile, estimate)
+        else:
+            components = channels.rotate(
+                tile._replace(dead=None, constant=None), fit.rotation.forward, conditions.noise.scale
+            )
+            change = np.zeros_like(estimate)
+            self._subtract_noise(fit, shape, tile, components, change)
             channels.mix(fit.rotation.back, change, estimate)
         conditions.put_back(estimate, piece, tile.dead, out)
+
+    def _subtract_noise(self, fit: SureLetFit, shape: Shape, unrotated: Tile, tile: Tile, out: Array) -> None:
+        rows = gating.Rows(
+            values=tile.values,
+            scale=fit.noise.scale.ravel(),
+            band_variance=fit.band_variance.reshape(len(out), -1),
+            local_variance=_local_variance(fit.noise, unrotated.values, tile),
+        )
+        by_row = fit.mixes.reshape(len(out), -1, GATES)
+        gating.subtract_noise(self.transforms, self._tile(shape), tile.core, rows, by_row, out)
+
+
+def _local_variance(noise: Noise, unrotated: Array, tile: Tile) -> Array | None:
+    """g, from the user's map or from the model."""
+    return noise.local_variance(unrotated) if tile.local_variance is None else tile.local_variance
+
+
+def _sure(solution: Solution, noise: Noise, assumed: Array, actual: Array) -> Array:
+    """The error of a sample, if the gates took its noise to have one variance and it has another."""
+    squares, divergence, mean_g = (figure.reshape(assumed.shape) for figure in solution[1:])
+    return np.where(noise.trusted[:, None], assumed * squares + actual * (mean_g - 2 * divergence), np.nan)

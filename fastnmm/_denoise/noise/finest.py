@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnmm._denoise.gaps import SPACE, Tile
-from fastnmm._denoise.transforms import undecimated as banks
+from fastnmm._denoise.transforms import banks
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._engine import pool
 from fastnmm._engine.blocks import Array

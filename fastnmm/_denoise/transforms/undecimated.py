@@ -1,117 +1,161 @@
-"""The tables that the undecimated kernels run on."""
+"""The undecimated transform with gated bands, as plans for the kernels.
+
+Analysis filters look forward, and their adjoints back. The bands of several transforms are numbered in one run.
+"""
 
 import functools
-import itertools
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise.transforms import wavelets
-from fastnmm._denoise.transforms.wavelets import Wavelet, filter_pair
-from fastnmm._engine.blocks import Array, aligned
+from fastnmm._denoise.transforms.programs import Plan, Recipe, Step, Sum, Tap
+from fastnmm._denoise.transforms.wavelets import Band, Transform, filter_pair
+from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
-from fastnmm._kernels.wavelet import gates, undecimated
+from fastnmm._kernels.wavelet import steps
+from fastnmm._kernels.wavelet.gates import GATES
+
+Transforms = tuple[Transform, ...]
 
 
-def neighbourhood(ndim: int, level: int) -> range:
-    """Along each axis, the coefficients whose mean square drives the gates. Levels count from 0.
+class _Cascade:
+    """Adds the steps of one transform to a recipe."""
 
-    A signal's coarse bands are smooth, so five spaced coefficients say as much as the whole stretch between them.
-    """
-    if ndim > 1 or level == 0:
-        return range(-1, 2)
-    return range(-(1 << level), (1 << level) + 1, 1 << (level - 1))
+    def __init__(self, recipe: Recipe, transform: Transform, first_band: int) -> None:
+        self.recipe = recipe
+        self.transform = transform
+        self.first_band = first_band
+        self.pair = filter_pair(transform.wavelet)
+
+    def coefficients(self, band: Band) -> Step:
+        taps = self._down(self.recipe.samples, band.level, self.pair[0])
+        for axis in self.transform.split_axes(band.level):
+            taps = self.recipe.filtered(taps, self.pair[int(band.high[axis])], axis, 1 << band.level)
+        return self.recipe.run(taps)
+
+    def variance(self, level: int) -> Step:
+        """The mean of g over the support of a level's coefficients. For Haar's wavelet that is their exact variance."""
+        (tap,) = self._down(self.recipe.variance, level + 1, np.mean(self.pair**2, axis=0))
+        return tap.source
+
+    def gate(self, band: Band, parts: int) -> Step:
+        coefficients = self.coefficients(band)
+        lags = self.transform.lags(band.level)[own_first(self.transform, band.level)]
+        step = Step(
+            steps.GATE,
+            taps=tuple(Tap(coefficients, tuple(lag)) for lag in lags.tolist()),
+            parts=parts,
+            band=self.first_band + self.transform.bands.index(band),
+            variance=self.variance(band.level),
+            middle=tuple((len(taps) - 1) // 2 for taps in self.transform.filters(band)),
+        )
+        return self.recipe.add(step)
+
+    def removed(self, level: int = 0, high: Shape = ()) -> Sum:
+        """What the gates remove from this level and the coarser ones, in the bands that start with the flags `high`."""
+        if level == self.transform.levels:
+            return ()
+        axis = len(high)
+        if axis == 3:
+            return (Tap(self.gate(Band(level, tuple(map(bool, high))), 1)),) if any(high) else self.removed(level + 1)
+        if axis not in self.transform.split_axes(level):
+            return self.removed(level, (*high, 0))
+
+        halves = [self.removed(level, (*high, side)) for side in (0, 1)]
+        taps = [tap for side, half in enumerate(halves) for tap in self._up(half, side, axis, level)]
+        return self.recipe.stored(tuple(taps))
+
+    def terms(self, band: Band) -> list[Step]:
+        """What each gate alone removes from a band, as samples."""
+        gates = self.gate(band, GATES)
+        results = []
+        for gate in range(GATES):
+            taps: Sum = (Tap(gates, part=gate),)
+            for level in range(band.level, -1, -1):
+                for axis in self.transform.split_axes(level):
+                    taps = self._up(taps, int(level == band.level and band.high[axis]), axis, level)
+            results.append(self.recipe.run(taps))
+        return results
+
+    def _down(self, source: Step, levels: int, weights: Array) -> Sum:
+        taps: Sum = (Tap(source),)
+        for level in range(levels):
+            for axis in self.transform.split_axes(level):
+                taps = self.recipe.filtered(taps, weights, axis, 1 << level)
+            taps = self.recipe.stored(taps)
+        return taps
+
+    def _up(self, taps: Sum, side: int, axis: int, level: int) -> Sum:
+        """Halved, since without decimation each sample is rebuilt twice."""
+        return self.recipe.filtered(taps, self.pair[side] / 2, axis, -(1 << level))
 
 
-def cascade(wavelet: Wavelet, levels: int) -> list[Array]:
-    return [wavelets.cascade(wavelet, level + 1) for level in range(levels)]
+def _cascades(recipe: Recipe, transforms: Transforms) -> list[_Cascade]:
+    first_bands = np.cumsum([0, *(len(transform.bands) for transform in transforms)]).tolist()
+    return [_Cascade(recipe, transform, first) for transform, first in zip(transforms, first_bands, strict=False)]
 
 
-class Plan(NamedTuple):
-    bank: undecimated.Bank
-    room: int  # elements of workspace
-    gains: Array  # for each detail band, the divergence for one sample of keeping it whole
+@functools.lru_cache(64)
+def removal(transforms: Transforms) -> Plan:
+    """For what the fitted mixes remove from a tile."""
+    recipe = Recipe()
+    (result,) = recipe.stored(sum((cascade.removed() for cascade in _cascades(recipe, transforms)), ()))
+    return recipe.finish([result.source], packed=False)
 
 
-def workspace(size: int, dtype: np.dtype[Any]) -> Array:
-    """Zeros that start on a cache line, with spare room before them too."""
-    return aligned(np.zeros(size + 2 * undecimated.SLACK, dtype)[undecimated.SLACK :])[:size]
+@functools.lru_cache(64)
+def expansion(transforms: Transforms) -> Plan:
+    """For the terms of a fit: what each gate of each band would remove."""
+    recipe = Recipe()
+    cascades = _cascades(recipe, transforms)
+    terms = [term for cascade in cascades for band in cascade.transform.bands for term in cascade.terms(band)]
+    return recipe.finish(terms, packed=True)
 
 
-def halo(wavelet: Wavelet, depth: Shape) -> Shape:
-    ndim = sum(map(bool, depth))
-    return tuple(
-        (len(wavelet) - 1) * (2**levels - 1) + neighbourhood(ndim, levels - 1)[-1] if levels else 0 for levels in depth
-    )
+def own_first(transform: Transform, level: int) -> Array:
+    """The order in which the kernels take `Transform.lags`: a coefficient itself, and then its neighbours."""
+    return np.argsort(transform.lags(level).any(axis=1), kind="stable")
 
 
-def _tables(
-    wavelet: Wavelet, depth: Shape, tile: Shape, around: list[range], margin: Shape, dtype: np.dtype[Any]
-) -> undecimated.Bank:
-    dims = undecimated.tile_dims(np.array(tile), np.array(margin))
-    strides, levels, filters = np.array([dims[1] * dims[2], dims[2], 1]), max(depth), cascade(wavelet, max(depth))
-    ndim = sum(map(bool, depth))
-    most = max(map(len, around)) ** ndim
-    steps, offsets = np.zeros((levels, 3), np.int64), np.zeros((levels, most), np.int64)
-    correlation, counts = np.zeros((levels, 1 << ndim, most), dtype), np.zeros((2, levels), np.int64)
-    for level in range(levels):
-        axes = [axis for axis in range(3) if depth[axis] > level]
-        lags = np.array(list(itertools.product(around[level], repeat=len(axes))))
-        counts[:, level] = len(axes), len(lags)
-        steps[level, : len(axes)], offsets[level, : len(lags)] = strides[axes] << level, lags @ strides[axes]
+@functools.lru_cache(64)
+def lag_order(transform: Transform) -> Array:
+    """`own_first` for each band, padded to one length with the places that are not used."""
+    orders = [own_first(transform, band.level) for band in transform.bands]
+    most = max(map(len, orders))
+    return np.array([[*order, *range(len(order), most)] for order in orders])
+
+
+@functools.lru_cache(64)
+def white_covariance(transform: Transform) -> Array:
+    """For white noise of variance 1, the covariance of each band's coefficients, in the order `own_first`."""
+    covariance = np.zeros(lag_order(transform).shape)
+    for number, band in enumerate(transform.bands):
+        lags = np.abs(transform.lags(band.level))[own_first(transform, band.level)]
         along = [
-            {lag: np.sum(taps[abs(lag) :] * taps[: max(taps.size - abs(lag), 0)]) for lag in around[level]}
-            for taps in filters[level]
+            [np.sum(taps[lag:] * taps[: max(taps.size - lag, 0)]) for lag in distances]
+            for taps, distances in zip(transform.filters(band), lags.T, strict=True)
         ]
-        for band in range(1 << len(axes)):
-            correlation[level, band, : len(lags)] = [
-                math.prod(along[band >> k & 1][m] for k, m in enumerate(lag)) for lag in lags
-            ]
-    lengths = (len(wavelet) - 1) * (2 ** np.minimum(np.arange(1, levels + 1)[:, None], depth) - 1)
-    taps = filter_pair(wavelet).astype(dtype)
-    return undecimated.Bank(
-        taps,
-        taps.ravel() / 2,
-        np.array(tile),
-        np.array(margin),
-        counts[0],
-        steps,
-        lengths @ strides,
-        lengths // 2 @ strides,
-        counts[1],
-        offsets,
-        correlation,
+        covariance[number, : len(lags)] = np.prod(along, axis=0)
+    return covariance
+
+
+@functools.lru_cache(64)
+def divergences(transforms: Transforms, shape: Shape) -> Array:
+    """For each band, the divergence for one sample of keeping it whole, in a signal of this shape."""
+    return np.array(
+        [
+            math.prod(map(functools.partial(_share, band.level), shape, transform.depth, band.high))
+            for transform in transforms
+            for band in transform.bands
+        ]
     )
 
 
-def _gain(shape: Shape, depth: Shape, level: int, band: int) -> float:
-    """Mirrored edges move a filter's share of the divergence by (|H(0)|² − |H(π)|²)/2n, which matters for small n."""
-    gain, split = 1.0, 0
-    for length, levels in zip(shape, depth, strict=True):
-        high = levels > level and band >> split & 1
-        split += levels > level
-        halvings = min(levels, level + 1)
-        if levels:
-            gain *= 0.5**halvings * (1 + ((-2 if level == 0 else 0) if high else 2**halvings) / (2 * length))
-    return gain
-
-
-@functools.lru_cache(64)
-def plan(wavelet: Wavelet, depth: Shape, shape: Shape, tile: Shape, dtype: np.dtype[Any]) -> Plan:
-    """For tiles of a signal of `shape`."""
-    ndim = sum(map(bool, depth))
-    around = [neighbourhood(ndim, level) for level in range(max(depth))]
-    bank = _tables(wavelet, depth, tile, around, halo(wavelet, depth), dtype)
-    bands = [(level, band) for level, axes in enumerate(bank.axes.tolist()) for band in range(1, 1 << axes)]
-    slots = (1 << ndim) + max(sum(depth), gates.GATES)
-    gains = np.array([_gain(shape, depth, *band) for band in bands])
-    return Plan(bank, undecimated.slot_geometry(bank.tile, bank.halo)[0] * slots, gains)
-
-
-@functools.lru_cache(64)
-def finest_plan(wavelet: Wavelet, depth: Shape, tile: Shape, dtype: np.dtype[Any]) -> Plan:
-    """For one level, with neighbours two apart: only those are independent of the centre's other bands."""
-    margin = tuple(len(wavelet) // 2 + 2 if levels else 0 for levels in depth)
-    bank = _tables(wavelet, depth, tile, [range(-2, 3, 2)], margin, dtype)
-    return Plan(bank, undecimated.slot_geometry(bank.tile, bank.halo)[0] * (2 ** sum(depth) + 1), np.empty(0))
+def _share(level: int, length: int, levels: int, high: bool) -> float:
+    """Along one axis. Mirrored edges move a filter H's share by (|H(0)|² − |H(π)|²)/2n, which matters for small n."""
+    if not levels:
+        return 1.0
+    halvings = min(levels, level + 1)
+    at_zero = 0 if high else 2**halvings
+    at_pi = 2 if high and level == 0 else 0
+    return float(0.5**halvings * (1 + (at_zero - at_pi) / (2 * length)))

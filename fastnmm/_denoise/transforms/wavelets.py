@@ -108,6 +108,14 @@ class Transform:
     def levels(self) -> int:
         return max(self.depth)
 
+    @functools.cached_property
+    def reach(self) -> Shape:
+        """How far along each axis a sample's estimate looks, in the undecimated transform."""
+        return tuple(
+            (len(self.wavelet) - 1) * (2**levels - 1) + self.neighbourhood(levels - 1)[-1] if levels else 0
+            for levels in self.depth
+        )
+
     def split_axes(self, level: int) -> list[int]:
         return [axis for axis, levels in enumerate(self.depth) if levels > level]
 

@@ -4,7 +4,7 @@ Arrays are flat, so filtering along any axis is a sum of shifted copies, and one
 """
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
-from fastnmm._kernels.simd.operations import bits, lanes_in, load, load_some, muladd, store, store_some
+from fastnmm._kernels.simd.operations import bits, lanes_in, load, load_some, magnitude, muladd, store, store_some
 
 Corner = tuple[int, int, int]
 
@@ -62,20 +62,31 @@ def merge(source: Array, starts: Array, taps: Array, count: int, out: Array, at:
 
 
 @kernel
-def screen(values: Array, patch: Array) -> tuple[bool, bool]:
-    """Whether any value is not finite, and whether any equals all those at the flat offsets of a `patch`."""
-    lanes, gaps, constant = lanes_in(values, STRIP), 0, 0
+def screen(values: Array, patch: Array, largest: float, jump: float) -> tuple[bool, bool, bool]:
+    """Whether any value is NaN or above the `largest`, any is a `jump` from the next, and any may start a patch.
+
+    That is one which equals all those at the flat offsets in `patch`.
+    """
+    lanes = lanes_in(values, STRIP)
+    everything = (1 << lanes) - 1
+    patch_length = patch[-1] if patch.size else values.size
+    tame = everything
+    jumps = constant = 0
     for i in range(0, values.size, lanes):
-        x = load_some(values, i, lanes, values.size - i)
-        gaps |= ~bits(x - x == 0.0) & ((1 << lanes) - 1)
-        rest = values.size - i - (patch[-1] if patch.size else values.size)
-        if rest > 0 and not constant:
-            constant = (1 << min(rest, lanes)) - 1
-            for offset in patch:
-                constant &= bits(x == load_some(values, i + offset, lanes, rest))
+        rest = values.size - i
+        x = load_some(values, i, lanes, rest)
+        tame &= bits(magnitude(x) <= largest)
+        step = load_some(values, i + 1, lanes, rest - 1) - load_some(values, i, lanes, rest - 1)
+        jumps |= bits(magnitude(step) > jump)
+
+        starts = rest - patch_length
+        if starts > 0 and not constant:
+            constant = everything if starts >= lanes else (1 << starts) - 1
+            for number in range(patch.size):
+                constant &= bits(x == load_some(values, i + patch[number], lanes, starts))
                 if not constant:
                     break
-    return gaps != 0, constant != 0
+    return tame != everything, jumps != 0, constant != 0
 
 
 @kernel

@@ -1,8 +1,11 @@
 """SURE-LET on tiles of the undecimated transform: applying fitted weights, and the sums that fit them.
 
-Everything works on what is *removed* from a coefficient w, which is w times a mix of gates t⁴/(t⁴ + E⁴), where E is
-the mean square of its neighbourhood. That is bounded, so strong features pass untouched and lose no precision.
+Everything works on what is *removed* from a coefficient w, which is w times a mix of gates t⁴/(t⁴ + E⁴). E is the mean
+square of its neighbourhood over the variance V·g of its noise. What is removed is bounded, so strong features pass
+untouched and lose no precision.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,224 +23,227 @@ from fastnmm._kernels.simd.operations import (
     total,
     where,
 )
-from fastnmm._kernels.wavelet.filters import STRIP, Corner
+from fastnmm._kernels.wavelet.filters import Corner
 from fastnmm._kernels.wavelet.quadratic import gram
-from fastnmm._kernels.wavelet.undecimated import (
-    Bank,
-    analyse,
-    core_line,
-    crop,
-    gather,
-    line_start,
-    slot_geometry,
-    synthesise,
+from fastnmm._kernels.wavelet.steps import (
+    FILTER,
+    FILTER_VARIANCE,
+    GATE,
+    LINE,
+    READ_SAMPLES,
+    READ_VARIANCE,
+    Program,
+    add_taps,
+    read,
+    shared_offset,
 )
 
 KNEES = 64.0, 8.0, 3.0  # each gate's t, at which it is half shut
 GATES = len(KNEES)
-_FOURTHS = tuple(knee**4 for knee in KNEES)
-LOUDEST = 1e15  # in noise units; squares of anything louder could overflow
-RUN = 2048  # coefficients whose column sums stay in the first-level cache
+
+# E is held within the range over which the gates move, and shrunk, so that its twelfth power fits in a float32.
+SHRINK = 2.0**-10
+LEAST_ENERGY = 1e-3 * SHRINK
+MOST_ENERGY = 1e6 * SHRINK
+T0, T1, T2 = ((knee * SHRINK) ** 4 for knee in KNEES)
+TINY = 1e-20  # stands for a variance, or a sum of squares, that is not above 0
 
 
-@helper
-def _load_tile(values: Array, corner: Corner, sigma: float, bank: Bank, work: Array) -> None:
-    """In noise units, less any offset that a lattice of its samples shares: that gains digits, and can lose none."""
-    low = high = values[corner]
-    for i in range(corner[0], min(corner[0] + bank.tile[0], values.shape[0]), 1 + bank.tile[0] // 8):
-        for j in range(corner[1], min(corner[1] + bank.tile[1], values.shape[1]), 1 + bank.tile[1] // 16):
-            for k in range(corner[2], min(corner[2] + bank.tile[2], values.shape[2]), 1 + bank.tile[2] // 32):
-                low, high = min(low, values[i, j, k]), max(high, values[i, j, k])
-    gather(values, corner, bank, max(low, min(0.0, high)), 1 / sigma, LOUDEST, work)
+class Stack(NamedTuple):
+    """Rows of samples, and their noise."""
 
-
-@inline
-def _squares(work: Array, at: int, offsets: Array, first: int, stop: int, step: int) -> Vector:
-    lanes = lanes_in(work, STRIP)
-    w = load(work, at + offsets[first], lanes)
-    squares = w * w
-    m = first + step
-    while m < stop:
-        w = load(work, at + offsets[np.uint64(m)], lanes)
-        squares = muladd(w, w, squares)
-        m += step
-    return squares
+    values: Array
+    corner: Corner  # of the core
+    scale: Array  # (rows,): a row with 0 is skipped
+    varies: Array  # (rows,): whether g is needed
+    local_variance: Array  # g, like the values; it may be empty if no row varies
+    band_variance: Array  # (rows, bands): V
 
 
 @inline
-def _energy(squares: Vector, neighbours: int, scale: float) -> Vector:
-    """E·scale, held within the range over which the gates move, so that its powers neither underflow nor overflow."""
-    return maximum(minimum(squares * (scale / neighbours), 1e6 * scale), 1e-3 * scale)
+def _fourth_power(energy: Vector) -> Vector:
+    held = maximum(minimum(energy, MOST_ENERGY), LEAST_ENERGY)
+    return (held * held) * (held * held)
 
 
 @helper
-def _shrink(work: Array, bank: Bank, level: int, band: int, out: int, mix: Array, columns: Array) -> None:
-    slot, _, first, stop = slot_geometry(bank.tile, bank.halo)
-    lanes, offsets, neighbours = lanes_in(work, STRIP), bank.offsets[level], bank.neighbours[level]
-    # The gates go over one denominator, since division is slow. The scale keeps that within the range of float32.
-    t0, t1, t2 = _FOURTHS[0] * 2.0**-40, _FOURTHS[1] * 2.0**-40, _FOURTHS[2] * 2.0**-40
-    b0, b1, b2 = mix[0] * t0, mix[1] * t1, mix[2] * t2
-    n2, n1 = b0 + b1 + b2, b0 * (t1 + t2) + b1 * (t0 + t2) + b2 * (t0 + t1)
-    n0 = b0 * t1 * t2 + b1 * t0 * t2 + b2 * t0 * t1
-    d2, d1, d0 = t0 + t1 + t2, t0 * t1 + t0 * t2 + t1 * t2, t0 * t1 * t2
-    # Where the neighbourhood is a box, three adjacent coefficients share the sum over each of its columns.
-    by_columns = neighbours >= 9 and offsets[1] - offsets[0] == 1
-    for start in range(line_start(first - bank.reach[level]), stop, RUN):
-        at, count = band * slot + start, min(RUN, stop - start)
-        for i in range(0, count + 32 if by_columns else 0, lanes):
-            store(columns, i, _squares(work, at + i - 16, offsets, 1, neighbours, 3))
-        for i in range(0, count, lanes):
-            if by_columns:
-                squares = load(columns, i + 15, lanes) + load(columns, i + 16, lanes) + load(columns, i + 17, lanes)
-            else:
-                squares = _squares(work, at + i, offsets, 0, neighbours, 1)
-            energy = _energy(squares, neighbours, 2.0**-10)
-            q = (energy * energy) * (energy * energy)
-            share = muladd(muladd(q, n2, n1), q, n0) / muladd(muladd(q + d2, q, d1), q, d0)
-            store(work, out * slot + start + i, load(work, at + i, lanes) * share)
+def _gate(
+    step: Array, offsets: Array, plane: int, line: int, variance: float, varies: bool, mix: Array, work: Array
+) -> None:
+    """Fill a box with what a mix of the gates removes from a band."""
+    lanes = lanes_in(work, LINE)
+    first = np.uint64(step["first_tap"])
+    stop = np.uint64(step["first_tap"] + step["taps"])
+    per_square = SHRINK / (step["taps"] * variance)
 
+    # The gates go over one denominator, since division is slow.
+    b0, b1, b2 = mix[0] * T0, mix[1] * T1, mix[2] * T2
+    n2 = b0 + b1 + b2
+    n1 = b0 * (T1 + T2) + b1 * (T0 + T2) + b2 * (T0 + T1)
+    n0 = b0 * T1 * T2 + b1 * T0 * T2 + b2 * T0 * T1
+    d2, d1, d0 = T0 + T1 + T2, T0 * T1 + T0 * T2 + T1 * T2, T0 * T1 * T2
 
-@inline
-def _shrunk_slot(band: int, waiting: int) -> int:
-    """A band with one high-pass axis waits for the way back up. The others are merged at once, so take a spent slot."""
-    return band - 1 if band & (band - 1) else waiting + (band >> 1)
-
-
-@helper
-def _remove(work: Array, bank: Bank, mixes: Array, starts: Array, columns: Array) -> None:
-    """Replace the tile in slot 0 by what is to be removed from it."""
-    core, levels = slot_geometry(bank.tile, bank.halo)[2], len(bank.axes)
-    waiting, row = 1 << bank.axes[0], 0
-    for level in range(levels):
-        analyse(work, bank, level, starts)
-        for band in range(1, 1 << bank.axes[level]):
-            _shrink(work, bank, level, band, _shrunk_slot(band, waiting), mixes[row], columns)
-            row += 1
-        valid = merged = core - bank.reach[level]
-        for axis in range(bank.axes[level] - 1, 0, -1):
-            for band in range(1, 1 << axis):
-                low, high = _shrunk_slot(band, waiting), _shrunk_slot(band + (1 << axis), waiting)
-                merged = synthesise(work, bank, bank.steps[level, axis], low, high, low, valid, starts)
-            valid = merged
-        waiting += bank.axes[level]
-    low, valid = -1, core - bank.reach[-1]
-    for level in range(levels - 1, -1, -1):
-        for axis in range(bank.axes[level] - 1, -1, -1):
-            waiting -= 1
-            low, valid = 0, synthesise(work, bank, bank.steps[level, axis], low, waiting, 0, valid, starts)
+    coefficients, local_variance, target = step["coefficients"], step["variance"], step["target"]
+    for i in range(step["planes"]):
+        for j in range(step["lines"]):
+            at = i * plane + j * line
+            end = at + step["length"]
+            while at < end:
+                own = load(work, coefficients + at, lanes)
+                squares = own * own
+                for tap in range(first + np.uint64(1), stop, np.uint64(2)):
+                    one = load(work, at + offsets[tap], lanes)
+                    other = load(work, at + offsets[tap + np.uint64(1)], lanes)
+                    squares = squares + muladd(one, one, other * other)
+                energy = squares * per_square
+                if varies:
+                    energy = energy / maximum(load(work, local_variance + at, lanes), TINY)
+                q = _fourth_power(energy)
+                share = muladd(muladd(q, n2, n1), q, n0) / muladd(muladd(q + d2, q, d1), q, d0)
+                store(work, target + at, own * share)
+                at += lanes
 
 
 @helper
-def _subtract_core(work: Array, bank: Bank, sigma: float, out: Array, corner: Corner) -> None:
-    lanes, (m0, m1, m2) = lanes_in(work, STRIP), out.shape
-    length = min(bank.tile[2], m2 - corner[2])
-    for i in range(min(bank.tile[0], m0 - corner[0])):
-        for j in range(min(bank.tile[1], m1 - corner[1])):
-            line, at = core_line(bank.tile, bank.halo, i, j), ((corner[0] + i) * m1 + corner[1] + j) * m2 + corner[2]
-            for k in range(0, length, lanes):
-                estimate = load_some(out, at + k, lanes, length - k) - load(work, line + k, lanes) * sigma
-                store_some(out, at + k, estimate, length - k)
+def _gate_terms(
+    step: Array, program: Program, covariance: Array, varies: bool, live: Array, work: Array, slopes: Array
+) -> None:
+    """Fill three slots with what each gate removes from a band.
+
+    Each of the `slopes` gains its term's derivative along the noise, over the coefficients that are centred on live
+    samples. `covariance` is that of a coefficient's noise with itself, and then with its other neighbours'.
+    """
+    lanes = lanes_in(work, LINE)
+    offsets = program.offsets
+    first = np.uint64(step["first_tap"])
+    variance = covariance[0]
+    per_square = SHRINK / (step["taps"] * variance)
+    zero = load_some(work, 0, lanes, 0)
+
+    for i in range(step["planes"]):
+        slope0 = slope1 = slope2 = zero
+        for j in range(step["lines"]):
+            at = i * program.plane + j * program.line
+            end = at + step["length"]
+            while at < end:
+                own = load(work, step["coefficients"] + at, lanes)
+                squares = own * own
+                leaning = own * variance
+                for tap in range(np.uint64(1), np.uint64(step["taps"])):
+                    neighbour = load(work, at + offsets[first + tap], lanes)
+                    squares = muladd(neighbour, neighbour, squares)
+                    leaning = muladd(neighbour, covariance[tap], leaning)
+
+                energy = squares * per_square
+                weight = load(live, step["live"] + at, lanes)
+                counts = weight > 0.0
+                if varies:
+                    local = maximum(load(work, step["variance"] + at, lanes), TINY)
+                    energy = energy / local
+                    weight = where(counts, local, 0.0)
+                q = _fourth_power(energy)
+                gate0, gate1, gate2 = T0 / (q + T0), T1 / (q + T1), T2 / (q + T2)
+                store(work, step["target"] + at, own * gate0)
+                store(work, step["target"] + program.slot + at, own * gate1)
+                store(work, step["target"] + 2 * program.slot + at, own * gate2)
+
+                # The noise moves log E⁴ by this much, times 1/w.
+                shutting = where(counts, own * leaning * 8.0 / maximum(squares, TINY), 0.0)
+                slope0 = muladd(weight * gate0, muladd(gate0 - 1.0, shutting, variance), slope0)
+                slope1 = muladd(weight * gate1, muladd(gate1 - 1.0, shutting, variance), slope1)
+                slope2 = muladd(weight * gate2, muladd(gate2 - 1.0, shutting, variance), slope2)
+                at += lanes
+        slopes[0] += total(slope0)
+        slopes[1] += total(slope1)
+        slopes[2] += total(slope2)
+
+
+@helper
+def _linear_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
+    """Any step but a gate, for the tile at `corner`."""
+    kind = step["kind"]
+    if kind == FILTER or (kind == FILTER_VARIANCE and stack.varies[row]):
+        add_taps(step, program.offsets, program.weights, program.plane, program.line, work)
+    elif kind == READ_SAMPLES or (kind == READ_VARIANCE and stack.varies[row]):
+        first = corner[0] - program.lead[0], corner[1] - program.lead[1], corner[2] - program.lead[2]
+        values, offset, scale = stack.values[row], 0.0, 1.0
+        if kind == READ_SAMPLES:
+            offset = shared_offset(values, corner, program.tile)
+            scale = 1 / stack.scale[row]
+        else:
+            values = stack.local_variance[row]
+        read(values, first, offset, scale, step, work)
 
 
 @kernel
-def subtract_noise(
-    values: Array, corner: Corner, sigma: Array, bank: Bank, mixes: Array, work: Array, out: Array
-) -> None:
-    """For each of a stack, subtract from `out` what its `mixes` remove from the box of that shape at `corner`."""
-    starts, columns = np.empty(bank.taps.size, np.int64), np.empty(RUN + 64, work.dtype)
-    for row in range(len(values)):
-        for i in range(0, out.shape[1] if sigma[row] else 0, bank.tile[0]):
-            for j in range(0, out.shape[2], bank.tile[1]):
-                for k in range(0, out.shape[3], bank.tile[2]):
-                    _load_tile(values[row], (corner[0] + i, corner[1] + j, corner[2] + k), sigma[row], bank, work)
-                    _remove(work, bank, mixes[row], starts, columns)
-                    _subtract_core(work, bank, sigma[row], out[row], (i, j, k))
+def subtract_noise(stack: Stack, program: Program, mixes: Array, work: Array, out: Array) -> None:
+    """Subtract from each row of `out` what its mixes[row, band] remove from the stack's core, which has that shape."""
+    lanes = lanes_in(work, LINE)
+    rows, depth, height, width = out.shape
+    tile = program.tile
+    for row in range(rows):
+        scale = stack.scale[row]
+        for z in range(0, depth if scale else 0, tile[0]):
+            for y in range(0, height, tile[1]):
+                for x in range(0, width, tile[2]):
+                    corner = stack.corner[0] + z, stack.corner[1] + y, stack.corner[2] + x
+                    for number in range(len(program.steps)):
+                        step = program.steps[number]
+                        if step["kind"] == GATE:
+                            variance = stack.band_variance[row, step["band"]]
+                            mix = mixes[row, step["band"]]
+                            varies = stack.varies[row]
+                            _gate(step, program.offsets, program.plane, program.line, variance, varies, mix, work)
+                        else:
+                            _linear_step(step, stack, row, corner, program, work)
+
+                    length = min(tile[2], width - x)
+                    for i in range(min(tile[0], depth - z)):
+                        for j in range(min(tile[1], height - y)):
+                            removed = program.result + i * program.plane + j * program.line
+                            at = ((row * depth + z + i) * height + y + j) * width + x
+                            for k in range(0, length, lanes):
+                                left = (
+                                    load_some(out, at + k, lanes, length - k) - load(work, removed + k, lanes) * scale
+                                )
+                                store_some(out, at + k, left, length - k)
 
 
-@helper
-def _gate_terms(work: Array, bank: Bank, level: int, band: int, out: int) -> None:
-    """Put each gate's term in a slot from `out` on."""
-    slot, _, first, stop = slot_geometry(bank.tile, bank.halo)
-    lanes, offsets, neighbours = lanes_in(work, STRIP), bank.offsets[level], bank.neighbours[level]
-    for i in range(line_start(first - bank.reach[level]), stop, lanes):
-        energy = _energy(_squares(work, band * slot + i, offsets, 0, neighbours, 1), neighbours, 1.0)
-        w, q = load(work, band * slot + i, lanes), (energy * energy) * (energy * energy)
-        for gate in range(GATES):
-            store(work, (out + gate) * slot + i, w * (_FOURTHS[gate] / (q + _FOURTHS[gate])))
+class Terms(NamedTuple):
+    """Where a fit's program puts what each gate of each band removes: in the workspace, from its `result` on."""
 
-
-@inline
-def _gate_slope(q: Vector, pull: Vector, knee: float) -> Vector:
-    gate = knee / (q + knee)
-    return gate - pull * gate * (1.0 - gate)
-
-
-@helper
-def _sum_slopes(work: Array, bank: Bank, level: int, band: int, live: Array, slopes: Array) -> None:
-    """Add up each term's derivative along its own noise, over the coefficients that are centred on live samples."""
-    lanes, offsets, neighbours = lanes_in(work, 64), bank.offsets[level], bank.neighbours[level]
-    start = band * slot_geometry(bank.tile, bank.halo)[0] - bank.middles[level]
-    correlation, (m0, m1, m2) = bank.correlation[level, band], live.shape
-    t0, t1, t2 = _FOURTHS
-    for i in range(m0):
-        for j in range(m1):
-            line, done = start + core_line(bank.tile, bank.halo, i, j), (i * m1 + j) * m2
-            s0 = s1 = s2 = zero = load_some(work, 0, lanes, 0)
-            for k in range(0, m2, lanes):
-                squares = leaning = zero
-                for m in range(np.uint64(neighbours)):
-                    w = load(work, line + k + offsets[m], lanes)
-                    squares, leaning = muladd(w, w, squares), muladd(w, correlation[m], leaning)
-                energy, weight = _energy(squares, neighbours, 1.0), load_some(live, done + k, lanes, m2 - k)
-                pull = (load(work, line + k, lanes) * leaning) * (8.0 / neighbours) / energy
-                q, pull = (energy * energy) * (energy * energy), where(weight > 0.0, pull, 0.0)
-                s0 = muladd(weight, _gate_slope(q, pull, t0), s0)
-                s1 = muladd(weight, _gate_slope(q, pull, t1), s1)
-                s2 = muladd(weight, _gate_slope(q, pull, t2), s2)
-            slopes[0] += total(s0)
-            slopes[1] += total(s1)
-            slopes[2] += total(s2)
-
-
-@helper
-def _expand_terms(work: Array, bank: Bank, live: Array, terms: Array, slopes: Array, row: int) -> int:
-    """Write what each gate of each band would remove from the live samples of slot 0 to `terms`, from `row` on."""
-    slot, _, core, _ = slot_geometry(bank.tile, bank.halo)
-    starts, spare = np.empty(bank.taps.size, np.int64), 1 << bank.axes[0]
-    for level in range(len(bank.axes)):
-        analyse(work, bank, level, starts)
-        for band in range(1, 1 << bank.axes[level]):
-            _sum_slopes(work, bank, level, band, live, slopes[row:])
-            _gate_terms(work, bank, level, band, spare)
-            for term in range(spare, spare + GATES):
-                valid = core - bank.reach[level]
-                for back in range(level, -1, -1):
-                    for axis in range(bank.axes[back]):
-                        low, high = (-1, term) if back == level and band >> axis & 1 else (term, -1)
-                        valid = synthesise(work, bank, bank.steps[back, axis], low, high, term, valid, starts)
-                crop(work, term * slot, bank, live, terms, row * terms.shape[1])
-                row += 1
-    return row
+    size: int  # of one term, whose lines are padded to whole vectors
+    stride: int
+    kept: Array  # (rows, size): 1 where a term counts, and otherwise 0; it is empty if all of it counts
 
 
 @kernel
 def moments(
-    values: Array,
-    corner: Corner,
+    stack: Stack,
+    program: Program,
+    terms: Terms,
+    covariance: Array,
     live: Array,
-    sigma: Array,
-    banks: tuple[Bank, Bank],
     work: Array,
-    terms: Array,
     products: Array,
     slopes: Array,
 ) -> None:
-    """For each of a stack of tiles, the terms' Gram matrix and slopes. The second bank is used if `terms` has room."""
-    for row in range(len(values)):
-        if sigma[row]:
-            done = 0
-            for bank in banks:
-                if done < len(terms):
-                    _load_tile(values[row], corner, sigma[row], bank, work)
-                    done = _expand_terms(work, bank, live[row], terms, slopes[row], done)
-            gram(terms, live[row].size, products[row])
+    """For each row of one tile, add the terms' Gram matrix to `products`, and their slopes to slopes[row, band]."""
+    lanes = lanes_in(work, LINE)
+    for row in range(len(products)):
+        if not stack.scale[row]:
+            continue
+        for number in range(len(program.steps)):
+            step = program.steps[number]
+            if step["kind"] == GATE:
+                band = step["band"]
+                _gate_terms(step, program, covariance[row, band], stack.varies[row], live[row], work, slopes[row, band])
+            else:
+                _linear_step(step, stack, row, stack.corner, program, work)
+
+        for term in range(products.shape[1] if terms.kept.size else 0):
+            start = program.result + term * terms.stride
+            for k in range(0, terms.size, lanes):
+                kept = load(terms.kept, row * terms.size + k, lanes) > 0.0
+                store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
+        gram(work, program.result, terms.stride, terms.size, products[row])

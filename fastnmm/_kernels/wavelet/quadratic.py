@@ -3,121 +3,113 @@
 SciPy's bounded least squares takes milliseconds and holds the GIL, which is most of the cost for a small signal.
 """
 
-import math
-
-import numpy as np
-
 from fastnmm._kernels.compiler import Array, helper, kernel
-from fastnmm._kernels.simd.operations import lanes_in, load, load_some, muladd, total
+from fastnmm._kernels.simd.operations import lanes_in, load, load_some, muladd, store_some, total
+from fastnmm._kernels.wavelet.steps import LINE
 
-PRIOR, PULL = (0.0, 0.5, 0.5), 4.0
-RUN = 1024  # samples summed in the data's precision before they are added to a float64
+RUN = 2048  # samples summed in the data's precision before they are added to a float64
+ROUNDS = 100  # for each unknown; about one is needed, and the cap guards against cycles of rounding
+NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
 
 
 @helper
-def gram(rows: Array, length: int, out: Array) -> None:
-    """Fill zeros with rows[:, :length] times its transpose. Rows come in threes, and go on with a vector of zeros."""
-    lanes, stride = lanes_in(rows, 32), rows.shape[1]
-    for start in range(0, length, RUN):
-        for i in range(0, len(rows), 3):
+def gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
+    """Add the products of rows that lie `stride` apart to `out`: its lower triangle, in blocks of three by three."""
+    lanes = lanes_in(work, LINE)
+    zero = load_some(work, 0, lanes, 0)
+    for first in range(0, size, RUN):
+        for i in range(0, len(out), 3):
             for j in range(0, i + 1, 3):
-                s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = load_some(rows, 0, lanes, 0)
-                for k in range(start, min(start + RUN, length), lanes):
-                    a, b = i * stride + k, j * stride + k
-                    b0, b1, b2 = load(rows, b, lanes), load(rows, b + stride, lanes), load(rows, b + 2 * stride, lanes)
-                    x = load(rows, a, lanes)
+                s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = zero
+                a = start + i * stride + first
+                b = start + j * stride + first
+                end = a + min(RUN, size - first)
+                while a < end:
+                    b0, b1, b2 = load(work, b, lanes), load(work, b + stride, lanes), load(work, b + 2 * stride, lanes)
+                    x = load(work, a, lanes)
                     s00, s01, s02 = muladd(x, b0, s00), muladd(x, b1, s01), muladd(x, b2, s02)
-                    x = load(rows, a + stride, lanes)
+                    x = load(work, a + stride, lanes)
                     s10, s11, s12 = muladd(x, b0, s10), muladd(x, b1, s11), muladd(x, b2, s12)
-                    x = load(rows, a + 2 * stride, lanes)
+                    x = load(work, a + 2 * stride, lanes)
                     s20, s21, s22 = muladd(x, b0, s20), muladd(x, b1, s21), muladd(x, b2, s22)
-                for k, products in enumerate((s00, s01, s02, s10, s11, s12, s20, s21, s22)):
-                    out[i + k // 3, j + k % 3] += total(products)
-    for i in range(len(rows)):
-        for j in range(i):
-            out[j, i] = out[i, j]
+                    a += lanes
+                    b += lanes
+                sums = s00, s01, s02, s10, s11, s12, s20, s21, s22
+                for k in range(9):
+                    out[i + k // 3, j + k % 3] += total(sums[k])
 
 
 @helper
-def _solve_free(matrix: Array, free: Array, count: int, vector: Array, factor: Array) -> None:
-    """Solve in place with the rows and columns free[:count] of a positive definite matrix, by Cholesky's method."""
-    for i in range(count):
-        for j in range(i + 1):
-            rest = matrix[free[i], free[j]]
-            for k in range(j):
-                rest -= factor[i, k] * factor[j, k]
-            factor[i, j] = rest / factor[j, j] if j < i else math.sqrt(rest)
-        for k in range(i):
-            vector[i] -= factor[i, k] * vector[k]
-        vector[i] /= factor[i, i]
-    for i in range(count - 1, -1, -1):
-        for k in range(i + 1, count):
-            vector[i] -= factor[k, i] * vector[k]
-        vector[i] /= factor[i, i]
+def _sweep(table: Array, pivot: int, sign: float) -> None:
+    """Free an unknown (sign 1) or hold it (−1), by Goodnight's sweep of a symmetric table.
 
-
-@helper
-def minimise_in_unit_box(matrix: Array, linear: Array, x: Array) -> None:
-    """Move x to the minimum of xᵀ·matrix·x/2 − linearᵀx over 0 ≤ x ≤ 1, by an active-set method."""
-    n = x.size
-    free, step, descent, factor = np.empty(n, np.int64), np.empty(n), np.empty(n), np.empty((n, n))
-    held, settled = np.empty(n, np.bool_), False
+    Among the free unknowns, the table is minus the inverse of their part of the matrix.
+    """
+    lanes = lanes_in(table, LINE)
+    n = len(table)
+    inverse = 1 / table[pivot, pivot]
     for i in range(n):
-        held[i] = x[i] <= 0 or x[i] >= 1
-    for _ in range(100 * n):  # it needs about n rounds; the cap guards against cycles of rounding
-        count, strongest, release = 0, 0.0, -1
-        for i in range(n):
-            descent[i] = linear[i]
-            for j in range(n):
-                descent[i] -= matrix[i, j] * x[j]
-            inward = (descent[i] if x[i] <= 0 else -descent[i]) / matrix[i, i]
-            if held[i] and inward > max(strongest, 1e-11):
-                strongest, release = inward, i
-        if settled:
-            if release < 0:
-                return
-            held[release] = False
-        for i in range(n):
-            if not held[i]:
-                free[count], step[count] = i, descent[i]
-                count += 1
-        _solve_free(matrix, free, count, step, factor)
-        length, blocker = 1.0, -1
-        for k in range(count):
-            room = ((step[k] > 0) - x[free[k]]) / step[k] if step[k] else 1.0
-            if room < length:
-                length, blocker = room, k
-        for k in range(count):
-            x[free[k]] = min(max(x[free[k]] + length * step[k], 0.0), 1.0)
-        settled = blocker < 0
-        if not settled:
-            x[free[blocker]], held[free[blocker]] = step[blocker] > 0, True
+        if i != pivot:
+            factor = table[i, pivot] * inverse
+            for j in range(0, n, lanes):
+                own = load_some(table, i * n + j, lanes, n - j)
+                store_some(table, i * n + j, own - load_some(table, pivot * n + j, lanes, n - j) * factor, n - j)
+            table[i, pivot] = sign * factor
+    for j in range(n):
+        table[pivot, j] = table[j, pivot]
+    table[pivot, pivot] = -inverse
 
 
 @kernel
-def fit_mixes(products: Array, divergences: Array, share: float, mixes: Array, risks: Array) -> None:
-    """For each of a stack, the mixes b that minimise SURE, bᵀ·products·b − 2·divergencesᵀb, and those two sums.
+def minimise_in_unit_box(matrices: Array, linear: Array, points: Array, tables: Array, work: Array) -> None:
+    """Move each point x to the minimum of xᵀ·matrix·x/2 − linearᵀx over 0 ≤ x ≤ 1, by an active-set method.
 
-    With gates h, a band keeps share·(1 − h₀) + a₀h₀ + a₁(h₀ − h₁) + a₂(h₀ − h₂) of a coefficient, so its mixes are
-    (share − a₀ − a₁ − a₂, a₁, a₂). Each a lies between 0 and 1, which keeps the fit sane when sigma is wrong, and is
-    pulled toward PRIOR, which does so when samples are few.
+    `tables` is a copy of the matrices, which is used up. `work` has three rows like a point.
     """
-    n = divergences.shape[1]
-    matrix, linear, a = np.empty((n, n)), np.empty(n), np.empty(n)
-    for row in range(len(mixes)):
-        m, d, b = products[row], divergences[row], mixes[row]
+    n = points.shape[1]
+    free, descent, step = work[0], work[1], work[2]
+    for row in range(len(points)):
+        matrix, table, x = matrices[row], tables[row], points[row]
         for i in range(n):
-            own, lead = i % 3 > 0, i - i % 3
-            a[i] = share * PRIOR[i % 3]
-            linear[i] = own * d[i] - d[lead] + PULL * a[i]
-            for j in range(n):
-                with_lead = own * m[i, j - j % 3] - m[lead, j - j % 3]
-                matrix[i, j] = (j % 3 > 0) * (own * m[i, j] - m[lead, j]) - with_lead + PULL * (i == j)
-                linear[i] -= (j % 3 == 0) * share * with_lead
-        minimise_in_unit_box(matrix, linear, a)
-        for i in range(n):
-            b[i] = a[i] if i % 3 else share - a[i] - a[i + 1] - a[i + 2]
-        for i in range(n):
-            risks[row, 1] += d[i] * b[i]
-            for j in range(n):
-                risks[row, 0] += b[i] * m[i, j] * b[j]
+            free[i] = 0 < x[i] < 1
+            if free[i]:
+                _sweep(table, i, 1.0)
+
+        at_minimum = False  # over the free unknowns
+        for _ in range(ROUNDS * n):
+            strongest = NEGLIGIBLE
+            released = -1
+            for i in range(n):
+                slope = linear[row, i]
+                for j in range(n):
+                    slope -= matrix[i, j] * x[j]
+                descent[i] = slope
+                inward = (slope if x[i] <= 0 else -slope) / matrix[i, i]
+                if not free[i] and inward > strongest:
+                    strongest = inward
+                    released = i
+            if at_minimum:
+                if released < 0:
+                    break
+                free[released] = 1
+                _sweep(table, released, 1.0)
+
+            length = 1.0
+            blocked = -1
+            for i in range(n):
+                move = 0.0
+                for j in range(n if free[i] else 0):
+                    move -= table[i, j] * descent[j] * free[j]
+                step[i] = move
+                if move and ((move > 0) - x[i]) / move < length:
+                    length = ((move > 0) - x[i]) / move
+                    blocked = i
+            for i in range(n):
+                moved = x[i] + length * step[i]
+                x[i] = 0.0 if moved < 0 else 1.0 if moved > 1 else moved
+
+            at_minimum = blocked < 0
+            if not at_minimum:
+                x[blocked] = step[blocked] > 0
+                free[blocked] = 0
+                _sweep(table, blocked, -1.0)

@@ -1,0 +1,74 @@
+"""Choosing how each band mixes its gates, by SURE.
+
+The estimate is linear in the mixes b, so SURE is bᵀ·products·b − 2·divergencesᵀb plus the noise's variance, and those
+sums add over tiles (Blu and Luisier 2007).
+
+With gates h, a band keeps share·(1 − h₀) + a₀h₀ + a₁(h₀ − h₁) + a₂(h₀ − h₂) of a coefficient, where the wavelets have
+equal shares. So its mixes are (share − a₀ − a₁ − a₂, a₁, a₂). Each a lies between 0 and 1, which keeps the fit sane
+when sigma is wrong, and is drawn toward a prior, which does so when samples are few.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._engine.blocks import Array
+from fastnmm._kernels.wavelet import quadratic
+from fastnmm._kernels.wavelet.gates import GATES
+
+PRIOR = 0.0, 0.5, 0.5  # of a: the two lower gates in equal parts
+RIDGE = 4.0  # the prior's weight, in samples of pure noise
+FIXED = 0.0, 1.0, 0.0  # the mixes where SURE cannot be trusted: the middle gate alone
+_MIXES_OF_A = np.array([[-1.0, -1, -1], [0, 1, 0], [0, 0, 1]])
+
+
+class Moments(NamedTuple):
+    """Sums over each row's live samples, in units of its noise's scale."""
+
+    products: Array  # (rows, terms, terms): only the lower triangle is filled
+    divergences: Array  # (rows, terms)
+    samples: Array  # (rows,)
+    variance: Array  # (rows,): of g
+
+    @classmethod
+    def total(cls, parts: Sequence["Moments"]) -> "Moments":
+        return cls(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
+
+
+class Solution(NamedTuple):
+    """For each row. The figures are for one sample, in units of the noise's scale."""
+
+    mixes: Array  # (rows, bands, gates)
+    squares: Array  # of what is removed
+    divergence: Array
+    variance: Array  # the mean of g
+
+
+@functools.lru_cache(64)
+def _parameters(bands: int, share: float) -> tuple[Array, Array, Array, Array]:
+    """The matrix and the offset that take a to the mixes, a's prior, and where a matrix's lower triangle is."""
+    matrix = np.kron(np.eye(bands), _MIXES_OF_A)
+    return matrix, np.tile([share, 0, 0], bands), share * np.tile(PRIOR, bands), np.tri(bands * GATES, dtype=bool)
+
+
+def solve(moments: Moments, band_variance: Array, share: float) -> Solution:
+    rows, bands = band_variance.shape
+    to_mixes, offset, prior, lower = _parameters(bands, share)
+    products = np.where(lower, moments.products, moments.products.swapaxes(1, 2))
+    divergences = moments.divergences[..., None]
+    count = np.maximum(moments.samples, 1)
+    variance = np.where(moments.variance > 0, moments.variance / count, 1)
+
+    ridge = RIDGE * variance[:, None] * band_variance.repeat(GATES, axis=1)
+    matrices = to_mixes.T @ products @ to_mixes
+    matrices.reshape(rows, -1)[:, :: len(prior) + 1] += ridge
+    linear = (to_mixes.T @ (divergences - products @ offset[:, None]))[..., 0] + ridge * prior
+    a = prior + np.zeros((rows, 1))
+    quadratic.minimise_in_unit_box(matrices, linear, a, matrices.copy(), np.empty((3, len(prior))))
+
+    mixes = offset[:, None] + to_mixes @ a[..., None]
+    squares = (mixes * (products @ mixes)).sum(axis=(1, 2))
+    divergence = (mixes * divergences).sum(axis=(1, 2))
+    return Solution(mixes.reshape(rows, bands, GATES), squares / count, divergence / count, variance)

@@ -1,0 +1,68 @@
+"""Working units, in which neighbouring samples differ by about 1.
+
+A unit is a power of two, so the change is exact, and nothing after it need fear an overflow at any scale of the data.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.tiles import Piece
+
+PROBES = 512  # pairs of neighbours in each row, over all the pieces
+
+
+def multiply(stack: Array, factors: Array, out: Array) -> None:
+    """Each row times its factor, in the stack's working precision. What overflows is then a gap."""
+    dtype = working_dtype(stack.dtype)
+    with np.errstate(over="ignore"):
+        np.multiply(stack, factors.astype(dtype).reshape(-1, 1, 1, 1), out=out, dtype=dtype)
+
+
+def median_of_finite(rows: Array) -> Array:
+    """The upper median of each row of a matrix whose gaps are NaN. It is NaN for a row of gaps."""
+    ordered = np.sort(rows)
+    return np.asarray(ordered[np.arange(len(ordered)), np.isfinite(ordered).sum(axis=1) // 2])
+
+
+def lattice(piece_shape: Sequence[int], count: int) -> tuple[slice, ...]:
+    """Picks about so many samples from each row of a stack, in runs along the last axis."""
+    depth, height, width = piece_shape
+    run = min(width, max(count // (depth * height), math.isqrt(count), 2))
+    sparseness = depth * height * run / count
+    step = math.ceil(math.sqrt(sparseness) if depth > 1 else sparseness)
+    start = (width - run) // 2
+    return slice(None), slice(None, None, step), slice(None, None, step), slice(start, start + run)
+
+
+def typical_step(pieces: Sequence[Piece]) -> Array:
+    """For each row, half the median of the differences between neighbours that are not 0; or 0 if none is."""
+    count = max(PROBES // len(pieces), 16)
+    steps = _median_step([_with_gaps(piece, lattice(piece.values.shape[1:], count)) for piece in pieces])
+    if np.isnan(steps).any():  # sparse data, with nothing at the probes
+        steps = np.where(np.isnan(steps), _median_step([_with_gaps(piece, ()) for piece in pieces]), steps)
+    return np.asarray(np.fmax(steps, 0))
+
+
+def _with_gaps(piece: Piece, index: tuple[slice, ...]) -> Array:
+    """Halved, so that no difference overflows."""
+    values = np.multiply(piece.values[index], 0.5, dtype=float)
+    if piece.mask is not None:
+        values[piece.mask[index]] = np.nan
+    return np.reshape(values, (len(values), -1))
+
+
+def _median_step(parts: list[Array]) -> Array:
+    values = np.concatenate(parts, axis=1)
+    values[np.isinf(values)] = np.nan
+    steps = np.abs(values[:, 1:] - values[:, :-1])
+    steps[steps == 0] = np.nan
+    return median_of_finite(steps) if steps.size else np.full(len(steps), np.nan)
+
+
+def unit_for(step: Array, dtype: np.dtype[np.generic]) -> Array:
+    """The power of two above each step, or 1 for 0, such that the working precision holds it and its inverse."""
+    limit = -np.finfo(working_dtype(dtype)).minexp
+    return np.ldexp(1.0, np.minimum(np.maximum(np.frexp(step)[1], -limit), limit))

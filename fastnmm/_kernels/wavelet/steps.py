@@ -1,0 +1,117 @@
+"""The steps that every undecimated transform here is made of.
+
+A tile lies flat in a *slot* of a workspace, so a filter along any axis is a sum of shifted copies. A step fills a box
+of one slot from others. Python plans the steps (`_denoise/transforms/programs.py`), which leaves little to compile.
+Loops run past the end of a line by up to a strip: what they write there is never used.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, helper
+from fastnmm._kernels.simd.operations import lanes_in, load, load_some, maximum, minimum, muladd, store
+from fastnmm._kernels.wavelet.filters import STRIP, Corner, mirrored
+
+LINE = 64  # bytes in a cache line, and in the vectors of most steps
+FEW_TAPS = 4  # a filter with so many keeps its weights in registers; shorter ones are padded to it
+LOUDEST = 1e15  # in noise units; squares of anything louder could overflow float32
+PROBES = 8  # along each axis of a tile, to find its offset
+
+# The kinds of step. The variance of the noise is carried down the levels only for tiles in which it varies.
+READ_SAMPLES, READ_VARIANCE, FILTER, FILTER_VARIANCE, GATE = range(5)
+
+STEP = np.dtype(
+    [
+        ("kind", np.int64),
+        ("planes", np.int64),  # the box to fill
+        ("lines", np.int64),
+        ("length", np.int64),
+        ("target", np.int64),  # where it starts in the workspace
+        ("target_plane", np.int64),  # its strides
+        ("target_line", np.int64),
+        ("first_tap", np.int64),  # in `Program.offsets` and `Program.weights`
+        ("taps", np.int64),
+        ("band", np.int64),  # for a gate: its number, and where its coefficients, their variance and their weight start
+        ("coefficients", np.int64),
+        ("variance", np.int64),
+        ("live", np.int64),
+    ]
+)
+
+
+class Program(NamedTuple):
+    """Steps for tiles of one shape."""
+
+    steps: Array
+    offsets: Array  # for each tap, where it starts in the workspace
+    weights: Array
+    tile: Corner
+    lead: Corner  # how far before a tile the box that is read starts
+    plane: int  # the strides of a slot
+    line: int
+    slot: int
+    result: int  # where what the steps have made starts
+
+
+@helper
+def shared_offset(values: Array, corner: Corner, tile: Corner) -> float:
+    """An offset that a lattice of a tile's samples shares. Taking it away gains digits, and can lose none."""
+    low = high = values[corner]
+    for i in range(corner[0], min(corner[0] + tile[0], values.shape[0]), 1 + tile[0] // PROBES):
+        for j in range(corner[1], min(corner[1] + tile[1], values.shape[1]), 1 + tile[1] // PROBES):
+            for k in range(corner[2], min(corner[2] + tile[2], values.shape[2]), 1 + tile[2] // PROBES):
+                low = values[i, j, k] if values[i, j, k] < low else low
+                high = values[i, j, k] if values[i, j, k] > high else high
+    return float(low if low > 0 else high if high < 0 else 0.0)
+
+
+@helper
+def read(values: Array, first: Corner, offset: float, scale: float, step: Array, work: Array) -> None:
+    """Fill a box with (values − offset)·scale, from the sample `first` on, with mirrored edges."""
+    lanes = lanes_in(work, LINE)
+    depth, height, width = values.shape
+    left = first[2]
+    inside = max(-left, 0)
+    outside = min(width - left, step["length"])
+    for i in range(step["planes"]):
+        plane = mirrored(first[0] + i, depth) * height
+        for j in range(step["lines"]):
+            source = (plane + mirrored(first[1] + j, height)) * width + left
+            at = step["target"] + i * step["target_plane"] + j * step["target_line"]
+            for k in range(inside, outside, lanes):
+                scaled = (load_some(values, source + k, lanes, width - left - k) - offset) * scale
+                store(work, at + k, maximum(minimum(scaled, LOUDEST), -LOUDEST))
+            for k in range(inside):
+                work[at + k] = work[at + mirrored(left + k, width) - left]
+            for k in range(outside, step["length"]):
+                work[at + k] = work[at + max(mirrored(left + k, width) - left, inside)]
+
+
+@helper
+def add_taps(step: Array, offsets: Array, weights: Array, plane: int, line: int, work: Array) -> None:
+    """Fill a box with a weighted sum of shifted copies."""
+    first = step["first_tap"]
+    length = step["length"]
+    o0, o1, o2, o3 = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
+    w0, w1, w2, w3 = weights[first], weights[first + 1], weights[first + 2], weights[first + 3]
+    lanes = lanes_in(work, LINE)
+    strip = lanes_in(work, STRIP)
+    for i in range(step["planes"]):
+        for j in range(step["lines"]):
+            source = i * plane + j * line
+            target = step["target"] + i * step["target_plane"] + j * step["target_line"]
+            k = 0
+            if step["taps"] == FEW_TAPS:
+                while k < length:
+                    at = source + k
+                    value = muladd(load(work, at + o1, lanes), w1, load(work, at + o0, lanes) * w0)
+                    value = muladd(load(work, at + o2, lanes), w2, value)
+                    store(work, target + k, muladd(load(work, at + o3, lanes), w3, value))
+                    k += lanes
+            while k < length:
+                total = load(work, source + k + o0, strip) * w0
+                for tap in range(np.uint64(first + 1), np.uint64(first + step["taps"])):
+                    total = muladd(load(work, source + k + offsets[tap], strip), weights[tap], total)
+                store(work, target + k, total)
+                k += strip
