@@ -29,13 +29,16 @@ def brute_force(z, sigma, max_threshold=np.inf):
 
 
 def sure_curve(z, sigma):
-    a = np.sort(np.abs(np.asarray(z, float)), axis=None)
-    thresholds = np.unique(np.append(0.0, a))
-    below = np.searchsorted(a, thresholds, "right")
-    squares = np.append(0, np.cumsum(a.astype(np.longdouble) ** 2))
-    return thresholds, (sigma**2 * (a.size - 2 * below) + squares[below] + (a.size - below) * thresholds**2).astype(
-        float
-    )
+    magnitudes = np.abs(np.asarray(z, float))
+    order = np.argsort(magnitudes, axis=None)
+    ordered = magnitudes.ravel()[order]
+    sigmas = np.broadcast_to(sigma, magnitudes.shape).ravel()[order]
+
+    thresholds = np.unique(np.append(0.0, ordered))
+    below = np.searchsorted(ordered, thresholds, "right")
+    squares, variances = (np.append(0, np.cumsum(terms.astype(np.longdouble) ** 2)) for terms in (ordered, sigmas))
+    sure = variances[-1] - 2 * variances[below] + squares[below] + (ordered.size - below) * thresholds**2
+    return thresholds, sure.astype(float)
 
 
 def sure_threshold(z, sigma, max_threshold=np.inf):

@@ -1,4 +1,4 @@
-"""Argument checks. What passes them is safe to hand to a kernel."""
+"""Argument checks. What passes them is safe to hand to the engine."""
 
 import math
 import numbers
@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import CONVERTED, FLOAT32, FLOAT64, Array, Rows, cut, working_dtype
+from fastnmm._engine import chunked
+from fastnmm._engine.blocks import FLOAT32, FLOAT64, Array, working_dtype
+from fastnmm._engine.blocks import first_not_finite as first_not_finite
+from fastnmm._engine.chunked import Data as Data
+from fastnmm._engine.chunked import is_chunked as is_chunked
+from fastnmm._engine.outputs import output as output
+from fastnmm._engine.tasks import check_workers
+from fastnmm._engine.vectors import Vectors, vectors_of
 
-Data = Any  # a NumPy or a Dask array
 Parameter = Any  # a float, or an array with as many dimensions as the data
-
-
-def is_chunked(value: Any) -> bool:
-    return type(value).__module__.startswith(("dask.", "zarr.")) and hasattr(value, "chunks")
 
 
 def numeric_dtype(dtype: np.dtype[Any], name: str, complex_ok: bool = False) -> None:
@@ -27,15 +29,46 @@ def numeric_dtype(dtype: np.dtype[Any], name: str, complex_ok: bool = False) -> 
         raise TypeError(f"{name} is long double, which would lose digits here; convert it to double precision first")
 
 
-def split_mask(value: Any, name: str) -> tuple[Array, Array | None]:
-    """The values as a plain array, and their mask if any is masked."""
+def _holds_masked(value: Any) -> bool:
+    """Whether lists have a masked array at any depth. `numpy.asarray` would use the values under its mask."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        return True
+    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(_holds_masked, value))
+
+
+def _with_masks(value: Any) -> Any:
+    return np.ma.stack([_with_masks(item) for item in value]) if _holds_masked(value) else np.asanyarray(value)
+
+
+def _as_array(value: Any, name: str) -> Array:
     try:
-        if isinstance(value, list | tuple) and any(isinstance(item, np.ma.MaskedArray) for item in value):
-            value = np.ma.stack(value)
-        masked = isinstance(value, np.ma.MaskedArray) and np.ma.getmask(value).any()
-        return np.asarray(value), np.ma.getmaskarray(value) if masked else None
+        return _with_masks(value)  # type: ignore[no-any-return]
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
+
+
+def split_mask(value: Any, name: str) -> tuple[Array, Array | None]:
+    """The values as a plain array, and their mask if any is masked."""
+    array = _as_array(value, name)
+    masked = isinstance(array, np.ma.MaskedArray) and np.ma.getmask(array).any()
+    return np.asarray(array), np.ma.getmaskarray(array) if masked else None
+
+
+def _filled_with_nan(array: Array) -> Array:
+    return np.ma.filled(array.astype(working_dtype(array.dtype), copy=False), np.nan)
+
+
+def masked_as_nan(value: Any, name: str) -> Data:
+    """`data`, with NaN for masked entries. Only an array that has some is copied."""
+    if not is_chunked(value):
+        values, mask = split_mask(value, name)
+        array = data(values, name)
+        return array if mask is None else _filled_with_nan(np.ma.masked_array(array, mask))
+    lazy = data(value, name)
+    return lazy.map_blocks(_filled_with_nan, meta=np.empty((0,) * lazy.ndim, working_dtype(lazy.dtype)))
 
 
 def data(value: Any, name: str = "z", complex_ok: bool = False) -> Data:
@@ -44,15 +77,21 @@ def data(value: Any, name: str = "z", complex_ok: bool = False) -> Data:
         if value.dtype is FLOAT64 or value.dtype is FLOAT32:
             return value
     elif is_chunked(value):
-        from fastnmm._engine.chunked import as_dask
-
-        value = as_dask(value, name)
+        value = chunked.as_dask(value, name)
     else:
-        value, mask = split_mask(value, name)
-        if mask is not None:
-            raise ValueError(f"{name} has masked entries; drop or fill them first, with .compressed() or .filled()")
+        value = chunked.unmasked(_as_array(value, name), name)
     numeric_dtype(value.dtype, name, complex_ok)
     return value
+
+
+def vectors(value: Any, along: Any, workers: Any, name: str = "z", complex_ok: bool = False) -> Vectors:
+    """The data of a call, as vectors along an axis, on the back end that suits it."""
+    array = data(value, name, complex_ok)
+    if along is not None:
+        along = axis(along, array.ndim)
+    if workers is not None:
+        check_workers(workers)
+    return vectors_of(array, along, workers, name)
 
 
 def in_memory(value: Any, name: str) -> Array:
@@ -71,31 +110,17 @@ def finite_floats(value: Any, name: str, ndim: int | None = None) -> Array:
     return array
 
 
-def first_not_finite(array: Array) -> tuple[int, ...] | None:
-    rows = Rows(array, max(array.size, 1), working_dtype(array.dtype))
-    for span in cut((0, array.size), rows.width, CONVERTED, CONVERTED):
-        finite = np.isfinite(rows.read(span))
-        if not finite.all():
-            return tuple(map(int, np.unravel_index(span[0] + finite.argmin(), array.shape)))
-    return None
-
-
 def require_finite(array: Data, name: str = "z") -> None:
-    """Costs a pass, so on large data it is called only after a kernel has met something that is not finite."""
-    if isinstance(array, np.ndarray):
-        index = first_not_finite(array)
-    else:
-        from fastnmm._engine import chunked
-
-        index = chunked.first_not_finite(array)
-    if index is not None:
-        raise ValueError(f"{name} has a NaN or an infinity at index {index[0] if len(index) == 1 else index}")
+    vectors_of(array if is_chunked(array) else np.asarray(array), None, None, name).require_finite()
 
 
 def _within(low: float, high: float, name: str, signed: bool, infinite: bool) -> None:
-    if not (low > -math.inf if signed else low >= 0) or not (infinite or high < math.inf):
+    """NaN fails either comparison."""
+    low_enough = infinite or high < math.inf
+    high_enough = low > -math.inf if signed else low >= 0
+    if not (low_enough and high_enough):
         wanted = "finite" if signed else "at least 0" if infinite else "finite and at least 0"
-        raise ValueError(f"{name} must be {wanted}, not {high if high == math.inf and not infinite else low}")
+        raise ValueError(f"{name} must be {wanted}, not {low if low_enough else high}")
 
 
 def number(value: Any, name: str, *, signed: bool = False, infinite: bool = False) -> float:
@@ -118,13 +143,11 @@ def values(array: Any, name: str, signed: bool = False, infinite: bool = False) 
     return checked
 
 
-def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Parameter:
-    """A `number`, or an array of them that broadcasts against `z`."""
-    if type(value) is float or type(value) is int:
-        return number(value, name, signed=signed, infinite=infinite)
+def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
+    """A float, or an array that broadcasts against `z` and is chunked only if `z` is. Its values are not looked at."""
     array = data(value, name)
     if not array.ndim:
-        return number(array, name, signed=signed, infinite=infinite)
+        return float(array)
     if array.ndim != z.ndim:
         raise ValueError(
             f"{name} has shape {array.shape} and the data {z.shape}: it must be one number or have as many dimensions. "
@@ -133,9 +156,21 @@ def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite:
     if any(mine not in (1, theirs) for mine, theirs in zip(array.shape, z.shape, strict=True)):
         raise ValueError(f"{name} has shape {array.shape}, which does not broadcast to the data's {z.shape}")
     if is_chunked(array) and is_chunked(z):
-        return array.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * array.ndim, array.dtype))
-    array = values(array, name, signed, infinite)
+        return array
+    array = in_memory(array, name)
     return float(array.item()) if array.size == 1 else array
+
+
+def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Parameter:
+    """A `number`, or an array of them that broadcasts against `z`. A chunked one is checked as it is computed."""
+    if type(value) is float and 0 <= value < math.inf:
+        return value
+    given = value if type(value) is int else unchecked_parameter(value, name, z)
+    if isinstance(given, int | float):
+        return number(given, name, signed=signed, infinite=infinite)
+    if is_chunked(given):
+        return given.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * given.ndim, given.dtype))
+    return values(given, name, signed, infinite)
 
 
 def varies_along(value: Parameter, axis: int | None) -> bool:
@@ -143,13 +178,16 @@ def varies_along(value: Parameter, axis: int | None) -> bool:
     return type(value) is not float and (axis is None or value.shape[axis] != 1)
 
 
-def per_vector(value: Parameter, name: str, axis: int | None, user: str) -> Parameter:
-    """A parameter with one entry for each vector, from one whose entries are equal along each."""
-    if not varies_along(value, axis):
+def per_vector(value: Parameter, name: str, axis: int | None, user: str, workers: int | None = None) -> Parameter:
+    """A parameter in memory with one entry for each vector, from one whose entries are equal along each."""
+    if type(value) is float:
         return value
+    if not varies_along(value, axis):
+        return chunked.in_memory(value, workers=workers)[0]
     if not value.size:
         return 0.0
-    low, high = (np.asarray(extreme(axis=axis, keepdims=True)) for extreme in (value.min, value.max))
+    extremes = value.min(axis=axis, keepdims=True), value.max(axis=axis, keepdims=True)
+    low, high = chunked.in_memory(*extremes, workers=workers)
     if (low != high).any():
         raise ValueError(f"{user} needs one {name} for each vector, but {name} varies along one")
     return float(low.item()) if low.size == 1 else low
@@ -168,6 +206,8 @@ def axis(value: Any, ndim: int, name: str = "axis") -> int | None:
 
 def count(value: Any, name: str, least: int = 0) -> int:
     """A whole number, which may be written as a float."""
+    if type(value) is int and value >= least:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not (least <= value < math.inf and value == math.floor(value)):  # type: ignore[operator]
@@ -178,6 +218,8 @@ def count(value: Any, name: str, least: int = 0) -> int:
 def shape(size: Any) -> tuple[int, ...]:
     if size is None:
         return ()
+    if type(size) is int:
+        return (count(size, "size"),)
     return tuple(count(length, "size") for length in (size if np.iterable(size) else [size]))
 
 
@@ -187,31 +229,9 @@ def choice(value: Any, name: str, choices: Collection[str]) -> None:
 
 
 def generator(rng: Any) -> np.random.Generator:
+    if type(rng) is np.random.Generator:
+        return rng
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
         raise type(error)(f"rng must be something that numpy.random.default_rng takes: {error}") from None
-
-
-def _same_elements(first: Array, second: Array) -> bool:
-    return first.__array_interface__["data"][0] == second.__array_interface__["data"][0] and (
-        (first.shape, first.strides, first.itemsize) == (second.shape, second.strides, second.itemsize)
-    )
-
-
-def output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any, in_place: bool = True) -> Array:
-    """`out` as a plain array. It may be one of the inputs if `in_place`, but not overlap them in any other way."""
-    if not isinstance(out, np.ndarray) or (type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray)):
-        raise TypeError(f"out must be a plain NumPy array or a memory map, not {type(out).__name__}")
-    if out.shape != shape:
-        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
-    if out.dtype != dtype and not np.can_cast(dtype, out.dtype):
-        raise TypeError(f"out has dtype {out.dtype}, which cannot hold the result's {dtype}")
-    if not out.flags.writeable:
-        raise ValueError("out is read-only")
-    for array in inputs:
-        if not isinstance(array, np.ndarray) or (in_place and array is out):
-            continue
-        if np.shares_memory(out, array) and not (in_place and _same_elements(out, array)):
-            raise ValueError(f"out overlaps the input{' without being the input itself' if in_place else ''}")
-    return np.asarray(out)

@@ -1,41 +1,90 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled."""
 
-import contextlib
-import zlib
+import functools
+import os
+import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numba
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import overload, register_jitable
 from numpy.typing import NDArray
 
+from fastnmm._kernels.cache import KernelCache
+
 Array = NDArray[Any]
+Kernel = Callable[..., Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+# NumPy's error model gives infinity for a division by zero, where Python's would test every divisor.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+KERNELS: list[Any] = []  # every kernel's dispatcher
+
+
+def _refuse_without_compiler(*arguments: Any) -> NoReturn:
+    raise RuntimeError("fastnmm's kernels exist only as compiled code: unset NUMBA_DISABLE_JIT to call them")
 
 
 def kernel(function: Function) -> Function:
-    """Compile an entry point on first use, and cache it on disk if any cache folder is writable."""
-    # numba names cache files after the function, and notices neither new options nor a changed callee in another file.
-    function.__qualname__ += f"_{_SOURCES:08x}"
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
-    return cast(Function, compiled)
+    """Compile an entry point on first use, and cache it on disk."""
+    if numba.config.DISABLE_JIT:
+        return cast(Function, functools.wraps(function)(functools.partial(_refuse_without_compiler)))
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher._cache = KernelCache(function)
+    KERNELS.append(dispatcher)
+    return cast(Function, dispatcher)
 
 
 def helper(function: Function) -> Function:
-    """Make a function callable from kernels."""
-    return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function))
+    """Make a function callable from kernels. From Python it runs as it is written."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
 
 
 def inline(function: Function) -> Function:
     """Make a function callable from the inner loops of kernels, at no cost."""
-    return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True, forceinline=True)(function))
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+def leaf(function: Function) -> Function:
+    """`inline`, for a function that allocates nothing. numba then does not count references to its arrays."""
+    return cast(Function, register_jitable(forceinline=True, _nrt=False, **_OPTIONS)(function))
+
+
+def leaf_helper(function: Function) -> Function:
+    """A `leaf` that is called, and not inlined."""
+    return cast(Function, register_jitable(_nrt=False, **_OPTIONS)(function))
 
 
 def by_type(function: Callable[..., Any]) -> Callable[[Function], Function]:
     """Give kernels a `function` whose inlined code the decorated one chooses, from the types of the arguments."""
     return cast(Callable[[Function], Function], overload(function, strict=False, jit_options={"forceinline": True}))
+
+
+class _Notice(event.Listener):  # type: ignore[misc]
+    """Tells someone at a terminal, once, why a call is taking seconds."""
+
+    given = False
+
+    def on_start(self, compilation: Any) -> None:
+        if self.given or compilation.data["dispatcher"] not in KERNELS:
+            return
+        self.given = True
+        if sys.stderr is not None and sys.stderr.isatty():
+            print("fastnmm: compiling kernels for this machine, which later runs will reuse", file=sys.stderr)
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compilation on another thread to end. The child would inherit its lock, and never get it.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine import chunked, drivers
+from fastnmm._engine.vectors import lazy, reductions
 from tests.conftest import sparse
 from tests.means.test_search import KINDS
 
@@ -23,6 +23,8 @@ EXACT = {
     "hard": lambda z, axis: nm.hard_threshold(z, abs(z[::-1])),
     "threshold": lambda z, axis: nm.sure_threshold(z, 1, axis=axis).threshold,
     "shrink": lambda z, axis: nm.sure_shrink(z, nm.estimate_sigma(z, axis=axis, keepdims=True), axis=axis, hybrid=True),
+    "unequal": lambda z, axis: nm.sure_shrink(z, 0.5 + abs(z[::-1]), axis=axis),
+    "a sigma a column": lambda z, axis: nm.sure_shrink(z, np.linspace(0.5, 2, 30)[None], axis=axis),
     "sigma": nm.estimate_sigma,
     "fdr": lambda z, axis: nm.fdr_threshold(z, 1, axis=axis),
 }
@@ -75,8 +77,8 @@ def test_zarr_and_integers(rng):
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"flat"}))
 def test_searches_stay_exact_in_few_readings(rng, monkeypatch, kind):
     """With room for a tenth of the values, as on data far larger than memory."""
-    monkeypatch.setattr(drivers, "holdable", lambda _: 1 << 16)
-    monkeypatch.setattr(chunked, "WHOLE_VECTOR", 1000)
+    monkeypatch.setattr(reductions, "capacity", lambda _: 1 << 16)
+    monkeypatch.setattr(lazy, "WHOLE_VECTOR", 1000)
     z = KINDS[kind](rng, 1_400_000).reshape(2, -1)
     for search in lambda z: nm.sure_threshold(z, 1, axis=1).threshold, partial(nm.estimate_sigma, axis=1):
         array, reads = counted(z, (2, 150_000))
@@ -98,7 +100,7 @@ def test_what_needs_everything_at_once_is_refused(rng):
     z = da.from_array(sparse(rng, 100), 30)
     for call, message in [
         (lambda: nm.sure_curve(z, 1), "grid of thresholds"),
-        (lambda: nm.sure_shrink(z, rng.random(100)), "one sigma for each vector"),
+        (lambda: nm.sure_curve(z, rng.random(100), [1.0]), "soft_sure"),
         (lambda: nm.denoise(da.zeros((10**5, 10**5)), method="sure"), "surelet"),
         (lambda: nm.soft_threshold(z, 1, out=np.empty(100)), "to_zarr"),
         (lambda: nm.estimate_sigma(z[z > 0]), "compute_chunk_sizes"),

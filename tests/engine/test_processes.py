@@ -1,21 +1,14 @@
-"""The library under threads, forks, interrupts and odd installs."""
+"""The library under forks, interrupts and exits."""
 
 import os
-import shutil
 import signal
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-import fastnmm as nm
-from fastnmm._engine import pool
-from tests.conftest import output_of, python, sparse
+from tests.conftest import output_of, python
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
-FIRST_CALL = "import fastnmm as nm; print(nm.soft_threshold([3.0], 1)[0], nm.__file__)"
 
 
 @posix_only
@@ -31,41 +24,42 @@ def test_a_forked_child_has_threads_of_its_own():
     assert output_of(python(code)) == "True 2"
 
 
-def test_eight_threads_at_once_share_one_pool(rng):
-    z = sparse(rng, 2_000_000)
-    expected, before = nm.sure_threshold(z, 1, workers=2), threading.active_count()
-    with ThreadPoolExecutor(8) as callers:
-        results = list(callers.map(lambda _: (nm.sure_threshold(z, 1, workers=2), threading.active_count()), range(32)))
-    assert {result for result, _ in results} == {expected}
-    assert max(threads for _, threads in results) <= before + 8 + pool._shared.size
+@posix_only
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+        import multiprocessing, threading, fastnmm as nm
+        from numba.core import event
+
+        class Compiling(event.Listener):
+            begun = threading.Event()
+            def on_start(self, _): self.begun.set()
+            def on_end(self, _): pass
+
+        def call():
+            print(nm.soft_threshold([3.0], 1)[0])
+
+        event.register("numba:compile", Compiling())
+        threading.Thread(target=nm.soft_sure, args=([3.0], 1, 1)).start()
+        Compiling.begun.wait()
+        child = multiprocessing.get_context("fork").Process(target=call)
+        child.start()
+        child.join(120)
+        child.kill()
+    """
+    assert output_of(python(code, NUMBA_CACHE_DIR=str(tmp_path))) == "2.0"
 
 
-def test_a_nested_call_stays_on_its_thread():
-    def outer(_):
-        return set(pool.collect(lambda _: threading.get_ident(), range(20), 4)) == {threading.get_ident()}
-
-    assert all(pool.collect(outer, range(6), 3))
-
-
-def test_workers_really_run_at_once_and_results_keep_their_order():
-    everyone = threading.Barrier(3, timeout=60)
-    assert pool.collect(lambda item: (everyone.wait(), item)[1], range(9), 3) == list(range(9))
-
-
-def test_the_earliest_error_is_raised():
-    def task(item):
-        if item >= 5:
-            raise KeyError(item)
-
-    with pytest.raises(KeyError, match="5"):
-        pool.run(task, range(100), 4)
-
-
-@pytest.mark.parametrize("name", ["NUMBA_NUM_THREADS", "OMP_NUM_THREADS"])
-def test_the_environment_caps_only_the_default(monkeypatch, name):
-    cores = pool.thread_count(-1)
-    monkeypatch.setenv(name, "1")
-    assert [pool.thread_count(workers) for workers in (None, 3, -1)] == [1, 3, cores]
+def test_a_thread_that_outlives_the_main_one():
+    code = """
+        import threading, dask.array as da, fastnmm as nm
+        z = nm.normal(2_000_000, rng=0, workers=1)
+        expected = nm.sure_threshold(z, 1, workers=1).threshold
+        def call():
+            threading.main_thread().join()
+            print([nm.sure_threshold(data, 1, workers=2).threshold == expected for data in (z, da.from_array(z, 10**6))])
+        threading.Thread(target=call).start()
+    """
+    assert output_of(python(code)) == "[np.True_, np.True_]"
 
 
 @posix_only
@@ -87,24 +81,19 @@ def test_ctrl_c_stops_a_long_call():
     assert output_of(process) == "True"
 
 
-def test_an_install_with_nowhere_to_cache(tmp_path):
-    # Files stand where the folders would go, since permissions do not stop root.
-    shutil.copytree(Path(nm.__file__).parent, tmp_path / "fastnmm", ignore=shutil.ignore_patterns("__pycache__"))
-    for package in tmp_path.rglob("__init__.py"):
-        blocked = package.parent / "__pycache__"
-        blocked.touch()
-    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    printed = output_of(python(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {FIRST_CALL}", **nowhere))
-    assert printed == f"2.0 {tmp_path / 'fastnmm' / '__init__.py'}"
-    assert not list(tmp_path.rglob("*.nbi"))
-
-
-def test_several_processes_start_on_an_empty_cache(tmp_path):
-    processes = [python(FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
-    assert [output_of(process).split()[0] for process in processes] == ["2.0"] * 3
-    assert list(tmp_path.rglob("*.nbi"))
+def test_without_the_compiler_a_call_says_why():
+    code = """
+        import fastnmm as nm
+        print(round(nm.universal_threshold(1000, 1)))
+        for call in lambda: nm.soft_threshold([3.0], 1), lambda: nm.normal(1e6), lambda: nm.denoise(range(999), 1):
+            try:
+                call()
+            except RuntimeError as error:
+                print("NUMBA_DISABLE_JIT" in str(error))
+    """
+    assert output_of(python(code, NUMBA_DISABLE_JIT="1")).split() == ["4", "True", "True", "True"]
 
 
 def test_import_is_light():
-    heavy = "dask", "zarr", "xarray", "matplotlib", "pywt", "tqdm", "scipy.special", "scipy.optimize"
+    heavy = "dask", "zarr", "xarray", "pandas", "matplotlib", "pywt", "tqdm", "scipy.special", "scipy.optimize"
     assert output_of(python(f"import sys, fastnmm; print(set({heavy}) & set(sys.modules))")) == "set()"

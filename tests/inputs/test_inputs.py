@@ -94,6 +94,12 @@ def test_nan_and_infinity_pass_through_maps():
         assert_array_equal(function(z), [np.nan, np.inf, -np.inf, 0])
 
 
+@pytest.mark.parametrize("function", [nm.soft_threshold, nm.hard_threshold])
+@pytest.mark.parametrize("dtype", [np.float32, float, complex])
+def test_an_infinite_threshold_zeroes_only_what_is_finite(function, dtype):
+    assert_array_equal(function(np.array([np.inf, -np.inf, 3e38], dtype), np.inf), [np.inf, -np.inf, 0])
+
+
 def test_float32_is_compared_with_the_threshold_as_given():
     z = np.float32([0.1])  # a little above 0.1
     assert nm.hard_threshold(z, 0.1) == z
@@ -140,9 +146,10 @@ def test_the_first_value_that_is_not_finite_is_named(rng, function, bad, n):
 
 
 @each(ALL)
+@pytest.mark.filterwarnings("ignore:.*converting a masked element")  # from the sigmas that this test makes
 def test_what_is_not_plain_numbers_is_refused(function):
     hidden = np.ma.masked_equal([1.0, -9999, 2], -9999)
-    for z in hidden, [hidden, hidden]:
+    for z in hidden, [hidden, hidden], [[[1, 2, 3]], (hidden,)], [[1.0, np.ma.masked]]:
         with pytest.raises(ValueError, match="z has masked"):
             function(z)
     with pytest.raises(TypeError, match="z must hold numbers"):

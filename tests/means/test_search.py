@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine import drivers
+from fastnmm._engine.vectors import reductions
 from tests import naive
 from tests.conftest import figures, sparse
 
@@ -41,7 +41,7 @@ SIZES = [1, 2, 7, 8, 9, 16, 17, 63, 64, 65, 160, 161, 2047, 2048, 2049, 2**16 + 
 def assert_exact(z, sigma, max_threshold=np.inf):
     threshold, sure = nm.sure_threshold(z, sigma, max_threshold=max_threshold)
     candidates, curve = naive.sure_curve(z, sigma)
-    tolerance = 1e-12 * len(z) * sigma**2
+    tolerance = 1e-12 * np.sum(np.broadcast_to(sigma, len(z)) ** 2)
     assert threshold <= max_threshold
     (true_sure,) = curve[candidates == threshold]
     assert true_sure <= curve[candidates <= max_threshold].min() + tolerance
@@ -60,7 +60,7 @@ def test_exact_at_sizes_around_every_boundary(rng, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("room", [300, 40_000])
 def test_exact_when_the_survivors_cannot_be_held(rng, monkeypatch, kind, room):
-    monkeypatch.setattr(drivers, "holdable", lambda _: max(room, 20_000 * ("flat" in kind)))
+    monkeypatch.setattr(reductions, "capacity", lambda _: max(room, 20_000 * ("flat" in kind)))
     z = KINDS[kind](rng, 300_000)
     assert_exact(z, 1.0)
     assert_exact(z, 1.0, max_threshold=1.0)
@@ -68,11 +68,29 @@ def test_exact_when_the_survivors_cannot_be_held(rng, monkeypatch, kind, room):
     assert nm.estimate_sigma(z[1:]) == naive.estimate_sigma(z[1:])
 
 
+SIGMAS = {
+    "similar": lambda rng, n: rng.uniform(0.5, 2, n),
+    "all one": lambda rng, n: np.ones(n),
+    "many scales": lambda rng, n: 10 ** rng.uniform(-8, 2, n),
+    "mostly zero": lambda rng, n: 3.0 * (rng.random(n) < 0.3),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sigmas", SIGMAS)
+def test_exact_with_a_sigma_for_each_element(rng, monkeypatch, kind, sigmas):
+    for n in 2, 9, 24, 25, 65, 2049, 2**18 + 1:
+        assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n))
+    monkeypatch.setattr(reductions, "capacity", lambda _: 40_000 if "flat" in kind else 600)
+    assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n), max_threshold=1.5)
+
+
 @pytest.mark.parametrize("n", [1000, 300_000])
 @pytest.mark.parametrize("max_threshold", [0, 0.3, 0.5, 1, np.nextafter(1, 0), 50])
 def test_max_threshold(rng, n, max_threshold):
     for kind in "sparse", "whole", "two values":
         assert_exact(KINDS[kind](rng, n), 1.1, max_threshold)
+        assert_exact(KINDS[kind](rng, n), SIGMAS["similar"](rng, n), max_threshold)
 
 
 @pytest.mark.parametrize("case", figures("sure_thresholds")["cases"], ids=lambda case: case["name"])

@@ -4,46 +4,53 @@ import numpy as np
 
 from fastnmm._kernels.compiler import Array, inline, kernel
 from fastnmm._kernels.means.sums import add_compensated
-from fastnmm._kernels.means.sure import unit_for
 from fastnmm._kernels.means.windows import BATCH, to_bits
 from fastnmm._kernels.simd.operands import AHEAD, LANES, doubles
 from fastnmm._kernels.simd.operations import bits, count_bits, prefetch, splat, total
 
-RUN = 128  # squares that are added plainly, between compensated additions
+PLAIN_SUM = 128  # squares that are added plainly, between compensated additions
 
 
 @kernel
-def summarise_run(ordered: Array, start: int, stop: int) -> tuple[int, float]:
+def summarise_stretch(ordered: Array, start: int, stop: int, unit: float) -> tuple[int, float]:
     """How many runs of equal values end in ordered[start:stop], and its sum of squares. An infinity ends the array."""
-    ends, squares, squares_low = 0, 0.0, 0.0
-    for first in range(start, stop, RUN):
+    ends = 0
+    squares = squares_low = 0.0
+    for first in range(start, stop, PLAIN_SUM):
         terms = splat(0.0, LANES)
-        for i in range(first, min(first + RUN, stop), LANES):
+        for i in range(first, min(first + PLAIN_SUM, stop), LANES):
             prefetch(ordered, i + AHEAD)
-            a = doubles(ordered, i, stop - i)
-            ends, terms = ends + count_bits(bits(a < doubles(ordered, i + 1, stop - i))), terms + a * a
+            size = doubles(ordered, i, stop - i)
+            ends += count_bits(bits(size < doubles(ordered, i + 1, stop - i)))
+            terms = terms + (size * unit) * (size * unit)
         squares, squares_low = add_compensated(squares, squares_low, total(terms))
     return ends, squares + squares_low
 
 
 @kernel
-def write_curve(ordered: Array, start: int, stop: int, squares: float, sigma: float, sure: Array) -> None:
-    """Write SURE at the end of each run in ordered[start:stop], and move those ends up to `start`.
+def write_curve(ordered: Array, start: int, stop: int, squares: float, sigma: float, unit: float, sure: Array) -> None:
+    """Write SURE, in `unit`s, at the end of each run of equal values in ordered[start:stop]. Move those up to `start`.
 
-    The magnitudes lie between an extra 0 and an infinity.
+    The magnitudes lie between an extra 0 and an infinity. `squares` is the sum of those before `start`.
     """
-    n, variance, squares_low, at = ordered.size - 2, sigma * sigma, 0.0, 0
-    for first in range(start, stop, RUN):
-        above, added = float(n - first), 0.0
-        for k in range(first, min(first + RUN, stop)):
+    n = ordered.size - 2
+    variance = (sigma * unit) * (sigma * unit)
+    squares_low = 0.0
+    written = 0
+    for first in range(start, stop, PLAIN_SUM):
+        above = float(n - first)
+        added = 0.0
+        for k in range(first, min(first + PLAIN_SUM, stop)):
             prefetch(ordered, k + AHEAD)
-            prefetch(sure, at + AHEAD)
-            a = ordered[np.uint64(k)]
-            added += a * a
-            ordered[np.uint64(start + at)] = a
-            if a != ordered[np.uint64(k + 1)]:
-                sure[np.uint64(at)] = variance * (2 * above - n) + (squares + (squares_low + added)) + above * a * a
-                at += 1
+            prefetch(sure, written + AHEAD)
+            size = ordered[np.uint64(k)]
+            scaled = size * unit
+            added += scaled * scaled
+            ordered[np.uint64(start + written)] = size
+            if size != ordered[np.uint64(k + 1)]:
+                below = squares + (squares_low + added)
+                sure[np.uint64(written)] = variance * (2 * above - n) + below + above * scaled * scaled
+                written += 1
             above -= 1
         squares, squares_low = add_compensated(squares, squares_low, added)
 
@@ -54,28 +61,15 @@ def sweep_unequal(ordered: Array, sigma: Array, unit: float, sure: Array) -> Non
 
     Within a run of equal values only the last is right. The others are too high.
     """
-    n, height, height_low = ordered.size, 0.0, 0.0
+    n = ordered.size
+    height = height_low = 0.0
     for i in range(n):
         height, height_low = add_compensated(height, height_low, (sigma[i] * unit) ** 2)
     sure[0] = height + height_low
     for i in range(n):
-        square = min((ordered[i] * unit) ** 2, 1e280)  # far past any winner, and safe to add up
+        square = (ordered[i] * unit) ** 2
         height, height_low = add_compensated(height, height_low, square - 2 * (sigma[i] * unit) ** 2)
         sure[i + 1] = height + height_low + (n - 1 - i) * square
-
-
-@kernel
-def search_unequal(ordered: Array, sigma: Array, max_threshold: Array, results: Array) -> None:
-    """The best threshold and its SURE for rows of sorted magnitudes with a sigma per element."""
-    sure = np.empty(ordered.shape[1] + 1)
-    for row in range(len(ordered)):
-        unit = unit_for(sigma[row].max())
-        sweep_unequal(ordered[row], sigma[row], unit, sure)
-        best, winner = sure[0], 0.0
-        for i in range(ordered.shape[1]):
-            if ordered[row, i] <= max_threshold[row] and sure[i + 1] < best:
-                best, winner = sure[i + 1], ordered[row, i]
-        results[row, 0], results[row, 1] = winner, best / unit / unit
 
 
 @inline

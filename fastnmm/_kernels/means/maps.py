@@ -1,16 +1,19 @@
 """Kernels that map each element of a block to an element of the output."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, inline, kernel
-from fastnmm._kernels.simd.operands import AHEAD, LANES, Parameter, doubles, element_parameter, parameter
+from fastnmm._kernels.loops import Constants, mapping
+from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
 from fastnmm._kernels.simd.operations import (
     Vector,
     copysign,
     fence,
     magnitude,
+    minimum,
     prefetch,
     store,
     store_past_cache,
@@ -18,62 +21,89 @@ from fastnmm._kernels.simd.operations import (
     where,
 )
 
+SOFT = 1.0  # what is kept moves toward zero by this many thresholds
+HARD = 0.0
 
-def _elementwise(name: str, formula: Callable[[Vector, Vector, Vector], Vector]) -> Callable[..., None]:
-    def apply(z: Array, a: Parameter, b: Parameter, out: Array, past_cache: bool) -> None:
-        rows, width = z.shape
-        for row in range(rows):
-            start, stop = row * width, (row + 1) * width
-            unaligned = -(np.int64(out.ctypes.data) // out.itemsize + start) % LANES if past_cache else 0
-            first = min(start + unaligned, stop)
-            last = stop - (stop - first) % LANES
-            for i in range(first, last, LANES):
-                prefetch(z, i + AHEAD)
-                value = formula(doubles(z, i, LANES), parameter(a, row, i, LANES), parameter(b, row, i, LANES))
-                if past_cache:
-                    store_past_cache(out, i, value)
-                else:
-                    store(out, i, value)
-            for i, count in (start, first - start), (last, stop - last):
-                if count:
-                    value = formula(doubles(z, i, count), parameter(a, row, i, count), parameter(b, row, i, count))
-                    store_some(out, i, value, count)
+PAST_CACHE = 1 << 25  # bytes of output that would not stay in the cache anyway
+GREATEST_FLOAT = float(np.finfo(np.float64).max)
+
+
+@inline
+def _write(
+    formula: Callable[..., Vector],
+    z: Array,
+    operands: Operands,
+    constants: Any,
+    out: Array,
+    row: int,
+    start: int,
+    stop: int,
+) -> None:
+    """Write a stretch of `formula(values, operands, constants, row, index, count)`, in whole aligned vectors."""
+    # An output that is the input has just been read into the cache.
+    past_cache = out.size * out.itemsize > PAST_CACHE and out.ctypes.data != z.ctypes.data
+    unaligned = -(np.int64(out.ctypes.data) // out.itemsize + start) % LANES
+    first = min(start + unaligned, stop)
+    last = stop - (stop - first) % LANES
+
+    for i in range(first, last, LANES):
+        prefetch(z, i + AHEAD)
+        value = formula(doubles(z, i, LANES), operands, constants, row, i, LANES)
         if past_cache:
-            fence()
+            store_past_cache(out, i, value)
+        else:
+            store(out, i, value)
+    if past_cache:
+        fence()
 
-    apply.__name__ = apply.__qualname__ = name
-    return kernel(apply)
+    for i, count in (start, first - start), (last, stop - last):
+        if count:
+            store_some(out, i, formula(doubles(z, i, count), operands, constants, row, i, count), count)
 
 
 @inline
-def _threshold(z: Vector, level: Vector, pull: Vector) -> Vector:
-    """Zero what is within `level`, and move the rest toward zero by `pull` levels: 1 is soft, 0 is hard."""
-    return where(magnitude(z) <= level, 0.0, z - copysign(level * pull, z))
+def thresholded(z: Vector, operands: Operands, constants: tuple[float], row: int, index: int, count: int) -> Vector:
+    (step,) = constants
+    cut = minimum(operand(operands[0], row, index, count), GREATEST_FLOAT)  # so that infinities always pass
+    return where(magnitude(z) <= cut, 0.0, z - copysign(cut * step, z))
+
+
+@mapping
+def threshold(z: Array, operands: Operands, constants: Constants, out: Array, row: int, start: int, stop: int) -> None:
+    """The operand is the threshold, and the constant SOFT or HARD."""
+    _write(thresholded, z, operands, constants, out, row, start, stop)
 
 
 @inline
-def _blend(z: Vector, factor: Vector, target: Vector) -> Vector:
-    """Exact when the factor is 0 or 1."""
+def blended(z: Vector, operands: Operands, constants: Constants, row: int, index: int, count: int) -> Vector:
+    factor = operand(operands[0], row, index, count)
+    target = operand(operands[1], row, index, count)
     return factor * z + (1.0 - factor) * target
 
 
-threshold, blend = _elementwise("threshold", _threshold), _elementwise("blend", _blend)
+@mapping
+def blend(z: Array, operands: Operands, constants: Constants, out: Array, row: int, start: int, stop: int) -> None:
+    """factor·z + (1 − factor)·target, of those two operands. It is exact when the factor is 0 or 1."""
+    _write(blended, z, operands, constants, out, row, start, stop)
 
 
-@kernel
-def threshold_complex(z: Array, level: Parameter, pull: float, out: Array, past_cache: bool) -> None:
-    rows, width = z.shape
-    for row in range(rows):
-        for column in range(width):
-            x, t = np.complex128(z[row, column]), element_parameter(level, row, column)
-            modulus = abs(x)
-            if modulus <= t:
-                out[row, column] = 0
-            elif pull and modulus < np.inf:
-                factor = (modulus - t) / modulus
-                out[row, column] = complex(x.real * factor, x.imag * factor)
-            else:
-                out[row, column] = x
+@mapping
+def threshold_complex(
+    z: Array, operands: Operands, constants: Constants, out: Array, row: int, start: int, stop: int
+) -> None:
+    """As `threshold`, on the modulus."""
+    (step,) = constants
+    row_start = row * z.shape[1]
+    for i in range(start, stop):
+        value = np.complex128(z[row, i - row_start])
+        cut = min(element_operand(operands[0], row, i), GREATEST_FLOAT)
+        modulus = abs(value)
+        if modulus <= cut:
+            value = np.complex128(0)
+        elif step == SOFT and modulus < np.inf:
+            factor = (modulus - cut) / modulus
+            value = np.complex128(complex(value.real * factor, value.imag * factor))
+        out[row, i - row_start] = value
 
 
 @kernel

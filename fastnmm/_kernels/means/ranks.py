@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
 from fastnmm._kernels.means.windows import BATCH, bin_of, count_by_bits, extent, from_bits, shell_sort, sift, to_bits
-from fastnmm._kernels.simd.operands import Parameter, row_parameter
+from fastnmm._kernels.simd.operands import Operand, Operands, row_operand
 from fastnmm._kernels.simd.operations import highest_bit, read_only
 
 MOST_BINS = 1 << 12
@@ -74,7 +74,7 @@ def new_counts() -> Array:
 
 
 @kernel
-def median_rows(z: Array, results: Array) -> None:
+def median_rows(z: Array, operands: Operands, results: Array) -> None:
     n = z.shape[1]
     kept, counts = np.empty(n), new_counts()
     for row in range(len(z)):
@@ -92,13 +92,13 @@ def count_block(values: Array, shift: int, counts: Array) -> None:
 
 
 @kernel
-def step_up_rows(z: Array, sigma: Parameter, levels: Array, results: Array) -> None:
+def step_up_rows(z: Array, sigma: Operand, levels: Array, results: Array) -> None:
     """The least of the increasing levels sigma·levels[j] that n − j magnitudes reach, or else the greatest."""
     n = z.shape[1]
     kept, edges, counts, scaled_for = np.empty(n), np.empty(n), np.empty(n + 1, np.int64), -1.0
     for row in range(len(z)):
-        if row_parameter(sigma, row) != scaled_for:
-            scaled_for = row_parameter(sigma, row)
+        if row_operand(sigma, row) != scaled_for:
+            scaled_for = row_operand(sigma, row)
             for j in range(n):
                 edges[j] = scaled_for * levels[j]
         size, _, squares = sift(z[row], 0, n, edges[0], np.inf, 0.0, kept, 0)

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
-from fastnmm._kernels.means.sums import RUN
-from fastnmm._kernels.simd.operands import Parameter, element_parameter
+from fastnmm._kernels.compiler import Array, helper, inline
+from fastnmm._kernels.loops import Constants, summing
+from fastnmm._kernels.means.maps import SOFT
+from fastnmm._kernels.simd.operands import Operands, element_operand
 
 FAR = 40.0  # standard deviations, beyond which the normal density is zero in float64
 
@@ -22,31 +23,32 @@ def _density(x: float) -> float:
 
 
 @helper
-def _risk(mu: float, level: float, sigma: float, soft: bool) -> float:
-    """For mu ≥ 0. The estimate is zero while the noise lies between −far and near."""
-    if level - mu >= FAR * sigma:
+def _risk(mu: float, threshold: float, sigma: float, soft: bool) -> float:
+    """For mu ≥ 0. The estimate is zero while the noise, in sigmas, lies between −far and near."""
+    if threshold - mu >= FAR * sigma:
         return mu * mu
-    if mu - level >= FAR * sigma:
-        return sigma * sigma + soft * level * level
-    near, far = (level - mu) / sigma, min((level + mu) / sigma, FAR)
-    kept, bias = _tail(near) + _tail(far), mu * mu * (_tail(-near) - _tail(far))
+    if mu - threshold >= FAR * sigma:
+        return sigma * sigma + soft * threshold * threshold
+
+    near = (threshold - mu) / sigma
+    far = min((threshold + mu) / sigma, FAR)
+    kept = _tail(near) + _tail(far)
+    bias = mu * mu * (_tail(-near) - _tail(far))
     if soft:
-        return (
-            bias
-            + (sigma * sigma + level * level) * kept
-            - sigma * ((level - mu) * _density(far) + (level + mu) * _density(near))
-        )
+        edges = (threshold - mu) * _density(far) + (threshold + mu) * _density(near)
+        return bias + (sigma * sigma + threshold * threshold) * kept - sigma * edges
     return bias + sigma * sigma * (kept + near * _density(near) + far * _density(far))
 
 
-@kernel
-def threshold_risk(mu: Array, level: Parameter, sigma: Parameter, pull: float, totals: Array) -> None:
-    rows, width = mu.shape
-    for row in range(rows):
-        for start in range(0, width, RUN):
-            risks = 0.0
-            for i in range(start, min(start + RUN, width)):
-                mean = abs(np.float64(mu[row, i]))
-                risk = _risk(mean, element_parameter(level, row, i), element_parameter(sigma, row, i), pull > 0)
-                risks += risk + (mean - mean)
-            totals[row] += risks
+@summing
+def threshold_risk(mu: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
+    """The operands are the threshold and sigma. The constants are SOFT or HARD, and a unit to multiply all three by."""
+    step, unit = constants
+    risks = 0.0
+    for i in range(start, stop):
+        mean = abs(np.float64(mu[row, i - row * mu.shape[1]])) * unit
+        threshold = element_operand(operands[0], row, i) * unit
+        sigma = element_operand(operands[1], row, i) * unit
+        nan_unless_finite = mean - mean
+        risks += _risk(mean, threshold, sigma, step == SOFT) + nan_unless_finite
+    return risks

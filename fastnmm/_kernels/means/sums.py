@@ -1,12 +1,12 @@
-"""Kernels that add a sum over each row of a block to `totals`. A NaN or infinity in a row makes its total one too."""
+"""Kernels that add up each row of a block."""
+
+from collections.abc import Callable
+from typing import Any
 
 from fastnmm._kernels.compiler import Array, inline, kernel
-from fastnmm._kernels.simd.operands import AHEAD, LANES, Parameter, doubles, magnitudes, padded, parameter
-from fastnmm._kernels.simd.operations import minimum, prefetch, splat, total, where
-
-# Sums restart this often, which bounds their rounding error. Blocks start at multiples of it, so it also makes the
-# result independent of how a row is cut into blocks.
-RUN = 2048
+from fastnmm._kernels.loops import Constants, summing
+from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, operand, padded
+from fastnmm._kernels.simd.operations import Vector, magnitude, minimum, prefetch, splat, total, where
 
 
 @inline
@@ -17,37 +17,52 @@ def add_compensated(high: float, low: float, term: float) -> tuple[float, float]
     return rounded, low + ((high - (rounded - absorbed)) + (term - absorbed))
 
 
-@kernel
-def soft_sure(z: Array, level: Parameter, sigma: Parameter, totals: Array) -> None:
-    rows, width = z.shape
-    for row in range(rows):
-        stop = (row + 1) * width
-        for start in range(row * width, stop, RUN):
-            terms = splat(0.0, LANES)
-            for i in range(start, min(start + RUN, stop), LANES):
-                prefetch(z, i + AHEAD)
-                a, t = magnitudes(z, i, stop - i), parameter(level, row, i, stop - i)
-                s = parameter(sigma, row, i, stop - i)
-                removed = minimum(t, a)
-                term = removed * removed + where(a <= t, 0.0 - s * s, s * s)
-                terms = terms + padded(term + (a - a), stop - i, 0.0)
-            totals[row] += total(terms)
+@inline
+def _add_up(
+    term: Callable[..., Vector], z: Array, operands: Operands, constants: Any, row: int, start: int, stop: int
+) -> float:
+    """The sum over a stretch of `term(values, operands, constants, row, index, count)`."""
+    terms = splat(0.0, LANES)
+    rest = (stop - start) % LANES
+    last = stop - rest
+    for i in range(start, last, LANES):
+        prefetch(z, i + AHEAD)
+        terms = terms + term(doubles(z, i, LANES), operands, constants, row, i, LANES)
+    if rest:
+        terms = terms + padded(term(doubles(z, last, rest), operands, constants, row, last, rest), rest, 0.0)
+    return total(terms)  # type: ignore[no-any-return]
 
 
-@kernel
-def powers(z: Array, centre: Parameter, weight: Parameter, squared: float, totals: Array) -> None:
-    """The sum of (z − centre)·weight, or of its square."""
-    rows, width = z.shape
-    for row in range(rows):
-        stop = (row + 1) * width
-        for start in range(row * width, stop, RUN):
-            terms = splat(0.0, LANES)
-            for i in range(start, min(start + RUN, stop), LANES):
-                prefetch(z, i + AHEAD)
-                x = doubles(z, i, stop - i) - parameter(centre, row, i, stop - i)
-                x = x * parameter(weight, row, i, stop - i)
-                terms = terms + padded(x * x if squared else x, stop - i, 0.0)
-            totals[row] += total(terms)
+@inline
+def _sure_term(z: Vector, operands: Operands, constants: tuple[float], row: int, index: int, count: int) -> Vector:
+    (unit,) = constants
+    threshold = operand(operands[0], row, index, count)
+    sigma = operand(operands[1], row, index, count) * unit
+    size = magnitude(z)
+    removed = minimum(threshold, size) * unit
+    nan_unless_finite = size - size
+    return removed * removed + where(size <= threshold, 0.0 - sigma * sigma, sigma * sigma) + nan_unless_finite
+
+
+@summing
+def soft_sure(z: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
+    """The operands are the threshold and sigma. Everything is multiplied by the constant before it is squared."""
+    return _add_up(_sure_term, z, operands, constants, row, start, stop)
+
+
+@inline
+def _power_term(z: Vector, operands: Operands, constants: tuple[int], row: int, index: int, count: int) -> Vector:
+    (power,) = constants
+    centre = operand(operands[0], row, index, count)
+    weight = operand(operands[1], row, index, count)
+    deviation = (z - centre) * weight
+    return deviation * deviation if power == 2 else deviation
+
+
+@summing
+def powers(z: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
+    """The sum of (z − centre)·weight, of those two operands, to the constant power: 1 or 2."""
+    return _add_up(_power_term, z, operands, constants, row, start, stop)
 
 
 @kernel

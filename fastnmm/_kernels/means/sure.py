@@ -26,7 +26,7 @@ from fastnmm._kernels.means.windows import (
     sift,
     to_bits,
 )
-from fastnmm._kernels.simd.operands import LANES, Parameter, row_parameter
+from fastnmm._kernels.simd.operands import LANES, Operands, row_operand
 from fastnmm._kernels.simd.operations import load_some, read_only, splat, store, where
 
 MOST_BINS = 1 << 13  # up to twice as many are used
@@ -209,12 +209,15 @@ def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Ar
 
 
 @kernel
-def search_rows(z: Array, sigma: Parameter, max_threshold: Parameter, results: Array) -> None:
-    kept, counts = np.empty(z.shape[1] + FEW), new_counts(z.shape[1])
+def search_rows(z: Array, operands: Operands, results: Array) -> None:
+    """The best threshold of each row, and its SURE. The operands are sigma and the greatest threshold allowed."""
+    sigma, max_threshold = operands
+    kept = np.empty(z.shape[1] + FEW)
+    counts = new_counts(z.shape[1])
     for row in range(len(z)):
-        results[row, 0], results[row, 1] = search(
-            z[row], row_parameter(sigma, row), row_parameter(max_threshold, row), kept, counts
-        )
+        threshold, sure = search(z[row], row_operand(sigma, row), row_operand(max_threshold, row), kept, counts)
+        results[row, 0] = threshold
+        results[row, 1] = sure
 
 
 # The steps of the same search on a vector that is read in blocks.
@@ -226,6 +229,11 @@ def first_bins(n: int, sigma: float, max_threshold: float, wanted: int) -> tuple
     limit = search_limit(n, sigma, max_threshold)
     _, width, bins = lay_bins(0.0, limit, wanted)
     return unit_for(sigma), limit, width, bins
+
+
+@kernel
+def lay_window(low: float, high: float, wanted: int) -> tuple[float, float, int]:
+    return lay_bins(low, high, wanted)
 
 
 @kernel

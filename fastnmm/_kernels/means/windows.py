@@ -7,7 +7,8 @@ Windows and bins are half-open. Magnitudes are float64 in the data's units; squa
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
-from fastnmm._kernels.means.sums import RUN, add_compensated
+from fastnmm._kernels.loops import RUN
+from fastnmm._kernels.means.sums import add_compensated
 from fastnmm._kernels.simd.operands import AHEAD, LANES, magnitudes, padded
 from fastnmm._kernels.simd.operations import (
     bits,
@@ -30,7 +31,8 @@ from fastnmm._kernels.simd.operations import (
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
 
 # The columns of a tally, which has a row for each bin.
-COUNT, SQUARES, SQUARES_LOW, LEAST, GREATEST = range(5)
+COLUMNS = 5
+COUNT, SQUARES, SQUARES_LOW, LEAST, GREATEST = range(COLUMNS)
 
 
 @inline

@@ -1,7 +1,8 @@
-"""Reading the data and parameters of a block as float64 vectors.
+"""Reading the data and the operands of a block as float64 vectors.
 
-A block is 2-D, with one vector (or a piece of one) in each row. A parameter is a float, a 1-D array with a value for
-each row, or a 2-D array with one for each element. numba compiles a kernel for the kinds that it is given.
+A block is 2-D, with one vector (or a piece of one) in each row. Its operands are all floats, or all 2-D arrays: of
+shape (1, 1) for a number, (rows, 1) for one a row, and the block's own for one an element. So a kernel has two variants
+for each dtype, however many operands it has.
 """
 
 from typing import Any
@@ -14,7 +15,8 @@ from fastnmm._kernels.simd.operations import Vector, convert, lane_numbers, load
 
 LANES = 8
 AHEAD = 512  # elements by which a pass over memory prefetches
-Parameter = Any
+Operand = Any
+Operands = tuple[Operand, ...]
 
 
 @inline
@@ -34,36 +36,43 @@ def padded(values: Vector, count: int, padding: float) -> Vector:
     return values if count >= LANES else where(lane_numbers(LANES) < count, values, padding)
 
 
-def parameter(given: Parameter, row: int, index: int, count: int) -> Vector:
-    """A parameter's values for the elements that start at flat `index`, in `row`."""
+def row_operand(given: Operand, row: int) -> float:
+    """The value of an operand that does not vary along a row."""
     raise NotImplementedError("only kernels call this")
 
 
-def element_parameter(given: Parameter, row: int, column: int) -> float:
+def element_operand(given: Operand, row: int, index: int) -> float:
+    """An operand's value for the element at flat `index`, in `row`."""
     raise NotImplementedError("only kernels call this")
 
 
-def row_parameter(given: Parameter, row: int) -> float:
-    """The value of a parameter that does not vary along a row."""
+def operand(given: Operand, row: int, index: int, count: int) -> Vector:
+    """An operand's values for at most `count` elements from flat `index` on, in `row`."""
     raise NotImplementedError("only kernels call this")
 
 
-@by_type(parameter)
-def _parameter(given: Any, row: Any, index: Any, count: Any) -> Any:
-    if isinstance(given, types.Array) and given.ndim == 2:
-        return lambda given, row, index, count: doubles(given, index, count)
-    return lambda given, row, index, count: splat(row_parameter(given, row), LANES)
-
-
-@by_type(element_parameter)
-def _element_parameter(given: Any, row: Any, column: Any) -> Any:
-    if isinstance(given, types.Array) and given.ndim == 2:
-        return lambda given, row, column: given[row, column]
-    return lambda given, row, column: row_parameter(given, row)
-
-
-@by_type(row_parameter)
-def _row_parameter(given: Any, row: Any) -> Any:
+@by_type(row_operand)
+def _row_operand(given: Any, row: Any) -> Any:
     if isinstance(given, types.Array):
-        return lambda given, row: np.float64(given[row])
+        return lambda given, row: given[np.uint64(min(row, len(given) - 1)), 0]
     return lambda given, row: np.float64(given)
+
+
+@by_type(element_operand)
+def _element_operand(given: Any, row: Any, index: Any) -> Any:
+    if isinstance(given, types.Array):
+        return lambda given, row, index: (
+            given[np.uint64(row), np.uint64(index - row * given.shape[1])]
+            if given.shape[1] > 1
+            else row_operand(given, row)
+        )
+    return lambda given, row, index: np.float64(given)
+
+
+@by_type(operand)
+def _operand(given: Any, row: Any, index: Any, count: Any) -> Any:
+    if isinstance(given, types.Array):
+        return lambda given, row, index, count: (
+            doubles(given, index, count) if given.shape[1] > 1 else splat(row_operand(given, row), LANES)
+        )
+    return lambda given, row, index, count: splat(np.float64(given), LANES)

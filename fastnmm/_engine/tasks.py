@@ -1,0 +1,186 @@
+"""Running a list of tasks on the pool or on a cluster, with their results consumed in order."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from fastnmm._engine import threads
+from fastnmm._engine.threads import check_workers as check_workers
+from fastnmm._engine.threads import serial as serial
+from fastnmm._engine.threads import thread_count as thread_count
+from fastnmm._kernels.crew import Crew
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+INTERRUPTED = -1  # sorts before every task's number, so that Ctrl-C is the error that is raised
+
+BATCHES_A_THREAD = 8  # on a cluster: enough that its threads finish together
+LONGEST_BATCH = 64  # tasks, which is about a second of work
+
+
+class _Job(Generic[Item, Result]):
+    """Tasks that threads take one by one."""
+
+    def __init__(self, task: Callable[[Item], Result], items: Sequence[Item], consume: Callable[[Item, Result], Any]):
+        self.task = task
+        self.items = items
+        self.consume = consume
+        self.lock = threading.Lock()
+        self.taken = 0
+        self.consumed = 0
+        self.unconsumed: dict[int, Result] = {}
+        self.errors: dict[int, BaseException] = {}
+
+    def work(self) -> None:
+        index = INTERRUPTED
+        try:
+            with serial():
+                while not self.errors:
+                    with self.lock:
+                        index = self.taken
+                        self.taken += 1
+                    if index >= len(self.items):
+                        return
+                    self.finish(index, self.task(self.items[index]))
+        except BaseException as error:
+            self.errors[index if isinstance(error, Exception) else INTERRUPTED] = error
+
+    def finish(self, index: int, result: Result) -> None:
+        with self.lock:
+            self.unconsumed[index] = result
+            while self.consumed in self.unconsumed:
+                self.consume(self.items[self.consumed], self.unconsumed.pop(self.consumed))
+                self.consumed += 1
+
+
+class _Invitation:
+    """Lets helpers join a job until it is withdrawn. One that comes later finds nothing, and keeps no data alive."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.work: Callable[[], None] | None = work
+        self.guests = 0
+        self.changed = threading.Condition(threading.Lock())
+
+    def accept(self) -> None:
+        with self.changed:
+            work = self.work
+            if work is None:
+                return
+            self.guests += 1
+        work()
+        del work
+        with self.changed:
+            self.guests -= 1
+            self.changed.notify()
+
+    def withdraw(self) -> None:
+        with self.changed:
+            self.work = None
+            self.changed.wait_for(lambda: not self.guests)
+
+
+def _ignore(item: Any, result: Any) -> None:
+    pass
+
+
+def run(
+    task: Callable[[Item], Result],
+    items: Sequence[Item],
+    workers: int | None,
+    consume: Callable[[Item, Result], Any] = _ignore,
+) -> None:
+    """Run `task` on each item, and pass each item and its result to `consume`, in order and one at a time.
+
+    The caller works too, so a busy pool cannot block it, and Ctrl-C reaches it between tasks. Calls from within a task
+    run serially, unless it is the only one. After a failure the earliest task's error is raised.
+    """
+    if len(items) == 1:
+        check_workers(workers)
+        consume(items[0], task(items[0]))
+        return
+
+    job = _Job(task, items, consume)
+    invitation = _Invitation(job.work)
+    try:
+        threads.submit(invitation.accept, min(thread_count(workers), len(items)) - 1)
+        job.work()
+    finally:
+        job.taken = len(items)
+        invitation.withdraw()
+    if job.errors:
+        raise job.errors[min(job.errors)]
+
+
+def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int | None) -> list[Result]:
+    results: list[Result] = []
+    run(task, items, workers, lambda _, result: results.append(result))
+    return results
+
+
+def crew(workers: int | None) -> Crew:
+    """The threads for a kernel that shares out its own loop, with `_kernels.crew.share`."""
+    return threads.muster(workers)
+
+
+def _run_serially(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    with serial():
+        return [task(item) for item in items]
+
+
+def _run_on_cluster(
+    task: Callable[[Item], Result], items: Sequence[Item], consume: Callable[[Item, Result], Any], client: Any
+) -> None:
+    if not (hasattr(client, "nthreads") and hasattr(client, "map")):
+        raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
+    cluster_threads = max(sum(client.nthreads().values()), 1)
+    length = min(max(len(items) // (BATCHES_A_THREAD * cluster_threads), 1), LONGEST_BATCH)
+    batches = [items[start : start + length] for start in range(0, len(items), length)]
+
+    futures = [client.submit(functools.partial(_run_serially, task, batch), pure=False) for batch in batches]
+    try:
+        for batch, future in zip(batches, futures, strict=True):
+            for item, result in zip(batch, future.result(), strict=True):
+                consume(item, result)
+    finally:
+        client.cancel(futures)
+
+
+def share_out(
+    task: Callable[[Item], Result],
+    items: Sequence[Item],
+    consume: Callable[[Item, Result], Any],
+    workers: int | None,
+    client: Any,
+) -> None:
+    """`run`, on a cluster if `client` is a `distributed.Client`."""
+    check_workers(workers)
+    if client is None:
+        run(task, items, workers, consume)
+    else:
+        _run_on_cluster(task, items, consume, client)
+
+
+@contextlib.contextmanager
+def borrowed(spare: list[Result], make: Callable[[], Result]) -> Iterator[Result]:
+    """Lends a task a workspace that no other is using, so that there are no more of them than threads."""
+    try:
+        workspace = spare.pop()
+    except IndexError:
+        workspace = make()
+    yield workspace
+    spare.append(workspace)
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, unit: str, shown: bool) -> Iterator[Callable[[int], Any]]:
+    """Yields a function that advances the bar."""
+    if not shown:
+        yield lambda _: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit=f" {unit}", unit_scale=True, leave=False) as bar:
+        yield bar.update

@@ -1,0 +1,157 @@
+"""What both back ends offer, and the part of it that they share."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastnmm._engine import chunked
+from fastnmm._engine.blocks import Array
+from fastnmm._engine.chunked import Data
+from fastnmm._engine.operands import Operand
+from fastnmm._engine.vectors.reductions import Passes, Reduction, Search
+from fastnmm._kernels.compiler import Kernel
+from fastnmm._kernels.loops import Constants
+
+Figures = Any  # one for each vector: a float if `axis` is None, and otherwise an array in which that axis has length 1
+
+
+def _as_it_is(summary: Any) -> Any:
+    return summary
+
+
+def _single_pass(reduction: Reduction, finish: Callable[[Any], Any], n: int, capacity: int) -> Passes:
+    summary = yield reduction
+    return (finish(summary),)
+
+
+class Vectors(abc.ABC):
+    """An array seen as its slices along `axis`, or as one vector if that is None. Errors call it `name`.
+
+    An operand is a float, or an array that has the data's dimensions and broadcasts against it. Constants reach a
+    kernel as they are.
+    """
+
+    __slots__ = ("array", "axis", "name", "workers")
+
+    def __init__(self, array: Data, axis: int | None, workers: int | None, name: str) -> None:
+        self.array = array
+        self.axis = axis
+        self.workers = workers
+        self.name = name
+
+    @property
+    def length(self) -> int:
+        """Of each vector."""
+        return int(self.array.size if self.axis is None else self.array.shape[self.axis])
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        """The shape of an array with one entry for each vector."""
+        return tuple([1 if self.axis in (None, axis) else length for axis, length in enumerate(self.array.shape)])
+
+    @property
+    def count(self) -> int:
+        return 1 if self.axis is None else math.prod(self.kept_shape)
+
+    def numbers(self) -> Operand:
+        """Each vector's place in the lists that `reduce` returns."""
+        return 0.0 if self.axis is None else np.arange(float(self.count)).reshape(self.kept_shape)
+
+    def computed(self, figures: Any) -> Any:
+        """A small formula of the operands, which may be lazy, in memory."""
+        return chunked.in_memory(figures, workers=self.workers)[0]
+
+    def shaped(self, figures: Figures, keepdims: bool) -> np.float64 | Array:
+        """Figures in the shape that a user asked for."""
+        if self.axis is None and not keepdims:
+            return np.float64(figures)
+        spread = np.empty(self.kept_shape)
+        spread[...] = figures
+        return spread if keepdims else spread.squeeze(self.axis)[()]
+
+    def require_values(self) -> None:
+        if not self.length:
+            where = "" if self.axis is None else f" along axis {self.axis}"
+            raise ValueError(f"{self.name} is empty{where}")
+
+    def require_finite(self) -> None:
+        """Costs a pass, so on large data it is called only after a kernel has met something that is not finite."""
+        index = self._first_not_finite()
+        if index is not None:
+            raise ValueError(f"{self.name} has a NaN or an infinity at index {index[0] if len(index) == 1 else index}")
+
+    @abc.abstractmethod
+    def check_out(self, out: Any, *, in_place: bool = True) -> None:
+        """Refuse a wrong `out` before the long part of a call."""
+
+    @abc.abstractmethod
+    def whole(self, purpose: str, alternative: str) -> Array:
+        """The array, for work that needs all of it at once. A chunked one is refused, with the alternative."""
+
+    @abc.abstractmethod
+    def map(
+        self,
+        kernel: Kernel,
+        *operands: Operand,
+        constants: Constants = (),
+        out: Any = None,
+        dtype: np.dtype[Any] | None = None,
+    ) -> Array:
+        """What a `mapping` kernel makes of each element, by default in the working dtype. It is lazy if the data is."""
+
+    def total(self, kernel: Kernel, *operands: Operand, constants: Constants = ()) -> Figures:
+        """What a `summing` kernel makes of each vector, whose values must be finite."""
+        totals = self._totals(kernel, operands, constants)
+        if self.axis is None:
+            figures = totals[0]
+            finite = math.isfinite(figures)
+        else:
+            figures = totals.reshape(self.kept_shape)
+            finite = np.isfinite(figures).all()
+        if not finite:
+            self.require_finite()
+        return figures
+
+    def reduce(self, reduction: Reduction, *operands: Operand, finish: Callable[[Any], Any] = _as_it_is) -> list[Any]:
+        """`finish(summary)` of each vector, in C order. Short vectors are finished in parallel, as they are read."""
+        if not self.array.size:
+            return [finish(reduction.summarise([])) for _ in range(self.count)]
+        search = Search(None, functools.partial(_single_pass, reduction, finish), dtype=object)
+        return list(self._results(search, (), operands)[:, 0])
+
+    def search(self, search: Search, *operands: Operand, alongside: tuple[Operand, ...] = ()) -> list[Figures]:
+        """Each result of a search of each vector, whose values must be finite.
+
+        The operands have one value for each vector. Those `alongside` may have one for each element: they follow the
+        others into a search of whole vectors, and come with the blocks in a pass.
+        """
+        if self.array.size:
+            results = self._results(search, operands, alongside)
+        else:
+            self.require_values()
+            results = np.empty((0, search.results))
+
+        if self.axis is None:
+            figures: list[Figures] = results[0].tolist()
+            failed = math.isnan(figures[0])
+        else:
+            figures = [column.reshape(self.kept_shape) for column in results.T]
+            failed = bool(np.isnan(figures[0]).any())
+        if failed:
+            self.require_finite()
+        return figures
+
+    @abc.abstractmethod
+    def _first_not_finite(self) -> tuple[int, ...] | None: ...
+
+    @abc.abstractmethod
+    def _totals(self, kernel: Kernel, operands: tuple[Operand, ...], constants: Constants) -> Array:
+        """A flat array."""
+
+    @abc.abstractmethod
+    def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
+        """A row for each vector."""

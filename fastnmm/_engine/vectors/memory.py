@@ -1,0 +1,246 @@
+"""The back end for NumPy arrays and memory maps.
+
+Where kernels can take the arrays as they lie, a map or a sum is a few long calls, which the kernel shares among a crew.
+Otherwise Python tasks convert a block at a time, and each calls the kernel alone.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastnmm._engine import blocks, tasks
+from fastnmm._engine.blocks import (
+    FLOAT32,
+    FLOAT64,
+    SHORT,
+    Array,
+    Rows,
+    Span,
+    cut,
+    rows_of,
+    task_length,
+    task_spans,
+    working_dtype,
+)
+from fastnmm._engine.operands import Operand, Operands, all_numbers
+from fastnmm._engine.outputs import output
+from fastnmm._engine.vectors import reductions
+from fastnmm._engine.vectors.base import Vectors
+from fastnmm._engine.vectors.reductions import Block, Reduction, Search
+from fastnmm._kernels.compiler import Kernel
+from fastnmm._kernels.crew import ALONE, Crew
+from fastnmm._kernels.loops import RUN, Constants
+
+WORTH_A_CREW = 1 << 16  # elements, which take about as long as waking a thread
+LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
+MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
+NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
+SEARCH_COST = 4  # searching is about so many times as slow as adding, so it pays to share out less at a time
+VECTORS_A_THREAD = 4  # with so many, threads finish together though each takes whole vectors
+
+
+def _calls(size: int, width: int) -> list[Span]:
+    return cut((0, size), width, min(LONGEST_CALL, MOST_ROWS * width), LONGEST_CALL)
+
+
+def _row_axes(shape: tuple[int, ...], operands: tuple[Operand, ...]) -> int:
+    """How many of the last axes a map makes a row of: those along which no operand varies, if they are wide enough."""
+    varying = [
+        axis for value in operands if type(value) is not float for axis, length in enumerate(value.shape) if length > 1
+    ]
+    outer = max(varying, default=-1) + 1
+    return len(shape) - outer if math.prod(shape[outer:]) >= NARROWEST_ROW else len(shape)
+
+
+def run_pass(reduction: Reduction, source: Rows, operands: Operands, span: Span, workers: int | None) -> Any:
+    """The summary of a span that lies in one row."""
+    merged: list[Any] = []
+
+    def read(part: Span) -> Iterator[Block]:
+        for block in source.blocks(part, operands.direct):
+            yield Block(source.read(block), operands.read(block))
+
+    def merge(_: Span, summary: Any) -> None:
+        merged.append(reduction.merge(merged.pop(), summary) if merged else summary)
+
+    length = task_length(source.width)
+    tasks.run(lambda part: reduction.summarise(read(part)), cut(span, source.width, length, length), workers, merge)
+    return merged[0]
+
+
+class MemoryVectors(Vectors):
+    __slots__ = ()
+
+    def check_out(self, out: Any, *, in_place: bool = True) -> None:
+        if out is not None:
+            output(out, self.array.shape, working_dtype(self.array.dtype), self.array, in_place=in_place)
+
+    def whole(self, purpose: str, alternative: str) -> Array:
+        return self.array  # type: ignore[no-any-return]
+
+    def _first_not_finite(self) -> tuple[int, ...] | None:
+        return blocks.first_not_finite(self.array)
+
+    def _crew(self) -> Crew:
+        return ALONE if self.array.size < WORTH_A_CREW else tasks.crew(self.workers)
+
+    def _single_block(self, operands: tuple[Operand, ...], longest: int) -> Array | None:
+        """The whole array as one row, if a kernel can take it so. Most calls would spend their time on a plan."""
+        array = self.array
+        dtype = array.dtype
+        if not ((dtype is FLOAT64 or dtype is FLOAT32) and 0 < array.size <= longest and all_numbers(operands)):
+            return None
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            return None
+        block: Array = array[None] if array.ndim == 1 else array.reshape(1, -1)
+        block.setflags(False)
+        return block
+
+    def rows(self) -> Rows:
+        """The array with a vector in each row."""
+        array = self._vectors_last(self.array)
+        return Rows(array, self.length, working_dtype(array.dtype))
+
+    def operands(self, operands: tuple[Operand, ...]) -> Operands:
+        """To go with `rows`."""
+        moved = tuple([value if type(value) is float else self._vectors_last(value) for value in operands])
+        return Operands(moved, self._vectors_last(self.array).shape, self.array.ndim if self.axis is None else 1)
+
+    def _vectors_last(self, array: Array) -> Array:
+        return array if self.axis is None or self.axis == array.ndim - 1 else np.moveaxis(array, self.axis, -1)
+
+    def map(
+        self,
+        kernel: Kernel,
+        *operands: Operand,
+        constants: Constants = (),
+        out: Any = None,
+        dtype: np.dtype[Any] | None = None,
+    ) -> Any:
+        array = self.array
+        if out is None and (block := self._single_block(operands, LONGEST_CALL)) is not None:
+            result = np.empty(array.shape, dtype or array.dtype)
+            kernel(
+                block, operands, constants, result[None] if result.ndim == 1 else result.reshape(1, -1), self._crew()
+            )
+            return result
+
+        dtype = dtype or working_dtype(array.dtype)
+        if out is None:
+            out = target = np.empty(array.shape, dtype, "F" if array.flags.fnc else "C")
+        else:
+            target = output(out, array.shape, dtype, array, *operands)
+        if not array.size:
+            return out
+        if array.ndim > 1 and target.flags.fnc:
+            array = array.T
+            target = target.T
+            operands = tuple(value if type(value) is float else value.T for value in operands)
+
+        row_axes = _row_axes(array.shape, operands)
+        width = math.prod(array.shape[array.ndim - row_axes :])
+        source = Rows(array, width, working_dtype(array.dtype))
+        sink = Rows(target, width, dtype)
+        served = Operands(operands, array.shape, row_axes)
+
+        def convert_and_map(span: Span) -> None:
+            for block in source.blocks(span, direct=False):
+                room = sink.room(block)
+                kernel(source.read(block), served.read(block), constants, room, ALONE)
+                sink.write(block, room)
+
+        if source.direct and sink.direct and served.direct:
+            for span in _calls(array.size, width):
+                kernel(source.read(span), served.read(span), constants, sink.room(span), self._crew())
+        else:
+            tasks.run(convert_and_map, task_spans(array.size, width), self.workers)
+        return out
+
+    def _totals(self, kernel: Kernel, operands: tuple[Operand, ...], constants: Constants) -> Array:
+        """On every path, a row's runs are added in order within each task's length, and then those sums in order."""
+        size = self.array.size
+        if self.axis is None and (block := self._single_block(operands, LONGEST_CALL)) is not None:
+            totals = np.zeros(1)
+            kernel(block, operands, constants, totals, SHORT if size <= SHORT else task_length(size), self._crew())
+            return totals
+
+        totals = np.zeros(self.count)
+        if not size:
+            return totals
+        source = self.rows()
+        served = self.operands(operands)
+        width = source.width
+
+        def convert_and_add(span: Span) -> Array:
+            first_row, last_row = rows_of(span, width)
+            partial = np.zeros(last_row - first_row)
+            for block in source.blocks(span, direct=False):
+                row = block[0] // width - first_row
+                kernel(source.read(block), served.read(block), constants, partial[row:], RUN, ALONE)
+            return partial
+
+        @np.errstate(over="ignore", invalid="ignore")  # as in the kernels
+        def merge(span: Span, partial: Array) -> None:
+            totals[slice(*rows_of(span, width))] += partial
+
+        if source.direct and served.direct:
+            for span in _calls(size, width):
+                rest = totals[span[0] // width :]
+                kernel(source.read(span), served.read(span), constants, rest, task_length(width), self._crew())
+        else:
+            tasks.run(convert_and_add, task_spans(size, width), self.workers, merge)
+        return totals
+
+    def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
+        results: Array = np.empty((self.count, search.results), search.dtype)
+        together = operands + alongside
+        if search.whole is None or self.length > SHORT:
+            self._search_in_passes(search, operands, alongside, results)
+        elif self.axis is None and (block := self._single_block(together, SHORT)) is not None:
+            search.whole(block, together, results)
+        else:
+            self._search_whole(search.whole, together, results)
+        return results
+
+    def _search_whole(self, kernel: Kernel, operands: tuple[Operand, ...], results: Array) -> None:
+        source = self.rows()
+        served = self.operands(operands)
+        width = source.width
+        direct = source.direct and served.direct
+
+        def task(span: Span) -> None:
+            for block in [span] if direct else cut(span, width, blocks.CONVERTED, width):
+                kernel(source.read(block), served.read(block), results[slice(*rows_of(block, width))])
+
+        size = self.array.size
+        tasks.run(task, cut((0, size), width, task_length(size) // SEARCH_COST, width), self.workers)
+
+    def _search_in_passes(
+        self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...], results: Array
+    ) -> None:
+        source = self.rows()
+        per_vector = self.operands(operands)
+        with_blocks = self.operands(alongside)
+        width = source.width
+        capacity = reductions.capacity(width * self.array.itemsize)
+
+        def search_vector(row: int) -> None:
+            span = row * width, (row + 1) * width
+            values = [value if type(value) is float else value.item() for value in per_vector.read(span)]
+            passes = search.in_passes(width, capacity, *values)
+            try:
+                reduction = next(passes)
+                while True:
+                    reduction = passes.send(run_pass(reduction, source, with_blocks, span, self.workers))
+            except StopIteration as finished:
+                for column, result in enumerate(finished.value):
+                    results[row, column] = result
+
+        if width <= SHORT or len(results) >= VECTORS_A_THREAD * tasks.thread_count(self.workers):
+            tasks.run(search_vector, range(len(results)), self.workers)
+        else:
+            for row in range(len(results)):
+                search_vector(row)

@@ -1,0 +1,50 @@
+"""How the engine is told to reduce a vector to a summary, or to search it in several passes."""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from fastnmm._engine.blocks import Array
+from fastnmm._kernels.compiler import Kernel
+
+
+class Block(NamedTuple):
+    """A piece of one vector, as a single row, and the operands for it."""
+
+    values: Array
+    operands: tuple[Any, ...]
+
+
+class Reduction(Protocol):
+    """One pass over a vector. It is pickled to run on a cluster."""
+
+    def summarise(self, blocks: Iterable[Block]) -> Any:
+        """The summary of some consecutive blocks."""
+
+    def merge(self, first: Any, second: Any) -> Any:
+        """The summary of two stretches that follow each other. It may reuse the first."""
+
+
+# Yields each pass that it wants, is sent its summary, and returns the vector's results. So it does not know whether its
+# vector lies in memory, on disk or across a cluster.
+Passes = Generator[Reduction, Any, tuple[Any, ...]]
+
+
+class Search(NamedTuple):
+    """A search for some results in each vector, in two forms. The first result is NaN unless all values are finite.
+
+    `whole(block, operands, results)` searches short vectors, one in each row. `in_passes(n, capacity, *operands)`
+    searches one vector of n values, of which it may hold `capacity` at a time.
+    """
+
+    whole: Kernel | None
+    in_passes: Callable[..., Passes]
+    results: int = 1
+    dtype: type = float
+
+
+def capacity(nbytes: int) -> int:
+    """How many float64 values a search of so many bytes may hold, twice over while they are joined.
+
+    That is 32 MB and 8% of the data, which keeps within the promised 64 MB and 10%, and 256 MB at most.
+    """
+    return min((1 << 21) + nbytes // 200, 1 << 24)

@@ -1,0 +1,89 @@
+"""Compiled kernels on disk, in place of numba's own cache.
+
+numba's keeps an index that two processes can race to write, trusts a damaged file, does not notice a change in another
+source file, and will not read a folder that it cannot write. Here each variant of a kernel is one file, which is named
+after all that it depends on, carries a checksum, and appears whole or not at all.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching, serialize
+from numba.core.compiler import CompileResult
+from numba.misc.appdirs import user_cache_dir
+
+KERNELS = Path(__file__).parent
+CHECKSUM_BYTES = 16
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:CHECKSUM_BYTES]
+
+
+@functools.cache
+def _checksum_of_kernels() -> bytes:
+    return _checksum(b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.py"))))
+
+
+@functools.cache
+def _checksum_of_file(path: str) -> bytes:
+    return _checksum(Path(path).read_bytes())
+
+
+def folders() -> list[Path]:
+    """Where kernels are looked for. They are saved in the first of these that takes them."""
+    if numba.config.CACHE_DIR:
+        return [Path(numba.config.CACHE_DIR, "fastnmm")]
+    return [KERNELS / "__pycache__", Path(user_cache_dir("fastnmm", appauthor=False))]
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class KernelCache(caching.NullCache):  # type: ignore[misc]
+    """The variants of one kernel. A numba dispatcher calls these methods with the compiler's lock held."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = f"{function.__module__}.{function.__qualname__}"
+        # Taken now: a file that is edited while this process runs is no longer what it compiles.
+        self.sources = _checksum_of_kernels() + _checksum_of_file(function.__code__.co_filename)
+
+    def paths(self, signature: Any, codegen: Any) -> list[Path]:
+        """Where a variant may be."""
+        versions = sys.implementation.cache_tag, numba.__version__
+        options = str(numba.config.OPT), numba.config.BOUNDSCHECK
+        key = str((self.sources, str(signature), codegen.magic_tuple(), versions, options))
+        return [folder / f"{self.name}-{_checksum(key.encode()).hex()}.nbc" for folder in folders()]
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        for path in self.paths(signature, context.codegen()):
+            with contextlib.suppress(OSError):
+                content = path.read_bytes()
+                checksum, code = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+                if checksum == _checksum(code):
+                    return CompileResult._rebuild(context, *pickle.loads(code))
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        """With nowhere to write, or a full disk, the next process compiles again."""
+        code = serialize.dumps(compiled._reduce())
+        for path in self.paths(signature, compiled.codegen):
+            with contextlib.suppress(OSError):
+                _write_whole(path, _checksum(code) + code)
+                return

@@ -1,0 +1,83 @@
+"""The passes that the searches with one sigma are made of: counts and tallies of magnitudes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._engine.blocks import Array
+from fastnmm._engine.vectors import Block
+from fastnmm._kernels.means import ranks, sure, windows
+from fastnmm._kernels.simd.operands import LANES
+
+KEPT_AT_A_TIME = 1 << 18  # values that a kernel may keep before it returns to have them copied out
+
+
+class _Count:
+    def merge(self, first: Array, second: Array) -> Array:
+        first += second
+        return first
+
+
+@dataclass
+class CountEvenly(_Count):
+    """Counts of magnitudes in bins from 0. The last entry is not zero if a value is not finite."""
+
+    width: float
+    bins: int
+
+    def summarise(self, blocks: Iterable[Block]) -> Array:
+        counts = np.zeros(self.bins + LANES + 1, np.uint32)
+        for block in blocks:
+            sure.count_block(block.values[0], self.width, self.bins, counts)
+        return counts.astype(np.int64)
+
+
+@dataclass
+class CountByBits(_Count):
+    """Counts of magnitudes by their bits above `shift`."""
+
+    shift: int
+
+    def summarise(self, blocks: Iterable[Block]) -> Array:
+        counts = np.zeros(1 << (63 - self.shift), np.uint32)
+        for block in blocks:
+            ranks.count_block(block.values[0], self.shift, counts)
+        return counts.astype(np.int64)
+
+
+class Tallied(NamedTuple):
+    table: Array  # a row for each edge, with the columns named in `windows`
+    kept: list[Array]
+
+
+@dataclass
+class Tally:
+    """The count, sum of squares and extent of the magnitudes in the bin below each edge, and the values to keep."""
+
+    edges: Array
+    keep: Array
+    unit: float = 0.0
+
+    @classmethod
+    def keeping_none(cls, edges: Array, unit: float = 0.0) -> "Tally":
+        return cls(edges, np.zeros(edges.size, bool), unit)
+
+    def summarise(self, blocks: Iterable[Block]) -> Tallied:
+        table = np.zeros((self.edges.size, windows.COLUMNS))
+        table[:, windows.LEAST] = np.inf
+        scratch = np.empty(KEPT_AT_A_TIME)
+        kept = []
+        for block in blocks:
+            unread = block.values[0]
+            while unread.size:
+                read, size = windows.tally(unread, self.edges, self.keep, self.unit, table, scratch)
+                kept.append(scratch[:size].copy())
+                unread = unread[read:]
+        return Tallied(table, kept)
+
+    def merge(self, first: Tallied, second: Tallied) -> Tallied:
+        windows.merge_tallies(first.table, second.table)
+        first.kept.extend(second.kept)
+        return first

@@ -1,0 +1,65 @@
+"""Sums of squares that are right at any scale, though the squares themselves may not fit in a float."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastnmm._engine.operands import Operand, as_operand
+from fastnmm._engine.vectors import Vectors
+from fastnmm._kernels.means import sums
+
+# Times this, any float can be squared and added up. It is a power of two, so it costs no rounding.
+SMALL_UNIT = 2.0**-600
+HUGE = 2.0**400  # up to here, squares and their sums are safe as they are
+LEAST_NORMAL = 2.0**-1022  # the smallest float whose reciprocal is finite
+
+
+def without_overflow(squares: Callable[[float], Any]) -> Any:
+    """`squares(1.0)`, where `squares(unit)` multiplies everything by the unit before it squares it.
+
+    Terms of both signs may overflow on the way to a sum that does not, or that should be an infinity and not NaN.
+    """
+    plain = squares(1.0)
+    if math.isfinite(plain) if isinstance(plain, float) else np.isfinite(plain).all():
+        return plain
+    return np.where(np.isfinite(plain), plain, in_data_units(squares(SMALL_UNIT), SMALL_UNIT))
+
+
+def safe_unit(sigma: Any) -> Any:
+    """A unit in which the square of each sigma can be added up."""
+    return np.where(np.asarray(sigma, float) > HUGE, SMALL_UNIT, 1.0)
+
+
+def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
+    """The largest sigma of each vector."""
+    if type(sigma) is float:
+        return sigma
+    if not vectors.array.size:
+        return 0.0
+    return as_operand(vectors.computed(sigma.max(axis=vectors.axis, keepdims=vectors.axis is not None)))
+
+
+def noise_unit(sigma: Operand) -> Operand:
+    """A power of two near 1/σ."""
+    _, exponent = np.frexp(np.maximum(sigma, LEAST_NORMAL, dtype=float))
+    return as_operand(np.ldexp(1.0, -exponent))
+
+
+@np.errstate(over="ignore")
+def in_data_units(squares: Any, unit: Any) -> Any:
+    return squares / unit / unit
+
+
+def times_variance(figures: Any, sigma: Operand) -> Any:
+    """From units of σ² to those of the data."""
+    unit = safe_unit(sigma)
+    return in_data_units(np.square(sigma * unit) * figures, unit)
+
+
+def squares_in_noise_units(vectors: Vectors, centre: Operand, sigma: Operand) -> Any:
+    """‖z − centre‖²/σ² of each vector, and infinity where σ is 0."""
+    weight = 1 / np.maximum(sigma, LEAST_NORMAL, dtype=float)
+    squares = vectors.total(sums.powers, centre, as_operand(weight), constants=(2,))
+    return np.where(np.asarray(sigma) > 0, squares, np.inf)
