@@ -56,7 +56,7 @@ def test_a_thread_that_outlives_the_main_one():
         expected = nm.sure_threshold(z, 1, workers=1).threshold
         def call():
             threading.main_thread().join()
-            print([nm.sure_threshold(data, 1, workers=2).threshold == expected for data in (z, da.from_array(z, 10**6))])
+            print([nm.sure_threshold(x, 1, workers=2).threshold == expected for x in (z, da.from_array(z, 10**6))])
         threading.Thread(target=call).start()
     """
     assert output_of(python(code)) == "[np.True_, np.True_]"

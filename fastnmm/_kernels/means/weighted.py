@@ -7,7 +7,7 @@ Squares are in `unit`s, as in `sure`, taken from the largest sigma.
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, kernel
+from fastnmm._kernels.compiler import Array, helper, inline, kernel
 from fastnmm._kernels.loops import RUN
 from fastnmm._kernels.means.sums import add_compensated
 from fastnmm._kernels.means.sure import lay_bins, search_limit, unit_for
