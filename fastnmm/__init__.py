@@ -1,7 +1,8 @@
 """Fast, exact estimation in the normal means model."""
 
 from fastnmm import jit
-from fastnmm._denoise.denoiser import Denoiser, denoise, fit_denoiser
+from fastnmm._denoise import Denoiser, denoise, fit_denoiser
+from fastnmm._means.bayes import Posterior, Prior, empirical_bayes, posterior_mean
 from fastnmm._means.experiments import ExperimentMeans, experiment_means, smoother_sigma
 from fastnmm._means.regression import RegressionFit, basis_regression
 from fastnmm._means.shrinkage import (
@@ -30,10 +31,16 @@ from fastnmm._means.threshold import (
     sure_threshold,
     universal_threshold,
 )
-from fastnmm._random.draws import normal
-from fastnmm._random.max_law import MaxDistribution
-from fastnmm._random.maxima import correlated_max, gaussian_max, max_bound, max_distribution
-from fastnmm._random.simulation import SimulatedRisk, simulate_risk
+from fastnmm._random import (
+    MaxDistribution,
+    SimulatedRisk,
+    correlated_max,
+    gaussian_max,
+    max_bound,
+    max_distribution,
+    normal,
+    simulate_risk,
+)
 
 __version__ = "0.2.0"
 
@@ -42,6 +49,8 @@ __all__ = [
     "ExperimentMeans",
     "MaxDistribution",
     "OracleFactor",
+    "Posterior",
+    "Prior",
     "RegressionFit",
     "SimulatedRisk",
     "SureCurve",
@@ -50,6 +59,7 @@ __all__ = [
     "basis_regression",
     "correlated_max",
     "denoise",
+    "empirical_bayes",
     "estimate_sigma",
     "experiment_means",
     "fdr_threshold",
@@ -68,6 +78,7 @@ __all__ = [
     "minimax_threshold",
     "normal",
     "oracle_factor",
+    "posterior_mean",
     "simulate_risk",
     "smoother_sigma",
     "soft_risk",

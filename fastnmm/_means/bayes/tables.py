@@ -1,0 +1,98 @@
+"""Polynomials that stand in for a statistic in the cells that hold many elements.
+
+Each interpolates the statistic at fixed places in its cell, and is checked at others. One that fails, as at a kink or a
+jump, is left out, and its elements are evaluated directly. So the table changes the speed, and hardly the result.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._kernels.bayes.cells import COLUMN, COUNT, ROW, SIGMA
+from fastnmm._kernels.bayes.grid import COLUMNS_PER_SIGMA, ROW_SHIFT, ROWS
+from fastnmm._kernels.bayes.statistics import TERMS, Table, slots_for
+from fastnmm._kernels.compiler import Array
+
+TOLERANCE = 4e-5  # in sigmas; or relative, for a statistic that is a logarithm
+
+_SHORTEST_VECTOR = 1 << 14  # evaluating a shorter one directly takes less time than making a table
+_LEAST_COUNT = 48  # in a cell: about twice the evaluations that its polynomial takes
+_FARTHEST_COLUMN = 2.0**32  # beyond it, the rounding of z comes near the tolerance
+
+# As shares of a cell's sides: Chebyshev's extrema, which include the edges, and the checks between them.
+_NODES = 0.0, 0.25, 0.75, 1.0
+_CHECKS = (0.5, 0.0), (0.5, 1.0), (0.0, 0.5), (1.0, 0.5), (0.5, 0.5)
+
+
+class BusyCells(NamedTuple):
+    """The cells that are worth a polynomial."""
+
+    keys: Array
+    bases: Array
+
+
+class _Design(NamedTuple):
+    across: Array  # the nodes, and then the checks
+    up: Array
+    fit: Array  # from the values at the nodes to the coefficients
+    check: Array  # from the coefficients to the values at the checks
+
+
+def _bases_of(rows: Array) -> Array:
+    return (rows << ROW_SHIFT).view(np.float64)
+
+
+def busy_cells(cells: Array, sigma_varies: bool) -> BusyCells:
+    is_busy = (cells[:, COUNT] >= _LEAST_COUNT) & (cells[:, ROW] > 0) & (np.abs(cells[:, COLUMN]) < _FARTHEST_COLUMN)
+    busy = cells[is_busy & (cells[:, COUNT].sum() >= _SHORTEST_VECTOR)]
+    keys = np.ascontiguousarray(busy[:, [ROW, COLUMN]], np.int64)
+    return BusyCells(keys, _bases_of(keys[:, 0]) if sigma_varies else busy[:, SIGMA])
+
+
+def of_all_vectors(each: Sequence[BusyCells]) -> BusyCells:
+    keys = [cells.keys + np.array([number * ROWS, 0]) for number, cells in enumerate(each) if len(cells.keys)]
+    bases = [cells.bases for cells in each if len(cells.keys)]
+    return BusyCells(np.concatenate([np.empty((0, 2), np.int64), *keys]), np.concatenate([np.empty(0), *bases]))
+
+
+@functools.cache
+def _design(sigma_varies: bool) -> _Design:
+    heights = _NODES if sigma_varies else _NODES[:1]
+    nodes = [(across, up) for up in heights for across in _NODES]
+    across, up = np.array([*nodes, *(_CHECKS if sigma_varies else _CHECKS[:1])]).T
+    powers = np.polynomial.polynomial.polyvander2d(up, across, [len(heights) - 1, TERMS - 1])
+    return _Design(across, up, np.linalg.inv(powers[: len(nodes)]), powers[len(nodes) :])
+
+
+def no_table() -> Table:
+    keys = np.empty((0, 2), np.int64)
+    return Table(keys, slots_for(keys), np.empty((0, 1, TERMS)))
+
+
+def tabulate(
+    exact: Callable[[Array, Array, Array], Array], cells: BusyCells, sigma_varies: bool, logarithmic: bool
+) -> Table:
+    """The table of `exact(z, sigma, the vector's number)`."""
+    design = _design(sigma_varies)
+    nodes = len(design.fit)
+    bases = cells.bases[:, None]
+    rows, columns = cells.keys.T[:, :, None]
+    heights = np.spacing(bases) * (1 << ROW_SHIFT)
+
+    # A value that is not finite fails its check. einsum, unlike BLAS, has the same bits on any number of threads.
+    with np.errstate(invalid="ignore", over="ignore"):
+        z = (columns + design.across) * (bases / COLUMNS_PER_SIGMA)
+        values = exact(z, bases + design.up * heights, (rows // ROWS).astype(float))
+        changes = values - values[:, :1]  # so that a constant, such as a quantile on an atom, is exact
+        coefficients = np.einsum("cn,pn->cp", changes[:, :nodes], design.fit)
+        errors = np.einsum("cp,kp->ck", coefficients, design.check) - changes[:, nodes:]
+        coefficients[:, 0] = values[:, 0]
+        passed = (np.abs(errors) <= TOLERANCE * (1.0 if logarithmic else bases)).all(axis=1)
+
+    # Whether an interval excludes 0 must not hang on the tolerance, so no polynomial spans the edge of an atom there.
+    is_zero = values == 0
+    passed &= is_zero.all(axis=1) | ~is_zero.any(axis=1)
+    keys = cells.keys[passed]
+    return Table(keys, slots_for(keys), np.ascontiguousarray(coefficients[passed]).reshape(-1, nodes // TERMS, TERMS))

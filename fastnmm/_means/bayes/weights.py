@@ -1,0 +1,42 @@
+"""The maximum likelihood weights of a mixture whose components are given.
+
+Each Newton step is a non-negative least squares problem on the components in use and a few that promise most, after
+Wang (2007), "On fast computation of the non-parametric maximum likelihood estimate of a mixing distribution".
+"""
+
+import numpy as np
+
+from fastnmm._kernels.bayes import mixtures
+from fastnmm._kernels.bayes.mixtures import Likelihoods
+from fastnmm._kernels.bayes.points import Points
+from fastnmm._kernels.compiler import Array
+
+_TOLERANCE = 1e-6  # of the log-likelihood
+_LEAST_GAP = 1e-11  # for each element: the gradient's rounding, with a margin
+_MOST_STEPS = 200  # about ten times what a fit takes
+_LEAST_MEMBERS = 1e-6  # elements; a weight below this is what a shortened step left behind
+_PIVOTS = 50  # that NNLS may take for each column
+
+
+def best_weights(table: Likelihoods, points: Points) -> tuple[Array, float]:
+    """The weights, and their log-likelihood."""
+    from scipy.optimize import nnls
+
+    n = float(points.weight.sum())
+    shares = points.weight / n
+    weights = mixtures.starting_weights(table, shares)
+
+    for _ in range(_MOST_STEPS):
+        gap, chosen, units, system = mixtures.newton_system(table, shares, weights)
+        if gap < max(_TOLERANCE / n, _LEAST_GAP):
+            break
+        solution, _ = nnls(system[:, :-1], system[:, -1], maxiter=_PIVOTS * len(chosen))
+        target = np.zeros(len(weights))
+        target[chosen] = solution * units
+        gain = mixtures.advance(table, shares, weights, target / target.sum())
+        if gain <= 0:
+            break
+
+    weights[weights * n < _LEAST_MEMBERS] = 0
+    weights /= weights.sum()
+    return weights, table.log_scale + n * mixtures.mean_log_likelihood(table, shares, weights)

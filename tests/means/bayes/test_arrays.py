@@ -1,0 +1,151 @@
+"""Layouts, axes, threads, chunks, labels and bad arguments."""
+
+import tracemalloc
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fastnmm as nm
+from tests.means.bayes.problems import draw, statistics
+
+PRIOR = nm.Prior([0.9, 0.1], 0, [0, 3])
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3, 50), 1), ((50, 3), 0), ((2, 40, 3), 1), ((20_000, 2), 0)])
+@pytest.mark.parametrize("each", ["array", "vector", "element"])
+def test_axis_is_a_loop(rng, shape, axis, each):
+    z = rng.standard_normal(shape) + 3 * (rng.random(shape) < 0.2)
+    sigma_shape = {"array": (), "vector": z.sum(axis, keepdims=True).shape, "element": shape}[each]
+    sigma = rng.uniform(0.8, 1, sigma_shape)
+    posterior = nm.empirical_bayes(z, sigma, axis=axis)
+
+    def rows(array):
+        return np.moveaxis(np.broadcast_to(array, shape), axis, -1).reshape(-1, shape[axis])
+
+    sigmas = rows(sigma) if each == "element" else rows(sigma)[:, 0]
+    loop = list(map(nm.empirical_bayes, rows(z), sigmas))
+    assert posterior.prior == [one.prior for one in loop]
+    assert_array_equal(np.ravel(posterior.log_likelihood), [one.log_likelihood for one in loop])
+    assert_array_equal(np.stack(list(map(rows, statistics(posterior))), 1), [statistics(one) for one in loop])
+
+
+def test_a_given_prior_serves_every_vector(rng):
+    z = rng.standard_normal((4, 3))
+    sigma = np.array([[1.0, 2.0, 3.0]])
+    posterior = nm.empirical_bayes(z, sigma, prior=PRIOR, axis=0)
+    whole = nm.empirical_bayes(z, sigma, prior=PRIOR)
+    assert posterior.prior == [PRIOR] * 3
+    assert_array_equal(posterior.mean(), whole.mean())
+    assert_allclose(posterior.log_likelihood[1], nm.empirical_bayes(z[:, 1], 2, prior=PRIOR).log_likelihood)
+
+
+@pytest.mark.parametrize(("means", "unequal"), [("sparse", False), ("cauchy", True)])
+def test_threads_do_not_change_a_bit(rng, means, unequal):
+    _, z, sigma = draw(rng, means, 1_200_000, unequal)
+    alone, *shared = (nm.empirical_bayes(z, sigma, workers=workers) for workers in (1, 2, 5))
+    for posterior in shared:
+        assert posterior.prior == alone.prior
+        assert_array_equal(posterior.mean(), alone.mean())
+    assert shared[0].log_likelihood == alone.log_likelihood
+
+
+def test_dtypes_layouts_and_out(rng):
+    z = np.round(8 * rng.standard_normal((30, 20)))
+    expected = nm.posterior_mean(z, 3)
+    for array in z.astype(">f8"), z.astype(np.int64), np.asfortranarray(z), np.repeat(z, 2, 1)[:, ::2], z.tolist():
+        assert_array_equal(nm.posterior_mean(array, 3), expected)
+    for dtype in np.float32, np.int8:
+        assert_array_equal(nm.posterior_mean(z.astype(dtype), 3), expected.astype(np.float32), strict=True)
+    assert nm.posterior_mean(z, 3, out=z) is z
+    assert_array_equal(z, expected)
+    assert nm.posterior_mean(2.0, 1, prior=nm.Prior(1, 0, 1)) == pytest.approx(1)
+    assert nm.posterior_mean(np.empty((0, 3)), 1, axis=1).shape == (0, 3)
+
+
+def test_masked_entries_are_missing(rng):
+    _, z, sigma = draw(rng, "sparse", 100)
+    z[0] = 1e9
+    sigma[1] = -1
+    estimate = nm.posterior_mean(np.ma.masked_greater(z, 1e8), np.ma.masked_less(sigma, 0))
+    assert_array_equal(estimate, [np.nan, np.nan, *nm.posterior_mean(z[2:], sigma[2:])])
+
+
+@pytest.mark.parametrize("unequal", [False, True])
+def test_chunked_data_is_lazy_and_has_the_same_posterior(rng, unequal):
+    _, z, sigma = draw(rng, "sparse", 50_000, unequal)
+    z[7] = np.nan
+    expected = nm.empirical_bayes(z, sigma)
+    for chunked in da.from_array(z, 7000), zarr.array(z, chunks=(20_000,)):
+        posterior = nm.empirical_bayes(chunked, da.from_array(sigma, 9000) if unequal else sigma)
+        assert all(isinstance(lazy, da.Array) for lazy in (posterior.mean(), posterior.lfsr(), *posterior.interval()))
+        assert_allclose(statistics(posterior), statistics(expected), atol=1e-4)
+        assert_allclose(posterior.log_likelihood, expected.log_likelihood)
+
+
+def test_chunked_vectors(rng):
+    z = 2 * rng.standard_normal((200, 4))
+    sigma = np.array([[0.5, 1, 1.5, 2]])
+    posterior = nm.empirical_bayes(da.from_array(z, (70, 3)), sigma, axis=0)
+    expected = nm.empirical_bayes(z, sigma, axis=0)
+    assert_array_equal(statistics(posterior), statistics(expected))
+    assert_allclose(posterior.log_likelihood, expected.log_likelihood)
+    assert_array_equal(posterior.to_frame(), expected.to_frame())
+
+
+@pytest.mark.parametrize("spread", [1, 1e5])
+def test_memory_is_bounded_on_a_memory_map(rng, tmp_path, spread):
+    z = np.memmap(tmp_path / "z", np.float64, "w+", shape=3_000_000)
+    z[:] = spread * rng.standard_normal(z.size)
+    nm.posterior_mean(z[:100], 0.5)
+    tracemalloc.start()
+    nm.posterior_mean(z, 0.5, out=z, workers=2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 0.8 * z.nbytes
+
+
+def test_labels_are_aligned_and_kept(rng):
+    _, z, sigma = draw(rng, "sparse", 30)
+    index = pd.Index([f"gene {number}" for number in range(30)], name="gene")
+    posterior = nm.empirical_bayes(pd.Series(z, index), pd.Series(sigma, index)[::-1])
+    assert_array_equal(statistics(posterior), statistics(nm.empirical_bayes(z, sigma)))
+    for labelled in posterior.mean(), posterior.std(), posterior.lfsr(), *posterior.interval(), posterior.to_frame():
+        assert labelled.index.equals(index)
+    q = pd.Series(rng.random(30), index)
+    assert posterior.ppf(q[::-1]).equals(posterior.ppf(q.to_numpy()))
+
+    table = xr.DataArray(z.reshape(10, 3), {"tissue": list("abc")}, ("gene", "tissue"))
+    by_tissue = nm.empirical_bayes(table, 1, axis="gene")
+    assert by_tissue.mean().identical(nm.posterior_mean(table, 1, axis="gene"))
+    assert by_tissue.log_likelihood.sel(tissue="b") == nm.empirical_bayes(z[1::3], 1).log_likelihood
+
+
+@pytest.mark.parametrize("chunk", [np.asarray, da.from_array])
+@pytest.mark.parametrize(
+    ("z", "sigma", "options", "message"),
+    [
+        ([1, 2, -np.inf], 1, {}, "z has an infinity at index 2"),
+        ([[1, 2], [np.inf, 3]], 0, {"prior": PRIOR}, r"z has an infinity at index \(1, 0\)"),
+        ([1, 2, 3], [1, -1, 1], {}, "sigma must be at least 0, but is negative at index 1"),
+        ([1, 2, 3], -1, {}, "sigma must be at least 0"),
+        ([1, 2, 3], [1, 1], {}, "sigma has shape"),
+        ([1, 2, 3], 1, {"prior": "laplace"}, "prior must be one of .* or a Prior"),
+        ([1, 2, 3], 1, {"axis": 1}, "axis 1 is out of range"),
+        ([], 1, {}, "z is empty"),
+    ],
+)
+def test_bad_arguments_are_refused(chunk, z, sigma, options, message):
+    with pytest.raises(ValueError, match=message):
+        nm.empirical_bayes(chunk(np.array(z, float)), sigma, **options)
+
+
+def test_a_refused_call_writes_nothing():
+    z = np.array([1.0, 2.0, np.inf])
+    with pytest.raises(ValueError, match="infinity"):
+        nm.posterior_mean(z, 1, prior=PRIOR, out=z)
+    assert_array_equal(z, [1, 2, np.inf])
