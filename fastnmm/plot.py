@@ -1,105 +1,321 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-try:
-    from matplotlib.axes import Axes
-except ImportError as missing:
-    raise ImportError("fastnmm.plot needs Matplotlib: install fastnmm with its 'plot' extra") from missing
-
 from fastnmm._inputs import checks
+from fastnmm._inputs.labels import labelled
+from fastnmm._kernels.compiler import Array
 from fastnmm._means import threshold
-from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
-from fastnmm._random.simulation import SimulatedRisk
+from fastnmm._means.bayes import Posterior, pictures
+from fastnmm._random import SimulatedRisk, gaussian_max, max_bound, max_distribution
 
-__all__ = ["denoised", "maxima", "risks", "sure_curve"]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["denoised", "maxima", "prior", "risks", "shrinkage", "sure_curve"]
+
+_FIGURE_SIZE = 6.4, 4.2  # inches
+_WIDE_FIGURE_SIZE = 12.0, 4.5
+_BAR_INCHES = 0.45  # of a figure's height, for each bar
+_MARGIN_INCHES = 1.2
+
+_CURVE_POINTS = 1000
+_LEAST_COUNT_FOR_CURVE = 8  # the universal threshold of fewer values would end the curve before 2 sigma
+_SHOWN_PERCENTILES = 0.1, 99.9  # of an estimate; a few wild values must not set the contrast
+_SHOWN_SDS = 3  # of what a denoiser removed
+_PANEL_GAP = 0.02  # of a panel's width
 
 
-def _axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4.2)) -> Axes:
+def _axes(ax: Axes | None, size: tuple[float, float] = _FIGURE_SIZE) -> Axes:
     if ax is not None:
         return ax
-    from matplotlib import pyplot
-
+    try:
+        from matplotlib import pyplot
+    except ImportError as missing:
+        raise ImportError("fastnmm.plot needs Matplotlib: install fastnmm with its 'plot' extra") from missing
     return pyplot.figure(figsize=size, layout="constrained").add_subplot()
 
 
+@labelled("other")
 def sure_curve(z: ArrayLike, sigma: ArrayLike, *, ax: Axes | None = None) -> Axes:
-    """SURE against the soft threshold, with the minimum marked."""
-    best, sure = map(float, threshold.sure_threshold(z, sigma))
-    reach = max(1.5 * best, float(threshold.universal_threshold(max(np.size(z), 8), np.max(sigma))))
+    """Draw SURE against the soft threshold, with the minimum marked.
+
+    Parameters
+    ----------
+    z : array_like
+        The data, taken as one vector.
+    sigma : float or array_like
+        The standard deviation of the noise.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        What was drawn on.
+
+    Examples
+    --------
+    >>> from fastnmm import normal, plot
+    >>> ax = plot.sure_curve(normal(1000, sigma=1.5, rng=0), sigma=1)
+    """
+    best = threshold.sure_threshold(z, sigma)
+    count = max(np.size(z), _LEAST_COUNT_FOR_CURVE)
+    universal = threshold.universal_threshold(count, float(np.max(sigma)))
+    thresholds = np.linspace(0, max(1.5 * float(best.threshold), float(universal)), _CURVE_POINTS)
+    curve = threshold.sure_curve(z, sigma, np.union1d(thresholds, best.threshold))
+
     ax = _axes(ax)
-    ax.plot(*threshold.sure_curve(z, sigma, np.union1d(np.linspace(0, reach, 1000), best)), label="SURE")
-    ax.plot(best, sure, "o", label=f"minimum, at {best:.4g}")
+    ax.plot(curve.thresholds, curve.sure, label="SURE")
+    ax.plot(best.threshold, best.sure, "o", label=f"minimum, at {best.threshold:.4g}")
     ax.set(xlabel="threshold", ylabel="estimated total squared error")
     ax.legend()
     return ax
 
 
+def _entries(field: Any) -> Array:
+    return np.array(list(field.values()) if isinstance(field, dict) else [field], float)
+
+
 def risks(result: SimulatedRisk, *, ax: Axes | None = None) -> Axes:
-    """Each estimator's risk from `simulate_risk`, with two standard errors either side."""
-    risk, stderr = (field if isinstance(field, dict) else {"estimator": field} for field in result[:2])
-    ax = _axes(ax, (6.4, 1.2 + 0.45 * len(risk)))
-    bars = ax.barh(range(len(risk)), list(risk.values()), 0.6, xerr=2 * np.array(list(stderr.values())), capsize=3)
-    ax.bar_label(bars, fmt="%.4g", padding=4)
-    ax.set_yticks(range(len(risk)), [str(name) for name in risk])
-    ax.set(xlabel="risk (expected total squared error)", ylim=(len(risk) - 0.5, -0.5))
+    """Draw a bar for each simulated risk, with two standard errors either side.
+
+    Parameters
+    ----------
+    result : SimulatedRisk
+        What `simulate_risk` returned. With several losses, the bars of each are together and have one colour.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        What was drawn on.
+
+    Examples
+    --------
+    >>> from fastnmm import james_stein, plot, simulate_risk, sure_shrink
+    >>> estimators = {"James–Stein": james_stein, "SURE": sure_shrink}
+    >>> ax = plot.risks(simulate_risk(estimators, [1.0] * 20, sigma=1, rng=0))
+    """
+    risk = _entries(result.risk)
+    stderr = _entries(result.stderr)
+    names = result.risk if isinstance(result.risk, dict) else ["estimator"]
+    labels = getattr(result, "labels", [(name, "squared_error") for name in names])
+    losses = list(dict.fromkeys(loss for _, loss in labels))
+    ax = _axes(ax, (_FIGURE_SIZE[0], _MARGIN_INCHES + _BAR_INCHES * len(risk)))
+
+    names = []
+    for loss in losses:
+        entries = [at for at, (_, its_loss) in enumerate(labels) if its_loss == loss]
+        places = len(names) + np.arange(len(entries))
+        bars = ax.barh(places, risk[entries], height=0.6, xerr=2 * stderr[entries], capsize=3, label=str(loss))
+        ax.bar_label(bars, fmt="%.4g", padding=4)
+        names += [f"{labels[at][0]}: {loss}" if len(losses) > 1 else str(labels[at][0]) for at in entries]
+
+    meaning = "total squared error" if losses == ["squared_error"] else "loss"
+    ax.set_yticks(range(len(names)), names, parse_math=False)
+    ax.set(xlabel=f"risk (expected {meaning})", ylim=(len(names) - 0.5, -0.5))
     ax.margins(x=0.15)
     return ax
 
 
 def maxima(ns: ArrayLike, *, size: int = 5, rng: Any = None, ax: Axes | None = None) -> Axes:
-    """`size` simulated maxima of n standard normals for each n, with their exact mean and the bound √(2 log n)."""
-    counts, generator = sorted(checks.count(n, "ns", 1) for n in np.ravel(ns).tolist()), checks.generator(rng)
+    """Draw simulated maxima of n standard normals against n, with their exact mean and the bound √(2 log n).
+
+    Parameters
+    ----------
+    ns : array_like of int
+        The values of n.
+    size : int, optional
+        How many maxima to simulate for each.
+    rng : int or numpy.random.Generator, optional
+        Anything that `numpy.random.default_rng` takes.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        What was drawn on.
+
+    Examples
+    --------
+    >>> from fastnmm import plot
+    >>> ax = plot.maxima([10, 100, 1000], rng=0)
+    """
+    counts = sorted(checks.count(n, "ns", 1) for n in np.ravel(ns).tolist())
+    generator = checks.generator(rng)
+    simulated = [gaussian_max(n, size=size, rng=generator) for n in counts]
+
     ax = _axes(ax)
     ax.plot(counts, [max_bound(n) for n in counts], "k--", label="bound on the mean, √(2 log n)")
     ax.plot(counts, [max_distribution(n).mean() for n in counts], label="exact mean")
-    ax.plot(
-        np.repeat(counts, size),
-        np.ravel([gaussian_max(n, size=size, rng=generator) for n in counts]),
-        ".",
-        label="simulated",
-    )
+    ax.plot(np.repeat(counts, size), np.ravel(simulated), ".", label="simulated")
     ax.set(xscale="log", xlabel="n", ylabel="maximum of n standard normals")
     ax.legend()
     return ax
 
 
-def _with_gaps(values: ArrayLike) -> Any:
-    return np.ma.masked_invalid(np.ma.asarray(values, float)).filled(np.nan)
+class _Denoising(NamedTuple):
+    before: Array
+    after: Array
+    removed: Array
+    low: float  # the range of the estimate
+    high: float
+    spread: float  # how far what was removed reaches from 0
 
 
+def _with_gaps(values: ArrayLike) -> Array:
+    filled: Array = np.ma.masked_invalid(np.ma.asarray(values, float)).filled(np.nan)
+    return filled
+
+
+def _measure(before: Array, after: Array) -> _Denoising:
+    removed = before - after
+    known = np.isfinite(removed)
+    if not known.any():
+        return _Denoising(before, after, removed, low=0.0, high=1.0, spread=1.0)
+    low, high = np.percentile(after[known], _SHOWN_PERCENTILES)
+    return _Denoising(before, after, removed, low, high, spread=_SHOWN_SDS * removed[known].std())
+
+
+def _draw_signal(ax: Axes, signal: _Denoising) -> None:
+    offset = signal.low - 2.5 * signal.spread  # clear of the input's noise
+    ax.plot(signal.before, color="0.7", linewidth=0.6, label="input")
+    ax.plot(signal.after, color="C0", linewidth=1.2, label="estimate")
+    ax.plot(signal.removed + offset, color="C1", linewidth=0.6, label="removed")
+    ax.axhline(offset, color="k", linewidth=0.6, label="zero for what was removed")
+    ax.set(xlabel="sample")
+    ax.legend(ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+
+
+def _draw_image(ax: Axes, image: _Denoising) -> None:
+    height, width = image.before.shape[:2]
+    contrast = image.high - image.low or 1
+    panels = {
+        "input": (image.before - image.low) / contrast,
+        "estimate": (image.after - image.low) / contrast,
+        "removed": 0.5 + image.removed / (2 * image.spread or 1),
+    }
+    for place, (title, panel) in enumerate(panels.items()):
+        left = place * (1 + _PANEL_GAP) * width
+        shown = np.nan_to_num(panel[..., :3]) if panel.ndim == 3 else panel
+        ax.imshow(shown.clip(0, 1), "gray", vmin=0, vmax=1, extent=(left, left + width, height, 0))
+        ax.annotate(title, (left + width / 2, 0), (0, 4), textcoords="offset points", ha="center", va="bottom")
+    ax.set(xlim=(0, left + width), ylim=(height, 0))
+    ax.set_axis_off()
+
+
+@labelled("other")
 def denoised(x: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Axes:
-    """A signal or an image (colour last), its estimate, and what was removed, which should look like plain noise."""
-    before, after = _with_gaps(x), _with_gaps(estimate)
+    """Draw a signal or an image, its estimate, and what was removed, which should look like plain noise.
+
+    Parameters
+    ----------
+    x : array_like
+        A signal, a grey image, or a colour image with its 3 or 4 channels last.
+    estimate : array_like
+        What a denoiser made of it.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        What was drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from fastnmm import denoise, normal, plot
+    >>> x = np.sin(np.arange(1000) / 50) + normal(1000, sigma=0.2, rng=0)
+    >>> ax = plot.denoised(x, denoise(x))
+    """
+    before = _with_gaps(x)
+    after = _with_gaps(estimate)
     if before.shape != after.shape:
         raise ValueError(f"estimate has shape {after.shape}, but x has {before.shape}")
     if before.ndim not in (1, 2) and before.shape[2:] not in ((3,), (4,)):
         raise ValueError(
             f"x must be a signal, a grey image or a colour image, not of shape {before.shape}; pass a slice"
         )
-    removed, titles = before - after, ("input", "estimate", "removed")
-    known = np.isfinite(removed)
-    low, high, spread = (
-        (*np.percentile(after[known], [0.1, 99.9]), 3 * removed[known].std()) if known.any() else (0, 1, 1)
-    )
-    ax = _axes(ax, (12, 4.5))
-    if before.ndim == 1:
-        offset = low - 2.5 * spread
-        for values, title, colour in zip((before, after, removed + offset), titles, ("0.7", "C0", "C1"), strict=True):
-            ax.plot(values, color=colour, linewidth=1.2 if title == "estimate" else 0.6, label=title)
-        ax.axhline(offset, color="k", linewidth=0.6, label="zero for what was removed")
-        ax.set(xlabel="sample")
-        ax.legend(ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
-        return ax
-    height, width = before.shape[:2]
-    panels = [(values - low) / (high - low or 1) for values in (before, after)] + [0.5 + removed / (2 * spread or 1)]
-    for at, (panel, title) in enumerate(zip(panels, titles, strict=True)):
-        left, shown = at * 1.02 * width, np.nan_to_num(panel[..., :3]) if panel.ndim == 3 else panel
-        ax.imshow(shown.clip(0, 1), "gray", vmin=0, vmax=1, extent=(left, left + width, height, 0))
-        ax.annotate(title, (left + width / 2, 0), (0, 4), textcoords="offset points", ha="center", va="bottom")
-    ax.set(xlim=(0, 3.04 * width), ylim=(height, 0))
-    ax.set_axis_off()
+
+    ax = _axes(ax, _WIDE_FIGURE_SIZE)
+    draw = _draw_signal if before.ndim == 1 else _draw_image
+    draw(ax, _measure(before, after))
+    return ax
+
+
+def shrinkage(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
+    """Draw the posterior means against the data, with 95% intervals.
+
+    Parameters
+    ----------
+    posterior : Posterior
+        What `empirical_bayes` returned for one vector. Of a long one, 2000 elements are drawn, from its whole range.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        What was drawn on.
+
+    Examples
+    --------
+    >>> from fastnmm import empirical_bayes, normal, plot
+    >>> ax = plot.shrinkage(empirical_bayes(normal(100, sigma=2, rng=0), sigma=1))
+    """
+    shown = pictures.shrinkage(posterior)
+    ax = _axes(ax)
+    ax.vlines(shown.z, shown.lower, shown.upper, color="C0", alpha=0.25, linewidth=1, label="95% interval")
+    ax.plot(shown.z, shown.mean, ".", color="C0", markersize=4, label="posterior mean")
+
+    # The line is clipped to what is drawn already: shrunken estimates would fill little of the data's range.
+    ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim(), xlabel="z", ylabel="estimate")
+    ax.plot(ax.get_xlim(), ax.get_xlim(), "k--", linewidth=0.8, label="no shrinkage")
+    ax.legend()
+    return ax
+
+
+def prior(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
+    """Draw the data's histogram, the fitted marginal density, which should follow it, and the prior.
+
+    Parameters
+    ----------
+    posterior : Posterior
+        What `empirical_bayes` returned for one vector. Far outliers are left out of the picture.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        What was drawn on. The prior's atoms, and components too narrow to draw, are stems labelled with their weights.
+
+    Examples
+    --------
+    >>> from fastnmm import empirical_bayes, normal, plot
+    >>> ax = plot.prior(empirical_bayes(normal(100, sigma=2, rng=0), sigma=1))
+    """
+    shown = pictures.densities(posterior)
+    ax = _axes(ax)
+    ax.stairs(shown.histogram, shown.edges, fill=True, color="0.8", label="data")
+    ax.plot(shown.x, shown.marginal, color="C0", label="fitted marginal")
+    ax.plot(shown.x, shown.prior, color="C1", label="prior")
+
+    data_height = max(shown.histogram.max(), shown.marginal.max())
+    top = 1.1 * float(np.clip(shown.prior.max(), data_height, 2 * data_height))  # a peak must not flatten the data
+    for place, weight in zip(shown.atoms, shown.atom_weights, strict=True):
+        height = 0.9 * top * weight
+        ax.plot([place, place], [0, height], "o-", color="C1", markevery=[1], markersize=4)
+        ax.annotate(f"{weight:.0%}", (place, height), (4, 3), textcoords="offset points", color="C1")
+    ax.set(xlabel="z, and the means", ylabel="density", xlim=(shown.edges[0], shown.edges[-1]), ylim=(0, top))
+    ax.legend()
     return ax

@@ -1,7 +1,9 @@
+import dask.array as da
 import numpy as np
 import pytest
 from matplotlib import pyplot
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import fastnmm as nm
 from fastnmm import plot
@@ -43,3 +45,47 @@ def test_plot_denoised(rng):
         assert [panel.get_array().shape for panel in plot.denoised(image, image / 2).images] == [image.shape] * 3
     with pytest.raises(ValueError, match="estimate has shape"):
         plot.denoised(x, x[1:])
+
+
+def test_plot_shrinkage(rng):
+    z = np.append(sparse(rng, 100), [np.nan, 5, 5])
+    sigma = np.append(rng.uniform(0.5, 2, 100), [1, 0, np.inf])
+    posterior = nm.empirical_bayes(z, sigma)
+    ax = plot.shrinkage(posterior)
+    order = np.argsort(z[:100])
+    assert_array_equal(ax.lines[0].get_xydata().T, [z[order], posterior.mean()[order]])
+    ends = np.array(ax.collections[0].get_segments())[:, :, 1].T
+    assert_array_equal(ends, np.array(posterior.interval())[:, order])
+
+
+def test_plot_shrinkage_of_much_data_keeps_the_extremes(rng):
+    z = sparse(rng, 50_000)
+    drawn = plot.shrinkage(nm.empirical_bayes(da.from_array(z, 20_000), 1)).lines[0].get_xdata()
+    assert drawn.size <= 2000
+    assert_array_equal(drawn[[0, -1]], [z.min(), z.max()])
+
+
+def test_plot_prior(rng):
+    z = np.append(sparse(rng, 2000), 1e6)
+    ax = plot.prior(nm.empirical_bayes(z, 1, prior=nm.Prior([0.75, 0.25], [0, 3], [0, 2])))
+    marginal, smooth_part, atom = ax.lines
+    x = marginal.get_xdata()
+    assert_allclose(marginal.get_ydata(), 0.75 * stats.norm.pdf(x) + 0.25 * stats.norm.pdf(x, 3, np.sqrt(5)))
+    assert_allclose(smooth_part.get_ydata(), 0.25 * stats.norm.pdf(x, 3, 2))
+    assert_array_equal(atom.get_xdata(), 0)
+    assert ax.texts[0].get_text() == "75%"
+    heights, edges, _ = ax.patches[0].get_data()
+    assert_allclose(heights @ np.diff(edges), 2000 / 2001)
+
+
+@pytest.mark.parametrize("draw", [plot.prior, plot.shrinkage])
+def test_plots_of_awkward_posteriors(draw):
+    for z in [2.0], [3.0] * 5, [-100.0, 100.0]:
+        low, high = draw(nm.empirical_bayes(z, 1)).get_xlim()
+        assert low < min(z) <= max(z) < high
+    with pytest.raises(ValueError, match="2 vectors"):
+        draw(nm.empirical_bayes(np.eye(2), 1, axis=0))
+    with pytest.raises(ValueError, match="nothing to draw"):
+        draw(nm.empirical_bayes([1.0], 0))
+    with pytest.raises(TypeError, match="what empirical_bayes returns"):
+        draw(np.ones(3))
