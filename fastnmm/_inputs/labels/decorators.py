@@ -18,7 +18,7 @@ from fastnmm._inputs.labels.shortcut import PLAIN_TYPES, with_shortcut
 from fastnmm._inputs.labels.signals import Arrangement, with_signal_axes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Returns = Literal["estimate", "reduction", "fitted", "other"]
+Returns = Literal["estimate", "pointwise", "reduction", "fitted", "other"]
 
 AXIS_ARGUMENTS = ("axis", "axes", "channel_axis")
 
@@ -33,6 +33,7 @@ def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) 
     unless `matchers` gives one of the other ways in `matching`. What the function `returns` is
 
     - an "estimate", of the data's shape, which gets its labels;
+    - something "pointwise", another quantity of that shape or a tuple of them, which gets all but its name and units;
     - a "reduction", a figure for each vector along `axis` or a named tuple of them, which gets the labels that remain;
     - something "fitted", whose attribute `_labels` is set to the data's `Labels`;
     - or something "other", which is left alone.
@@ -107,6 +108,9 @@ class _LabelledCall:
     def _relabel(self, result: Any, labels: Labels, axis: int | None) -> Any:
         if self.returns == "estimate":
             return labels.wrap(result)
+        if self.returns == "pointwise":
+            wrap = labels.renamed(None).wrap
+            return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
         if self.returns == "reduction" and isinstance(result, tuple):
             return type(result)(*(labels.wrap_reduced(figures, axis) for figures in result))
         if self.returns == "reduction":

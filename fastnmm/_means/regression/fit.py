@@ -1,0 +1,259 @@
+"""`basis_regression`, and the fit that it returns."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastnmm._inputs import checks
+from fastnmm._inputs.labels import labelled
+from fastnmm._means.magnitudes import binary_unit
+from fastnmm._means.regression import ranks, rules, spline, uniform
+from fastnmm._means.regression.abscissa import Abscissa, read_x
+from fastnmm._means.regression.curves import Curve, Expansion, Noise
+from fastnmm._means.regression.rows import Rows
+
+Floats = NDArray[np.float64]
+
+DESIGNS = ("spline", "rank", "uniform")
+# A sigma below this share of y changes no digit of the fit, and dividing by its square could overflow.
+NEGLIGIBLE_SIGMA = 1e-100
+
+
+@dataclass(frozen=True, eq=False)
+class _Frame:
+    """How the user's x and y relate to the curve's, which are of size 1."""
+
+    abscissa: Abscissa
+    first_x: float
+    last_x: float
+    y_unit: float
+
+    def evaluate(self, function: Callable[[Floats], Floats], x: Any) -> Floats:
+        positions = self.abscissa.positions(read_x(x))
+        inside = positions.ravel().clip(self.first_x, self.last_x)
+        order = np.argsort(inside)
+
+        results = np.empty(inside.size)
+        if inside.size:
+            results[order] = function(inside[order])
+        return results.reshape(positions.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionFit:
+    """A smooth curve through noisy points: what `basis_regression` returns.
+
+    Attributes
+    ----------
+    design : str
+        The basis that was used: "spline", "rank" or "uniform".
+    sigma : numpy.float64
+        The standard deviation of the noise in y, as given or as estimated.
+    sure : numpy.float64
+        SURE's estimate of the total squared error of the coefficients.
+    coefficients : ndarray
+        The shrunk coefficients, smoothest first.
+    raw_coefficients : ndarray
+        The coefficients before shrinkage.
+
+    Examples
+    --------
+    >>> fit = basis_regression([0, 1, 2, 3, 4, 5], [1.1, 2.9, 5.0, 7.1, 8.9, 11.0], sigma=0.1)
+    >>> fit.design, round(float(fit.predict(2.5)), 1)
+    ('spline', 6.0)
+    """
+
+    design: str
+    sigma: np.float64
+    sure: np.float64
+    coefficients: Floats = field(repr=False)
+    raw_coefficients: Floats = field(repr=False)
+    _curve: Curve = field(repr=False)
+    _frame: _Frame = field(repr=False)
+    _noise_freedom: float = field(repr=False)
+
+    @labelled("pointwise")
+    def predict(self, x: ArrayLike) -> Floats:
+        """Evaluate the fitted curve.
+
+        Parameters
+        ----------
+        x : array_like
+            Numbers, dates or durations, as the fit's were. Beyond the data, the curve keeps its value at the end.
+
+        Returns
+        -------
+        ndarray
+            The curve, with the shape and labels of `x`.
+
+        Examples
+        --------
+        >>> basis_regression([0, 1, 2, 3], [1.0, 3.0, 5.0, 7.0], sigma=0).predict([0.5, 10])
+        array([2., 7.])
+        """
+        return self._frame.evaluate(self._curve.values, x)[()] * self._frame.y_unit
+
+    @labelled("pointwise")
+    def interval(self, x: ArrayLike, confidence: float = 0.95) -> tuple[Floats, Floats]:
+        """Give a confidence interval for the true curve at each `x`.
+
+        Parameters
+        ----------
+        x : array_like
+            As for `predict`. Beyond the data, the interval is that for the curve at the nearest end.
+        confidence : float, default 0.95
+            The share of the data's x at which the intervals are to cover the curve, on average.
+
+        Returns
+        -------
+        lower, upper : ndarray
+            The ends, with the shape and labels of `x`.
+
+        Notes
+        -----
+        The interval is f̂(x) ± t·√(Σ eⱼψⱼ(x)²), where eⱼ is the posterior variance of coefficient j, and t is
+        Student's quantile for the degrees of freedom of sigma. This allows for the bias of smoothing on average over
+        x, so it covers less often at a sharp peak and more often where the curve is flat.
+
+        References
+        ----------
+        .. [1] D. Nychka (1988), "Bayesian confidence intervals for smoothing splines", Journal of the American
+           Statistical Association 83, 1134-1143.
+
+        Examples
+        --------
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.random(500)
+        >>> fit = basis_regression(x, 2 * x + rng.normal(0, 0.1, 500))
+        >>> lower, upper = fit.interval(0.5)
+        >>> bool(0.95 < lower < 1 < upper < 1.05)
+        True
+        """
+        from scipy.special import stdtrit
+
+        confidence = checks.number(confidence, "confidence", signed=True)
+        if not 0 < confidence < 1:
+            raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
+
+        centre = self._frame.evaluate(self._curve.values, x)[()]
+        variances = self._frame.evaluate(self._curve.variances, x)[()]
+        half_width = -stdtrit(self._noise_freedom, (1 - confidence) / 2) * np.sqrt(variances)
+        return (centre - half_width) * self._frame.y_unit, (centre + half_width) * self._frame.y_unit
+
+
+@labelled("other")
+def basis_regression(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    sigma: float | None = None,
+    shrink: str = "monotone",
+    design: str = "spline",
+    basis: uniform.Basis | None = None,
+    n_basis: int | None = None,
+) -> RegressionFit:
+    """Fit a smooth curve to noisy points, with the smoothing chosen by SURE.
+
+    Parameters
+    ----------
+    x : array_like, shape (m,)
+        Numbers, dates or durations, in any order, with ties or gaps.
+    y : array_like, shape (m,)
+        The measurements. If both are labelled, they are matched with `x` by label. A row that is only a copy of
+        another counts once.
+    sigma : float, optional
+        The standard deviation of the noise in `y`. It is estimated by default.
+    shrink : {"monotone", "truncate", "soft", "james_stein"}, default "monotone"
+        The rule for the coefficients. "monotone" multiplies them by factors that never rise with roughness.
+    design : {"spline", "rank", "uniform"}, default "spline"
+        "spline" expands in cubic splines that are orthonormal on the data, and hands over to "rank" for a curve that
+        it fits clearly better, such as one too rough for the knots. "rank" expands in cosines of the ranks of `x`.
+        "uniform" is for `x` uniform on [0, 1], and refuses others.
+    basis : callable, optional
+        For "uniform": ``basis(j, x)``, orthonormal on [0, 1], with j from 0. The default is cosines.
+    n_basis : int, optional
+        How many functions to use. The default is about min(m/4, 10∛m) splines, m cosines of the ranks, or ⌈√m⌉
+        functions for "uniform".
+
+    Returns
+    -------
+    RegressionFit
+        The fit, with ``predict(x)`` and ``interval(x)``.
+
+    Notes
+    -----
+    In a basis ψ that is orthonormal on the data, the coefficients zⱼ = mean(y·ψⱼ(x)) are independent normals of
+    variance σ²/m, so a rule for normal means applies. The constant term is never shrunk. After a sort, the splines
+    take time linear in m.
+
+    References
+    ----------
+    .. [1] A. Demmler and C. Reinsch (1975), "Oscillation matrices with spline smoothing", Numerische Mathematik 24,
+       375-382.
+    .. [2] R. Beran (2000), "REACT scatterplot smoothers: superefficiency through basis economy", Journal of the
+       American Statistical Association 95, 155-171.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 3, 2000) ** 2
+    >>> y = np.sin(x) + np.random.default_rng(0).normal(0, 0.2, 2000)
+    >>> round(float(basis_regression(x, y).predict(np.pi / 2)), 1)
+    1.0
+    """
+    given_x = read_x(x)
+    given_y = checks.finite_floats(y, "y", ndim=1)
+    if given_x.ndim != 1:
+        raise ValueError(f"x must be 1-D, not of shape {given_x.shape}")
+    if given_x.size != given_y.size or not given_x.size:
+        raise ValueError(f"x and y must have one length, above 0, not {given_x.size} and {given_y.size}")
+
+    checks.choice(shrink, "shrink", rules.RULES)
+    checks.choice(design, "design", DESIGNS)
+    if basis is not None and design != "uniform":
+        raise ValueError(f"basis needs design='uniform'; design={design!r} has its own")
+    count = None if n_basis is None else checks.count(n_basis, "n_basis", 1)
+    if count is not None and count > given_x.size:
+        raise ValueError(f"n_basis is {count}, but there are only {given_x.size} points")
+    given_sigma = None if sigma is None else checks.number(sigma, "sigma")
+
+    abscissa = Abscissa.identity() if design == "uniform" else Abscissa.of(given_x)
+    y_unit = binary_unit(np.append(given_y, given_sigma or 0)).item()
+    rows = Rows.of(abscissa.positions(given_x), given_y / y_unit).without_copies()
+
+    known_noise = None if given_sigma is None else _known_noise(given_sigma / y_unit)
+    expansion, noise = _expand(rows, known_noise, design=design, basis=basis, rule=shrink, count=count)
+
+    return RegressionFit(
+        design=expansion.design,
+        sigma=np.float64(noise.sigma * y_unit if given_sigma is None else given_sigma),
+        sure=np.float64(float(expansion.shrunk.sure) * y_unit * y_unit),
+        coefficients=expansion.shrunk.estimate * y_unit,
+        raw_coefficients=expansion.noisy.z * y_unit,
+        _curve=expansion.curve,
+        _frame=_Frame(abscissa, rows.x[0], rows.x[-1], y_unit),
+        _noise_freedom=noise.freedom,
+    )
+
+
+def _known_noise(sigma: float) -> Noise:
+    return Noise(sigma if sigma > NEGLIGIBLE_SIGMA else 0.0, math.inf)
+
+
+def _expand(
+    rows: Rows, noise: Noise | None, *, design: str, basis: uniform.Basis | None, rule: str, count: int | None
+) -> tuple[Expansion, Noise]:
+    if count is not None:
+        count = min(count, rows.count)  # copies of rows have gone since it was checked
+    if design == "spline":
+        in_splines = spline.expand(rows, noise, rule, count)
+        if in_splines is not None:
+            return in_splines
+
+    noise = noise or ranks.estimate_noise(rows, rows.y - rows.y.mean())
+    if design == "uniform":
+        return uniform.expand(rows, basis or uniform.cosine, rule, count or math.ceil(math.sqrt(rows.count))), noise
+    return ranks.expand(rows, noise.sigma, rule, count or rows.count), noise
