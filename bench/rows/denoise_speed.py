@@ -35,7 +35,9 @@ def sym8(x):
 
 @row("`denoise`, 10⁷ float32, 1-D", '`denoise_wavelet(wavelet="sym8")`', 10**7, 1, 5, peer=sym8, ndim=1)
 @row("`denoise`, 512² float32", "the same under `cycle_spin(max_shifts=3)`", 512**2, 3, 20, peer=spun)
-@row("`denoise`, 4096² float32", "scikit-image `denoise_wavelet`", 4096**2, 2, 10, peer=denoise_wavelet)
+@row("`denoise`, 4096² float32", "scikit-image `denoise_wavelet`", 4096**2, 6, 15, peer=denoise_wavelet)
+@row("`denoise`, 512² float32", "scikit-image `denoise_wavelet`", 512**2, 0.8, 2, peer=denoise_wavelet)
+@row("`denoise`, 128² float32", "scikit-image `denoise_wavelet`", 128**2, 0.5, 1, peer=denoise_wavelet)
 def denoise(n, peer, ndim=2):
     truth, x = scene(n, ndim)
     return Race(lambda: nm.denoise(x), lambda: peer(x), no_worse(truth), 128 * MB + x.size)

@@ -1,5 +1,6 @@
 """Checking the data and the options of a call."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,11 @@ from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Sliceable
-from fastnmm._engine.tiles_back_end import Tiles, tiles_of
+from fastnmm._engine.tiles_back_end import Tiles, source, tiles_of
 from fastnmm._inputs import checks
+
+MOST_SAMPLES = 1 << 42  # Dask's graph for them has a million tasks
+MOST_BROADCAST = 1 << 32  # such a view takes no memory, so nothing else bounds the time of a call
 
 
 class Data(NamedTuple):
@@ -24,11 +28,13 @@ class Data(NamedTuple):
 
     @classmethod
     def of(cls, given: Any, name: str) -> "Data":
-        if checks.is_chunked(given):
-            checks.data(given, name)
-            return cls(given, None)
-        values, mask = checks.split_mask(given, name)
-        return cls(checks.data(values, name), mask)
+        values, mask = source(given, name, checks.split_mask)
+        checks.numeric_dtype(values.dtype, name)
+        if math.prod(values.shape) > MOST_SAMPLES:
+            raise ValueError(f"{name} has {math.prod(values.shape):,} samples, and the limit is {MOST_SAMPLES:,}")
+        if 0 in getattr(values, "strides", ()) and values.size > MOST_BROADCAST:
+            raise ValueError(f"{name} is broadcast to {values.size:,} samples, and the limit is {MOST_BROADCAST:,}")
+        return cls(values, mask)
 
     def tiles(
         self, layout: Layout, workers: int | None, progress: bool = False, operand: Sliceable | None = None
@@ -69,9 +75,16 @@ class Options(NamedTuple):
 
     def method_for(self, layout: Layout) -> AnyMethod:
         checks.choice(self.method, "method", METHODS)
+        method = METHODS[self.method]
+        if layout.channels > method.most_channels:
+            raise ValueError(
+                f"x has {layout.channels:,} channels, and the limit of method={self.method!r} is "
+                f"{method.most_channels:,}: to take them one by one, pass axes={layout.axes} and no channel_axis"
+            )
+
         taps = None if self.wavelet is None else wavelets.wavelet_taps(self.wavelet)
         levels = None if self.levels is None else checks.count(self.levels, "levels", 1)
         most = max(max(layout.signal_shape) - 1, 1).bit_length()
         if levels and levels > most and all(layout.shape):
             raise ValueError(f"levels is {levels}, but x has room for {most} at most")
-        return METHODS[self.method](layout.signal_shape, taps, levels and min(levels, most))
+        return method(layout.signal_shape, taps, levels and min(levels, most))

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import gaps, records, sampling, units
+from fastnmm._denoise import gaps, misfit, records, sampling, units
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise import model as noise_model
 from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, NoiseModel, Survey
 from fastnmm._denoise.stabilised import Conditions
-from fastnmm._engine import pool
+from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Piece, Reading, Shape, Study
 
@@ -97,10 +97,14 @@ class Fitter:
 
         survey = self._survey(pieces)
         noise = self._fit_noise(survey)
-        if noise.stabilises or noise.keeps_patches.any() or pieces[0].operand is not None:
+        has_dead = any(tile.dead is not None for tile in survey.tiles)
+        if has_dead or noise.stabilises or pieces[0].operand is not None:
             survey = dataclasses.replace(
-                survey, tiles=pool.collect(Conditions(noise, None).prepare, pieces, self.workers)
+                survey, tiles=tasks.collect(Conditions(noise, None).prepare, pieces, self.workers)
             )
+
+        if self.to_keep and self.given is not None:
+            noise = dataclasses.replace(noise, exact=noise.exact & misfit.sigma_fits(survey, noise))
 
         conditions = Conditions(noise, _baseline(list(survey.tiles)).reshape(signals, self.channels))
         is_starved = sampling.is_starved(survey.tiles, self.channels)
@@ -118,7 +122,7 @@ class Fitter:
             return gaps.mend(gaps.load(piece, unit.ravel()[: len(piece.values)]), piece.core)
 
         return Survey(
-            tiles=pool.collect(tile_of, pieces, self.workers),
+            tiles=tasks.collect(tile_of, pieces, self.workers),
             shape=self.shape,
             unit=unit,
             given=None if self.given is None else self.given / unit,

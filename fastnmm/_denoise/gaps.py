@@ -7,12 +7,14 @@ large that its rounding exceeds the noise, such as a fill value, or a lone spike
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import units
+from fastnmm._denoise import filling, units
+from fastnmm._denoise.boxes import SPACE as SPACE
+from fastnmm._denoise.boxes import around as around
+from fastnmm._denoise.boxes import slide
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.tiles import Box, Piece, Shape
@@ -20,11 +22,9 @@ from fastnmm._kernels.wavelet import filters
 
 # By the number of dimensions. Even coarsely quantised noise seldom repeats itself some 25 times.
 PATCH_SIDE = {1: 25, 2: 5, 3: 3}
-FILL_RADIUS = {1: 12, 2: 4, 3: 2}  # how far a gap looks for values to stand in for it
 CLEARANCE = 4  # samples around a patch that may be the soft edge of a clean picture
 SPIKE = 1024.0  # times the differences around it. Single photons, which are noise, reach 50 times.
 SPARE_BITS = 3  # a value is wild once its last bit is worth so many doublings of the working unit
-SPACE = 1, 2, 3  # the axes of one row of a stack
 
 
 class Tile(NamedTuple):
@@ -98,12 +98,12 @@ def find(values: Array, keeps_patches: Array | None = None, in_units: bool = Tru
     return Flaws(np.isnan(values) if has_gaps else None, constant if constant is not None and constant.any() else None)
 
 
-def mended(values: Array, core: Box, flaws: Flaws, baseline: Array | None = None) -> Tile:
-    """Fill the gaps in place."""
+def mended(values: Array, core: Box, flaws: Flaws, baseline: Array | None = None, scale: Array | None = None) -> Tile:
+    """Fill the gaps in place. The last two arguments are those of `filling.fill`."""
     gaps, constant = flaws
     if gaps is None:
         return Tile(values, core, constant, constant)
-    _fill(values, gaps, None if baseline is None else baseline.ravel())
+    filling.fill(values, gaps, baseline, scale)
     return Tile(values, core, gaps if constant is None else constant | gaps, constant)
 
 
@@ -136,26 +136,6 @@ def _reflected(index: Array, length: int) -> Array:
     return np.asarray(np.maximum(length - 1 - np.abs(length - 1 - np.abs(index)), 0))
 
 
-def around(stack: Array, radius: int, combine: Callable[[Array, Array], Array]) -> Array:
-    """Combine the entries within a box around each, with zeros beyond the edges."""
-    radii = [0, *(radius if length > 1 else 0 for length in stack.shape[1:])]
-    stack = np.pad(stack, [(reach, reach) for reach in radii])
-    for axis, reach in enumerate(radii):
-        stack = _slide(stack, axis, 2 * reach + 1, combine)
-    return stack
-
-
-def _slide(array: Array, axis: int, length: int, combine: Callable[[Array, Array], Array]) -> Array:
-    """Combine every run of `length` entries, by doubling. The axis gets shorter by length − 1."""
-    array = array.swapaxes(0, axis)
-    covered = 1
-    while covered < length:
-        step = min(covered, length - covered)
-        array = combine(array[:-step], array[step:])
-        covered += step
-    return array.swapaxes(0, axis)
-
-
 @functools.lru_cache(256)
 def _patch(shape: Shape) -> tuple[Shape, Array]:
     """A patch's shape in a block, and the flat offsets of its samples from its first."""
@@ -167,22 +147,11 @@ def _in_constant_patch(values: Array, patch: Shape) -> Array:
     starts_patch = np.ones(values.shape, bool)
     for axis, side in enumerate(patch, 1):
         if side > 1:
-            like_next = _slide(starts_patch, axis, 2, np.logical_and) & _slide(values, axis, 2, np.equal)
-            starts_patch = _slide(like_next, axis, side - 1, np.logical_and)
+            like_next = slide(starts_patch, axis, 2, np.logical_and) & slide(values, axis, 2, np.equal)
+            starts_patch = slide(like_next, axis, side - 1, np.logical_and)
             values = values[tuple(map(slice, starts_patch.shape))]
 
     covered = np.pad(starts_patch, [(side - 1, side - 1) for side in (1, *patch)])
     for axis, side in enumerate(patch, 1):
-        covered = _slide(covered, axis, side, np.logical_or)
+        covered = slide(covered, axis, side, np.logical_or)
     return covered
-
-
-def _fill(values: Array, gaps: Array, baseline: Array | None) -> None:
-    """Give each gap a mean of the values near it, or its row's `baseline` if there are none."""
-    values[gaps] = 0
-    if baseline is None:
-        baseline = values.sum(SPACE, float) / np.maximum((~gaps).sum(SPACE), 1)
-    radius = FILL_RADIUS[dimensions(values.shape[1:])]
-    sums = around(values, radius, np.add)[gaps]
-    weights = around((~gaps).astype(np.uint16), radius, np.add)[gaps]
-    values[gaps] = np.where(weights > 0, sums / np.maximum(weights, 1), np.repeat(baseline, gaps.sum(SPACE)))

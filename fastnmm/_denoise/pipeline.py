@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._denoise import gaps, records, sigmas
+from fastnmm._denoise import gaps, records, sigmas, units
 from fastnmm._denoise.arguments import Data, Options
 from fastnmm._denoise.fitting import Fitted, Fitter
 from fastnmm._denoise.layout import Layout
@@ -73,6 +73,7 @@ class Pipeline:
         if self.fitted is None:
             raise ValueError("this denoiser was fitted on an empty array")
         _refuse_too_large(self.method, tiles)
+        units.refuse_unfit(self.fitted.conditions.noise.unit, data.values.dtype)
 
         conditions = self.fitted.conditions
         if out is not None and conditions.noise.can_refuse:  # a call that refuses its input has written nothing

@@ -26,7 +26,7 @@ class Conditions:
         values = gaps.load(piece, noise.unit)
         flaws = gaps.find(values, noise.keeps_patches.repeat(noise.unit.shape[1]))
         noise.stabilise(values)
-        tile = gaps.mended(values, piece.core, flaws, self.baseline)
+        tile = gaps.mended(values, piece.core, flaws, self.baseline, noise.scale)
         return tile if piece.operand is None else self._with_map(tile, np.asarray(piece.operand))
 
     def _with_map(self, tile: Tile, sigma: Array) -> Tile:

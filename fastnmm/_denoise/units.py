@@ -66,3 +66,12 @@ def unit_for(step: Array, dtype: np.dtype[np.generic]) -> Array:
     """The power of two above each step, or 1 for 0, such that the working precision holds it and its inverse."""
     limit = -np.finfo(working_dtype(dtype)).minexp
     return np.ldexp(1.0, np.minimum(np.maximum(np.frexp(step)[1], -limit), limit))
+
+
+def refuse_unfit(unit: Array, dtype: np.dtype[np.generic]) -> None:
+    """A fit on float64 may have a scale that float32 cannot hold."""
+    least = float(np.finfo(working_dtype(dtype)).tiny)
+    if unit.min() < least or unit.max() > 1 / least:
+        raise ValueError(
+            f"x has dtype {dtype}, which cannot hold the scale of the data that the denoiser was fitted on"
+        )

@@ -1,4 +1,7 @@
-"""The same for Dask and Zarr arrays. Chunks are cut along the tiles, so a result has the bits of the in-memory one."""
+"""Studying and mapping the tiles of Dask and Zarr arrays.
+
+Chunks are cut along the tiles, so a result has the bits of the in-memory one.
+"""
 
 import dataclasses
 import functools
@@ -9,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._engine import pool
+from fastnmm._engine import chunked, outputs, tasks
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.tiles import (
     Box,
@@ -43,9 +46,7 @@ class TilesInChunks:
 
     def check_out(self, out: Any) -> None:
         if out is not None:
-            raise ValueError(
-                "out cannot be used with chunked input, whose result is lazy; call .store or .to_zarr on that"
-            )
+            raise ValueError(outputs.NO_OUT_WHEN_LAZY)
 
     def study(self, start: StartStudy[Result], whole: bool = False) -> list[tuple[Array, Result]]:
         """The numbers of the signals in each stack, and what its study found. It may ask for `whole` signals."""
@@ -60,8 +61,7 @@ class TilesInChunks:
 
     def map(self, function: TileFunction, tiling: Tiling, out: None = None) -> Sliceable:
         """The lazy result of `function` on every tile."""
-        import dask.array as da
-
+        da = chunked.dask_array()
         box = region(self.axes.signal_shape, tiling.tile, BLOCK // self.axes.channels)
         halo_along = dict(zip(self.axes.axes[::-1], tiling.halo[::-1], strict=False))
         halo = [halo_along.get(axis, 0) for axis in range(len(self.axes.shape))]
@@ -83,22 +83,17 @@ class TilesInChunks:
         return [self.values] if self.operand is None else [self.values, self.operand]
 
     def _is_store(self, array: Sliceable) -> bool:
-        import dask.array as da
-
+        da = chunked.dask_array()
         return array.shape == self.axes.shape and not isinstance(array, np.ndarray | da.Array)
 
     def _as_dask(self, array: Sliceable) -> Sliceable:
-        import dask.array as da
-
-        from fastnmm._engine.chunked import as_dask
-
-        lazy = da.from_array(array, name=False) if isinstance(array, np.ndarray) else as_dask(array, "x")
+        da = chunked.dask_array()
+        lazy = da.from_array(array, name=False) if isinstance(array, np.ndarray) else chunked.as_dask(array, "x")
         return da.broadcast_to(lazy, self.axes.shape)
 
     def _chunks(self, box: Shape) -> tuple[Shape, ...]:
         """Chunks that hold a box of this shape from every channel, and from as many signals as make up a block."""
-        import dask.array as da
-
+        da = chunked.dask_array()
         lengths = dict(zip(self.axes.axes[::-1], box[::-1], strict=False))
         lengths |= dict.fromkeys(self.axes.channel, self.axes.channels)
         for axis in self.axes.batch[::-1]:
@@ -108,8 +103,7 @@ class TilesInChunks:
 
     def _study_in_tasks(self, start: StartStudy[Result]) -> list[tuple[Array, Result]]:
         """Each task holds whole signals, and studies them in memory."""
-        import dask.array as da
-
+        da = chunked.dask_array()
         chunks = self._chunks(self.axes.signal_shape)
         blocks = [self._as_dask(array).rechunk(chunks).to_delayed().ravel() for array in self._arrays()]
         calls = [
@@ -142,9 +136,9 @@ class TilesInChunks:
         """Each function of its argument, with the Dask objects in that computed."""
         import dask
 
-        from fastnmm._engine.chunked import compute
-
-        return compute(*(dask.delayed(function)(argument) for function, argument in calls), workers=self.workers)
+        return chunked.compute(
+            *(dask.delayed(function)(argument) for function, argument in calls), workers=self.workers
+        )
 
 
 def _long_enough(chunks: tuple[Shape, ...], halo: Sequence[int]) -> tuple[Shape, ...]:
@@ -160,7 +154,7 @@ def _mask_of(block: Array) -> Array | None:
 
 
 def _read(function: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
-    with pool.serial():
+    with tasks.serial():
         return function(
             [piece._replace(values=np.asarray(piece.values), mask=_mask_of(piece.values)) for piece in pieces]
         )
@@ -185,7 +179,7 @@ def _study_block(
     start: StartStudy[Result], axes: SignalAxes, box: Box, blocks: list[Array]
 ) -> list[tuple[Array, Result]]:
     numbers = _signal_numbers(axes, box)
-    with pool.serial():
+    with tasks.serial():
         stacks = _in_memory(axes, blocks).study(lambda within, stack: start(numbers[within], stack))
     return [(numbers[within], found) for within, found in stacks]
 
@@ -214,6 +208,6 @@ def _map_block(mapping: _Mapping, *brought: Array, block_info: Any) -> Array:
     def renumbered(within: Array, piece: Piece, out: Array) -> None:
         mapping.function(numbers[within], piece, out)
 
-    with pool.serial():
+    with tasks.serial():
         tiles.map_within(renumbered, mapping.tiling, result, signal_core)
     return result if tiles.mask is None else np.ma.masked_array(result, tiles.mask[core])

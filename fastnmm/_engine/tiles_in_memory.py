@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import pool
+from fastnmm._engine import outputs, tasks
 from fastnmm._engine.blocks import SHORT, Array, working_dtype
 from fastnmm._engine.tiles import (
     Box,
@@ -23,7 +23,6 @@ from fastnmm._engine.tiles import (
     region,
 )
 from fastnmm._engine.tiles_axes import SignalAxes
-from fastnmm._inputs import checks
 
 LARGEST_TASK = 1 << 20  # samples: each thread holds a few copies of its task
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
@@ -46,13 +45,13 @@ class TilesInMemory:
     def check_out(self, out: Any) -> None:
         """Refuse a wrong `out` before the long part of a call."""
         if out is not None:
-            checks.output(
+            outputs.output(
                 out, self.axes.shape, working_dtype(self.values.dtype), self.values, self.operand, in_place=False
             )
 
     def study(self, start: StartStudy[Result], whole: bool = False) -> list[tuple[Array, Result]]:
         """The numbers of the signals in each stack, and what its study found. It may ask for `whole` signals."""
-        with pool.progress_bar(self.values.size, "samples fitted", self.progress) as advance:
+        with tasks.progress_bar(self.values.size, "samples fitted", self.progress) as advance:
 
             def study_stack(group: range) -> tuple[Array, Result]:
                 numbers = np.arange(group.start, group.stop)
@@ -72,7 +71,7 @@ class TilesInMemory:
     def map_within(self, function: TileFunction, tiling: Tiling, out: Array, core: Box | None) -> None:
         """The same for a `core` of each signal, which is then all that `out` holds."""
         results = self.axes.signals(out)
-        with pool.progress_bar(out.size, "samples", self.progress) as advance:
+        with tasks.progress_bar(out.size, "samples", self.progress) as advance:
 
             def map_stack(group: range) -> None:
                 stack = self._stack(group)
@@ -103,7 +102,7 @@ class TilesInMemory:
             function(numbers, stack.part(box, tiling.halo), out[(slice(None), *box)])
 
         boxes = grid(stack.shape, _task_shape(stack, tiling))
-        pool.run(map_box, boxes, self.workers, lambda box, _: advance(len(out) * math.prod(box_shape(box))))
+        tasks.run(map_box, boxes, self.workers, lambda box, _: advance(len(out) * math.prod(box_shape(box))))
 
     def _stack(self, group: range) -> Piece:
         operand = None if self.operand is None else np.broadcast_to(self.operand, self.axes.shape)
@@ -113,15 +112,15 @@ class TilesInMemory:
         """Share out the stacks if they are many, or their signals small. Otherwise each shares out its tiles."""
         groups = self.axes.groups()
         small = math.prod(self.axes.signal_shape) < SHORT
-        if small or len(groups) >= STACKS_FOR_A_THREAD * pool.thread_count(self.workers):
-            return pool.collect(task, groups, self.workers)
+        if small or len(groups) >= STACKS_FOR_A_THREAD * tasks.thread_count(self.workers):
+            return tasks.collect(task, groups, self.workers)
         return [task(group) for group in groups]
 
     def _follow(self, study: Study[Result]) -> Result:
         try:
             readings = next(study)
             while True:
-                results = pool.collect(lambda reading: reading.function(reading.pieces), readings, self.workers)
+                results = tasks.collect(lambda reading: reading.function(reading.pieces), readings, self.workers)
                 readings = study.send(results)
         except StopIteration as finished:
             found: Result = finished.value

@@ -1,4 +1,4 @@
-"""The default denoiser in plain NumPy: whole arrays, in noise units, with a Jacobian written out by the chain rule."""
+"""The default denoiser in plain NumPy: whole arrays, with a Jacobian written out by the chain rule."""
 
 import itertools
 
@@ -10,7 +10,7 @@ from fastnmm._kernels.wavelet.gates import KNEES
 
 
 def neighbourhood(ndim, level):
-    return [-1, 0, 1] if ndim > 1 or level == 0 else np.arange(-2, 3) * 2 ** (level - 1)
+    return [-1, 0, 1] if level == 0 else (np.arange(-1, 2) if ndim > 1 else np.arange(-2, 3)) * 2 ** (level - 1)
 
 
 def band_filters(name, level):
@@ -32,10 +32,13 @@ def correlate(x, filters, sign=1):
     return x
 
 
-def terms(z, name, levels):
+def terms(z, name, levels, variance=1.0):
     """With periodic edges: what each gate removes, each sample's share of its divergence, and its band."""
     d, axes = z.ndim, tuple(range(z.ndim))
+    variance = np.broadcast_to(variance, z.shape)
+    spread = np.mean(np.square(band_filters(name, 0)), axis=0)
     for level in range(levels):
+        variance = correlate(variance, [np.kron(spread, np.eye(1, 2**level)[0])] * d)
         pair, scale = band_filters(name, level), 2.0 ** (-(level + 1) * d)
         lags = list(itertools.product(neighbourhood(d, level), repeat=d))
         for band in range(1, 2**d):
@@ -49,12 +52,13 @@ def terms(z, name, levels):
                 for lag in lags
             ]
             energy, energy_slope = np.mean(np.square(around), axis=0), 2 * np.tensordot(overlaps, around, 1) / len(lags)
+            energy, energy_slope = energy / variance, energy_slope / variance
             for knee in KNEES:
                 gate = 1 / (1 + (energy / knee) ** 4)
                 slope = gate - w * 4 * energy**3 / knee**4 * gate**2 * energy_slope
                 yield (
                     scale * correlate(w * gate, filters, -1),
-                    scale * np.roll(slope, (pair[0].size - 1) // 2, axes),
+                    scale * np.roll(variance * slope, (pair[0].size - 1) // 2, axes),
                     (level, band),
                 )
 
@@ -68,17 +72,29 @@ def mirrored_share(shape, level, band):
     return share
 
 
-def denoise(x, sigma, names, levels):
-    """The estimate, and SURE for one sample."""
-    z, core = np.pad(x / sigma, [(0, n) for n in x.shape], "symmetric"), tuple(map(slice, x.shape))
-    found = [term for name in names for term in terms(z, name, levels)]
+def best_mixes(found, shape, share, variance):
+    """What is removed, and SURE for one sample."""
+    core = tuple(map(slice, shape))
     removed = np.array([term[core].ravel() for term, _, _ in found])
-    divergence = np.array([slope[core].sum() * mirrored_share(x.shape, *band) for _, slope, band in found])
-    bands, share = len(found) // 3, 1 / len(names)
+    divergence = np.array([slope[core].sum() * mirrored_share(shape, *band) for _, slope, band in found])
+    bands = len(found) // 3
     per_weight, at_zero = np.kron(np.eye(bands), [[-1, -1, -1], [0, 1, 0], [0, 0, 1]]), np.tile([share, 0, 0], bands)
-    gram = removed @ removed.T
-    root = np.linalg.cholesky(per_weight.T @ gram @ per_weight + 4 * np.eye(3 * bands))
-    linear = per_weight.T @ (divergence - gram @ at_zero) + 4 * share * np.tile([0, 0.5, 0.5], bands)
+    gram, ridge = removed @ removed.T, 4 * variance
+    root = np.linalg.cholesky(per_weight.T @ gram @ per_weight + ridge * np.eye(3 * bands))
+    linear = per_weight.T @ (divergence - gram @ at_zero) + ridge * share * np.tile([0, 0.5, 0.5], bands)
     mixes = at_zero + per_weight @ lsq_linear(root.T, np.linalg.solve(root, linear), (0, 1), "bvls", tol=1e-14).x
-    sure = 1 + (mixes @ gram @ mixes - 2 * divergence @ mixes) / x.size
-    return x - sigma * (mixes @ removed).reshape(x.shape), sigma**2 * sure
+    return (mixes @ removed).reshape(shape), variance + (mixes @ gram @ mixes - 2 * divergence @ mixes) / removed[
+        0
+    ].size
+
+
+def denoise(x, sigma, names, levels):
+    """The estimate, and SURE for one sample. Sigma may be a map."""
+    variance = np.broadcast_to(sigma, x.shape) ** 2
+    z, mirrored = (np.pad(array, [(0, n) for n in x.shape], "symmetric") for array in (x, variance))
+    each = [list(terms(z, name, levels, mirrored)) for name in names]
+    choices = [best_mixes(found, x.shape, 1, variance.mean()) for found in each]
+    if len(each) > 1:
+        choices.append(best_mixes(list(itertools.chain(*each)), x.shape, 1 / len(each), variance.mean()))
+    removed, sure = min(choices, key=lambda choice: choice[1])
+    return x - removed, sure

@@ -68,3 +68,18 @@ def test_a_mostly_empty_image_is_read_three_times_at_most(rng, monkeypatch):
     array, reads = counted(x, 400)
     assert nm.fit_denoiser(array).sigma == nm.fit_denoiser(x).sigma == pytest.approx(1, rel=0.05)
     assert max(reads.values()) <= 3
+
+
+@pytest.mark.parametrize("block", [30_000, tiles_in_chunks.BLOCK])
+@pytest.mark.parametrize("kind", ["numpy", "dask", "zarr"])
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_map_of_sigmas_is_cut_like_the_data(rng, monkeypatch, block, kind, frames):
+    monkeypatch.setattr(tiles_in_chunks, "BLOCK", block)
+    sigma = rng.uniform(0.5, 3, (frames, 270, 300))
+    sigma[:, 100:150, 140:170], sigma[:, 7, 7] = np.nan, 0
+    x = np.float32(scene(rng, (2, 270, 300), np.nan_to_num(sigma))[1])
+    given = {"numpy": sigma, "dask": da.from_array(sigma, 77), "zarr": zarr.create_array({}, data=sigma)}[kind]
+    expected = nm.denoise(x, sigma, axes=(1, 2))
+    assert_array_equal(nm.denoise(da.from_array(x, 100), given, axes=(1, 2)).compute(), expected)
+    assert_array_equal(nm.denoise(zarr.create_array({}, data=x), given, axes=(1, 2)).compute(), expected)
+    assert_array_equal(nm.denoise(x, given, axes=(1, 2)), expected)

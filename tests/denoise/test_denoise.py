@@ -281,6 +281,8 @@ def test_out(rng, method):
         ((40, 50), {"axes": 2}, "axes 2 is out of range"),
         ((40, 50), {"axes": 1, "channel_axis": 1}, "cannot be both"),
         ((40, 50), {"wavelet": "bior4.4"}, "orthogonal"),
+        ((40, 50), {"wavelet": "rbio1.3"}, "orthogonal"),
+        ((40, 50), {"wavelet": "bior1.3"}, "orthogonal"),
         ((40, 50), {"wavelet": "dmey"}, "orthogonal"),
         ((40, 50), {"wavelet": "morl"}, "wavelist"),
         ((40, 50), {"levels": 0}, "levels"),

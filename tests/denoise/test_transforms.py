@@ -7,8 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skimage.restoration import denoise_wavelet
 
 import fastnmm as nm
-from fastnmm._denoise.methods import surelet
-from fastnmm._denoise.transforms import decimated, wavelets
+from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.methods import gating, surelet
+from fastnmm._denoise.transforms import decimated, undecimated, wavelets
+from fastnmm._engine.tiles import whole_box
 from tests import naive
 from tests.denoise import naive_surelet
 
@@ -99,21 +101,41 @@ def test_the_sure_method_is_the_exact_search_in_each_band(rng):
     [
         ((37,), None, 1),
         ((1001,), None, 5),
-        ((40_000,), None, 6),
+        ((20_000,), None, 6),
         ((45, 70), None, 3),
-        ((150, 270), None, 4),
+        ((90, 140), None, 4),
         ((33, 40), "db2", 2),
         ((17, 36, 20), None, 2),
     ],
 )
-def test_default_method_matches_plain_numpy(rng, shape, wavelet, levels):
-    _, x = scene(rng, shape, 2.0)
+@pytest.mark.parametrize("mapped", [False, True])
+def test_default_method_matches_plain_numpy(rng, shape, wavelet, levels, mapped):
+    sigma = rng.uniform(1, 4, shape) if mapped else 2.0
+    _, x = scene(rng, shape, sigma)
     names = [wavelet] if wavelet else ["haar", "sym4"] if len(shape) == 1 else ["haar"]
-    expected, sure = naive_surelet.denoise(x, 2.0, names, levels)
-    denoiser = nm.fit_denoiser(x, 2.0, wavelet=wavelet, levels=levels)
+    expected, sure = naive_surelet.denoise(x, sigma, names, levels)
+    denoiser = nm.fit_denoiser(x, sigma, wavelet=wavelet, levels=levels)
     assert_allclose(denoiser(x), expected, atol=1e-7)
-    assert_allclose(denoiser.mse, sure, atol=1e-7)
-    assert_allclose(nm.denoise(np.float32(x), 2.0, wavelet=wavelet, levels=levels), expected, atol=5e-3)
+    fitted = denoiser._pipeline.fitted
+    assert_allclose(fitted.method.error * denoiser.sigma**2, sure, atol=1e-7)
+    assert_allclose(nm.denoise(np.float32(x), sigma, wavelet=wavelet, levels=levels), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "levels"), [((37, 50), "haar", 4), ((21, 32), "db2", 3), ((6, 19, 9), "haar", 2)]
+)
+@pytest.mark.parametrize("spacing", [2, 4])
+def test_a_fit_on_some_lines_is_one_with_the_others_dead(rng, shape, name, levels, spacing):
+    values = scene(rng, shape)[1].reshape(1, *(1,) * (3 - len(shape)), *shape)
+    transforms = (wavelets.Transform(wavelets.named(name), (0,) * (3 - len(shape)) + (levels,) * len(shape)),)
+    covariance = undecimated.white_covariance(transforms[0])[None]
+    rows = gating.Rows(values, np.ones(1), covariance[..., 0], rng.uniform(1, 2, values.shape))
+    tile, dead = Tile(values, whole_box(values.shape[1:])), np.ones(values.shape, bool)
+    dead[:, :, ::spacing] = False
+    thinned = gating.moments(transforms, values.shape[1:], tile, rows, covariance, spacing)
+    masked = gating.moments(transforms, values.shape[1:], tile._replace(dead=dead), rows, covariance, 1)
+    for ours, expected in zip(thinned, masked, strict=True):
+        assert_allclose(ours, expected, atol=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from fastnmm._engine.tiles import Box, Corner, Piece, Shape, Tiling
 from fastnmm._means.threshold import soft_sure
 
 WAVELET = "sym8"
+LARGEST_PYRAMID = 1 << 23  # coefficients, of all the rows that are transformed together
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Classic(Method[ClassicFit]):
     def settle(self, fit: ClassicFit, conditions: Conditions, stack: Piece, workers: int | None) -> ClassicFit:
         thresholds = []
         errors = []
-        for group in _row_groups(fit, conditions, stack):
+        for group in _row_groups(fit, conditions, stack, self.transform):
             levels = self._details(group, *self._decompose(group, None, workers))
             thresholds.append(self._all_thresholds(levels, workers))
             errors.append(_error(levels, thresholds[-1], group.conditions.noise.scale.ravel(), workers))
@@ -88,7 +89,7 @@ class Classic(Method[ClassicFit]):
     def apply(
         self, fit: ClassicFit, conditions: Conditions, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
-        for group in _row_groups(fit, conditions, piece):
+        for group in _row_groups(fit, conditions, piece, self.transform):
             self._apply_to_group(group, out[group.rows], workers)
 
     def _apply_to_group(self, group: "_RowGroup", out: Array, workers: int | None) -> None:
@@ -152,22 +153,30 @@ class _RowGroup(NamedTuple):
     thresholds: Array | None
 
 
-def _row_groups(fit: ClassicFit, conditions: Conditions, piece: Piece) -> list[_RowGroup]:
-    """Large channels are taken one at a time, which saves memory."""
+def _row_groups(fit: ClassicFit, conditions: Conditions, piece: Piece, transform: Transform) -> list[_RowGroup]:
+    """Rows with large pyramids are taken one at a time, which saves memory."""
     count = len(piece.values)
     sigma = fit.sigma.reshape(count, *fit.sigma.shape[2:])
     thresholds = None if fit.thresholds is None else fit.thresholds.reshape(count, *fit.thresholds.shape[2:])
-    if count == 1 or math.prod(piece.shape) < SHORT:
+    is_large = math.prod(piece.shape) >= SHORT or count * _pyramid_size(piece.shape, transform) > LARGEST_PYRAMID
+    if count == 1 or not is_large:
         return [_RowGroup(slice(None), piece, conditions, sigma, thresholds)]
 
     groups = []
     for row in range(count):
         rows = slice(row, row + 1)
         own = records.of_channel(conditions, *divmod(row, fit.sigma.shape[1]))
-        groups.append(
-            _RowGroup(rows, piece.rows(rows), own, sigma[rows], None if thresholds is None else thresholds[rows])
-        )
+        own_thresholds = None if thresholds is None else thresholds[rows]
+        groups.append(_RowGroup(rows, piece.rows(rows), own, sigma[rows], own_thresholds))
     return groups
+
+
+def _pyramid_size(shape: Shape, transform: Transform) -> int:
+    """A bound on its coefficients. Edges add a filter's length to each axis, at every level."""
+    size = 0
+    for level in range(transform.levels):
+        size += math.prod((length >> level) + 2 * len(transform.wavelet) for length in shape if length > 1)
+    return size
 
 
 def _error(levels: list[Details], thresholds: Array, scale: Array, workers: int | None) -> Array:

@@ -1,7 +1,8 @@
 """Running the gate kernels on tiles."""
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from fastnmm._denoise.gaps import SPACE, Tile
 from fastnmm._denoise.methods.mixes import Moments
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._denoise.transforms import programs, undecimated
+from fastnmm._denoise.transforms.programs import Placed
 from fastnmm._denoise.transforms.undecimated import Transforms
+from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Box, Shape, box_corner, box_shape, even_tile, whole_box, workspace
+from fastnmm._engine.tiles import Box, Shape, box_corner, box_shape, even_tile, workspace
 from fastnmm._kernels.wavelet import gates
 from fastnmm._kernels.wavelet.gates import GATES
 
@@ -38,9 +41,10 @@ class Rows(NamedTuple):
 
 
 @functools.lru_cache(64)
-def tile_shape(shape: Shape, usual: Shape, reach: Shape) -> Shape:
-    """A long reach gets a larger tile, or most of the work would be on halos."""
-    return even_tile(shape, [max(length, 2 * own) for length, own in zip(usual, reach, strict=True)])
+def tile_shape(shape: Shape, usual: Shape, reach: Shape, largest: int) -> Shape:
+    """The usual tile, shrunk toward `largest` samples. But none is shorter than its halo, or that would be the work."""
+    shrink = min(largest / math.prod(usual), 1) ** (1 / dimensions(usual))
+    return even_tile(shape, [max(int(length * shrink), 2 * own, 1) for length, own in zip(usual, reach, strict=True)])
 
 
 def covariances(transforms: Transforms, noise: Noise) -> Array:
@@ -57,35 +61,52 @@ def covariances(transforms: Transforms, noise: Noise) -> Array:
     return np.concatenate(parts, axis=1)
 
 
-def moments(transforms: Transforms, shape: Shape, tile: Tile, rows: Rows, covariance: Array) -> Moments:
-    """The sums of a fit, over the live samples of one tile of a signal of `shape`."""
+def moments(transforms: Transforms, shape: Shape, tile: Tile, rows: Rows, covariance: Array, spacing: int) -> Moments:
+    """The sums of a fit, over the live samples in every `spacing`-th line of one tile of a signal of `shape`."""
     dtype = rows.values.dtype
     count, bands = rows.band_variance.shape
-    size = box_shape(tile.core)
-    placed = programs.placed(undecimated.expansion(transforms), size, dtype)
-    program = placed.program
-    live = True if tile.dead is None else ~tile.crop(tile.dead)
-
-    # The slopes read the live samples as they lie in a slot, and the products as they lie in a term.
-    live_in_slot = np.zeros((count, program.slot), dtype)
-    in_slot = [slice(lead, lead + length) for lead, length in zip(program.lead, size, strict=True)]
-    live_in_slot[:, : placed.frame[0] * program.plane].reshape(count, *placed.frame)[:, *in_slot] = live
-    all_counts = tile.dead is None and size == placed.packed_shape
-    kept = np.zeros((0 if all_counts else count, *placed.packed_shape), dtype)
-    kept[:, *whole_box(size)] = live
-    terms = gates.Terms(placed.packed_size, placed.packed_stride, kept.reshape(-1, placed.packed_size))
+    placed = programs.placed(undecimated.expansion(transforms, spacing), box_shape(tile.core), dtype)
+    if tile.dead is None:
+        live = None
+        live_in_slot, kept = _weights_when_all_live(transforms, spacing, box_shape(tile.core), dtype)
+    else:
+        live = ~tile.crop(tile.dead)[:, :, ::spacing]
+        live_in_slot, kept = _weights(placed, live, spacing, dtype)
 
     products = np.zeros((count, bands * GATES, bands * GATES))
     slopes = np.zeros((count, bands, GATES))
+    terms = gates.Terms(placed.packed_size, placed.packed_stride, live_in_slot, kept)
     work = workspace(placed.room, dtype)
-    stack = rows.for_kernels(tile.core)
-    gates.moments(stack, program, terms, covariance.astype(dtype), live_in_slot, work, products, slopes)
+    gates.moments(rows.for_kernels(tile.core), placed.program, terms, covariance.astype(dtype), work, products, slopes)
 
     divergences = (slopes * undecimated.divergences(transforms, shape)[:, None]).reshape(count, -1)
-    live_count = np.full(count, size[0] * size[1] * size[2]) if live is True else np.sum(live, axis=SPACE)
+    samples = np.full(count, math.prod(placed.result_shape)) if live is None else live.sum(SPACE)
     if rows.local_variance is None:
-        return Moments(products, divergences, live_count, live_count)
-    return Moments(products, divergences, live_count, tile.crop(rows.local_variance).sum(SPACE, float, where=live))
+        return Moments(products, divergences, samples, samples)
+    local_variance = tile.crop(rows.local_variance)[:, :, ::spacing]
+    return Moments(products, divergences, samples, local_variance.sum(SPACE, float, where=live is None or live))
+
+
+def _weights(placed: Placed, live: Array, spacing: int, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """The samples that count, as they lie in a slot and as they lie in a term."""
+    program = placed.program
+    depth, height, width = (slice(lead, lead + length) for lead, length in zip(program.lead, program.tile, strict=True))
+    in_slot = np.zeros((len(live), program.slot), dtype)
+    framed = in_slot[:, : math.prod(placed.frame)].reshape(-1, *placed.frame)
+    framed[:, depth, height, width][:, :, ::spacing] = live
+
+    in_term = np.zeros((len(live), *placed.packed_shape), dtype)
+    in_term[..., : live.shape[3]] = live
+    return in_slot, in_term.reshape(len(live), -1)
+
+
+@functools.lru_cache(16)
+def _weights_when_all_live(
+    transforms: Transforms, spacing: int, tile: Shape, dtype: np.dtype[Any]
+) -> tuple[Array, Array]:
+    placed = programs.placed(undecimated.expansion(transforms, spacing), tile, dtype)
+    in_slot, in_term = _weights(placed, np.ones((1, *placed.result_shape), bool), spacing, dtype)
+    return in_slot, in_term[:0] if in_term.all() else in_term
 
 
 def subtract_noise(transforms: Transforms, tile: Shape, core: Box, rows: Rows, mixes: Array, out: Array) -> None:

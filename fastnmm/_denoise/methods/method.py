@@ -1,5 +1,6 @@
 """What a method of denoising must do."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -27,6 +28,7 @@ class Method(ABC, Generic[Fit]):
 
     takes_local_variance: ClassVar[bool]
     needs_whole_signal: ClassVar[bool]
+    most_channels: ClassVar[float] = math.inf
 
     @abstractmethod
     def __init__(self, shape: Shape, wavelet: Wavelet | None, levels: int | None) -> None: ...

@@ -3,9 +3,9 @@
 The estimate is linear in the mixes b, so SURE is bᵀ·products·b − 2·divergencesᵀb plus the noise's variance, and those
 sums add over tiles (Blu and Luisier 2007).
 
-With gates h, a band keeps share·(1 − h₀) + a₀h₀ + a₁(h₀ − h₁) + a₂(h₀ − h₂) of a coefficient, where the wavelets have
-equal shares. So its mixes are (share − a₀ − a₁ − a₂, a₁, a₂). Each a lies between 0 and 1, which keeps the fit sane
-when sigma is wrong, and is drawn toward a prior, which does so when samples are few.
+With gates h, a band keeps share·(1 − h₀) + a₀h₀ + a₁(h₀ − h₁) + a₂(h₀ − h₂) of a coefficient, where the shares of the
+wavelets add up to 1. So its mixes are (share − a₀ − a₁ − a₂, a₁, a₂). Each a lies between 0 and 1, which keeps the fit
+sane when sigma is wrong, and is drawn toward a prior, which does so when samples are few.
 """
 
 import functools
@@ -45,6 +45,10 @@ class Solution(NamedTuple):
     divergence: Array
     variance: Array  # the mean of g
 
+    def excess(self) -> Array:
+        """SURE, less the variance of the noise."""
+        return np.asarray(self.squares - 2 * self.divergence)
+
 
 @functools.lru_cache(64)
 def _parameters(bands: int, share: float) -> tuple[Array, Array, Array, Array]:
@@ -53,7 +57,28 @@ def _parameters(bands: int, share: float) -> tuple[Array, Array, Array, Array]:
     return matrix, np.tile([share, 0, 0], bands), share * np.tile(PRIOR, bands), np.tri(bands * GATES, dtype=bool)
 
 
-def solve(moments: Moments, band_variance: Array, share: float) -> Solution:
+def solve(moments: Moments, band_variance: Array, wavelets: int) -> Solution:
+    """The wavelets have equal shares, unless SURE prefers one alone.
+
+    One that does not suit a signal keeps its share of the noise, as Haar's does on a strong smooth wave.
+    """
+    best = _solve(moments, band_variance, 1 / wavelets)
+    each = band_variance.shape[1] // wavelets
+    for wavelet in range(wavelets if wavelets > 1 else 0):
+        bands = slice(wavelet * each, (wavelet + 1) * each)
+        terms = slice(bands.start * GATES, bands.stop * GATES)
+        own = moments._replace(products=moments.products[:, terms, terms], divergences=moments.divergences[:, terms])
+        alone = _solve(own, band_variance[:, bands], 1.0)
+
+        is_better = alone.excess() < best.excess()
+        best.mixes[is_better] = 0
+        best.mixes[is_better, bands] = alone.mixes[is_better]
+        best.squares[is_better] = alone.squares[is_better]
+        best.divergence[is_better] = alone.divergence[is_better]
+    return best
+
+
+def _solve(moments: Moments, band_variance: Array, share: float) -> Solution:
     rows, bands = band_variance.shape
     to_mixes, offset, prior, lower = _parameters(bands, share)
     products = np.where(lower, moments.products, moments.products.swapaxes(1, 2))

@@ -17,17 +17,22 @@ from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.stabilised import Conditions
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
-from fastnmm._engine import pool
+from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Piece, Shape, Tiling
+from fastnmm._engine.tiles import Piece, Shape, Tiling, box_shape
 from fastnmm._kernels.wavelet.gates import GATES
 
 # By the number of dimensions.
 WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}  # the longest last
 TILE = {1: (1, 1, 1 << 15), 2: (1, 128, 256), 3: (24, 32, 64)}  # a few slots of it fit in the second-level cache
 
+SPACINGS = 4, 2  # of the lines that a fit may keep to: powers of two, which spares the coarse filters the other lines
+FEWEST_LINES = 8
+FEWEST_FITTED = 1 << 13  # samples: some 200 for each weight
+FITTED_SHARE = 1 / 256  # of a signal's samples, if that is more
+
 WIDEST_TILE = 1 << 22  # samples with the halo: the workspace then takes some hundreds of megabytes for each thread
-MOST_ROTATED = 512  # channels: each sample costs their number squared
+LARGEST_TILE = 1 << 21  # samples in all its channels, without the halo
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class SureLetFit:
 class SureLet(Method[SureLetFit]):
     takes_local_variance = True
     needs_whole_signal = False
+    most_channels = 1024  # rotating a sample costs their number squared
 
     def __init__(self, shape: Shape, wavelet: Wavelet | None, levels: int | None) -> None:
         chosen = [wavelet] if wavelet else [wavelets.named(name) for name in WAVELETS[wavelets.dimensions(shape)]]
@@ -51,7 +57,7 @@ class SureLet(Method[SureLetFit]):
             depth = tuple(min(levels, (length - 1).bit_length()) for length in shape)
         self.transforms = tuple(Transform(taps, depth if any(depth) else (0, 0, 1)) for taps in chosen)
 
-        widest = math.prod(length + 2 * reach for length, reach in zip(self._tile(shape), self.reach, strict=True))
+        widest = math.prod(length + 2 * reach for length, reach in zip(self._tile(shape, 1), self.reach, strict=True))
         if widest > WIDEST_TILE:
             raise ValueError(
                 f"with {max(depth)} levels of this wavelet, a tile and its halo would hold {widest:,} samples, and the "
@@ -64,16 +70,16 @@ class SureLet(Method[SureLetFit]):
 
     def tiling(self, shape: Shape, channels: int) -> Tiling:
         halo = tuple(reach + margin for reach, margin in zip(self.reach, gaps.margin(shape), strict=True))
-        return Tiling(self._tile(shape), halo)
+        return Tiling(self._tile(shape, channels), halo)
 
-    def _tile(self, shape: Shape) -> Shape:
+    def _tile(self, shape: Shape, channels: int) -> Shape:
         longest = self.transforms[-1]
-        return gating.tile_shape(shape, TILE[longest.ndim], longest.reach)
+        return gating.tile_shape(shape, TILE[longest.ndim], longest.reach, LARGEST_TILE // channels)
 
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> SureLetFit:
         """Channels are rotated to their principal components where SURE says that is better, or cannot say."""
         plain, _ = self._fit_mixes(survey, survey, noise)
-        if not 1 < survey.channels <= min(MOST_ROTATED, math.prod(survey.shape)):
+        if not 1 < survey.channels <= math.prod(survey.shape):
             return plain
 
         rotation = channels.principal_components(survey.tiles, noise.scale)
@@ -102,21 +108,22 @@ class SureLet(Method[SureLetFit]):
     def _fit_mixes(self, unrotated: Survey, survey: Survey, noise: Noise) -> tuple[SureLetFit, Solution]:
         covariance = gating.covariances(self.transforms, noise)
         band_variance = covariance[..., 0]
-        share = 1 / len(self.transforms)
         trusted = noise.trusted.repeat(survey.channels)
         scale = noise.scale.ravel() * trusted  # the kernel skips a row whose scale is 0
+
+        spacing = _line_spacing(survey) if survey.given is None and survey.sample is None else 1
 
         def moments(pair: tuple[Tile, Tile]) -> Moments:
             own, tile = pair
             rows = gating.Rows(tile.values, scale, band_variance, _local_variance(noise, own.values, tile))
-            return gating.moments(self.transforms, survey.shape, tile, rows, covariance)
+            return gating.moments(self.transforms, survey.shape, tile, rows, covariance, spacing)
 
         if trusted.any():
-            parts = pool.collect(moments, list(zip(unrotated.tiles, survey.tiles, strict=True)), survey.workers)
-            solution = mixes.solve(Moments.total(parts), band_variance, share)
+            parts = tasks.collect(moments, list(zip(unrotated.tiles, survey.tiles, strict=True)), survey.workers)
+            solution = mixes.solve(Moments.total(parts), band_variance, len(self.transforms))
         else:
             solution = Solution(np.empty((*band_variance.shape, GATES)), *np.zeros((3, len(scale))))
-        solution.mixes[~trusted] = np.multiply(share, mixes.FIXED)
+        solution.mixes[~trusted] = np.divide(mixes.FIXED, len(self.transforms))
 
         by_channel = (*noise.scale.shape, -1)
         noisy = np.sign(noise.scale)
@@ -152,7 +159,20 @@ class SureLet(Method[SureLetFit]):
             local_variance=_local_variance(fit.noise, unrotated.values, tile),
         )
         by_row = fit.mixes.reshape(len(out), -1, GATES)
-        gating.subtract_noise(self.transforms, self._tile(shape), tile.core, rows, by_row, out)
+        tile_shape = self._tile(shape, fit.mixes.shape[1])
+        gating.subtract_noise(self.transforms, tile_shape, tile.core, rows, by_row, out)
+
+
+def _line_spacing(survey: Survey) -> int:
+    """Every so many lines of the tiles are enough to choose the mixes, though not to report the error.
+
+    The more work there is to apply a fit, the more it may spend. It loses about 0.02 dB.
+    """
+    _, height, _ = box_shape(survey.tiles[0].core)
+    surveyed = sum(math.prod(box_shape(tile.core)) for tile in survey.tiles)
+    wanted = max(FEWEST_FITTED, FITTED_SHARE * math.prod(survey.shape))
+    enough = (spacing for spacing in SPACINGS if surveyed >= spacing * wanted and height >= spacing * FEWEST_LINES)
+    return next(enough, 1)
 
 
 def _local_variance(noise: Noise, unrotated: Array, tile: Tile) -> Array | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
-from fastnmm._engine import pool
+from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Box, Corner, Shape, box_corner, box_shape, box_size, even_tile, grid, pieces_needed
 from fastnmm._kernels.wavelet import decimated
@@ -52,7 +52,7 @@ def decompose(
             pyramid.append(level.reshape(shape))
         else:
             pyramid.append(np.empty(shape, idle.dtype))
-        pool.run(analyse, _boxes(shape[2:], ndim, 1), workers)
+        tasks.run(analyse, _boxes(shape[2:], ndim, 1), workers)
     return pyramid
 
 
@@ -81,6 +81,6 @@ def rebuild(
         write(box, estimate[:, 0])
 
     while len(pyramid) > 1:
-        pool.run(lambda box: synthesise(box, pyramid[-2], ORIGIN), _boxes(pyramid[-2].shape[2:], ndim, 2), workers)
+        tasks.run(lambda box: synthesise(box, pyramid[-2], ORIGIN), _boxes(pyramid[-2].shape[2:], ndim, 2), workers)
         pyramid.pop()
-    pool.run(finish, _boxes(shape, ndim, 2), workers)
+    tasks.run(finish, _boxes(shape, ndim, 2), workers)

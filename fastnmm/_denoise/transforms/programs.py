@@ -6,6 +6,7 @@ array is needed around the tile, and which arrays can share a slot.
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,15 +45,24 @@ class Step:
     middle: Shape = HERE  # from a coefficient to the sample that it is centred on
 
     # These are set when the recipe is finished. The box runs from `low` to the tile's shape plus `high`.
-    low: Array = field(init=False)
-    high: Array = field(init=False)
+    low: Shape = field(init=False)
+    high: Shape = field(init=False)
+    spacing: int = field(init=False)  # of the lines in it that are needed
     slot: int = field(init=False)
 
     def reads(self) -> Sum:
         return self.taps if self.variance is None else (*self.taps, Tap(self.variance))
 
 
+class _Need(NamedTuple):
+    low: Shape
+    high: Shape
+    spacing: int
+
+
 class Recipe:
+    """Steps, in the order in which they run."""
+
     def __init__(self) -> None:
         self.samples = Step(steps.READ_SAMPLES)
         self.variance = Step(steps.READ_VARIANCE)
@@ -85,24 +95,28 @@ class Recipe:
             for number, weight in enumerate(weights.tolist())
         )
 
-    def finish(self, results: Sequence[Step], packed: bool) -> "Plan":
-        """`packed` results lie side by side after the slots, with no room around them."""
-        self._find_boxes(results)
+    def finish(self, results: Sequence[Step], packed: bool, spacing: int = 1) -> "Plan":
+        """`packed` results lie side by side after the slots, with no room around them or between their lines."""
+        self._find_boxes(results, spacing)
         return Plan(self, list(results) if packed else [], results[0], self._share_slots(results, packed))
 
-    def _find_boxes(self, results: Sequence[Step]) -> None:
+    def _find_boxes(self, results: Sequence[Step], spacing: int) -> None:
         """From the last step back: each covers what its readers need."""
-        needs: dict[Step, list[tuple[Array, Array]]] = {step: [] for step in self.steps}
+        needs: dict[Step, list[_Need]] = {step: [] for step in self.steps}
         for step in results:
-            needs[step].append((np.array(HERE), np.array(HERE)))
+            needs[step].append(_Need(HERE, HERE, spacing))
         needs[self.samples] = needs[self.variance]  # the two are read from one corner
 
         for step in reversed(self.steps):
-            lows, highs = zip(*needs[step], strict=True)
-            step.low = np.min(lows, axis=0)
-            step.high = np.max(highs, axis=0)
+            lows, highs, spacings = zip(*needs[step], strict=True)
+            step.low = tuple(map(min, zip(*lows, strict=True)))
+            step.high = tuple(map(max, zip(*highs, strict=True)))
+            step.spacing = math.gcd(*spacings)
             for tap in step.reads():
-                needs[tap.source].append((step.low + tap.shift, step.high + tap.shift))
+                need = _Need(
+                    _sum(step.low, tap.shift), _sum(step.high, tap.shift), math.gcd(step.spacing, tap.shift[1])
+                )
+                needs[tap.source].append(need)
 
     def _share_slots(self, results: Sequence[Step], packed: bool) -> int:
         """Give each step the slot that was freed last, which is still in the cache. Returns how many there are."""
@@ -121,6 +135,10 @@ class Recipe:
                 if last_reader[source] is step:
                     free[source.parts].append(source.slot)
         return count
+
+
+def _sum(first: Shape, second: Shape) -> Shape:
+    return first[0] + second[0], first[1] + second[1], first[2] + second[2]
 
 
 def _moved(shift: Shape, axis: int, distance: int) -> Shape:
@@ -143,7 +161,8 @@ class Placed(NamedTuple):
     program: Program
     room: int  # elements of workspace
     frame: Shape  # of a slot, which has the tile at `program.lead`
-    packed_shape: Shape  # of a packed result
+    result_shape: Shape
+    packed_shape: Shape  # the same, with lines of whole vectors
     packed_stride: int
 
     @property
@@ -156,18 +175,20 @@ class Plan:
 
     def __init__(self, recipe: Recipe, packed: list[Step], result: Step, slots: int) -> None:
         self.slots = slots
-        self.lead = _corner(-recipe.samples.low)
+        self.lead = _corner(np.negative(recipe.samples.low))
         self._result_slot = result.slot
         self._packed = [recipe.steps.index(step) for step in packed]
 
         def address(step: Step, tap: Tap) -> list[int]:
-            return [tap.source.slot + tap.part, *(step.low + tap.shift - tap.source.low)]
+            return [tap.source.slot + tap.part, *map(operator.sub, _sum(step.low, tap.shift), tap.source.low)]
 
-        self._extras = np.array([step.high - step.low for step in recipe.steps])
+        self._extras = np.array([step.high for step in recipe.steps]) - [step.low for step in recipe.steps]
+        self._spacings = np.array([step.spacing for step in recipe.steps])
+        self._result_spacing = result.spacing
         self._taps = np.array([address(step, tap) for step in recipe.steps for tap in step.taps])
         self._weights = np.array([tap.weight for step in recipe.steps for tap in step.taps])
         self._variances = np.array([address(step, Tap(step.variance or step)) for step in recipe.steps])
-        self._middles = np.array([step.low + step.middle + self.lead for step in recipe.steps])
+        self._middles = np.array([_sum(step.low, step.middle) for step in recipe.steps]) + self.lead
 
         self._table = np.zeros(len(recipe.steps), steps.STEP)
         self._table["kind"] = [step.kind for step in recipe.steps]
@@ -187,14 +208,17 @@ class Plan:
 
         table = self._table.copy()
         table["planes"], table["lines"], table["length"] = boxes.T
+        table["lines"] = -(-table["lines"] // self._spacings)
+        table["source_line"] = line * self._spacings
         table["target"] *= slot
         table["target_plane"] = plane
-        table["target_line"] = line
+        table["target_line"] = table["source_line"]
         table["coefficients"] = offsets[table["first_tap"]]
         table["variance"] = self._variances @ strides
         table["live"] = self._middles @ strides[1:]
 
-        packed_shape = tile[0], tile[1], math.ceil(tile[2] / VECTOR) * VECTOR
+        result_shape = tile[0], math.ceil(tile[1] / self._result_spacing), tile[2]
+        packed_shape = *result_shape[:2], math.ceil(tile[2] / VECTOR) * VECTOR
         packed_stride = _odd_lines(math.prod(packed_shape) + SLACK)
         table["target"][self._packed] = self.slots * slot + packed_stride * np.arange(len(self._packed))
         table["target_plane"][self._packed] = packed_shape[1] * packed_shape[2]
@@ -212,7 +236,7 @@ class Plan:
             result=(self.slots if self._packed else self._result_slot) * slot,
         )
         room = self.slots * slot + len(self._packed) * packed_stride + SLACK
-        return Placed(program, room, (depth, height, line), packed_shape, packed_stride)
+        return Placed(program, room, (depth, height, line), result_shape, packed_shape, packed_stride)
 
 
 placed = functools.lru_cache(64)(Plan.place)

@@ -65,13 +65,19 @@ class _Cascade:
         taps = [tap for side, half in enumerate(halves) for tap in self._up(half, side, axis, level)]
         return self.recipe.stored(tuple(taps))
 
-    def terms(self, band: Band) -> list[Step]:
-        """What each gate alone removes from a band, as samples."""
+    def terms(self, band: Band, spacing: int) -> list[Step]:
+        """What each gate alone removes from a band, as samples.
+
+        Filters commute. Coarse ones first would shrink the box soonest, but those that reach between the lines which
+        are kept go before them, since all that come after can skip the other lines.
+        """
+        between_lines = min(spacing.bit_length() - 1, band.level + 1)
+        levels = [*range(between_lines), *reversed(range(between_lines, band.level + 1))]
         gates = self.gate(band, GATES)
         results = []
         for gate in range(GATES):
             taps: Sum = (Tap(gates, part=gate),)
-            for level in range(band.level, -1, -1):
+            for level in levels:
                 for axis in self.transform.split_axes(level):
                     taps = self._up(taps, int(level == band.level and band.high[axis]), axis, level)
             results.append(self.recipe.run(taps))
@@ -104,12 +110,12 @@ def removal(transforms: Transforms) -> Plan:
 
 
 @functools.lru_cache(64)
-def expansion(transforms: Transforms) -> Plan:
-    """For the terms of a fit: what each gate of each band would remove."""
+def expansion(transforms: Transforms, spacing: int) -> Plan:
+    """For the terms of a fit: what each gate of each band would remove, in every `spacing`-th line."""
     recipe = Recipe()
     cascades = _cascades(recipe, transforms)
-    terms = [term for cascade in cascades for band in cascade.transform.bands for term in cascade.terms(band)]
-    return recipe.finish(terms, packed=True)
+    terms = [term for cascade in cascades for band in cascade.transform.bands for term in cascade.terms(band, spacing)]
+    return recipe.finish(terms, packed=True, spacing=spacing)
 
 
 def own_first(transform: Transform, level: int) -> Array:

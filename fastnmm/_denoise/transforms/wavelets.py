@@ -140,11 +140,12 @@ class Transform:
     def neighbourhood(self, level: int) -> range:
         """Along each split axis, the coefficients whose mean square drives the gates.
 
-        A signal's coarse bands are smooth, so five spaced coefficients say as much as the whole stretch between them.
+        Coarse bands are smooth, so coefficients half a level's step apart say more than adjacent ones. With only one
+        axis there are five, since three would be too few.
         """
-        if self.ndim > 1 or level == 0:
-            return range(-1, 2)
-        return range(-(1 << level), (1 << level) + 1, 1 << (level - 1))
+        spacing = 1 << max(level - 1, 0)
+        reach = 2 * spacing if self.ndim == 1 and level else spacing
+        return range(-reach, reach + 1, spacing)
 
     def lags(self, level: int) -> Array:
         """The whole neighbourhood, with a row of three offsets for each coefficient."""

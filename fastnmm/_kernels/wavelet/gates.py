@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.compiler import Array, inline, kernel, leaf_helper
 from fastnmm._kernels.simd.operations import (
     Vector,
     lanes_in,
@@ -66,7 +66,7 @@ def _fourth_power(energy: Vector) -> Vector:
     return (held * held) * (held * held)
 
 
-@helper
+@leaf_helper
 def _gate(
     step: Array, offsets: Array, plane: int, line: int, variance: float, varies: bool, mix: Array, work: Array
 ) -> None:
@@ -104,7 +104,7 @@ def _gate(
                 at += lanes
 
 
-@helper
+@leaf_helper
 def _gate_terms(
     step: Array, program: Program, covariance: Array, varies: bool, live: Array, work: Array, slopes: Array
 ) -> None:
@@ -158,12 +158,12 @@ def _gate_terms(
         slopes[2] += total(slope2)
 
 
-@helper
+@leaf_helper
 def _linear_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
     """Any step but a gate, for the tile at `corner`."""
     kind = step["kind"]
     if kind == FILTER or (kind == FILTER_VARIANCE and stack.varies[row]):
-        add_taps(step, program.offsets, program.weights, program.plane, program.line, work)
+        add_taps(step, program.offsets, program.weights, program.plane, work)
     elif kind == READ_SAMPLES or (kind == READ_VARIANCE and stack.varies[row]):
         first = corner[0] - program.lead[0], corner[1] - program.lead[1], corner[2] - program.lead[2]
         values, offset, scale = stack.values[row], 0.0, 1.0
@@ -214,7 +214,8 @@ class Terms(NamedTuple):
 
     size: int  # of one term, whose lines are padded to whole vectors
     stride: int
-    kept: Array  # (rows, size): 1 where a term counts, and otherwise 0; it is empty if all of it counts
+    live: Array  # (rows, slot): 1 at the samples that count, and otherwise 0; a single row serves all
+    kept: Array  # (rows, size): the same as they lie in a term; it is empty if all of a term counts
 
 
 @kernel
@@ -223,7 +224,6 @@ def moments(
     program: Program,
     terms: Terms,
     covariance: Array,
-    live: Array,
     work: Array,
     products: Array,
     slopes: Array,
@@ -233,17 +233,19 @@ def moments(
     for row in range(len(products)):
         if not stack.scale[row]:
             continue
+        own = row % len(terms.live)
         for number in range(len(program.steps)):
             step = program.steps[number]
             if step["kind"] == GATE:
+                live = terms.live[own]
                 band = step["band"]
-                _gate_terms(step, program, covariance[row, band], stack.varies[row], live[row], work, slopes[row, band])
+                _gate_terms(step, program, covariance[row, band], stack.varies[row], live, work, slopes[row, band])
             else:
                 _linear_step(step, stack, row, stack.corner, program, work)
 
         for term in range(products.shape[1] if terms.kept.size else 0):
             start = program.result + term * terms.stride
             for k in range(0, terms.size, lanes):
-                kept = load(terms.kept, row * terms.size + k, lanes) > 0.0
+                kept = load(terms.kept, own * terms.size + k, lanes) > 0.0
                 store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
         gram(work, program.result, terms.stride, terms.size, products[row])

@@ -3,7 +3,7 @@
 SciPy's bounded least squares takes milliseconds and holds the GIL, which is most of the cost for a small signal.
 """
 
-from fastnmm._kernels.compiler import Array, helper, kernel
+from fastnmm._kernels.compiler import Array, kernel, leaf_helper
 from fastnmm._kernels.simd.operations import lanes_in, load, load_some, muladd, store_some, total
 from fastnmm._kernels.wavelet.steps import LINE
 
@@ -12,7 +12,7 @@ ROUNDS = 100  # for each unknown; about one is needed, and the cap guards agains
 NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
 
 
-@helper
+@leaf_helper
 def gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
     """Add the products of rows that lie `stride` apart to `out`: its lower triangle, in blocks of three by three."""
     lanes = lanes_in(work, LINE)
@@ -39,7 +39,7 @@ def gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
                     out[i + k // 3, j + k % 3] += total(sums[k])
 
 
-@helper
+@leaf_helper
 def _sweep(table: Array, pivot: int, sign: float) -> None:
     """Free an unknown (sign 1) or hold it (−1), by Goodnight's sweep of a symmetric table.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper
+from fastnmm._kernels.compiler import Array, leaf_helper
 from fastnmm._kernels.simd.operations import lanes_in, load, load_some, maximum, minimum, muladd, store
 from fastnmm._kernels.wavelet.filters import STRIP, Corner, mirrored
 
@@ -27,6 +27,7 @@ STEP = np.dtype(
         ("planes", np.int64),  # the box to fill
         ("lines", np.int64),
         ("length", np.int64),
+        ("source_line", np.int64),  # from one of its lines to the next, in what it reads
         ("target", np.int64),  # where it starts in the workspace
         ("target_plane", np.int64),  # its strides
         ("target_line", np.int64),
@@ -54,7 +55,7 @@ class Program(NamedTuple):
     result: int  # where what the steps have made starts
 
 
-@helper
+@leaf_helper
 def shared_offset(values: Array, corner: Corner, tile: Corner) -> float:
     """An offset that a lattice of a tile's samples shares. Taking it away gains digits, and can lose none."""
     low = high = values[corner]
@@ -66,7 +67,7 @@ def shared_offset(values: Array, corner: Corner, tile: Corner) -> float:
     return float(low if low > 0 else high if high < 0 else 0.0)
 
 
-@helper
+@leaf_helper
 def read(values: Array, first: Corner, offset: float, scale: float, step: Array, work: Array) -> None:
     """Fill a box with (values − offset)·scale, from the sample `first` on, with mirrored edges."""
     lanes = lanes_in(work, LINE)
@@ -88,8 +89,8 @@ def read(values: Array, first: Corner, offset: float, scale: float, step: Array,
                 work[at + k] = work[at + max(mirrored(left + k, width) - left, inside)]
 
 
-@helper
-def add_taps(step: Array, offsets: Array, weights: Array, plane: int, line: int, work: Array) -> None:
+@leaf_helper
+def add_taps(step: Array, offsets: Array, weights: Array, plane: int, work: Array) -> None:
     """Fill a box with a weighted sum of shifted copies."""
     first = step["first_tap"]
     length = step["length"]
@@ -99,7 +100,7 @@ def add_taps(step: Array, offsets: Array, weights: Array, plane: int, line: int,
     strip = lanes_in(work, STRIP)
     for i in range(step["planes"]):
         for j in range(step["lines"]):
-            source = i * plane + j * line
+            source = i * plane + j * step["source_line"]
             target = step["target"] + i * step["target_plane"] + j * step["target_line"]
             k = 0
             if step["taps"] == FEW_TAPS:
