@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from fastnmm._cli.commands import COMMANDS
 FAILED = 1
 BAD_USAGE = 2
 INTERRUPTED = 130  # what a shell reports after Ctrl-C
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
 
 
@@ -33,6 +35,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_sigmas_joined(words: Sequence[str]) -> list[str]:
+    """Make one word of the numbers after --sigma. argparse would take the file names that follow them too."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-2:-1] == ["--sigma"] and NUMBER.fullmatch(word):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 @contextlib.contextmanager
 def _stopping_cleanly() -> Iterator[None]:
     """Treat a request to stop like Ctrl-C, so that drafts are removed. One that `nohup` ignores stays ignored."""
@@ -46,11 +59,15 @@ def _stopping_cleanly() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    options = _parser().parse_args(argv)
+    options = _parser().parse_args(_with_sigmas_joined(sys.argv[1:] if argv is None else argv))
     options.progress = sys.stderr.isatty()
+    status = 0
     try:
         with _stopping_cleanly():
             figures = options.run(options)
+    except errors.PartlyFailed as failure:
+        figures = failure.figures
+        status = FAILED
     except KeyboardInterrupt:
         print("fastnmm: interrupted", file=sys.stderr)
         return INTERRUPTED
@@ -59,4 +76,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED
 
     print(report.as_json(figures) if options.json else report.as_text(figures))
-    return 0
+    return status

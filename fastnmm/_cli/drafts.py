@@ -13,7 +13,7 @@ CHUNK_KEY_CHARACTERS = "c.0123456789"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, is_zarr: bool = False) -> Iterator[Path]:
     """Yield a name to write to, which takes the place of `path` if the block succeeds.
 
     The draft has the name of `path`, in a hidden folder beside it. Scratch files may go in that folder too.
@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[Path]:
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    is_of_this_kind = _holds_only_a_zarr_array(target) if path.suffix.lower() == ".zarr" else target.is_file()
+    is_of_this_kind = _holds_only_a_zarr_array(target) if is_zarr else target.is_file()
     if target.exists() and not is_of_this_kind:
         raise FileExistsError(
             f"will not replace {path}, which is not an earlier output of this kind; choose another name"
@@ -34,13 +34,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _publish(draft: Path, target: Path) -> None:
-    if draft.is_file():
-        with draft.open("r+b") as file:
+    # What is replaced may be the only copy, so the draft must be on the disk first.
+    parts = [draft] if draft.is_file() else draft.rglob("*") if target.exists() else []
+    for part in filter(Path.is_file, parts):
+        with part.open("r+b") as file:
             os.fsync(file.fileno())
     if target.exists():
         shutil.copymode(target, draft)
 
-    earlier = draft.with_suffix(".earlier")
+    earlier = draft.with_name(f"{draft.name}.earlier")
     try:
         if target.is_dir():  # a folder cannot be renamed over another
             target.rename(earlier)

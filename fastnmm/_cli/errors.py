@@ -14,6 +14,13 @@ class Unsupported(ValueError):
     """An undamaged file holds something that we cannot work on, or cannot write."""
 
 
+class PartlyFailed(Exception):
+    """Some of a command's inputs failed, and were reported. It has the figures of the whole run."""
+
+    def __init__(self, figures: dict[str, Any]) -> None:
+        self.figures = figures
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 

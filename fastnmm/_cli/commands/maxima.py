@@ -1,10 +1,10 @@
 """Draw the maximum of N standard normals."""
 
 import argparse
-from typing import Any
 
+from fastnmm import gaussian_max, max_bound, max_distribution
+from fastnmm._cli.report import Figures
 from fastnmm._inputs import checks
-from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--absolute", action="store_true", help="take the maximum of their magnitudes")
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
-    n, size = checks.count(options.n, "N", 1), checks.count(options.size, "--size", 1)
+def run(options: argparse.Namespace) -> Figures:
+    n = checks.count(options.n, "N", 1)
+    size = checks.count(options.size, "--size", 1)
     seed = None if options.seed is None else checks.count(options.seed, "--seed")
     draws = gaussian_max(
         n, size=size, absolute=options.absolute, rng=seed, workers=options.workers, progress=options.progress

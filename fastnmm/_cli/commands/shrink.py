@@ -1,48 +1,116 @@
 """Soft-threshold an array at the threshold that minimises SURE."""
 
 import argparse
+import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastnmm._cli import arrays
-from fastnmm._cli.drafts import replacing
-from fastnmm._engine import pool
-from fastnmm._engine.blocks import working_dtype
+from fastnmm import estimate_sigma, soft_threshold, sure_threshold
+from fastnmm._cli import formats, outputs, streaming
+from fastnmm._cli.errors import require
+from fastnmm._cli.formats import Format, npy
+from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.recording import Recording
+from fastnmm._cli.report import Figures
+from fastnmm._cli.streaming import Array, Effort
 from fastnmm._inputs import checks
-from fastnmm._means.threshold import estimate_sigma, soft_threshold, sure_threshold
+
+SUFFIXES = ".npy", ".zarr"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, metavar="IN", help="a .npy file or a Zarr array")
     parser.add_argument("output", type=Path, metavar="OUT", help="a name that ends in .npy or .zarr")
     noise = parser.add_mutually_exclusive_group(required=True)
-    noise.add_argument("--sigma", type=float, metavar="S", help="the standard deviation of the noise")
+    noise.add_argument("--sigma", type=float, metavar="S", help="the standard deviation of the noise, in stored units")
     noise.add_argument("--estimate-sigma", action="store_true", help="estimate it; sound only if most means are near 0")
     parser.add_argument("--axis", type=int, metavar="A", help="treat each slice along this axis as its own vector")
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
-    as_zarr = arrays.kind_of(options.output, written=True) == ".zarr"
-    source = arrays.read(options.input)
-    z = checks.data(source, str(options.input))
-    along = {"axis": options.axis, "keepdims": True, "workers": options.workers}
-    dtype = working_dtype(z.dtype)
-    with replacing(options.output) as draft, pool.progress_bar(3, "steps", options.progress) as advance:
-        sigma = estimate_sigma(z, **along) if options.estimate_sigma else options.sigma
-        advance(1)
-        threshold, sure = sure_threshold(z, sigma, **along)
-        advance(1)
-        if as_zarr or checks.is_chunked(z):
-            shrunk = soft_threshold(arrays.as_lazy(z), threshold)
-            stored = arrays.write(draft, as_zarr, shrunk, dtype, source, options.workers, options.progress)
-        else:
-            stored = soft_threshold(z, threshold, out=arrays.new_npy(draft, z.shape, dtype), workers=options.workers)
-        kept = int(np.count_nonzero(checks.data(stored)))
-        del stored  # Windows cannot rename a mapped file
-    figures = {"sigma": sigma, "threshold": threshold, "sure": sure}
-    per_vector = {
-        name: np.squeeze(figure, options.axis) if np.ndim(figure) else figure for name, figure in figures.items()
-    }
-    return per_vector | {"kept": kept, "size": int(z.size)}
+def run(options: argparse.Namespace) -> Figures:
+    target = formats.format_of(options.output, SUFFIXES)
+    with outputs.drafting(options.output) as draft:
+        return _shrink_into(draft, target, options)
+
+
+def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Figures:
+    effort = Effort(options.workers, options.progress)
+    with formats.format_of(options.input, SUFFIXES).read(options.input) as (stored,):
+        checks.numeric_dtype(stored.coding.dtype, str(options.input))
+        source = _in_floats(stored)
+        unit = abs(stored.coding.scale)
+        sigma = None if options.estimate_sigma else options.sigma * unit
+        axis = checks.axis(options.axis, source.values.ndim)
+        gaps = _count_gaps(source, axis, effort)
+        sigma, threshold, sure = _choose_threshold(source.values, sigma, gaps, axis, effort)
+
+        room = npy.room_for_floats(source, source.coding, draft)
+        shrunk = soft_threshold(source.values, threshold, out=room, workers=effort.workers)
+        target.write(draft, [target.adopt(source.but(values=shrunk), None)], effort)
+
+    with target.read(draft) as (written,):
+        values = streaming.computable(written.values)
+        nonzero = int(streaming.computed(np.count_nonzero(values), effort))
+
+    in_stored_units = {"sigma": sigma / unit, "threshold": threshold / unit, "sure": sure / unit**2}
+    figures = {name: _without_axis(figure, options.axis) for name, figure in in_stored_units.items()}
+    figures |= {"kept": nonzero - int(gaps.sum()), "size": int(values.size - gaps.sum())}
+    return figures | ({"scale": stored.coding.scale} if stored.coding.is_packed else {})
+
+
+def _without_axis(figure: Any, axis: int | None) -> Any:
+    return np.squeeze(figure, axis) if np.ndim(figure) else figure
+
+
+def _in_floats(stored: Recording) -> Recording:
+    """Packed values are unpacked, since it is the zero of what they mean that we shrink towards."""
+    recording = stored.unpacked() if stored.coding.is_packed else stored
+    coding = recording.coding
+    coding = coding.retyped(Coding(coding.float_dtype))
+    if 0 in coding.missing:  # most of the result is zeros, and they are data
+        coding = dataclasses.replace(coding, missing=(math.nan,))
+    return recording.but(coding=coding)
+
+
+def _count_gaps(recording: Recording, axis: int | None, effort: Effort) -> Array:
+    """In each vector. NaN is a gap only in a file that has a mark for gaps, and otherwise an error."""
+    if not recording.coding.missing:
+        return np.zeros((), int)
+    is_gap = np.isnan(streaming.computable(recording.values))
+    return np.asarray(streaming.computed(is_gap.sum(axis, keepdims=True), effort))
+
+
+def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, effort: Effort) -> tuple[Any, Any, Any]:
+    """Sigma, the threshold and its SURE, from the entries that are not gaps."""
+    if sigma is None and gaps.any():
+        sigma = _sigma_between_gaps(streaming.computable(z), axis, effort)
+    elif sigma is None:
+        sigma = estimate_sigma(z, axis=axis, keepdims=True, workers=effort.workers)
+
+    # A zero adds −σ² to SURE at every threshold. So zeros in the gaps do not move the minimum.
+    if gaps.any():
+        z = streaming.each_block(lambda block: np.where(np.isnan(block), 0, block), z, z.dtype)
+    threshold, sure = sure_threshold(z, sigma, axis=axis, keepdims=True, workers=effort.workers)
+    return sigma, threshold, sure + gaps * np.square(sigma)
+
+
+def _sigma_between_gaps(z: Any, axis: int | None, effort: Effort) -> Any:
+    """`z` is a Dask array."""
+    if axis is None:
+        # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
+        flat = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
+        known = flat[~np.isnan(flat)].compute_chunk_sizes()
+        return estimate_sigma(known, workers=effort.workers) if known.size else 0.0
+    vector = tuple(length if at == axis else 1 for at, length in enumerate(z.shape))
+    whole_vectors = z.rechunk(streaming.block_shape(z.shape, vector))
+    dask_array = require("dask.array", "scale", "Zarr")
+    sigmas = dask_array.apply_along_axis(_sigma_of_known, axis, whole_vectors, dtype=float, shape=(1,))
+    return streaming.computed(sigmas, effort)
+
+
+def _sigma_of_known(vector: Array) -> Array:
+    known = vector[~np.isnan(vector)]
+    return np.array([estimate_sigma(known, workers=1) if known.size else 0.0])

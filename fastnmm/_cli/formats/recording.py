@@ -1,55 +1,110 @@
-"""A file's samples, what their axes mean, and what must survive a round trip."""
+"""An array from a file, with what its samples and its axes mean."""
 
-from collections.abc import Callable
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fastnmm._cli.arrays import copy_rounded
-from fastnmm._engine.blocks import Array
+from fastnmm._cli import streaming
+from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.streaming import Array
 
 
-@dataclass
+class Space(enum.Enum):
+    """What the colour channels of a picture are."""
+
+    LIGHT = "grey, RGB, or any other channels in which more is brighter"
+    INVERTED = "grey in which 0 is white"
+    CMYK = "inks"
+    LAB = "CIELab, with a and b shifted so that the middle of their range is neutral"
+    YCBCR = "luma and chroma"
+
+
+@dataclass(frozen=True)
+class Look:
+    """How a picture's samples are shown."""
+
+    space: Space = Space.LIGHT
+    premultiplied: bool = False  # by alpha
+    tint: Array | None = None  # an 8-bit colour for each intensity
+    shown: Array | None = None  # a mask that is kept apart from the samples: whether each pixel is shown
+    luma: tuple[float, ...] = (0.299, 0.587, 0.114)  # YCbCr's weights of red, green and blue; these are TIFF's default
+    black_and_white: tuple[float, ...] = (0, 255, 128, 255, 128, 255)  # YCbCr's codes for them, in each channel
+    profile: bytes | None = None  # ICC
+    exif: bytes | None = None  # a TIFF structure, with the orientation in it
+    dpi: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Sound:
+    """How samples are played."""
+
+    rate: int
+    speakers: int | None = None  # WAV's channel mask
+    tags: Mapping[str, str] = field(default_factory=dict)  # by their Vorbis names, such as TITLE
+
+
+@dataclass(frozen=True)
 class Recording:
-    values: Any
-    axes: tuple[int, ...] | None = None  # None if the file does not say
+    values: Any  # in the units of the stored samples, with NaN in gaps; a NumPy, Zarr or Dask array
+    coding: Coding
+    axis_names: tuple[str | None, ...] = ()
+    axes: tuple[int, ...] | None = None  # those of one signal; None if the file does not say
     channel_axis: int | None = None
     alpha: tuple[int, ...] = ()  # the channels that are transparency
-    bits: int | None = None  # if fewer than the dtype has
-    extras: dict[str, Any] = field(default_factory=dict)  # what only a file of the same format can keep, by its suffix
+    look: Look | None = None
+    sound: Sound | None = None
+    origin: Any = None  # the format's own record of the file, with which it keeps everything else
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.channel_axis is None else int(self.values.shape[self.channel_axis])
+
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def retyped(self, wanted: Coding | None) -> Self:
+        return self.but(coding=self.coding.retyped(wanted))
 
     def colours(self) -> Any:
-        """The values without their alpha channels."""
-        return np.delete(self.values, self.alpha, self.channel_axis) if self.alpha else self.values
+        """The values without their alpha channels, and not multiplied by them."""
+        if not self.alpha:
+            return self.values
+        colours = np.delete(self.values, self.alpha, self.channel_axis)
+        opacity = self._opacity()
+        return colours if opacity is None else colours / np.where(opacity > 0, opacity, 1)
 
-    def with_colours(self, colours: Any) -> Any:
+    def with_colours(self, colours: Any) -> Self:
+        """The inverse of `colours`."""
         if not self.alpha or self.channel_axis is None:
-            return colours
-        values = self.values.astype(colours.dtype)
+            return self.but(values=colours)
+        opacity = self._opacity()
+        if opacity is not None:
+            colours = np.where(opacity > 0, colours * opacity, self.colours())
+        values = self.values.astype(np.result_type(colours.dtype, self.values.dtype))
         channels = np.moveaxis(values, self.channel_axis, 0)
-        channels[np.delete(np.arange(len(channels)), self.alpha)] = np.moveaxis(colours, self.channel_axis, 0)
-        return values
+        channels[np.delete(np.arange(self.channels), self.alpha)] = np.moveaxis(colours, self.channel_axis, 0)
+        return self.but(values=values)
 
+    def _opacity(self) -> Array | None:
+        """What the stored colours have been multiplied by, if anything."""
+        if not self.look or not self.look.premultiplied:
+            return None
+        alpha: Array = np.take(self.values, self.alpha[:1], self.channel_axis).astype(np.float64)
+        return alpha if self.coding.is_float else alpha / self.coding.highest
 
-Writer = Callable[[Path, Array], None]
-
-
-def in_dtype(values: Array, dtype: np.dtype[Any], bits: int | None = None) -> Array:
-    stored = copy_rounded(values, np.empty(values.shape, dtype))
-    if bits:
-        low = -(1 << (bits - 1)) if dtype.kind == "i" else 0
-        np.clip(stored, low, low + (1 << bits) - 1, out=stored)
-    return stored
-
-
-def picture_axes(source: Recording, suffix: str) -> tuple[int, int | None]:
-    """The number of pages, and the axis of the colours, if the data can be a picture."""
-    shape, channel = source.values.shape, source.channel_axis
-    others = [length for axis, length in enumerate(shape) if axis != channel]
-    if len(others) < 2:
-        raise ValueError(
-            f"data of shape {shape} is not a picture, so it cannot be {suffix}; write .npy or its own format"
-        )
-    return int(np.prod(others[:-2])), channel
+    def unpacked(self) -> Self:
+        """For a format with no scale and no mark for gaps: the numbers that are meant, with NaN for the missing."""
+        coding = self.coding
+        if coding.is_packed:
+            stored = streaming.computable(self.values).astype(np.float64)
+            missing = (math.nan,) if coding.missing else ()
+            meant = stored * coding.scale + coding.offset
+            return self.but(values=meant, coding=Coding(np.dtype(np.float64), missing=missing))
+        if coding.markers and not coding.missing_is_literal:
+            return self.but(coding=Coding(coding.float_dtype, missing=(math.nan,)))
+        return self

@@ -1,0 +1,194 @@
+"""Denoising one file."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastnmm import fit_denoiser
+from fastnmm._cli import formats, glimpse, outputs, rounding, streaming
+from fastnmm._cli.axes import layout_of
+from fastnmm._cli.drafts import replacing
+from fastnmm._cli.errors import Unsupported
+from fastnmm._cli.formats import Format, limits, npy, sounds, tiff, zarr
+from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.recording import Recording, Space
+from fastnmm._cli.report import Figures
+from fastnmm._cli.rounding import Harm
+from fastnmm._cli.streaming import Array, Effort
+from fastnmm._denoise.layout import Layout
+from fastnmm._inputs import checks
+
+EXACT_IN_FLOAT64 = 1 << 53
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `fastnmm denoise`."""
+
+    sigma: float | list[float] | None
+    axes: Sequence[str] | None
+    channel_axis: str | None
+    method: str
+    noise: str
+    noise_sample: Recording | None
+    coding: Coding | None
+    plot: Path | None
+    effort: Effort
+
+
+@dataclass(frozen=True)
+class _Denoised:
+    layout: Layout
+    source: Recording
+    before: Recording  # the source, as the output's format holds it
+    estimate: Recording  # in the units of the source
+    figures: Figures
+
+
+def denoise_file(request: Request, path: Path, output: Path) -> Figures:
+    formats.format_of(path)
+    target = formats.format_of(output)
+    with contextlib.ExitStack() as drafts:
+        picture = drafts.enter_context(replacing(request.plot)) if request.plot else None
+        draft = drafts.enter_context(outputs.drafting(output))
+        return _denoise_into(draft, picture, target, path, request)
+
+
+def _denoise_into(draft: Path, picture: Path | None, target: Format, path: Path, request: Request) -> Figures:
+    with formats.format_of(path).read(path) as recordings:
+        if len(recordings) > 1 and not target.HOLDS_SEVERAL:
+            raise Unsupported(f"{path} holds images of different sizes or kinds, and {target.NAME} one; write a TIFF")
+        for recording in recordings:
+            _check_numbers(recording, path, request.effort)
+        prepared = [_prepare(recording, target, request) for recording in recordings]
+        results = [_denoise(*parts, draft, request) for parts in prepared]
+
+        stored, note = _as_stored(results, target, request)
+        target.write(draft, stored, request.effort)
+        if picture:
+            first = results[0]
+            glimpse.draw(picture, first.source.values, first.estimate.values, first.layout)
+
+    each = [result.figures | {"dtype": kept.coding.name} for result, kept in zip(results, stored, strict=True)]
+    return (each[0] if len(each) == 1 else {"images": each}) | ({"note": note} if note else {})
+
+
+def _check_numbers(recording: Recording, path: Path, effort: Effort) -> None:
+    coding = recording.coding
+    checks.numeric_dtype(coding.dtype, str(path))
+    if coding.is_float or coding.highest <= EXACT_IN_FLOAT64 or not recording.values.size:
+        return
+    values = streaming.computable(recording.values)
+    extremes = streaming.computed(np.stack([np.nanmin(values), np.nanmax(values)]), effort)
+    if any(abs(extreme) >= EXACT_IN_FLOAT64 for extreme in extremes.tolist()):
+        raise Unsupported(f"{path} has integers of 2⁵³ or more, which would lose digits; subtract an offset first")
+
+
+def _prepare(source: Recording, target: Format, request: Request) -> tuple[Layout, Recording, Recording]:
+    """Everything that can be refused before the work begins."""
+    layout = layout_of(source, request.axes, request.channel_axis)
+    if source.axes is None:
+        source = source.but(channel_axis=next(iter(layout.channel), None))
+    return layout, source, target.adopt(source, request.coding)
+
+
+def _denoise(layout: Layout, source: Recording, before: Recording, draft: Path, request: Request) -> _Denoised:
+    effort = request.effort
+    noisy = zarr.staged(source, draft.with_name(f"{draft.name}.staged"), effort).colours()
+    denoiser = fit_denoiser(
+        noisy,
+        request.sigma,
+        axes=layout.axes or None,
+        channel_axis=next(iter(layout.channel), None),
+        method=request.method,
+        noise=request.noise,
+        workers=effort.workers,
+        progress=effort.progress,
+        **(
+            {"noise_sample": _noise_alone(request.noise_sample, source, layout, request)}
+            if request.noise_sample
+            else {}
+        ),
+    )
+    room = npy.room_for_floats(source, before.coding, draft)
+    estimate = denoiser(noisy, out=room, workers=effort.workers, progress=effort.progress)
+
+    figures = {"sigma": denoiser.sigma, "mse": denoiser.mse}
+    if source.coding.is_packed:
+        figures["scale"] = np.squeeze(source.coding.scale)
+    return _Denoised(layout, source, before, source.with_colours(estimate), figures)
+
+
+def read_noise_sample(path: Path) -> Recording:
+    """It is copied to memory, since an output may replace its file."""
+    with formats.format_of(path).read(path) as (recording, *_):
+        checks.numeric_dtype(recording.coding.dtype, str(path))
+        limits.check_noise_sample(path, recording.values.size)
+        return recording.but(values=np.array(recording.values), origin=None)
+
+
+def _noise_alone(sample: Recording, source: Recording, layout: Layout, request: Request) -> Array:
+    """The first signal of a noise sample, with its axes in the order of the source's, and in its units."""
+    values: Any = sample.colours()
+    if sample.sound and source.sound:
+        if sample.sound.rate != source.sound.rate:
+            raise ValueError(f"the noise sample is at {sample.sound.rate} Hz, and the input at {source.sound.rate}")
+        values = values * (sounds.full_scale(source.coding) / sounds.full_scale(sample.coding))
+    elif sample.coding.is_packed or source.coding.is_packed:
+        meant = values * sample.coding.scale + sample.coding.offset
+        values = (meant - source.coding.offset) / source.coding.scale
+
+    if sample.axes is None and values.ndim != len(layout.shape):  # an array with the axes of one signal
+        return np.asarray(values)
+    has_the_same_axes = values.ndim == len(layout.shape) and (sample.axes is None or request.axes)
+    own = layout if has_the_same_axes else layout_of(sample, None, None)
+    first = tuple(slice(None) if axis in own.axes + own.channel else 0 for axis in range(values.ndim))
+    signal = np.squeeze(values[first])
+    if own.channel and layout.channel and signal.ndim > len(own.axes):
+        here = sorted(own.axes + own.channel).index(own.channel[0])
+        there = sorted(layout.axes + layout.channel).index(layout.channel[0])
+        signal = np.moveaxis(signal, here, there)
+    return np.asarray(signal)
+
+
+def _as_stored(results: list[_Denoised], target: Format, request: Request) -> tuple[list[Recording], str | None]:
+    """The estimates as the output's format holds them, and a note if rounding was a problem."""
+    stored = [target.adopt(result.estimate, request.coding) for result in results]
+    if request.coding:
+        return stored, None
+
+    note = None
+    for number, result in enumerate(results):
+        rounded = stored[number]
+        harm = rounding.harm(result.before, rounded, request.effort)
+        if harm is Harm.NONE:
+            continue
+        dtype = rounded.coding.name
+        finer = rounding.finer(rounded, request.effort)
+        try:
+            # Metadata such as OME's cannot tell apart images of one dtype, so they all change.
+            stored = [
+                _in_floats(other.estimate, finer, target) if kept.coding.name == dtype else kept
+                for other, kept in zip(results, stored, strict=True)
+            ]
+            note = f"written as {finer.name}, since rounding to {dtype} would undo the result"
+        except Unsupported:
+            others = "a WAV file" if rounded.sound else "Zarr" if target is tiff else "a TIFF"
+            advice = f"this {target.NAME} cannot hold {finer.name}; write .npy or {others}"
+            if harm is Harm.DESTROYS:
+                raise Unsupported(
+                    f"rounding to {dtype} would undo the result, and {advice}, or choose a --dtype yourself"
+                ) from None
+            note = f"rounding to {dtype} lost much of the gain, since {advice} to keep it"
+    return stored, note
+
+
+def _in_floats(estimate: Recording, floats: Coding, target: Format) -> Recording:
+    adopted = target.adopt(estimate, floats)
+    if adopted.look and adopted.look.space is Space.INVERTED:
+        raise Unsupported("floats have no value for black, so some viewers would show a negative")
+    return adopted

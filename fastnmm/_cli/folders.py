@@ -1,0 +1,79 @@
+"""Running a command on several files, with their results in one folder."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fastnmm._cli import errors, formats, report
+from fastnmm._cli.formats import zarr
+from fastnmm._cli.report import Figures
+
+
+def is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not zarr.is_node(path)
+
+
+def files_in(inputs: Sequence[Path]) -> list[Path]:
+    """The inputs, with each folder replaced by the files in it that we know."""
+    files = []
+    for path in inputs:
+        if not is_plain_folder(path):
+            files.append(path)
+            continue
+        visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+        known = [entry for entry in visible if formats.suffix_of(entry) in formats.FORMATS]
+        if not known:
+            raise ValueError(f"the folder {path} has no file that ends in one of {', '.join(formats.FORMATS)}")
+        files += known
+    return files
+
+
+def outputs_in(folder: Path, inputs: Sequence[Path]) -> dict[Path, Path]:
+    """The input for each output. Names that differ only in case are one name on many disks."""
+    if not folder.is_dir() and (folder.exists() or folder.suffix.lower() in formats.FORMATS):
+        raise ValueError(f"with several inputs OUT must be a folder, and {folder} is the name of a file")
+    if zarr.is_node(folder) and not zarr.is_group(folder):
+        raise ValueError(f"with several inputs OUT must be a folder, and {folder} is a Zarr array")
+
+    taken: dict[str, Path] = {}
+    jobs = {}
+    for path in inputs:
+        output = folder / path.name
+        if zarr.is_node(path) and formats.suffix_of(output) != ".zarr":  # it comes out of a group
+            output = folder / f"{path.name}.zarr"
+        if output.name.casefold() in taken:
+            raise ValueError(
+                f"{taken[output.name.casefold()]} and {path} would both be written to {output}; run them separately"
+            )
+        taken[output.name.casefold()] = path
+        jobs[output] = path
+    return jobs
+
+
+def run_each(
+    job: Callable[[Path, Path], Figures], inputs: Sequence[Path], folder: Path, *, progress: bool, print_lines: bool
+) -> Figures:
+    """A file that fails is reported, and the rest go on."""
+    jobs = outputs_in(folder, files_in(inputs))
+    folder.mkdir(exist_ok=True)
+    results = []
+    for output, path in tqdm(jobs.items(), unit=" files", leave=False, disable=not progress):
+        try:
+            figures = job(path, output)
+        except errors.EXPECTED as error:
+            results.append({"input": str(path), "error": errors.one_line(error)})
+            tqdm.write(f"fastnmm: {path}: {errors.one_line(error)}", sys.stderr)
+            continue
+        results.append({"input": str(path), "output": str(output)} | figures)
+        if print_lines:
+            tqdm.write(f"{path}: {report.as_line(figures)}")
+
+    failed = sum("error" in result for result in results)
+    summary: Figures = {"written": len(results) - failed, "failed": failed}
+    if not print_lines:
+        summary["files"] = results
+    if failed:
+        raise errors.PartlyFailed(summary)
+    return summary

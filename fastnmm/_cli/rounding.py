@@ -1,0 +1,105 @@
+"""Whether rounding an estimate to the input's dtype would undo it."""
+
+import enum
+import math
+
+import numpy as np
+
+from fastnmm._cli import streaming
+from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.recording import Recording
+from fastnmm._cli.streaming import Array, Effort
+
+# We judge by a few blocks from all over the result, since a lazy one is computed again for it.
+BLOCKS = 8
+BLOCK = 1 << 18  # samples
+
+COARSE_NOISE = 2  # steps of the dtype. If more than this was removed, rounding puts back under 2% of its power.
+SLIGHT_NOISE = 0.1  # steps. If less was removed, there is no result to lose.
+PUTS_BACK = 0.5  # rounding's error over what was removed: a quarter of its power
+BLURS = 0.1  # rounding's error over the estimate's own spread, which then covers under three steps
+FLATTENS = 0.25  # the same, when it covers about one
+SHIFTS = 0.01  # of the total, as when a faint background of counts becomes zero
+EXACT_IN_FLOAT32 = 1 << 16  # below this, float32 has 256 values to each integer
+
+
+class Harm(enum.IntEnum):
+    NONE = 0
+    WEAKENS = 1  # much of the gain is lost, but the result is no worse than the input
+    DESTROYS = 2
+
+
+def harm(before: Recording, after: Recording, effort: Effort) -> Harm:
+    """The worst that rounding does to any channel. The colours of a picture are judged together."""
+    coding = after.coding
+    if coding.dtype.name in ("float32", "float64") or not after.values.size:
+        return Harm.NONE
+    noisy = _sample(before, effort)
+    estimate = _sample(after, effort)
+    is_colour_picture = after.look is not None and len(estimate) >= 3 and "C" not in after.axis_names
+    if not is_colour_picture:
+        return max(_harm(*channel, coding) for channel in zip(noisy, estimate, strict=True))
+    # Viewers do not show colours in floats, which is worse than a weaker result.
+    return Harm.DESTROYS if _harm(noisy, estimate, coding) is Harm.DESTROYS else Harm.NONE
+
+
+def finer(recording: Recording, effort: Effort) -> Coding:
+    """float32, unless the values or the mark of their gaps need more."""
+    single = Coding.named("float32")
+    coding = recording.coding
+    if coding.float_dtype == single.dtype:
+        return single
+    largest = np.nanmax(np.abs(_sample(recording, effort)), initial=0)
+    return single if largest < EXACT_IN_FLOAT32 and all(map(single.holds, coding.markers)) else Coding.named("float64")
+
+
+def _sample(recording: Recording, effort: Effort) -> Array:
+    """A row of samples for each channel but alpha."""
+    values = streaming.computable(recording.values)
+    values = values[None] if recording.channel_axis is None else np.moveaxis(values, recording.channel_axis, 0)
+    block = streaming.block_shape(values.shape, (len(values),) + (1,) * (values.ndim - 1), BLOCK)
+    grid = [math.ceil(length / step) for length, step in zip(values.shape, block, strict=True)]
+    chosen = np.unique((np.arange(BLOCKS) + 0.5) * math.prod(grid) // BLOCKS).astype(int)
+
+    parts = []
+    for place in zip(*np.unravel_index(chosen, grid), strict=True):
+        box = tuple(slice(at * step, (at + 1) * step) for at, step in zip(place, block, strict=True))
+        parts.append(values[box].reshape(len(values), -1))
+    rows = streaming.computed(np.concatenate(parts, axis=1), effort)
+    return np.delete(np.asarray(rows, float), recording.alpha, axis=0)
+
+
+def _harm(noisy: Array, estimate: Array, coding: Coding) -> Harm:
+    is_known = np.isfinite(estimate)
+    noisy = noisy[is_known]
+    estimate = estimate[is_known]
+    if not estimate.size:
+        return Harm.NONE
+    if coding.is_float:
+        estimate = estimate.clip(np.finfo(coding.dtype).min, np.finfo(coding.dtype).max)
+        rounded = estimate.astype(coding.dtype)
+        step = _rms(estimate) * float(np.finfo(coding.dtype).eps)
+    else:
+        rounded = np.rint(estimate)
+        step = 1.0
+
+    error = rounded - estimate
+    removed = _rms(noisy - estimate)
+    if removed >= COARSE_NOISE * step:
+        return Harm.NONE
+    if _rms(error) > FLATTENS * estimate.std() + _arithmetic(estimate):
+        return Harm.DESTROYS
+    if abs(error.sum()) > SHIFTS * np.abs(estimate).sum():
+        return Harm.DESTROYS
+    if removed > SLIGHT_NOISE * step and _rms(error) > min(PUTS_BACK * removed, BLURS * float(estimate.std())):
+        return Harm.WEAKENS
+    return Harm.NONE
+
+
+def _rms(values: Array) -> float:
+    return math.sqrt(np.mean(np.square(values)))
+
+
+def _arithmetic(values: Array) -> float:
+    """The error of a few steps in float32, which a constant picture may show after its colours are converted."""
+    return 8 * float(np.finfo(np.float32).eps) * _rms(values)

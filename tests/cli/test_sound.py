@@ -1,0 +1,138 @@
+"""WAV and FLAC. SciPy reads WAV independently, and FLAC's checksum of its samples stands in for a decoder."""
+
+import hashlib
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.io import wavfile
+
+import fastnmm as nm
+
+pytestmark = pytest.mark.filterwarnings("ignore::scipy.io.wavfile.WavFileWarning")
+
+
+def tone(rng, channels=2):
+    return (0.7 * np.sin(np.arange(4001) / 20)[:, None] + 0.05 * rng.standard_normal((4001, channels))).clip(-1, 0.999)
+
+
+def chunk(kind, body):
+    return struct.pack("<4sI", kind, len(body)) + body + bytes(len(body) % 2)
+
+
+def samples(name):
+    return soundfile.read(name, always_2d=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("subtype", "bits"), [("PCM_U8", 8), ("PCM_16", 16), ("PCM_24", 24), ("PCM_32", 32), ("FLOAT", 1)]
+)
+@pytest.mark.parametrize("channels", [1, 2])
+def test_denoise_wav(run, rng, subtype, bits, channels):
+    soundfile.write("x.wav", tone(rng, channels), 22050, subtype)
+    assert np.mean(run("denoise x.wav y.wav")["sigma"]) == pytest.approx(0.05 * 2 ** (bits - 1), rel=0.25)
+    run("denoise x.wav float.wav --dtype float64")
+    expected = nm.denoise(samples("x.wav"), channel_axis=1)
+    assert (soundfile.info("y.wav").subtype, soundfile.info("y.wav").samplerate) == (subtype, 22050)
+    assert_allclose(wavfile.read("float.wav")[1].reshape(-1, channels), expected, atol=1e-4)
+    assert_allclose(samples("y.wav"), expected, atol=1e-4 + (bits > 1) * 2.0**-bits)
+
+
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE"])
+@pytest.mark.parametrize("options", [{}, {"format": "WAVEX"}, {"format": "RF64"}, {"endian": "BIG"}])
+def test_wav_round_trip(run, rng, subtype, options):
+    soundfile.write("x.wav", tone(rng, 3), 8000, subtype, **options)
+    run("denoise x.wav y.wav --sigma 0")
+    assert wavfile.read("y.wav")[0] == 8000
+    assert_array_equal(wavfile.read("y.wav")[1], wavfile.read("x.wav")[1], strict=True)
+    assert soundfile.info("y.wav").format == soundfile.info("x.wav").format
+
+
+@pytest.mark.parametrize(("subtype", "written"), [("ULAW", "ULAW"), ("ALAW", "ALAW"), ("IMA_ADPCM", "PCM_16")])
+def test_compressed_wav_loses_nothing_more(run, rng, subtype, written):
+    soundfile.write("x.wav", tone(rng), 8000, subtype)
+    run("denoise x.wav y.wav --sigma 0")
+    assert_array_equal(samples("y.wav"), samples("x.wav"))
+    assert soundfile.info("y.wav").subtype == written
+
+
+def test_wav_keeps_its_speakers_and_its_chunks(run, rng):
+    x = (32768 * tone(rng, 4)).astype("<i2")
+    speakers = 0x603  # front and side, which is not the default for four
+    guid = bytes.fromhex("0100000000001000800000aa00389b71")
+    described = chunk(b"fmt ", struct.pack("<HHIIHHHHI", 0xFFFE, 4, 8000, 64000, 8, 16, 22, 16, speakers) + guid)
+    names = chunk(b"INAM", "Café\0".encode("cp1252")) + chunk(b"IART", "Dvořák\0".encode())
+    before = chunk(b"bext", b"odd") + chunk(b"LIST", b"INFO" + names)
+    after = chunk(b"cue ", bytes(4))
+    original = chunk(b"RIFF", b"WAVE" + described + before + chunk(b"data", x.tobytes()) + after) + b"TAG and more"
+    Path("x.wav").write_bytes(original)
+
+    run("denoise x.wav y.wav")
+    result = nm.denoise(x, channel_axis=1).round().astype("<i2")
+    assert Path("y.wav").read_bytes() == original.replace(x.tobytes(), result.tobytes())
+
+    run("denoise x.wav float.wav --sigma 0 --dtype float32")
+    assert_array_equal(wavfile.read("float.wav")[1], x / 32768)
+    assert before in Path("float.wav").read_bytes()
+
+    run("denoise x.wav y.flac --sigma 0")
+    run("denoise y.flac back.wav --sigma 0")
+    for name in "y.flac", "back.wav":
+        with soundfile.SoundFile(name) as file:
+            assert (file.title, file.artist) == ("Café", "Dvořák")
+    assert_array_equal(wavfile.read("back.wav")[1], x)
+    for name in "float.wav", "back.wav":
+        assert struct.unpack_from("<I", Path(name).read_bytes(), 40) == (speakers,)
+
+
+def test_a_wav_file_from_a_pipe(run, rng):
+    soundfile.write("x.wav", tone(rng), 8000)
+    whole = Path("x.wav").read_bytes()
+    unknown = b"\xff" * 4
+    Path("piped.wav").write_bytes(whole[:4] + unknown + whole[8:40] + unknown + whole[44:])
+    run("denoise piped.wav y.wav --sigma 0")
+    assert Path("y.wav").read_bytes() == whole
+
+
+@pytest.mark.parametrize(("subtype", "bits"), [("PCM_S8", 8), ("PCM_16", 16), ("PCM_24", 24)])
+def test_flac(run, rng, subtype, bits):
+    x = (2 ** (bits - 1) * tone(rng)).astype("<i4")
+    soundfile.write("x.flac", x << (32 - bits), 44100, subtype)
+    whole = Path("x.flac").read_bytes()
+    application = b"\x02\0\0\x08testdata"
+    id3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+    Path("x.flac").write_bytes(id3 + whole[:42] + application + whole[42:])
+
+    run("denoise x.flac y.flac --sigma 0")
+    assert Path("y.flac").read_bytes() == Path("x.flac").read_bytes()
+    run("denoise x.flac y.flac")
+    result = Path("y.flac").read_bytes().removeprefix(id3)
+    expected = nm.denoise(x.astype("i4" if bits > 16 else "i2"), channel_axis=1).round().astype("<i4")
+    assert result[26:42] == hashlib.md5(expected[..., None].view("u1")[..., : bits // 8].tobytes()).digest()
+    assert result[42:].startswith(application)
+
+
+def test_flac_needs_a_dtype_for_floats(run, rng):
+    soundfile.write("x.wav", tone(rng), 8000, "FLOAT")
+    assert "int24" in run.fails("denoise x.wav y.flac")
+    run("denoise x.wav y.flac --sigma 0 --dtype int24")
+    assert_allclose(samples("y.flac"), samples("x.wav"), atol=2.0**-24)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("x.wav", "WAV"), ("x.wav", "RF64"), ("x.flac", "FLAC")])
+def test_truncated_sound_is_refused(run, rng, name, kind):
+    soundfile.write(name, np.tile(tone(rng), (4, 1)), 8000, format=kind)
+    whole = Path(name).read_bytes()
+    for length in np.linspace(0, 0.99 * len(whole), 23).astype(int):
+        Path(name).write_bytes(whole[:length])
+        assert "truncated" in run.fails(f"denoise {name} out.npy")
+
+
+def test_an_absurd_flac_file_is_refused(run, rng):
+    soundfile.write("x.flac", tone(rng), 8000)
+    whole = Path("x.flac").read_bytes()
+    Path("x.flac").write_bytes(whole[:22] + b"\xff" * 4 + whole[26:])  # the number of frames
+    assert "is 500,000,000" in run.fails("denoise x.flac y.flac")
