@@ -24,13 +24,15 @@ def _corrections() -> tuple[float, Array]:
     return float(step), np.interp(grid, expected, np.append(0, means) - expected**2 / 4)
 
 
-def stabilise(values: Array, unit: Array) -> None:
-    """In place, for a stack whose rows are counts over `unit`."""
-    values *= unit[:, None, None, None].astype(values.dtype)
-    if counts.stabilise(values.reshape(-1)):
-        raise ValueError("x has negative values, but noise='poisson' takes counts")
+def stabilise(values: Array, gain: float, constant: float) -> None:
+    """In place, for a row whose variance is gain × mean + constant. That variance over gain² is a count."""
+    values += constant / gain
+    values /= gain
+    np.maximum(values, -3 / 8, out=values, where=values > -np.inf)  # read noise can take a count below 0
+    counts.stabilise(values.reshape(-1))
 
 
-def restore(estimate: Array, unit: Array) -> None:
+def restore(estimate: Array, gain: float, constant: float) -> None:
     counts.restore(estimate.reshape(-1), *_corrections())
-    estimate /= unit[:, None, None, None].astype(estimate.dtype)
+    estimate *= gain
+    estimate -= constant / gain

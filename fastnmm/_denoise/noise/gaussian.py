@@ -4,7 +4,7 @@ import numpy as np
 
 from fastnmm._denoise.channels import unit_mean
 from fastnmm._denoise.gaps import SPACE
-from fastnmm._denoise.noise import finest
+from fastnmm._denoise.noise import sample, white
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._engine.blocks import Array
 
@@ -14,11 +14,12 @@ ROUNDING = 1e-2  # of the channels' noise: all that is left in a component when 
 
 
 def _estimate(survey: Survey) -> Array:
-    return finest.estimate(survey.tiles, survey.shape, survey.workers).reshape(survey.unit.shape)
+    return np.sqrt(white.examine(survey.tiles, survey.shape).variance).reshape(survey.unit.shape)
 
 
-def fit(survey: Survey) -> Noise:
-    sigma = (_estimate(survey) if survey.given is None else survey.given).ravel()
+def with_sigma(survey: Survey, sigma: Array) -> Noise:
+    """A clean picture, which is constant patches and their edges, has no noise whatever sigma is."""
+    sigma = sigma.ravel()
     if all(tile.dead is not None for tile in survey.tiles):
         clear = sum(tile.clear().sum(SPACE) for tile in survey.tiles)
         live = sum(tile.live().sum(SPACE) for tile in survey.tiles)
@@ -26,7 +27,15 @@ def fit(survey: Survey) -> Noise:
     return Noise.white(survey, "gaussian", sigma)
 
 
-def _of_components(components: Survey, sigma: Array) -> Noise:
+def fit(survey: Survey) -> Noise:
+    if survey.given is not None:
+        return with_sigma(survey, survey.given)
+    if survey.sample:
+        return with_sigma(survey, np.tile(sample.measure(survey.sample, survey.shape).sigma, survey.signals))
+    return with_sigma(survey, _estimate(survey))
+
+
+def of_components(components: Survey, sigma: Array) -> Noise:
     return Noise.white(components, "gaussian", np.where(sigma < ROUNDING, 0, sigma))
 
 
@@ -38,13 +47,15 @@ def components_of_known_noise(channels: Survey, noise: Noise, components: Survey
     seen_over_known = _estimate(channels) / np.where(noise.scale > 0, noise.scale, np.inf)
     usual = seen_over_known.sum(axis=1) / np.maximum(noisy, 1)
     shared = (real & (seen < CLEARLY_LESS * np.minimum(usual, 1)[:, None])).any(axis=1, keepdims=True)
-    return _of_components(components, np.where(shared, np.sqrt(unit_mean(seen**2, noisy)), real))
+    return of_components(components, np.where(shared, np.sqrt(unit_mean(seen**2, noisy)), real))
 
 
 def fit_components(channels: Survey, noise: Noise, components: Survey, forward: Array) -> Noise:
+    if components.sample:
+        return of_components(components, fit(components).sigma)
     if channels.given is None:
-        return _of_components(components, _estimate(components))
+        return of_components(components, _estimate(components))
     return components_of_known_noise(channels, noise, components)
 
 
-MODEL = NoiseModel(fit, fit_components, takes_sigma=True)
+MODEL = NoiseModel(fit, fit_components, takes_sigma=True, takes_sample=True)

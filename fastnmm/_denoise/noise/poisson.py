@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from fastnmm._denoise.gaps import SPACE
-from fastnmm._denoise.noise import gaussian
+from fastnmm._denoise.noise import poisson_gaussian
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 
 
@@ -13,14 +13,20 @@ def fit(survey: Survey) -> Noise:
     """There is nothing to estimate. A constant channel is not counts, unless none was seen."""
     low = np.min([tile.values.min(SPACE) for tile in survey.tiles], axis=0)
     high = np.max([tile.values.max(SPACE) for tile in survey.tiles], axis=0)
-    scale = np.where((high > low) | (high == 0), 1.0, 0.0).reshape(survey.unit.shape)
-    always = np.ones(survey.signals, bool)
-    noise = Noise.white(survey, "poisson", scale / survey.unit)
-    return dataclasses.replace(noise, scale=scale, keeps_patches=always, counts=always)
+    is_counts = (high > low) | (high == 0)
+
+    one_count = 1 / survey.unit.ravel()
+    total = sum(tile.crop(tile.values).sum(SPACE, float) for tile in survey.tiles)
+    samples = sum(tile.crop(tile.values)[0].size for tile in survey.tiles)
+    mean = np.maximum(total, one_count) / samples
+    gain = one_count * is_counts
+    noise = poisson_gaussian.with_lines(survey, poisson_gaussian.Lines(gain, mean, gain * mean, is_counts))
+    return dataclasses.replace(
+        noise,
+        model=np.full(survey.signals, "poisson"),
+        counts=np.ones(survey.signals, bool),
+        constant=np.zeros(survey.unit.shape),
+    )
 
 
-def fit_components(channels: Survey, noise: Noise, components: Survey, forward: np.ndarray) -> Noise:
-    return gaussian.components_of_known_noise(channels, noise, components)
-
-
-MODEL = NoiseModel(fit, fit_components)
+MODEL = NoiseModel(fit, poisson_gaussian.fit_components)

@@ -1,64 +1,72 @@
-"""Measuring the noise: the median magnitude of the finest details, taken where there is least texture."""
+"""Measuring noise: the power of small cells of a tile, in a separable orthonormal basis."""
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, kernel
-from fastnmm._kernels.means.ranks import middle, new_counts
-from fastnmm._kernels.simd.operations import lanes_in, load, load_some, magnitude, store
-from fastnmm._kernels.wavelet.filters import STRIP, Corner
-from fastnmm._kernels.wavelet.undecimated import Bank, analyse, crop, gather, line_start, slot_geometry
+from fastnmm._kernels.compiler import Array, helper, kernel
+from fastnmm._kernels.simd.operations import load, load_some, maximum, minimum, splat, store, store_some
 
-FEWEST_QUIET = 256
-PROBES = 8192  # places from which the quartile of the texture is taken
+LANES = 16  # cells that are transformed side by side
+
+
+@helper
+def _transform_axis(source: Array, basis: Array, length: int, stride: int, target: Array) -> None:
+    """Multiply every line of the cells along one axis by the basis."""
+    for block in range(0, source.size, length * stride):
+        for line in range(block, block + stride, LANES):
+            for k in range(length):
+                coefficient = splat(0.0, LANES)
+                for t in range(np.uint64(length)):
+                    coefficient = (
+                        coefficient + load(source, line + np.int64(t) * stride, LANES) * basis[np.uint64(k), t]
+                    )
+                store(target, line + k * stride, coefficient)
 
 
 @kernel
-def finest_bands(values: Array, corner: Corner, weights: Array, bank: Bank, work: Array, out: Array, at: int) -> None:
-    """Write three figures for each sample of a stack of tiles, times its weight, to out[row, :, at:].
+def cell_powers(
+    values: Array, starts: Array, offsets: Array, shape: Array, bases: Array, groups: Array, out: Array, at: int
+) -> None:
+    """Summarise the cells of each row of flat `values`, in out[row, figure, at:]. `out` must start as zeros.
 
-    They are the finest diagonal detail, the texture around it in the other details, and the low-pass band.
+    A cell's samples lie at its start plus `offsets`. The square of each coefficient is added to the figure that
+    `groups` names. The last three figures are the cell's mean, its least value and its greatest.
     """
-    slot, _, first, stop = slot_geometry(bank.tile, bank.halo)
-    lanes, bands, shift = lanes_in(values, STRIP), 1 << bank.axes[0], bank.middles[0]
-    starts = np.empty(bank.taps.size, np.int64)
+    cells = np.empty(offsets.size * LANES)
+    spare = np.empty(offsets.size * LANES)
+    _, figures, width = out.shape
     for row in range(len(values)):
-        gather(values[row], corner, bank, 0.0, 1.0, np.inf, work)
-        analyse(work, bank, 0, starts)
-        for i in range(line_start(first - shift), stop - shift, lanes):
-            texture = load_some(work, i, lanes, 0)
-            for band in range(1, bands - 1):
-                for m in range(bank.neighbours[0]):
-                    texture = texture + magnitude(load(work, band * slot + i + bank.offsets[0, m], lanes))
-            store(work, bands * slot + i, texture)
-        for figure, band in enumerate((bands - 1, bands, 0)):
-            crop(work, band * slot - shift, bank, weights[row], out, (3 * row + figure) * out.shape[2] + at)
+        for first in range(0, starts.size, LANES):
+            count = min(LANES, starts.size - first)
+            for lane in range(LANES):
+                start = starts[first + min(lane, count - 1)]
+                for i in range(np.uint64(offsets.size)):
+                    cells[i * np.uint64(LANES) + np.uint64(lane)] = values[
+                        np.uint64(row), np.uint64(start + offsets[i])
+                    ]
 
+            # The first sample is taken from all, so that a large offset costs no digits and a constant gives zeros.
+            origin = load(cells, 0, LANES)
+            least = greatest = origin
+            total = splat(0.0, LANES)
+            for i in range(0, cells.size, LANES):
+                sample = load(cells, i, LANES)
+                least = minimum(least, sample)
+                greatest = maximum(greatest, sample)
+                total = total + (sample - origin)
+                store(cells, i, sample - origin)
 
-@kernel
-def quiet_medians(bands: Array, limits: Array, out: Array) -> None:
-    """For each of a stack of (detail, texture, level) rows. A NaN detail is to be left out.
+            stride = cells.size
+            for axis in range(3):
+                stride //= shape[axis]
+                if shape[axis] > 1:
+                    _transform_axis(cells, bases[axis], shape[axis], stride, spare)
+                    cells, spare = spare, cells
 
-    Clipping also makes a place look quiet, so the level must lie well within the data's `limits`. Choosing quiet places
-    lowers the plain median by a quarter at most.
-    """
-    size = bands.shape[2]
-    chosen, counts = np.empty(size + 1), new_counts()
-    for row in range(len(bands)):
-        detail, texture, level = bands[row, 0], bands[row, 1], bands[row, 2]
-        n = 0
-        for i in range(np.uint64(size)):
-            chosen[np.uint64(n)] = detail[i]
-            n += np.isfinite(detail[i])
-        out[row] = plain = middle(chosen[:n], (n - 1) // 2, n // 2, chosen, counts) if n else 0.0
-
-        low, high, n = limits[row, 0] + limits[row, 2] * plain, limits[row, 1] - limits[row, 2] * plain, 0
-        for i in range(0, size, 1 + size // PROBES // 2 * 2):
-            chosen[n] = texture[i]
-            n += np.isfinite(texture[i]) and texture[i] > 0 and low < level[i] < high
-        if n < 4 * FEWEST_QUIET:
-            continue
-        quartile, n = middle(chosen[:n], n // 4, n // 4, chosen, counts), 0
-        for i in range(np.uint64(size)):
-            chosen[np.uint64(n)] = detail[i]
-            n += (texture[i] <= quartile) & (low < level[i]) & (level[i] < high)
-        out[row] = min(plain, max(0.75 * plain, middle(chosen[:n], (n - 1) // 2, n // 2, chosen, counts)))
+            corner = row * figures * width + at + first
+            for i in range(offsets.size):
+                coefficient = load(cells, i * LANES, LANES)
+                place = corner + groups[i] * width
+                store_some(out, place, load_some(out, place, LANES, count) + coefficient * coefficient, count)
+            store_some(out, corner + (figures - 3) * width, origin + total * (1 / offsets.size), count)
+            store_some(out, corner + (figures - 2) * width, least, count)
+            store_some(out, corner + (figures - 1) * width, greatest, count)

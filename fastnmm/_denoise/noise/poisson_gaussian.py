@@ -1,0 +1,167 @@
+"""White noise whose variance is gain × mean + a constant: amplified photons, and the noise of reading them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._denoise.noise import bounds, gaussian, rings, white
+from fastnmm._denoise.noise.cells import Cells, quantile
+from fastnmm._denoise.noise.curves import Curves
+from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
+from fastnmm._engine.blocks import Array
+
+NAME = "poisson-gaussian"
+
+# The share of the cells that are darker than each bin's end. The bright end is rare, but holds most of the noise.
+BIN_ENDS = np.array([0.1, 0.2, 0.35, 0.5, 0.65, 0.78, 0.87, 0.93, 0.965, 0.985])
+FEWEST_CELLS = 4  # in a bin
+MOST_TEXTURE = 3.0  # a bin's coarse power over its fine, beyond which the fine is not all noise either
+USUAL_TEXTURE = 1.7  # and beyond which, in most bins, the data is a rough signal rather than white noise
+LINE_ERROR = 0.05  # how far real detectors stray from a line
+SIGNIFICANT = 5.0  # standard errors
+LEAST_SWING = 1.5  # of the variance from dark to bright; a smaller one changes the result little
+FEWEST_PHOTONS = 0.5  # in a bright sample; with fewer, a photon cannot be told from a spike of the signal
+SPARSE = 0.5  # photons in a dark sample, under which runs of equal values are ordinary
+
+
+class Lines(NamedTuple):
+    """For each row: variance = typical + gain × (mean − brightness)."""
+
+    gain: Array
+    brightness: Array  # the mean of the data
+    typical: Array
+    is_sparse: Array  # whether the dark places have few photons
+
+
+class Line(NamedTuple):
+    """The same for one row, with what is needed to judge it."""
+
+    gain: float
+    brightness: float
+    typical: float
+    gain_error: float
+    darkest: float  # the variances at the ends of the range that it was fitted on
+    brightest: float
+
+    def is_clear(self) -> bool:
+        """Whether the data rejects a constant variance in its favour."""
+        return (
+            self.gain > SIGNIFICANT * self.gain_error
+            and self.brightest > LEAST_SWING * self.darkest
+            and self.brightest > FEWEST_PHOTONS * self.gain**2
+        )
+
+
+def _bins(cells: Cells) -> Array:
+    """(bins, cells): which of one row's cells have each range of brightness."""
+    usable = cells.live[0] & (cells.greatest[0] < cells.greatest[0, cells.live[0]].max())  # those may be clipped
+    order = np.flatnonzero(usable)[np.argsort(cells.mean[0, usable], kind="stable")]
+    members = np.zeros((BIN_ENDS.size + 1, usable.size), bool)
+    start = 0
+    for number, end in enumerate([*np.round(BIN_ENDS * order.size).astype(int), order.size]):
+        if end - start >= FEWEST_CELLS and not 0 < order.size - end < FEWEST_CELLS:
+            members[number, order[start:end]] = True
+            start = end
+    return members[members.any(axis=1)]
+
+
+def _regress(cells: Cells) -> Line | None:
+    """Regress the level of the quiet cells on their mean, over bins of brightness. None if too few bins are white."""
+    if not cells.live.any():
+        return None
+    members = _bins(cells)
+    level = rings.quiet_level(cells, members)
+    is_white = (level.variance > 0) & (level.texture < MOST_TEXTURE * level.variance)
+    if is_white.sum() < 3 or np.median(level.texture[is_white] / level.variance[is_white]) > USUAL_TEXTURE:
+        return None
+    level = level.rows(is_white)
+    means = (level.quiet * cells.mean).sum(axis=1) / level.quiet.sum(axis=1)
+    brightness = float(cells.mean[cells.live].mean())
+    offsets = means - brightness
+
+    # Texture leaks into the fine power, so a bin counts for less the more it has.
+    leak = np.maximum(level.texture / level.variance - 1, 0) / 4
+    relative_errors = np.sqrt(level.error**2 + LINE_ERROR**2 + leak**2)
+    weights = 1 / (relative_errors * level.variance) ** 2
+    centre = np.average(offsets, weights=weights)
+    leverage = np.sum(weights * (offsets - centre) ** 2)
+    if not leverage > 0:
+        return None
+    gain = np.sum(weights * (offsets - centre) * level.variance) / leverage
+    typical = np.average(level.variance, weights=weights) - gain * centre
+
+    fitted = typical + gain * offsets
+    misfit = np.sum(weights * (fitted - level.variance) ** 2) / (offsets.size - 2)
+    gain_error = np.sqrt(max(misfit, 1) / leverage)
+    return Line(gain, brightness, typical, gain_error, max(fitted[0], 0), fitted[-1])
+
+
+def find_line(evidence: white.Evidence, row: int) -> Line | None:
+    """None too if the spectrum is far emptier than such noise would leave it, as it is under a swelling tone."""
+    only = slice(row, row + 1)
+    line = _regress(evidence.cells.rows(only))
+    if line is None or not line.typical > 0:
+        return None
+    patches = evidence.patches.rows(only)
+    expected = line.typical + line.gain * (bounds.brightness(patches) - line.brightness)
+    # Where a patch has but a few photons, chance decides what its spectrum is.
+    is_telling = expected > line.gain**2 * SPARSE / 10
+    relative = evidence.periodograms[only] / np.where(is_telling, expected, np.nan)[..., None, None]
+    return None if bounds.by_frequency(patches, relative).refutes(np.ones(1))[0] else line
+
+
+def from_lines(survey: Survey, found: list[Line | None], variance: Array) -> Noise:
+    """A row with no line has white noise of its `variance`."""
+    lines = Lines(np.zeros(len(found)), np.zeros(len(found)), variance.copy(), np.zeros(len(found), bool))
+    for row, line in enumerate(found):
+        if line is not None and line.brightest > 1.05 * line.darkest:
+            lines.gain[row] = line.gain
+            lines.brightness[row] = line.brightness
+            lines.typical[row] = line.typical
+            lines.is_sparse[row] = line.darkest < SPARSE * line.gain**2
+    return with_lines(survey, lines)
+
+
+def with_lines(survey: Survey, lines: Lines) -> Noise:
+    gain, brightness, typical, is_sparse = (field.reshape(survey.unit.shape) for field in lines)
+    noise = dataclasses.replace(
+        Noise.white(survey, NAME, np.sqrt(typical)),
+        keeps_patches=np.asarray(is_sparse.any(axis=1)),
+        gain=gain,
+        constant=typical - gain * brightness,
+    )
+    if not survey.takes_local_variance:
+        return dataclasses.replace(noise, stabilised=gain > 0, scale=np.where(gain > 0, 1.0, noise.scale))
+    slope = np.divide(gain, typical, out=np.zeros_like(gain), where=gain > 0)
+    return dataclasses.replace(noise, curves=Curves(brightness, np.zeros_like(gain), slope))
+
+
+def fit(survey: Survey) -> Noise:
+    evidence = white.examine(survey.tiles, survey.shape)
+    found = [find_line(evidence, row) for row in range(survey.unit.size)]
+    return from_lines(survey, found, gaussian.with_sigma(survey, np.sqrt(evidence.variance)).sigma.ravel() ** 2)
+
+
+def fit_components(channels: Survey, noise: Noise, components: Survey, forward: Array) -> Noise:
+    """A component's variance is the sum of its channels', unless they share noise, as grey saved in colour does."""
+    shares = (forward * noise.scale[:, None]) ** 2  # (signals, components, channels), each adding up to 1 or 0
+    own = rings.measure_cells(components.tiles, components.shape)
+    parts = rings.fine_power(rings.measure_cells(channels.tiles, channels.shape)).reshape(*noise.scale.shape, -1)
+    expected = np.einsum("skc,scn->skn", forward**2, parts).reshape(own.live.shape)
+    usable = own.live & (expected > 0)
+    ratios = np.divide(rings.fine_power(own), expected, out=np.zeros_like(expected), where=usable)
+    variance = np.nan_to_num(quantile(ratios, usable, 0.5), posinf=0).reshape(noise.scale.shape)
+    is_real = shares.any(axis=2)
+    is_shared = (is_real & (variance < gaussian.CLEARLY_LESS**2)).any(axis=1, keepdims=True)
+    found = gaussian.of_components(components, np.sqrt(np.where(is_shared, variance, is_real)))
+    if noise.curves is None:
+        return found
+
+    guide = shares * noise.curves.slope[:, None]
+    origin = np.einsum("skc,sc->sk", guide, noise.curves.origin)
+    curves = Curves(origin, np.zeros_like(origin), guide.any(axis=2).astype(float), guide=guide)
+    return dataclasses.replace(found, curves=curves)
+
+
+MODEL = NoiseModel(fit, fit_components)
