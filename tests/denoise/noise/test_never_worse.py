@@ -1,0 +1,123 @@
+"""With default arguments, the result is no further from the truth than the input, whatever the signal and the noise."""
+
+import zlib
+
+import numpy as np
+import pytest
+import pywt
+from scipy import ndimage
+
+import fastnmm as nm
+from tests.denoise.noise.simulated import blurred_noise, gain
+
+# Where a signal fills every band there is nothing to gain, and chance may then cost this much, in dB.
+CHANCE = 0.25
+SHAPES = (1000,), (8192,), (96, 128), (32, 32, 32)
+
+
+def phase(rng, shape):
+    return 2 * np.pi * np.tensordot(rng.uniform(0.02, 0.49, len(shape)), np.indices(shape), 1) + rng.uniform(0, 7)
+
+
+def power_law(rng, shape, exponent):
+    radius = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, shape), indexing="ij"), axis=0)
+    radius.flat[0] = np.inf
+    return np.fft.ifftn(np.fft.fftn(rng.standard_normal(shape)) * radius ** (-exponent / 2)).real
+
+
+def cycles(rng, shape):
+    return np.indices(shape).sum(axis=0) / rng.uniform(6, 40)
+
+
+def steps(rng, shape):
+    side = rng.integers(4, 20)
+    return rng.standard_normal(np.floor_divide(shape, side) + 1)[tuple(np.indices(shape) // side)]
+
+
+SIGNALS = {
+    "tone": lambda rng, shape: np.sin(phase(rng, shape)),
+    "chord": lambda rng, shape: sum(np.sin(phase(rng, shape)) for _ in range(4)),
+    "swelling tone": lambda rng, shape: np.linspace(0, 1, shape[-1]) * (2 + np.sin(phase(rng, shape))),
+    "chirp": lambda rng, shape: np.sin(np.pi * (np.indices(shape) ** 2).sum(axis=0) / (3 * max(shape))),
+    "square wave": lambda rng, shape: np.floor(2 * cycles(rng, shape)) % 2,
+    "sawtooth": lambda rng, shape: cycles(rng, shape) % 1,
+    "chequers": lambda rng, shape: (np.indices(shape) // rng.integers(1, 6)).sum(axis=0) % 2.0,
+    "steps": steps,
+    "ramp": lambda rng, shape: cycles(rng, shape),
+    "slow wave": lambda rng, shape: np.sin(cycles(rng, shape) / 2),
+    "walk": lambda rng, shape: np.cumsum(rng.standard_normal(shape), axis=-1),
+    "rough terrain": lambda rng, shape: power_law(rng, shape, 2),
+    "smooth terrain": lambda rng, shape: power_law(rng, shape, 3.5),
+    "blurred terrain": lambda rng, shape: ndimage.gaussian_filter(power_law(rng, shape, 2), 1),
+    "texture": lambda rng, shape: blurred_noise(rng, shape, rng.uniform(0.7, 2)),
+    "spikes": lambda rng, shape: (rng.random(shape) < 0.05) * 1.0,
+    "spikes of any height": lambda rng, shape: (rng.random(shape) < 0.1) * rng.standard_normal(shape),
+}
+
+NOISES = {
+    "normal": lambda rng, truth: rng.standard_normal(truth.shape),
+    "uniform": lambda rng, truth: rng.uniform(-1, 1, truth.shape),
+    "heavy-tailed": lambda rng, truth: rng.standard_t(4, truth.shape),
+    "growing": lambda rng, truth: np.sqrt(0.2 + truth - truth.min()) * rng.standard_normal(truth.shape),
+    "blurred": lambda rng, truth: blurred_noise(rng, truth.shape, 0.8),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("kind", SIGNALS)
+def test_no_signal_is_made_worse(kind, shape):
+    rng = np.random.default_rng(zlib.crc32(f"{kind} {shape}".encode()))
+    gains = {}
+    for name, draw in NOISES.items():
+        for level in 0.001, 0.03, 0.3, 2:
+            truth = SIGNALS[kind](rng, shape)
+            truth /= truth.std()
+            noise = draw(rng, truth)
+            x = truth + level * noise / noise.std()
+            gains[name, level] = gain(x, nm.denoise(x), truth)
+    assert {case: round(float(found), 2) for case, found in gains.items() if found < -CHANCE} == {}
+    assert gains["normal", 2] > 1  # so leaving everything alone would not pass
+
+
+@pytest.mark.parametrize("noise", ["auto", "gaussian", "poisson-gaussian"])
+def test_a_high_tone_is_not_taken_for_noise(rng, noise):
+    truth = np.sin(2 * np.pi * 3000 / 8000 * np.arange(8000))
+    x = truth + 0.001 * rng.standard_normal(8000)
+    denoiser = nm.fit_denoiser(x, noise=noise)
+    assert denoiser.sigma == pytest.approx(0.001, rel=0.15)
+    assert gain(x, denoiser(x), truth) > 0
+
+
+def test_hot_pixels_are_not_taken_for_noise(rng):
+    truth = pywt.data.camera().astype(float)
+    truth[rng.random(truth.shape) < 0.05] = 4095
+    x = truth + 5 * rng.standard_normal(truth.shape)
+    denoiser = nm.fit_denoiser(x)
+    assert denoiser.sigma == pytest.approx(5, rel=0.3)
+    assert gain(x, denoiser(x), truth) > 0
+
+
+@pytest.mark.parametrize("missing", [0.02, 0.1, 0.5])
+@pytest.mark.parametrize("period", [2.7, 30 * 2 * np.pi])
+def test_the_edges_of_gaps_are_not_taken_for_noise(rng, period, missing):
+    truth = 100 * np.sin(2 * np.pi * np.arange(8192) / period)
+    x = np.where(rng.random(8192) < missing, np.nan, truth + 0.1 * rng.standard_normal(8192))
+    denoiser = nm.fit_denoiser(x)
+    assert denoiser.sigma < 0.16
+    assert gain(x, denoiser(x), truth) > -CHANCE
+
+
+@pytest.mark.parametrize("width", [0, 1.2])
+@pytest.mark.parametrize("peak", [50, 1000])
+def test_stars_on_black_keep_their_flux(rng, width, peak):
+    centres = np.zeros((256, 256), bool)
+    centres[8::24, 8::24] = rng.random((11, 11)) < 0.7
+    stars = ndimage.gaussian_filter(centres * 1.0, width)
+    truth = peak * stars / stars.max()
+    x = rng.poisson(truth)
+    estimate = nm.denoise(x, noise="poisson")
+    assert estimate.sum() == pytest.approx(x.sum(), rel=0.002)
+    apertures = ndimage.maximum_filter(centres, 9)
+    assert estimate[apertures].sum() == pytest.approx(x.sum(), rel=0.02)
+    assert gain(x, estimate, truth) > -CHANCE
+    assert estimate.min() >= 0
