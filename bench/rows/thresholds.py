@@ -6,14 +6,42 @@ import pywt
 
 import fastnmm as nm
 from bench.peers import thresholds as peers
-from bench.table import MB, Race, at_smaller_sizes, growth, row, same, search_memory, sparse
+from bench.table import MB, Race, at_smaller_sizes, growth, power, row, same, search_memory, sparse
 
 
 @at_smaller_sizes("`soft_threshold`", "`pywt.threshold`")
 @row("`soft_threshold`, 10⁸", "`pywt.threshold`", 10**8, 7, 14)
 def soft_threshold(n):
     z = sparse(n)
-    return Race(lambda: nm.soft_threshold(z, 1.0), lambda: pywt.threshold(z, 1.0), memory=64 * MB)
+    return Race(lambda: nm.soft_threshold(z, 1.0), lambda: pywt.threshold(z, 1.0))
+
+
+@row("`soft_threshold`, 10⁸", "`z - np.clip(z, -t, t)`", 10**8, 3, 6)
+def soft_threshold_against_clip(n):
+    z = sparse(n)
+    return Race(lambda: nm.soft_threshold(z, 1.0), lambda: z - np.clip(z, -1.0, 1.0))
+
+
+def against_prange(work):
+    def add(prepare):
+        for exponent in range(3, 9):
+            floor, goal = (0.5, 1) if exponent < 6 else (0.85, 1.3)
+            row(f"{work}, {power(exponent)}", "a numba `prange` loop with `fastmath`", 10**exponent, floor, goal)(prepare)
+        return prepare
+
+    return add
+
+
+@against_prange("`soft_threshold`")
+def soft_threshold_against_prange(n):
+    z = sparse(n)
+    return Race(lambda: nm.soft_threshold(z, 1.0), lambda: peers.soft_threshold_in_prange(z, 1.0))
+
+
+@against_prange("`soft_sure`")
+def soft_sure_against_prange(n):
+    z = sparse(n)
+    return Race(lambda: nm.soft_sure(z, 1.0, 1.0), lambda: peers.soft_sure_in_prange(z, 1.0, 1.0))
 
 
 @row("`soft_threshold`, 10⁸, `out=`", "`np.copyto` on two threads", 10**8, 0.45, 0.95)
@@ -52,7 +80,7 @@ SORT = "NumPy sort, cumsum, argmin"
 @row("`sure_threshold`, 10⁸ whole numbers", SORT, 10**8, 5, 30, make=lambda n: sparse(n).round())
 @row("`sure_threshold`, 10⁸ of 30σ signals", SORT, 10**8, 5, 30, make=lambda n: nm.normal(n, sigma=30, rng=1))
 @row("`sure_threshold`, 10⁸ of pure noise", SORT, 10**8, 5, 30, make=lambda n: nm.normal(n, rng=1))
-@row("`sure_threshold`, 10⁸", SORT, 10**8, 13, 30)
+@row("`sure_threshold`, 10⁸", SORT, 10**8, 22, 60)
 def sure_threshold(n, make=sparse):
     z = make(n)
     axis = None if z.ndim == 1 else 1
@@ -70,7 +98,28 @@ def sure_threshold(n, make=sparse):
 def sure_shrink(n):
     z = sparse(n)
     return Race(
-        lambda: nm.sure_shrink(z, 1.0), lambda: pywt.threshold(z, peers.sure_threshold(z, 1.0)), memory=search_memory(z)
+        lambda: nm.sure_shrink(z, 1.0),
+        lambda: pywt.threshold(z, peers.sure_threshold(z, 1.0)),
+        memory=search_memory(z),
+        into=lambda out: nm.sure_shrink(z, 1.0, out=out),
+    )
+
+
+ARGSORT = "NumPy argsort, cumsum, argmin"
+
+
+@row("`sure_threshold`, 10³, a sigma for each element", ARGSORT, 10**3, 1, 2)
+@row("`sure_threshold`, 10⁵, a sigma for each element", ARGSORT, 10**5, 1, 2)
+@row("`sure_threshold`, 10⁷, a sigma for each element", ARGSORT, 10**7, 8, 25)
+def unequal_sure_threshold(n):
+    sigma = np.random.default_rng(1).uniform(0.5, 2, n)
+    z = sparse(n) * sigma
+
+    def agree(ours, theirs):
+        assert -1e-12 * n <= nm.soft_sure(z, theirs, sigma) - ours.sure <= 1e-8 * n
+
+    return Race(
+        lambda: nm.sure_threshold(z, sigma), lambda: peers.unequal_sure_threshold(z, sigma), agree, search_memory(z)
     )
 
 

@@ -52,6 +52,9 @@ class _Sifted(NamedTuple):
 def _pairs(block: Block) -> tuple[Array, Array]:
     """The values and the sigmas of a block."""
     (sigmas,) = block.operands
+    if sigmas.shape != block.values.shape:  # a chunk may lie across the one axis along which sigma varies
+        sigmas = np.full(block.values.shape, sigmas)
+        sigmas.setflags(write=False)
     return block.values[0], sigmas[0]
 
 
