@@ -10,6 +10,7 @@ import math
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,29 +23,46 @@ from fastnmm._kernels import crew
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
+# Nanoseconds for which a count of the cores is reused. Counting takes a quarter as long as the shortest shared loop.
+REMEMBERED = 1_000_000
+
+
+class _Threads:
+    """Threads that never end, started as they are needed. Each calls `work` with its number."""
+
+    def __init__(self, work: Callable[[int], None]) -> None:
+        self.work = work
+        self.lock = threading.Lock()
+        self.count = 0
+
+    def grow(self, count: int) -> None:
+        # Where the system or an exiting interpreter refuses a thread, callers do more of the work themselves.
+        with self.lock, contextlib.suppress(RuntimeError):
+            while self.count < count:
+                threading.Thread(target=self.work, args=(self.count,), name="fastnmm", daemon=True).start()
+                self.count += 1
+
 
 class _Pool:
+    """Threads for Python's jobs, and others, which never take the GIL, for loops in compiled code."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         """Start with no threads, as a forked child does."""
-        self.lock = threading.Lock()
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.size = 0
+        self.job_threads = _Threads(self._take_jobs)
         self.board = aligned(np.zeros(crew.WORDS + CACHE_LINE, np.int64))
         self.board_address: int = self.board.ctypes.data
+        self.crew_threads = _Threads(self._serve)
 
-    def _work(self) -> None:
+    def _take_jobs(self, number: int) -> None:
         while True:
             self.jobs.get()()
 
-    def grow(self, size: int) -> None:
-        # Where the system or an exiting interpreter refuses a thread, callers do more of the work themselves.
-        with self.lock, contextlib.suppress(RuntimeError):
-            while self.size < size:
-                threading.Thread(target=self._work, name="fastnmm", daemon=True).start()
-                self.size += 1
+    def _serve(self, number: int) -> None:
+        crew.serve(self.board_address, number + 1)
 
 
 class _Thread(threading.local):
@@ -59,19 +77,27 @@ if hasattr(os, "register_at_fork"):
 
 def submit(job: Callable[[], None], copies: int) -> None:
     """Have up to so many threads call `job`, which must not raise. They may come late, or never."""
-    if copies > _pool.size:
-        _pool.grow(copies)
-    for _ in range(min(copies, _pool.size)):
+    if copies > _pool.job_threads.count:
+        _pool.job_threads.grow(copies)
+    for _ in range(min(copies, _pool.job_threads.count)):
         _pool.jobs.put(job)
 
 
+@functools.lru_cache(1)
+def _default_count(tick: int) -> int:
+    return thread_count(None)
+
+
 def muster(workers: int | None) -> crew.Crew:
-    """Wake the helpers for a kernel that shares out its own loop."""
-    helpers = thread_count(workers) - 1
-    asleep = helpers - _pool.board.item(crew.AWAKE)
-    if asleep > 0 and _pool.jobs.empty():
-        crew.serve.compile("void(int64)")  # type: ignore[attr-defined]  # here, where a failure can be reported
-        submit(functools.partial(crew.serve, _pool.board_address), asleep)
+    """The helpers for a kernel that shares out its own loop."""
+    if workers is None and not _thread.in_task:
+        count = _default_count(time.monotonic_ns() // REMEMBERED)
+    else:
+        count = thread_count(workers)
+    helpers = min(count - 1, crew.MOST_HELPERS)
+    if helpers > _pool.crew_threads.count:
+        crew.serve(_pool.board_address, 0)  # compiled here, where a failure can be reported
+        _pool.crew_threads.grow(helpers)
     return _pool.board_address, helpers
 
 

@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -135,6 +135,11 @@ def number(value: Any, name: str, *, signed: bool = False, infinite: bool = Fals
     return result
 
 
+def is_scale(value: Any) -> TypeGuard[float]:
+    """Whether a value is plainly a valid sigma or threshold. If not, `parameter` may still take it."""
+    return (type(value) is float or type(value) is int) and 0 <= value < math.inf
+
+
 def values(array: Any, name: str, signed: bool = False, infinite: bool = False) -> Array:
     """An array whose entries would all pass `number`."""
     checked = in_memory(array, name)
@@ -163,10 +168,10 @@ def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
 
 def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Parameter:
     """A `number`, or an array of them that broadcasts against `z`. A chunked one is checked as it is computed."""
-    if type(value) is float and 0 <= value < math.inf:
-        return value
-    given = value if type(value) is int else unchecked_parameter(value, name, z)
-    if isinstance(given, int | float):
+    if is_scale(value):
+        return float(value)
+    given = value if type(value) is float else unchecked_parameter(value, name, z)
+    if type(given) is float:
         return number(given, name, signed=signed, infinite=infinite)
     if is_chunked(given):
         return given.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * given.ndim, given.dtype))

@@ -1,4 +1,4 @@
-"""What threads need to cooperate in compiled code: atomic words, and a call that one can hand to another.
+"""What threads need to cooperate in compiled code: atomic words, locks, and a call to hand over.
 
 A word is an int64 at `address`, plus eight bytes for each step of `field`. Every access is sequentially consistent.
 """
@@ -9,6 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from fastnmm._kernels.compiler import inline
 from fastnmm._kernels.simd.vectors import Emitter, intrinsic, lowering
 
 _WORD = ir.IntType(64)
@@ -47,6 +48,18 @@ def replace(_: Any, address: Any, field: Any, expected: Any, value: Any) -> Any:
         return e.ir.extract_value(e.ir.cmpxchg(_word(e), e.scalar(2), e.scalar(3), _ORDER), 1)
 
     return types.boolean(address, field, expected, value), lowering(emit)
+
+
+# The interpreter's own locks are portable, and need no GIL. One thread may release what another acquired.
+new_lock = types.ExternalFunction("PyThread_allocate_lock", types.intp())
+release = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
+_acquire = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
+
+
+@inline
+def acquire(lock: int) -> None:
+    wait = 1
+    _acquire(lock, wait)
 
 
 def _call_type(e: Emitter) -> Any:

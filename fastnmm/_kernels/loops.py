@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, Kernel, helper, inline, kernel
+from fastnmm._kernels.compiler import Array, Kernel, inline, kernel, leaf, leaf_helper
 from fastnmm._kernels.crew import Crew, share
 from fastnmm._kernels.simd.operands import Operands
 
@@ -19,10 +19,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # result independent of how a row is cut into blocks.
 RUN = 2048
 
-# A block is shared out in about so many parts: enough that threads finish together, and no more, since claiming a part
-# moves a cache line between cores and restarts the prefetcher.
+# A block is shared out in about so many parts: enough that many threads finish together. Claiming one takes about as
+# long as a hundred elements.
 PARTS = 512
-SHORTEST_PART = 8 * RUN
+SHORTEST_PART = 4 * RUN
 
 
 def _named(original: Callable[..., Any], suffix: str = "") -> Callable[[Function], Function]:
@@ -37,23 +37,23 @@ def _named(original: Callable[..., Any], suffix: str = "") -> Callable[[Function
     return rename
 
 
-@inline
+@leaf
 def _runs_in_row(z: Array) -> int:
     return int(-(-z.shape[1] // RUN))
 
 
-@inline
+@leaf
 def _runs_in_part(z: Array) -> int:
     """Runs are counted through the whole block. The last of each row may be short."""
     return int(max(z.size // PARTS, SHORTEST_PART) // min(max(z.shape[1], 1), RUN))
 
 
-@inline
+@leaf
 def _parts(z: Array) -> int:
     return -(-len(z) * _runs_in_row(z) // _runs_in_part(z))
 
 
-@inline
+@leaf
 def _part(z: Array, index: int) -> tuple[int, int, int]:
     """The row of a part's first run, that run's number within the row, and how many runs the part has."""
     first = index * _runs_in_part(z)
@@ -65,7 +65,7 @@ def mapping(stretch: Callable[[Array, Operands, Any, Array, int, int, int], None
     """From `stretch(z, operands, constants, out, row, start, stop)`, which writes that stretch of `out`."""
     inline(stretch)
 
-    @helper
+    @leaf_helper
     @_named(stretch, "_part")
     def map_part(arguments: tuple[Array, Operands, Constants, Array], index: int) -> None:
         z, operands, constants, out = arguments
@@ -85,7 +85,7 @@ def mapping(stretch: Callable[[Array, Operands, Any, Array, int, int, int], None
     return map_block
 
 
-@helper
+@leaf_helper
 def _add_in_order(sums: Array, runs: int, piece: int, totals: Array) -> None:
     """Add the `runs` sums of each row to its total, `piece` of them at a time."""
     for row in range(sums.size // max(runs, 1)):
@@ -104,7 +104,7 @@ def summing(stretch: Callable[[Array, Operands, Any, int, int, int], float]) -> 
     """
     inline(stretch)
 
-    @helper
+    @leaf_helper
     @_named(stretch, "_part")
     def sum_part(arguments: tuple[Array, Operands, Constants, Array], index: int) -> None:
         z, operands, constants, sums = arguments

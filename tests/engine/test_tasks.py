@@ -27,7 +27,7 @@ def test_eight_callers_share_the_helpers_of_one():
             results = set(callers.map(call, range(32)))
         print(results == {call(0)}, threading.active_count())
     """
-    assert output_of(python(code)) == "True 3"
+    assert output_of(python(code)) == "True 5"  # the main thread, two for tasks, and two for compiled loops
 
 
 def test_callers_at_once_do_not_mix_up_their_loops(rng):

@@ -12,8 +12,6 @@ import numpy as np
 
 from fastnmm._engine import blocks, tasks
 from fastnmm._engine.blocks import (
-    FLOAT32,
-    FLOAT64,
     SHORT,
     Array,
     Rows,
@@ -26,15 +24,14 @@ from fastnmm._engine.blocks import (
 )
 from fastnmm._engine.operands import Operand, Operands, all_numbers
 from fastnmm._engine.outputs import output
-from fastnmm._engine.vectors import reductions
+from fastnmm._engine.vectors import plain, reductions
 from fastnmm._engine.vectors.base import Vectors
+from fastnmm._engine.vectors.plain import LONGEST_CALL
 from fastnmm._engine.vectors.reductions import Block, Reduction, Search
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.crew import ALONE, Crew
+from fastnmm._kernels.crew import ALONE
 from fastnmm._kernels.loops import RUN, Constants
 
-WORTH_A_CREW = 1 << 16  # elements, which take about as long as waking a thread
-LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
 MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
 NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
 SEARCH_COST = 4  # searching is about so many times as slow as adding, so it pays to share out less at a time
@@ -83,21 +80,8 @@ class MemoryVectors(Vectors):
     def _first_not_finite(self) -> tuple[int, ...] | None:
         return blocks.first_not_finite(self.array)
 
-    def _crew(self) -> Crew:
-        return ALONE if self.array.size < WORTH_A_CREW else tasks.crew(self.workers)
-
-    def _single_block(self, operands: tuple[Operand, ...], longest: int) -> Array | None:
-        """The whole array as one row, if a kernel can take it so. Most calls would spend their time on a plan."""
-        array = self.array
-        dtype = array.dtype
-        if not ((dtype is FLOAT64 or dtype is FLOAT32) and 0 < array.size <= longest and all_numbers(operands)):
-            return None
-        flags = array.flags
-        if not (flags.c_contiguous and flags.aligned):
-            return None
-        block: Array = array[None] if array.ndim == 1 else array.reshape(1, -1)
-        block.setflags(False)
-        return block
+    def _is_plain(self, operands: tuple[Operand, ...]) -> bool:
+        return plain.is_plain(self.array) and all_numbers(operands)
 
     def rows(self) -> Rows:
         """The array with a vector in each row."""
@@ -121,12 +105,8 @@ class MemoryVectors(Vectors):
         dtype: np.dtype[Any] | None = None,
     ) -> Any:
         array = self.array
-        if out is None and (block := self._single_block(operands, LONGEST_CALL)) is not None:
-            result = np.empty(array.shape, dtype or array.dtype)
-            kernel(
-                block, operands, constants, result[None] if result.ndim == 1 else result.reshape(1, -1), self._crew()
-            )
-            return result
+        if out is None and dtype is None and self._is_plain(operands):
+            return plain.mapped(kernel, array, operands, constants, self.workers)
 
         dtype = dtype or working_dtype(array.dtype)
         if out is None:
@@ -153,20 +133,19 @@ class MemoryVectors(Vectors):
                 sink.write(block, room)
 
         if source.direct and sink.direct and served.direct:
+            crew = plain.crew_for(array.size, self.workers)
             for span in _calls(array.size, width):
-                kernel(source.read(span), served.read(span), constants, sink.room(span), self._crew())
+                kernel(source.read(span), served.read(span), constants, sink.room(span), crew)
         else:
             tasks.run(convert_and_map, task_spans(array.size, width), self.workers)
         return out
 
     def _totals(self, kernel: Kernel, operands: tuple[Operand, ...], constants: Constants) -> Array:
         """On every path, a row's runs are added in order within each task's length, and then those sums in order."""
-        size = self.array.size
-        if self.axis is None and (block := self._single_block(operands, LONGEST_CALL)) is not None:
-            totals = np.zeros(1)
-            kernel(block, operands, constants, totals, SHORT if size <= SHORT else task_length(size), self._crew())
-            return totals
+        if self.axis is None and self._is_plain(operands):
+            return np.array([plain.total(kernel, self.array, operands, constants, self.workers)])
 
+        size = self.array.size
         totals = np.zeros(self.count)
         if not size:
             return totals
@@ -187,9 +166,10 @@ class MemoryVectors(Vectors):
             totals[slice(*rows_of(span, width))] += partial
 
         if source.direct and served.direct:
+            crew = plain.crew_for(size, self.workers)
             for span in _calls(size, width):
                 rest = totals[span[0] // width :]
-                kernel(source.read(span), served.read(span), constants, rest, task_length(width), self._crew())
+                kernel(source.read(span), served.read(span), constants, rest, task_length(width), crew)
         else:
             tasks.run(convert_and_add, task_spans(size, width), self.workers, merge)
         return totals
@@ -199,8 +179,8 @@ class MemoryVectors(Vectors):
         together = operands + alongside
         if search.whole is None or self.length > SHORT:
             self._search_in_passes(search, operands, alongside, results)
-        elif self.axis is None and (block := self._single_block(together, SHORT)) is not None:
-            search.whole(block, together, results)
+        elif self.axis is None and self._is_plain(together):
+            search.whole(plain.as_block(self.array), together, results)
         else:
             self._search_whole(search.whole, together, results)
         return results

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, inline, kernel
+from fastnmm._kernels.compiler import Array, kernel, leaf
 from fastnmm._kernels.loops import Constants, mapping
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
 from fastnmm._kernels.simd.operations import (
@@ -28,7 +28,7 @@ PAST_CACHE = 1 << 25  # bytes of output that would not stay in the cache anyway
 GREATEST_FLOAT = float(np.finfo(np.float64).max)
 
 
-@inline
+@leaf
 def _write(
     formula: Callable[..., Vector],
     z: Array,
@@ -61,7 +61,7 @@ def _write(
             store_some(out, i, formula(doubles(z, i, count), operands, constants, row, i, count), count)
 
 
-@inline
+@leaf
 def thresholded(z: Vector, operands: Operands, constants: tuple[float], row: int, index: int, count: int) -> Vector:
     (step,) = constants
     cut = minimum(operand(operands[0], row, index, count), GREATEST_FLOAT)  # so that infinities always pass
@@ -74,7 +74,7 @@ def threshold(z: Array, operands: Operands, constants: Constants, out: Array, ro
     _write(thresholded, z, operands, constants, out, row, start, stop)
 
 
-@inline
+@leaf
 def blended(z: Vector, operands: Operands, constants: Constants, row: int, index: int, count: int) -> Vector:
     factor = operand(operands[0], row, index, count)
     target = operand(operands[1], row, index, count)

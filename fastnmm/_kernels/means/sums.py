@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastnmm._kernels.compiler import Array, inline, kernel
+from fastnmm._kernels.compiler import Array, kernel, leaf
 from fastnmm._kernels.loops import Constants, summing
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, operand, padded
-from fastnmm._kernels.simd.operations import Vector, magnitude, minimum, prefetch, splat, total, where
+from fastnmm._kernels.simd.operations import Vector, magnitude, minimum, muladd, prefetch, splat, total, where
 
 
-@inline
+@leaf
 def add_compensated(high: float, low: float, term: float) -> tuple[float, float]:
     """Add to a sum held as high + low, keeping what rounding would lose (Knuth's two-sum)."""
     rounded = high + term
@@ -17,7 +17,7 @@ def add_compensated(high: float, low: float, term: float) -> tuple[float, float]
     return rounded, low + ((high - (rounded - absorbed)) + (term - absorbed))
 
 
-@inline
+@leaf
 def _add_up(
     term: Callable[..., Vector], z: Array, operands: Operands, constants: Any, row: int, start: int, stop: int
 ) -> float:
@@ -33,15 +33,15 @@ def _add_up(
     return total(terms)  # type: ignore[no-any-return]
 
 
-@inline
+@leaf
 def _sure_term(z: Vector, operands: Operands, constants: tuple[float], row: int, index: int, count: int) -> Vector:
     (unit,) = constants
     threshold = operand(operands[0], row, index, count)
     sigma = operand(operands[1], row, index, count) * unit
     size = magnitude(z)
     removed = minimum(threshold, size) * unit
-    nan_unless_finite = size - size
-    return removed * removed + where(size <= threshold, 0.0 - sigma * sigma, sigma * sigma) + nan_unless_finite
+    term = removed * removed + where(size <= threshold, 0.0 - sigma * sigma, sigma * sigma)
+    return muladd(size, 0.0, term)  # NaN unless finite, found by the multipliers, since the adders are the limit
 
 
 @summing
@@ -50,7 +50,7 @@ def soft_sure(z: Array, operands: Operands, constants: Constants, row: int, star
     return _add_up(_sure_term, z, operands, constants, row, start, stop)
 
 
-@inline
+@leaf
 def _power_term(z: Vector, operands: Operands, constants: tuple[int], row: int, index: int, count: int) -> Vector:
     (power,) = constants
     centre = operand(operands[0], row, index, count)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._engine.operands import Operand, as_operand
-from fastnmm._engine.vectors import Vectors
+from fastnmm._engine.vectors import Vectors, plain
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
 from fastnmm._inputs.types import Axis, Estimate
@@ -19,6 +19,9 @@ from fastnmm._means.units import (
 
 
 def _thresholded(z: ArrayLike, threshold: ArrayLike, step: float, out: Any, workers: int | None) -> NDArray[Any]:
+    if out is None and workers is None and checks.is_scale(threshold) and plain.is_plain(z):
+        return plain.mapped(maps.threshold, z, (float(threshold),), (step,), workers)
+
     vectors = checks.vectors(z, None, workers, complex_ok=True)
     threshold = checks.parameter(threshold, "threshold", vectors.array, infinite=True)
     kernel = maps.threshold_complex if vectors.array.dtype.kind == "c" else maps.threshold

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._engine.operands import Operand
-from fastnmm._engine.vectors import Vectors
+from fastnmm._engine.vectors import Vectors, plain
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled, unmatched
 from fastnmm._inputs.types import Axis, PerVector
@@ -100,6 +100,12 @@ def soft_sure(
     >>> float(nm.soft_sure([-3.0, 0.5, 2.0], 1, sigma=1))
     3.25
     """
+    by_default = axis is None and workers is None and not keepdims
+    if by_default and checks.is_scale(threshold) and checks.is_scale(sigma) and plain.is_plain(z):
+        sure = plain.total(sums.soft_sure, z, (float(threshold), float(sigma)), (1.0,), workers)
+        if math.isfinite(sure):
+            return sure
+
     vectors = checks.vectors(z, axis, workers)
     threshold = checks.parameter(threshold, "threshold", vectors.array, infinite=True)
     sigma = checks.parameter(sigma, "sigma", vectors.array)

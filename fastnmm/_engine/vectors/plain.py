@@ -1,0 +1,55 @@
+"""A map or a sum of a plain array in one call: contiguous floats, as one vector, with numbers for operands.
+
+Most calls are of that kind, and a small one would spend longer on a plan than in its kernel.
+"""
+
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from fastnmm._engine import threads
+from fastnmm._engine.blocks import FLOAT32, FLOAT64, SHORT, Array, task_length
+from fastnmm._kernels.compiler import Kernel
+from fastnmm._kernels.crew import ALONE, Crew
+from fastnmm._kernels.loops import Constants
+
+WORTH_A_CREW = 1 << 16  # elements, which take about as long as waking a thread
+LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
+
+
+def is_plain(array: Any) -> TypeGuard[Array]:
+    if type(array) is not np.ndarray or not 0 < array.size <= LONGEST_CALL:
+        return False
+    dtype = array.dtype
+    flags = array.flags
+    return (dtype is FLOAT64 or dtype is FLOAT32) and flags.c_contiguous and flags.aligned
+
+
+def as_block(array: Array) -> Array:
+    block = array[None] if array.ndim == 1 else array.reshape(1, -1)
+    block.setflags(False)  # read-only, as every kernel's input is
+    return block
+
+
+def crew_for(size: int, workers: int | None) -> Crew:
+    return ALONE if size < WORTH_A_CREW else threads.muster(workers)
+
+
+def mapped(
+    kernel: Kernel, array: Array, operands: tuple[float, ...], constants: Constants, workers: int | None
+) -> Array:
+    block = as_block(array)
+    result = np.empty(block.shape, array.dtype)
+    kernel(block, operands, constants, result, crew_for(array.size, workers))
+    result.resize(array.shape, refcheck=False)  # only the shape changes, and unlike a view it still owns its memory
+    return result
+
+
+def total(
+    kernel: Kernel, array: Array, operands: tuple[float, ...], constants: Constants, workers: int | None
+) -> np.float64:
+    size = array.size
+    totals = np.zeros(1)
+    piece = SHORT if size <= SHORT else task_length(size)
+    kernel(as_block(array), operands, constants, totals, piece, crew_for(size, workers))
+    return totals[0]  # type: ignore[no-any-return]
