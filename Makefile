@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-BENCH = $(BIN)/python -m pytest bench -q --benchmark-quiet
+BENCH = $(BIN)/python -m pytest bench -q --benchmark-quiet $(if $(REAL),--real=$(REAL))
 
 .PHONY: demo test lint bench bench-avx2 bench-save bench-compare bench-tiny install-check
 
@@ -15,12 +15,13 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/has-peers
-	$(BENCH) --write-docs=speed,quality,chart
+	$(BENCH) --write-docs
 
 bench-avx2: $(VENV)/has-peers
-	NUMBA_CPU_NAME=x86-64-v3 NUMBA_CPU_FEATURES=+avx2,+fma $(BENCH) --write-docs=ratios
+	NUMBA_CPU_NAME=x86-64-v3 NUMBA_CPU_FEATURES=+avx2,+fma $(BENCH)
 
 bench-save: $(VENV)/has-peers
 	$(BENCH) --benchmark-autosave

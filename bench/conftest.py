@@ -16,9 +16,9 @@ RESULTS = Results()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tiny", action="store_true", help="run each row once at a tiny size, and judge no speed")
+    parser.addoption("--tiny", action="store_true", help="run each race once at a tiny size, and judge only quality")
     parser.addoption("--real", type=Path, help="a folder of noisy and clean pairs: microscopy/, photos/ and sound/")
-    parser.addoption("--write-docs", default="", help="which of speed, ratios, quality and chart to write to the docs")
+    parser.addoption("--write-docs", action="store_true", help="rewrite the tables and the chart of the docs")
 
 
 @pytest.fixture
@@ -39,7 +39,6 @@ def results():
 def pytest_terminal_summary(terminalreporter, config):
     for skipped in terminalreporter.stats.get("skipped", []):
         terminalreporter.write_line(f"{skipped.longrepr[2]}: {skipped.head_line}", yellow=True)
-    tables = report.tables(RESULTS)
-    terminalreporter.write_line(f"{tables['speed']}\n\n{tables['quality']}")
-    if parts := config.getoption("--write-docs"):
-        report.write_docs(RESULTS, parts.split(","))
+    terminalreporter.write_line(report.for_terminal(RESULTS))
+    if config.getoption("--write-docs"):
+        report.write_docs(RESULTS)

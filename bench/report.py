@@ -1,6 +1,8 @@
-"""The tables and the chart of a run."""
+"""The tables of a run. The terminal gets them with floors and goals, and the docs with the figures alone."""
 
+import functools
 import importlib.metadata
+import itertools
 import platform
 import re
 from pathlib import Path
@@ -9,7 +11,7 @@ import llvmlite.binding
 import numba
 from matplotlib.figure import Figure
 
-from fastnmm._engine import pool
+from fastnmm._engine import tasks
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -27,8 +29,8 @@ def _times(ratio):
     return f"{ratio:.3g}×" + (" (slower)" if ratio < 1 else "")
 
 
-def _verdict(value, floor, goal):
-    return "**below floor**" if value < floor else "met" if goal is None else "goal" if value >= goal else "floor"
+def _verdict(above_floor, at_goal):
+    return "goal" if at_goal else "floor" if above_floor else "BELOW FLOOR"
 
 
 def _machine():
@@ -38,69 +40,71 @@ def _machine():
     packages = "numba", "numpy", "PyWavelets", "scikit-image", "dask"
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return (
-        f"Measured on {pool.thread_count(None)} cores of an {platform.machine()} CPU with {vectors}, compiled for "
+        f"Measured on {tasks.thread_count(None)} cores of an {platform.machine()} CPU with {vectors}, compiled for "
         f"`{target}`, under {platform.system()}.\nPython {platform.python_version()}, {versions}."
     )
 
 
-def _main_ratios(results):
-    """Without the rows that only check other sizes, or have no goal."""
-    return [(row, figures["ratio"]) for row, figures in results.speed if row.goal and (row.floor, row.goal) != (1, 2)]
+SPEED = ["work", "time", "peer", "ratio", "memory"]
+TARGETS = ["floor", "goal", "reached"]
 
 
-def tables(results):
-    speed = [
-        [
-            row.work,
-            _duration(figures["seconds"]),
-            f"{row.size / figures['seconds'] / 1e6:,.0f}" if row.size / figures["seconds"] > 1e6 else "",
-            row.peer,
-            _times(figures["ratio"]),
-            f"{row.floor:.2g}",
-            f"{row.goal:g}" if row.goal else "",
-            _verdict(figures["ratio"], row.floor, row.goal),
-            "" if figures["memory"] is None else f"{figures['memory']:.0%}",
-        ]
-        for row, figures in results.speed
-    ]
-    ratios = [
-        [row.work, row.peer, _times(ratio), _verdict(ratio, row.floor, row.goal)]
-        for row, ratio in _main_ratios(results)
-    ]
-    quality = [
-        [figure.table, figure.name, f"{value:.3g}", f"{figure.floor:g}", str(figure.goal or "")]
-        for figure, value in results.quality
-    ]
-    heading = ["work", "time", "million/s", "peer", "ratio", "floor", "goal", "reached", "memory"]
-    return {
-        "speed": f"{_machine()}\n\n{_markdown(heading, speed)}",
-        "ratios": _markdown(["work", "peer", "ratio", "reached"], ratios),
-        "quality": _markdown(["table", "figure", "value", "floor", "goal"], quality),
-    }
+def _speed_cells(row, figures):
+    memory = "" if figures["memory"] is None else f"{figures['memory']:.0%}"
+    return [row.work, _duration(figures["seconds"]), row.peer, _times(figures["ratio"]), memory]
+
+
+def _target_cells(entry, reaches):
+    goal = "" if entry.goal is None else f"{entry.goal:g}"
+    return [f"{entry.floor:.3g}", goal, _verdict(reaches(entry.floor), entry.goal is not None and reaches(entry.goal))]
+
+
+def _quality_tables(results, with_targets):
+    tables = []
+    for title, entries in itertools.groupby(results.quality, lambda entry: entry[0].table):
+        rows = []
+        for figure, value in entries:
+            targets = _target_cells(figure, functools.partial(figure.reaches, value))
+            rows.append([figure.name, f"{value:.3g}", *(targets if with_targets else [])])
+        tables.append(_markdown([title, "value", *(TARGETS if with_targets else [])], rows))
+    return "\n\n".join(tables)
+
+
+def for_terminal(results):
+    speed = [_speed_cells(row, figures) + _target_cells(row, figures["ratio"].__ge__) for row, figures in results.speed]
+    parts = [_machine(), _markdown(SPEED + TARGETS, speed)] if speed else []
+    return "\n\n".join([*parts, _quality_tables(results, with_targets=True)])
+
+
+def _charted(results):
+    """For each work, its strongest peer that is not ourselves."""
+    strongest = {}
+    for row, figures in results.speed:
+        if not row.peer.startswith(("itself", "our ", "the same, cache")):
+            entry = figures["ratio"], row.name
+            strongest[row.work] = min(strongest.get(row.work, entry), entry)
+    return list(strongest.values())
 
 
 def _chart(results):
-    shown = _main_ratios(results)[::-1]
-    figure = Figure(figsize=(10, 1 + 0.27 * len(shown)), layout="constrained")
-    ax, names = figure.subplots(), [row.name for row, _ in shown]
-    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for _, ratio in shown]
-    ax.barh(names, [ratio - 1 for _, ratio in shown], left=1, color=colours, height=0.6)
-    ax.plot([row.floor for row, _ in shown], names, "k|", label="floor")
-    ax.plot([row.goal for row, _ in shown], names, "k.", label="goal")
+    ratios, names = zip(*_charted(results)[::-1], strict=True)
+    figure = Figure(figsize=(10, 1 + 0.2 * len(names)), layout="constrained")
+    ax = figure.subplots()
+    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
+    ax.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
     ax.set(xscale="log", xlabel="the peer's time over ours")
     ax.xaxis.set_major_formatter("{x:g}×")
     ax.tick_params(axis="y", labelsize=8)
     ax.margins(y=0.01)
-    ax.legend(loc="lower right")
     figure.savefig(DOCS / "performance.png", dpi=100)
 
 
-def write_docs(results, parts):
+def write_docs(results):
+    speed = _markdown(SPEED, [_speed_cells(row, figures) for row, figures in results.speed])
+    tables = {"speed": f"{_machine()}\n\n{speed}", "quality": _quality_tables(results, with_targets=False)}
     page = DOCS / "performance.md"
     text = page.read_text(encoding="utf-8")
-    for name, table in tables(results).items():
-        if name in parts:
-            text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"{table}\n", text)
+    for name, table in tables.items():
+        text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"{table}\n", text)
     page.write_text(text, encoding="utf-8")
-    if "chart" in parts:
-        _chart(results)
+    _chart(results)

@@ -26,7 +26,9 @@ def against_prange(work):
     def add(prepare):
         for exponent in range(3, 9):
             floor, goal = (0.5, 1) if exponent < 6 else (0.85, 1.3)
-            row(f"{work}, {power(exponent)}", "a numba `prange` loop with `fastmath`", 10**exponent, floor, goal)(prepare)
+            row(f"{work}, {power(exponent)}", "a numba `prange` loop with `fastmath`", 10**exponent, floor, goal)(
+                prepare
+            )
         return prepare
 
     return add

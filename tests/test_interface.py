@@ -1,0 +1,69 @@
+"""The public names: `help()` is enough to use each, and nothing else is public."""
+
+import ast
+import inspect
+import pkgutil
+import typing
+from pathlib import Path
+
+import pytest
+from numpydoc.docscrape import NumpyDocString
+from numpydoc.validate import validate
+
+import fastnmm as nm
+from fastnmm import jit, plot
+
+PACKAGE = Path(nm.__file__).parent
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (nm, jit, plot)
+    for name in module.__all__
+    if callable(getattr(module, name))
+}
+METHODS = {
+    f"{path}.{name}": method
+    for path, kind in PUBLIC.items()
+    if inspect.isclass(kind)
+    for name, method in vars(kind).items()
+    if inspect.isfunction(method) and (name == "__call__" or not name.startswith("_"))
+}
+# The summary starts beside the quotes and may name a result; an extended summary and See Also are optional.
+MATTERS_OF_TASTE = {"GL01", "SS05", "ES01", "SA01"}
+
+
+def faults(path, *excused):
+    return [fault for fault in validate(path)["errors"] if fault[0] not in {*MATTERS_OF_TASTE, *excused}]
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_every_public_name_has_a_full_docstring(path):
+    described_by_fields = (
+        inspect.isclass(PUBLIC[path]) and not NumpyDocString(inspect.getdoc(PUBLIC[path]))["Parameters"]
+    )
+    assert not faults(path, *(["PR01"] if described_by_fields else []))
+
+
+@pytest.mark.parametrize("path", METHODS)
+def test_every_public_method_has_its_parameters_and_its_result(path):
+    assert not faults(path, "EX01")
+
+
+@pytest.mark.parametrize("path", [path for path, value in (PUBLIC | METHODS).items() if not inspect.isclass(value)])
+def test_results_have_real_types_which_are_exported(path):
+    result = typing.get_type_hints(inspect.unwrap((PUBLIC | METHODS)[path]))["return"]
+    assert result is not typing.Any
+    assert not result.__module__.startswith("fastnmm") or result in PUBLIC.values()
+
+
+def test_only_three_modules_are_public():
+    assert [module.name for module in pkgutil.iter_modules(nm.__path__) if module.name[0] != "_"] == ["jit", "plot"]
+
+
+def test_no_import_of_our_own_is_hidden_in_a_function():
+    """Only `plot` may be, by the program: it needs an extra."""
+    hidden = set()
+    for path in PACKAGE.rglob("*.py"):
+        functions = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef)]
+        imports = [node for f in functions for node in ast.walk(f) if isinstance(node, ast.Import | ast.ImportFrom)]
+        hidden |= {line for line in map(ast.unparse, imports) if "fastnmm" in line or "from ." in line}
+    assert hidden <= {"from fastnmm import plot"}
