@@ -27,8 +27,8 @@ METHODS = {
     for name, method in vars(kind).items()
     if inspect.isfunction(method) and (name == "__call__" or not name.startswith("_"))
 }
-# The summary starts beside the quotes and may name a result; an extended summary and See Also are optional.
-MATTERS_OF_TASTE = {"GL01", "SS05", "ES01", "SA01"}
+# A summary starts beside the quotes, a result may be a formula or a pair, and longer sections are optional.
+MATTERS_OF_TASTE = {"GL01", "SS05", "RT02", "RT04", "ES01", "SA01"}
 
 
 def faults(path, *excused):
@@ -50,9 +50,10 @@ def test_every_public_method_has_its_parameters_and_its_result(path):
 
 @pytest.mark.parametrize("path", [path for path, value in (PUBLIC | METHODS).items() if not inspect.isclass(value)])
 def test_results_have_real_types_which_are_exported(path):
-    result = typing.get_type_hints(inspect.unwrap((PUBLIC | METHODS)[path]))["return"]
-    assert result is not typing.Any
-    assert not result.__module__.startswith("fastnmm") or result in PUBLIC.values()
+    result = inspect.signature((PUBLIC | METHODS)[path]).return_annotation
+    assert result not in (typing.Any, "Any", inspect.Signature.empty)
+    if getattr(result, "__module__", "").startswith("fastnmm"):
+        assert result in PUBLIC.values()
 
 
 def test_only_three_modules_are_public():

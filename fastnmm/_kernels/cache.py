@@ -62,6 +62,8 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         self.name = f"{function.__module__}.{function.__qualname__}"
         # Taken now: a file that is edited while this process runs is no longer what it compiles.
         self.sources = _checksum_of_kernels() + _checksum_of_file(function.__code__.co_filename)
+        self.files: set[Path] = set()
+        self.failure: OSError | None = None
 
     def paths(self, signature: Any, codegen: Any) -> list[Path]:
         """Where a variant may be."""
@@ -77,6 +79,7 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
                 content = path.read_bytes()
                 checksum, code = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
                 if checksum == _checksum(code):
+                    self.files.add(path)
                     return CompileResult._rebuild(context, *pickle.loads(code))
         return None
 
@@ -84,6 +87,11 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         """With nowhere to write, or a full disk, the next process compiles again."""
         code = serialize.dumps(compiled._reduce())
         for path in self.paths(signature, compiled.codegen):
-            with contextlib.suppress(OSError):
+            try:
                 _write_whole(path, _checksum(code) + code)
+            except OSError as error:
+                failure = error
+            else:
+                self.files.add(path)
                 return
+        self.failure = failure

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 import numba
@@ -63,6 +64,16 @@ def by_type(function: Callable[..., Any]) -> Callable[[Function], Function]:
     return cast(Callable[[Function], Function], overload(function, strict=False, jit_options={"forceinline": True}))
 
 
+def cached_files() -> set[Path]:
+    """The file of each variant that this process has compiled or loaded. It is an error if one could not be saved."""
+    files = set()
+    for dispatcher in KERNELS:
+        if dispatcher._cache.failure is not None:
+            raise OSError(f"a compiled kernel could not be saved: {dispatcher._cache.failure}")
+        files |= dispatcher._cache.files
+    return files
+
+
 class _Notice(event.Listener):  # type: ignore[misc]
     """Tells someone at a terminal, once, why a call is taking seconds."""
 
@@ -79,7 +90,8 @@ class _Notice(event.Listener):  # type: ignore[misc]
         pass
 
 
-event.register("numba:compile", _Notice())
+NOTICE = _Notice()
+event.register("numba:compile", NOTICE)
 
 if hasattr(os, "register_at_fork"):
     # A fork waits for a compilation on another thread to end. The child would inherit its lock, and never get it.
