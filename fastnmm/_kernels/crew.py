@@ -2,8 +2,8 @@
 
 The caller posts its loop on a board, wakes the helpers that are asleep, and starts. Helpers spend their lives in
 `serve`. Each thread has a range of the indices, so that it streams through memory of its own, and finds that in its
-cache at the next call. When it has finished, it claims what is left of the others'. The caller returns once all who took
-a seat have left, so a late helper costs it nothing. If the board is in use it works alone: the cores are then busy.
+cache at the next call. When it has finished, it claims what is left of the others'. The caller returns once all who
+took a seat have left, so a late helper costs it nothing. If the board is in use it works alone: the cores are busy.
 """
 
 from collections.abc import Callable
