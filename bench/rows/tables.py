@@ -1,0 +1,66 @@
+"""`fastnmm bayes` on a large CSV, each run in a process of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import duckdb
+import numpy as np
+from numpy.testing import assert_allclose
+
+from bench.table import MB, Race, row
+
+MEMORY_LIMIT = 2000 * MB
+BYTES_IN_RU_MAXRSS = 1 if sys.platform == "darwin" else 1024
+
+# The same job on a clean table, all in memory.
+WITH_PYARROW = """
+import fastnmm, pyarrow as pa, pyarrow.csv as csv
+as_typed = csv.ConvertOptions(column_types=dict.fromkeys(["id", "name", "z", "se"], pa.string()))
+table = csv.read_csv("in.csv", convert_options=as_typed)
+posterior = fastnmm.empirical_bayes(*(table[name].cast(pa.float64()).to_numpy() for name in ("z", "se")))
+added = posterior.mean(), posterior.std(), *posterior.interval(), posterior.lfsr()
+for name, values in zip(["posterior_mean", "posterior_sd", "lower", "upper", "lfsr"], added):
+    table = table.append_column(name, pa.array(values))
+csv.write_csv(table, "peer.csv")
+"""
+
+
+def write_table(path, rows):
+    rng = np.random.default_rng(0)
+    se = rng.uniform(0.5, 2, rows)
+    z = 3 * (rng.random(rows) < 0.1) + se * rng.standard_normal(rows)
+    with duckdb.connect() as database:
+        database.execute("SET enable_progress_bar = false")
+        database.register("numbers", {"n": np.arange(rows), "z": z.round(6), "se": se.round(4)})
+        cells = "lpad(n::VARCHAR, 9, '0') AS id, 'variant ' || n % 9973 AS name, z, se"
+        database.sql(f"SELECT {cells} FROM numbers").write_csv(str(path))
+
+
+def peak_of_python(arguments, folder):
+    """The most bytes that the process held, which counts DuckDB's and Arrow's own."""
+    process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    assert process.returncode == 0
+    return usage.ru_maxrss * BYTES_IN_RU_MAXRSS
+
+
+@row("`fastnmm bayes`, a CSV of 10⁷ rows, in under 2 GB", "PyArrow and `empirical_bayes`, in memory", 10**7, 0.3)
+def large_table(rows):
+    folder = tempfile.TemporaryDirectory()
+    write_table(Path(folder.name, "in.csv"), rows)
+
+    def agree(our_peak, peer_peak):
+        print(f"peak memory: ours {our_peak / MB:.0f} MB, the peer's {peer_peak / MB:.0f} MB")
+        assert our_peak < MEMORY_LIMIT
+        totals = "count(*), sum(posterior_mean * id::BIGINT), sum(lower), sum(lfsr)"
+        ours, theirs = (duckdb.read_csv(f"{folder.name}/{name}.csv").aggregate(totals) for name in ("out", "peer"))
+        assert_allclose(ours.fetchall(), theirs.fetchall(), rtol=1e-9)
+
+    command = ["-m", "fastnmm", "bayes", "in.csv", "out.csv", "--estimate", "z", "--se", "se"]
+    return Race(
+        lambda: peak_of_python(command, folder.name), lambda: peak_of_python(["-c", WITH_PYARROW], folder.name), agree
+    )
