@@ -274,7 +274,7 @@ def shrinkage(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     """
     shown = pictures.shrinkage(posterior)
     ax = _axes(ax)
-    ax.vlines(shown.z, shown.lower, shown.upper, color="C0", alpha=0.25, linewidth=1, label="95% interval")
+    ax.vlines(shown.z, shown.lower, shown.upper, color="0.8", linewidth=1, label="95% interval")
     ax.plot(shown.z, shown.mean, ".", color="C0", markersize=4, label="posterior mean")
 
     # The line is clipped to what is drawn already: shrunken estimates would fill little of the data's range.
@@ -315,7 +315,7 @@ def prior(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     for place, weight in zip(shown.atoms, shown.atom_weights, strict=True):
         height = 0.9 * top * weight
         ax.plot([place, place], [0, height], "o-", color="C1", markevery=[1], markersize=4)
-        ax.annotate(f"{weight:.0%}", (place, height), (4, 3), textcoords="offset points", color="C1")
+        ax.annotate(f"{weight:.0%}", (place, height), (4, 3), textcoords="offset points")
     ax.set(xlabel="z, and the means", ylabel="density", xlim=(shown.edges[0], shown.edges[-1]), ylim=(0, top))
     ax.legend()
     return ax

@@ -1,20 +1,26 @@
 """The default prior: several fits, averaged with Akaike weights."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from fastnmm._kernels.bayes import profiles
 from fastnmm._kernels.bayes.points import Points
 from fastnmm._means.bayes import families, grids
-from fastnmm._means.bayes.families import Fit
+from fastnmm._means.bayes.families import Fit, Mixture
 
 _SMOOTHNESS = 0.0, 0.5, 1.0  # the sds of the components in the three free-form fits, in typical sigmas
 _MOST_COMPONENTS = 200  # in each of them
 _LEAST_SHARE = 1e-6  # a fit with less is left out, since every component costs time in each posterior
-# The default is as if so many more elements had been seen, all exactly 0. A small sample may have none of the zeros
-# that its source has, and false sign rates would then be far too low.
+# Akaike's weights are softened by this root. A count of parameters is rough for a mixture, and leaning on one fit
+# makes intervals too short.
+_TEMPERATURE = 2
+
+# The default is as if a few more means had been seen. A small sample may have none of the zeros that its source has,
+# and false sign rates would then be far too low. It may also look narrower than its source, and intervals would miss.
 _NULL_ELEMENTS = 3
+_BROAD_ELEMENTS = 3
 
 
 def _fit_cautious_normal(points: Points) -> Fit:
@@ -30,7 +36,7 @@ def _fit_cautious_normal(points: Points) -> Fit:
     sd = families.best_scale(adjusted, families.scales_about_mean(points))
     log_likelihood, mean, precision = profiles.normal_profile(points, sd)
     widened = math.sqrt(sd * sd + 1 / precision)
-    return Fit(np.ones(1), np.array([mean]), np.array([widened]), log_likelihood, parameters=2)
+    return Fit(Mixture(np.ones(1), np.array([mean]), np.array([widened])), log_likelihood, parameters=2)
 
 
 def _fit_free_form(points: Points, sd: float) -> Fit:
@@ -39,21 +45,31 @@ def _fit_free_form(points: Points, sd: float) -> Fit:
     return fit._replace(parameters=fit.parameters + (sd > 0))
 
 
-def fit_average(points: Points) -> Fit:
-    fits = [_fit_cautious_normal(points), families.fit_point_normal(points), families.fit_scale_mixture(points)]
+def _mixed(priors: Sequence[Mixture], shares: Sequence[float]) -> Mixture:
+    weights = np.concatenate([share * prior.weights for share, prior in zip(shares, priors, strict=True)])
+    means = np.concatenate([prior.means for prior in priors])
+    sds = np.concatenate([prior.sds for prior in priors])
+
+    # Priors share components, the atom at 0 above all. A complex number sorts the pair that identifies one.
+    used = weights > 0
+    distinct, index = np.unique(sds[used] + 1j * means[used], return_inverse=True)
+    return Mixture(np.bincount(index, weights[used]), distinct.imag, distinct.real)
+
+
+def average_prior(points: Points) -> Mixture:
+    normal = _fit_cautious_normal(points)
+    fits = [normal, families.fit_point_normal(points), families.fit_scale_mixture(points)]
     fits += [_fit_free_form(points, sd) for sd in _SMOOTHNESS]
 
     scores = np.array([fit.log_likelihood - fit.parameters for fit in fits])
-    shares = np.exp(scores - scores.max())
+    shares = np.exp((scores - scores.max()) / _TEMPERATURE)
     shares[shares < _LEAST_SHARE] = 0
-    null_share = _NULL_ELEMENTS / (points.weight.sum() + _NULL_ELEMENTS)
-    shares *= (1 - null_share) / shares.sum()
+    shares /= shares.sum()
 
-    weights = np.concatenate([[null_share], *(share * fit.weights for share, fit in zip(shares, fits, strict=True))])
-    means = np.concatenate([[0.0], *(fit.means for fit in fits)])
-    sds = np.concatenate([[0.0], *(fit.sds for fit in fits)])
-
-    # Fits share components, the atom at 0 above all. A complex number sorts the pair that identifies one.
-    used = weights > 0
-    distinct, index = np.unique(sds[used] + 1j * means[used], return_inverse=True)
-    return Fit(np.bincount(index, weights[used]), distinct.imag, distinct.real, math.nan, math.nan)
+    n = points.weight.sum()
+    null = Mixture(np.ones(1), np.zeros(1), np.zeros(1))
+    broad = normal.prior._replace(sds=np.hypot(normal.prior.sds, 1))
+    null_share = _NULL_ELEMENTS / (n + _NULL_ELEMENTS)
+    broad_share = (1 - null_share) * _BROAD_ELEMENTS / (n + _BROAD_ELEMENTS)
+    shares *= 1 - null_share - broad_share
+    return _mixed([null, broad, *(fit.prior for fit in fits)], [null_share, broad_share, *shares])

@@ -19,10 +19,14 @@ _MOST_LIKELIHOODS = 1 << 23  # entries of the matrix, which are float32
 _LEAST_OTHERS = 0.1  # see _variances_of_means
 
 
-class Fit(NamedTuple):
+class Mixture(NamedTuple):
     weights: Array
     means: Array
     sds: Array
+
+
+class Fit(NamedTuple):
+    prior: Mixture
     log_likelihood: float  # up to a constant of the data
     parameters: float
 
@@ -47,13 +51,14 @@ def fit_normal(points: Points) -> Fit:
 
     sd = max(0.0, best_scale(profile, scales_about_mean(points)), key=profile)
     log_likelihood, mean, _ = profiles.normal_profile(points, sd)
-    return Fit(np.ones(1), np.array([mean]), np.array([sd]), log_likelihood, parameters=2)
+    return Fit(Mixture(np.ones(1), np.array([mean]), np.array([sd])), log_likelihood, parameters=2)
 
 
 def fit_point_normal(points: Points) -> Fit:
     sd = best_scale(lambda sd: profiles.point_normal_profile(points, sd)[0], grids.scales(points, 0.0, ratio=2.0))
     log_likelihood, share = profiles.point_normal_profile(points, sd)
-    return Fit(np.array([1 - share, share]), np.zeros(2), np.array([0.0, sd]), log_likelihood, parameters=2)
+    prior = Mixture(np.array([1 - share, share]), np.zeros(2), np.array([0.0, sd]))
+    return Fit(prior, log_likelihood, parameters=2)
 
 
 def _count_parameters(in_use: Array, components: Components) -> int:
@@ -80,7 +85,7 @@ def fit_mixture(points: Points, components: Components, blur: bool = False) -> F
     if blur:
         members, information = mixtures.memberships(table, points, weights, components.sds)
         sds = np.sqrt(sds**2 + (means != 0) * _variances_of_means(members[in_use], information[in_use]))
-    return Fit(weights[in_use], means, sds, log_likelihood, _count_parameters(in_use, components))
+    return Fit(Mixture(weights[in_use], means, sds), log_likelihood, _count_parameters(in_use, components))
 
 
 def fit_scale_mixture(points: Points) -> Fit:

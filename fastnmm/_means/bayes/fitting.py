@@ -16,7 +16,7 @@ from fastnmm._inputs.types import Axis, Estimate
 from fastnmm._kernels.bayes.points import Points
 from fastnmm._kernels.bayes.posterior import MEAN
 from fastnmm._means.bayes import averaging, families, summary, tables
-from fastnmm._means.bayes.families import Fit
+from fastnmm._means.bayes.families import Mixture
 from fastnmm._means.bayes.points import points_of
 from fastnmm._means.bayes.posterior import Posterior
 from fastnmm._means.bayes.prior import Prior
@@ -24,20 +24,20 @@ from fastnmm._means.bayes.statistics import Model, packed
 from fastnmm._means.bayes.summary import Summary
 from fastnmm._means.bayes.tables import BusyCells
 
-FAMILIES: dict[str, Callable[[Points], Fit]] = {
-    "auto": averaging.fit_average,
-    "normal": families.fit_normal,
-    "point_normal": families.fit_point_normal,
-    "scale_mixture": families.fit_scale_mixture,
-    "npmle": families.fit_npmle,
+FAMILIES: dict[str, Callable[[Points], Mixture]] = {
+    "auto": averaging.average_prior,
+    "normal": lambda points: families.fit_normal(points).prior,
+    "point_normal": lambda points: families.fit_point_normal(points).prior,
+    "scale_mixture": lambda points: families.fit_scale_mixture(points).prior,
+    "npmle": lambda points: families.fit_npmle(points).prior,
 }
 
 
-def prior_of(fit: Fit, unit: float) -> Prior:
-    """A fit, in the units of the data."""
+def prior_of(mixture: Mixture, unit: float) -> Prior:
+    """A fitted mixture, in the units of the data."""
     with np.errstate(over="ignore"):  # a component reaches beyond the data, which may be near the greatest float
-        means, sds = np.clip([fit.means * unit, fit.sds * unit], -sys.float_info.max, sys.float_info.max)
-    return Prior(fit.weights, means, sds)
+        means, sds = np.clip([mixture.means * unit, mixture.sds * unit], -sys.float_info.max, sys.float_info.max)
+    return Prior(mixture.weights, means, sds)
 
 
 class _Fitted(NamedTuple):
@@ -149,8 +149,9 @@ def empirical_bayes(
     mixture of normals, fitted to the marginal likelihood in one pass over the data. With nothing to fit, it is an atom
     at 0.
 
-    "auto" gives Akaike weights to a normal, a point-normal, a scale mixture and three free-form fits of different
-    smoothness, and then adds an atom at 0 with weight 3/(n + 3).
+    "auto" averages a normal, a point-normal, a scale mixture and three free-form fits of different smoothness, with
+    the square roots of their Akaike weights. It then mixes in a broad normal, and last an atom at 0, each with weight
+    3/(n + 3). So 0 should mean "no effect": subtract any other baseline from `z`.
 
     References
     ----------
