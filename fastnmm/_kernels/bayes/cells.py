@@ -10,8 +10,9 @@ from fastnmm._kernels.bayes.grid import (
     EMPTY,
     NO_ROW,
     base_of_row,
-    empty_slots,
+    empty_index,
     find,
+    key_of,
     locate,
     log_over_base,
     row_of,
@@ -86,13 +87,18 @@ def tally(z: Array, operands: Operands, sigma_varies: bool, start: int, limit: i
     """
     (sigma,) = operands
     room = min(z.size - start, limit + BATCH)
-    slots = empty_slots(room)
-    keys = np.empty((room, 2), np.int64)
-    sums = np.empty((room + 1, _SUMS))  # the last row takes the elements that have no cell
+    index = empty_index(room + 1)
+    positions = np.empty((room, 2), np.int64)  # each cell's row and column
+    sums = np.empty((room + 1, _SUMS))
+
+    # A spare cell takes the elements that say nothing.
+    index.numbers[find(index, key_of(NO_ROW, 0))] = room
     store(sums, room * _SUMS, splat(0.0, _SUMS))
+
+    keys = np.empty(BATCH, np.int64)
     rows = np.empty(BATCH, np.int64)
     columns = np.empty(BATCH, np.int64)
-    places = np.empty(BATCH, np.int64)
+    numbers = np.empty(BATCH, np.int32)
     u_terms = np.empty(BATCH * _HALF)
     v_terms = np.empty(BATCH * _HALF)
 
@@ -106,6 +112,7 @@ def tally(z: Array, operands: Operands, sigma_varies: bool, start: int, limit: i
             sigmas = operand(sigma, 0, start + at, length - at)
             invalid |= bits((sigmas < 0.0) | ((magnitude(values) == np.inf) & (sigmas < np.inf)))
             row, column, u, sigmas = locate(values, sigmas, sigma_varies)
+            store(keys, at, key_of(row, column))
             store(rows, at, row)
             store(columns, at, column)
             store(u_terms, at * _HALF, _by_element(splat(1.0, LANES), u, u * u, u * u * u))
@@ -115,33 +122,31 @@ def tally(z: Array, operands: Operands, sigma_varies: bool, start: int, limit: i
 
         # All the cells are found before any is added to: a store whose address is late would hold up every load.
         for at in range(length):
-            if rows[at] == NO_ROW:
-                places[at] = room * _SUMS
-                continue
-            slot = find(slots, keys, rows[at], columns[at])
-            if slots[slot] == EMPTY:
-                slots[slot] = used
-                keys[used, 0] = rows[at]
-                keys[used, 1] = columns[at]
+            slot = find(index, keys[at])
+            if index.numbers[slot] == EMPTY:
+                index.keys[slot] = keys[at]
+                index.numbers[slot] = used
+                positions[used, 0] = rows[at]
+                positions[used, 1] = columns[at]
                 store(sums, used * _SUMS, splat(0.0, _SUMS))
                 used += 1
-            places[at] = slots[slot] * _SUMS
+            numbers[at] = index.numbers[slot]
 
         for at in range(length):
-            _add_terms(sums, places[at], u_terms, at)
+            _add_terms(sums, numbers[at] * _SUMS, u_terms, at)
             if sigma_varies:
-                _add_terms(sums, places[at] + _HALF, v_terms, at)
+                _add_terms(sums, numbers[at] * _SUMS + _HALF, v_terms, at)
         start += length
 
     cells = np.empty((used, FIELDS))
     for cell in range(used):
-        cells[cell, ROW] = keys[cell, 0]
-        cells[cell, COLUMN] = keys[cell, 1]
-        base = base_of_row(keys[cell, 0])
+        cells[cell, ROW] = positions[cell, 0]
+        cells[cell, COLUMN] = positions[cell, 1]
+        base = base_of_row(positions[cell, 0])
         if not sigma_varies:
             base = max(base, row_operand(sigma, 0))
         width = base / COLUMNS_PER_SIGMA
-        _set_moments(cells, cell, sums, keys[cell, 1] * width, width, base)
+        _set_moments(cells, cell, sums, positions[cell, 1] * width, width, base)
     return cells, start, invalid == 0
 
 
@@ -186,24 +191,23 @@ def _add_cell(sums: Array, group: int, cells: Array, cell: int, first: int) -> N
 @kernel
 def combine(cells: Array, widened_too: bool) -> Array:
     """Merge the cells that have the same key. The keys of widened cells agree only if one call of `widen` gave them."""
-    slots = empty_slots(len(cells))
-    keys = np.empty((len(cells), 2), np.int64)
+    index = empty_index(len(cells))
     sums = np.empty((len(cells), _SUMS))
     firsts = np.empty(len(cells), np.int64)
 
     used = 0
     for cell in range(len(cells)):
         row = int(cells[cell, ROW])
-        column = int(cells[cell, COLUMN]) if row > 0 or widened_too else cell
-        slot = find(slots, keys, row, column)
-        if slots[slot] == EMPTY:
-            slots[slot] = used
-            keys[used, 0] = row
-            keys[used, 1] = column
+        key = key_of(row, int(cells[cell, COLUMN]) if row > 0 or widened_too else cell)
+        slot = find(index, key)
+        if index.numbers[slot] == EMPTY:
+            index.keys[slot] = key
+            index.numbers[slot] = used
             firsts[used] = cell
             store(sums, used * _SUMS, splat(0.0, _SUMS))
             used += 1
-        _add_cell(sums, slots[slot], cells, cell, firsts[slots[slot]])
+        group = index.numbers[slot]
+        _add_cell(sums, group, cells, cell, firsts[group])
 
     merged = np.empty((used, FIELDS))
     for group in range(used):

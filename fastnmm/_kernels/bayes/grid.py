@@ -5,6 +5,8 @@ are an eighth of that base wide. So the grid depends on nothing but the element,
 Where a vector has one sigma, that sigma is the base.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, leaf
@@ -21,13 +23,19 @@ LEAST_SIGMA = float(np.finfo(np.float64).tiny)  # a smaller one has no reciproca
 RESOLUTION = 2.0**-56
 
 BATCH = 256  # elements that are located at a time, before the scalar loop that visits their cells
-EMPTY = -1  # a slot that holds no cell
+EMPTY = -1
 
 _BITS_OF_ONE = int(np.float64(1).view(np.int64))
-_SLOTS_PER_CELL = 4  # at least; so that few searches need a second probe
-# Fibonacci hashing spreads a run of whole numbers evenly, and the stride lays the rows end to end in such a run.
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ROW_STRIDE = 1021
+_SLOTS_PER_CELL = 3  # at least; so that few searches need a second probe
+# Its high bits are the golden ratio's, whose multiples stay far apart. Its low bits lay the rows 251 slots apart.
+_ROW_FACTOR = 0x61C88646_800000FB
+
+
+class Index(NamedTuple):
+    """A hash table from the keys of cells to their numbers."""
+
+    keys: Array
+    numbers: Array  # EMPTY in a free slot
 
 
 @leaf
@@ -68,27 +76,33 @@ def place_up(sigma: Vector) -> Vector:
     return reinterpret(fraction | _BITS_OF_ONE, np.float64) - 1.0
 
 
+@leaf
+def key_of(row: Vector, column: Vector) -> Vector:
+    """One word for a cell, or for each of a vector of them. Cells within 2⁴⁵ columns of 0 have different keys."""
+    return column + row * _ROW_FACTOR
+
+
 @helper
-def empty_slots(cells: int) -> Array:
-    """A hash table with room for so many cells. Each slot will hold a cell's place in an array of keys."""
+def empty_index(cells: int) -> Index:
+    """With room for so many cells."""
     size = _SLOTS_PER_CELL
     while size < _SLOTS_PER_CELL * cells:
         size *= 2
-    slots = np.empty(size, np.int32)
+    numbers = np.empty(size, np.int32)
     for slot in range(size):
-        slots[slot] = EMPTY
-    return slots
+        numbers[slot] = EMPTY
+    return Index(np.zeros(size, np.int64), numbers)
 
 
 @leaf
-def find(slots: Array, keys: Array, row: int, column: int) -> np.uint64:
-    """The slot of the cell whose key is (row, column), or else the empty slot where it belongs."""
-    size = np.uint64(len(slots))
-    half_word = np.uint64(32)
-    slot = (np.uint64(column + row * _ROW_STRIDE) * _GOLDEN >> half_word) * size >> half_word
-    while slots[slot] != EMPTY:
-        cell = np.uint64(slots[slot])
-        if keys[cell, 0] == row and keys[cell, 1] == column:
-            break
-        slot = (slot + np.uint64(1)) & (size - np.uint64(1))
+def find(index: Index, key: int) -> np.uint64:
+    """The slot that holds a key, or else the empty slot where it belongs.
+
+    A key's first slot is its low bits, so the busy cells lie together in the cache. Later ones are scattered.
+    """
+    mask = len(index.keys) - 1
+    slot = np.uint64(key & mask)
+    while index.keys[slot] != key and index.numbers[slot] != EMPTY:
+        step = (key ^ key >> 32) * _ROW_FACTOR >> 32 | 1
+        slot = np.uint64((np.int64(slot) + step) & mask)
     return slot

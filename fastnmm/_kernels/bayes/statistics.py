@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.bayes.grid import BATCH, EMPTY, LEAST_SIGMA, ROWS, empty_slots, find, locate, place_up
+from fastnmm._kernels.bayes.grid import BATCH, EMPTY, LEAST_SIGMA, ROWS, Index, empty_index, find, key_of, locate, place_up
 from fastnmm._kernels.bayes.posterior import PRIOR_FIELDS, WORK_FIELDS, Layout, evaluate, log_density
 from fastnmm._kernels.compiler import Array, inline, kernel, leaf, leaf_helper
 from fastnmm._kernels.loops import mapping, summing
@@ -14,6 +14,7 @@ from fastnmm._kernels.simd.operations import Vector, convert, evens, load, mulad
 
 TERMS = 4  # of a cubic
 _ALL_TERMS = TERMS * LANES
+_SPARSENESS = 2  # busy cells fill only part of each row, so rows need more slots if they are not to overlap
 
 
 class Priors(NamedTuple):
@@ -29,8 +30,7 @@ class Priors(NamedTuple):
 class Table(NamedTuple):
     """A polynomial in an element's place within its cell, for some cells of the grid."""
 
-    keys: Array  # a cell's row plus ROWS times its vector's number, and its column
-    slots: Array
+    index: Index  # in its keys, a cell's row has ROWS times its vector's number added
     coefficients: Array  # by cell, power of the place up (only the first, for one sigma), and power of the place across
 
 
@@ -44,8 +44,7 @@ class Request(NamedTuple):
 class Batch(NamedTuple):
     """What is known so far of the elements in hand."""
 
-    rows: Array
-    columns: Array
+    keys: Array
     across: Array
     up: Array
     cells: Array  # in the table, or EMPTY
@@ -54,11 +53,15 @@ class Batch(NamedTuple):
 
 
 @kernel
-def slots_for(keys: Array) -> Array:
-    slots = empty_slots(len(keys))
-    for cell in range(len(keys)):
-        slots[find(slots, keys, keys[cell, 0], keys[cell, 1])] = cell
-    return slots
+def index_of(positions: Array) -> Index:
+    """Of the cells with these rows and columns."""
+    index = empty_index(_SPARSENESS * len(positions))
+    for cell in range(len(positions)):
+        key = key_of(positions[cell, 0], positions[cell, 1])
+        slot = find(index, key)
+        index.keys[slot] = key
+        index.numbers[slot] = cell
+    return index
 
 
 @leaf
@@ -75,11 +78,10 @@ def _load_prior(priors: Priors, vector: int, work: Array) -> Layout:
 @inline
 def _new_batch() -> Batch:
     return Batch(
-        rows=np.empty(BATCH, np.int64),
-        columns=np.empty(BATCH, np.int64),
+        keys=np.empty(BATCH, np.int64),
         across=np.empty(BATCH),
         up=np.empty(BATCH),
-        cells=np.empty(BATCH, np.int64),
+        cells=np.empty(BATCH, np.int32),
         terms=np.zeros((BATCH + 1) * TERMS),
         results=np.zeros(BATCH),
     )
@@ -96,7 +98,7 @@ def _look_up(table: Table, batch: Batch, length: int) -> int:
     """Set the cell of each element, and its result where it has one. Returns how many have none."""
     missed = 0
     for at in range(length):
-        cell = table.slots[find(table.slots, table.keys, batch.rows[at], batch.columns[at])]
+        cell = table.index.numbers[find(table.index, batch.keys[at])]
         batch.cells[at] = cell
         missed += cell == EMPTY
     if missed == length:
@@ -142,10 +144,11 @@ def posterior_statistic(
             prefetch(z, first + at + AHEAD)
             values = doubles(z, first + at, length - at)
             rows, columns, across, sigmas = locate(values, operand(sigma, row, first + at, length - at), sigma_varies)
-            store(batch.rows, at, rows + convert(operand(vectors, row, first + at, length - at), np.int64) * ROWS)
-            store(batch.columns, at, columns)
+            rows = rows + convert(operand(vectors, row, first + at, length - at), np.int64) * ROWS
+            store(batch.keys, at, key_of(rows, columns))
             store(batch.across, at, across)
-            store(batch.up, at, place_up(sigmas))
+            if sigma_varies:
+                store(batch.up, at, place_up(sigmas))
 
         missed = _look_up(request.table, batch, length)
         at = 0

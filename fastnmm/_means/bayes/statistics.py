@@ -67,7 +67,7 @@ class Model:
             return values
 
         table = request.table
-        if len(self.busy_cells.keys) and type(q) is float:
+        if len(self.busy_cells.positions) and type(q) is float:
             table = tables.tabulate(exact, self.busy_cells, self.sigma_varies, logarithmic=statistic == LOG_LFSR)
         constants = (request._replace(table=table, exponentiate=statistic == LOG_LFSR),)
         return self.z.map(kernels.posterior_statistic, self.sigma, self._numbers(), q, constants=constants, out=out)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastnmm._kernels.bayes.cells import COLUMN, COUNT, ROW, SIGMA
 from fastnmm._kernels.bayes.grid import COLUMNS_PER_SIGMA, ROW_SHIFT, ROWS
-from fastnmm._kernels.bayes.statistics import TERMS, Table, slots_for
+from fastnmm._kernels.bayes.statistics import TERMS, Table, index_of
 from fastnmm._kernels.compiler import Array
 
 TOLERANCE = 4e-5  # in sigmas; or relative, for a statistic that is a logarithm
@@ -29,7 +29,7 @@ _CHECKS = (0.5, 0.0), (0.5, 1.0), (0.0, 0.5), (1.0, 0.5), (0.5, 0.5)
 class BusyCells(NamedTuple):
     """The cells that are worth a polynomial."""
 
-    keys: Array
+    positions: Array  # the row, with ROWS times the vector's number added, and the column
     bases: Array
 
 
@@ -47,14 +47,14 @@ def _bases_of(rows: Array) -> Array:
 def busy_cells(cells: Array, sigma_varies: bool) -> BusyCells:
     is_busy = (cells[:, COUNT] >= _LEAST_COUNT) & (cells[:, ROW] > 0) & (np.abs(cells[:, COLUMN]) < _FARTHEST_COLUMN)
     busy = cells[is_busy & (cells[:, COUNT].sum() >= _SHORTEST_VECTOR)]
-    keys = np.ascontiguousarray(busy[:, [ROW, COLUMN]], np.int64)
-    return BusyCells(keys, _bases_of(keys[:, 0]) if sigma_varies else busy[:, SIGMA])
+    positions = np.ascontiguousarray(busy[:, [ROW, COLUMN]], np.int64)
+    return BusyCells(positions, _bases_of(positions[:, 0]) if sigma_varies else busy[:, SIGMA])
 
 
 def of_all_vectors(each: Sequence[BusyCells]) -> BusyCells:
-    keys = [cells.keys + np.array([number * ROWS, 0]) for number, cells in enumerate(each) if len(cells.keys)]
-    bases = [cells.bases for cells in each if len(cells.keys)]
-    return BusyCells(np.concatenate([np.empty((0, 2), np.int64), *keys]), np.concatenate([np.empty(0), *bases]))
+    positions = [cells.positions + np.array([number * ROWS, 0]) for number, cells in enumerate(each) if len(cells.positions)]
+    bases = [cells.bases for cells in each if len(cells.positions)]
+    return BusyCells(np.concatenate([np.empty((0, 2), np.int64), *positions]), np.concatenate([np.empty(0), *bases]))
 
 
 @functools.cache
@@ -67,8 +67,7 @@ def _design(sigma_varies: bool) -> _Design:
 
 
 def no_table() -> Table:
-    keys = np.empty((0, 2), np.int64)
-    return Table(keys, slots_for(keys), np.empty((0, 1, TERMS)))
+    return Table(index_of(np.empty((0, 2), np.int64)), np.empty((0, 1, TERMS)))
 
 
 def tabulate(
@@ -78,7 +77,7 @@ def tabulate(
     design = _design(sigma_varies)
     nodes = len(design.fit)
     bases = cells.bases[:, None]
-    rows, columns = cells.keys.T[:, :, None]
+    rows, columns = cells.positions.T[:, :, None]
     heights = np.spacing(bases) * (1 << ROW_SHIFT)
 
     # A value that is not finite fails its check. einsum, unlike BLAS, has the same bits on any number of threads.
@@ -94,5 +93,5 @@ def tabulate(
     # Whether an interval excludes 0 must not hang on the tolerance, so no polynomial spans the edge of an atom there.
     is_zero = values == 0
     passed &= is_zero.all(axis=1) | ~is_zero.any(axis=1)
-    keys = cells.keys[passed]
-    return Table(keys, slots_for(keys), np.ascontiguousarray(coefficients[passed]).reshape(-1, nodes // TERMS, TERMS))
+    kept = np.ascontiguousarray(coefficients[passed]).reshape(-1, nodes // TERMS, TERMS)
+    return Table(index_of(cells.positions[passed]), kept)
