@@ -1,20 +1,25 @@
 """Posterior statistics of a block: from a polynomial where the element's cell has one, and directly elsewhere."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from fastnmm._kernels.bayes.grid import BATCH, EMPTY, LEAST_SIGMA, ROWS, Index, empty_index, find, key_of, locate, place_up
 from fastnmm._kernels.bayes.posterior import PRIOR_FIELDS, WORK_FIELDS, Layout, evaluate, log_density
 from fastnmm._kernels.compiler import Array, inline, kernel, leaf, leaf_helper
 from fastnmm._kernels.loops import mapping, summing
-from fastnmm._kernels.simd.elementary import exp
+from fastnmm._kernels.simd.elementary import exp, odds
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
-from fastnmm._kernels.simd.operations import Vector, convert, evens, load, muladd, prefetch, store, store_some, where
+from fastnmm._kernels.simd.operations import Vector, convert, evens, load, muladd, prefetch, splat, store, store_some, total, where
 
 TERMS = 4  # of a cubic
 _ALL_TERMS = TERMS * LANES
 _SPARSENESS = 2  # busy cells fill only part of each row, so rows need more slots if they are not to overlap
+
+# The loops around a map or a sum are leaves, and what they call would inherit that. These need a work array.
+_allocating = register_jitable(_nrt=True, forceinline=True, error_model="numpy", no_cfunc_wrapper=True)
 
 
 class Priors(NamedTuple):
@@ -31,7 +36,9 @@ class Table(NamedTuple):
     """A polynomial in an element's place within its cell, for some cells of the grid."""
 
     index: Index  # in its keys, a cell's row has ROWS times its vector's number added
-    coefficients: Array  # by cell, power of the place up (only the first, for one sigma), and power of the place across
+    # By cell, power of the place up (only the first, for one sigma) and power of the place across. Before the first cell
+    # is one of NaNs, which stands for all that are left out.
+    coefficients: Array
 
 
 class Request(NamedTuple):
@@ -47,7 +54,6 @@ class Batch(NamedTuple):
     keys: Array
     across: Array
     up: Array
-    cells: Array  # in the table, or EMPTY
     terms: Array
     results: Array
 
@@ -81,51 +87,48 @@ def _new_batch() -> Batch:
         keys=np.empty(BATCH, np.int64),
         across=np.empty(BATCH),
         up=np.empty(BATCH),
-        cells=np.empty(BATCH, np.int32),
-        terms=np.zeros((BATCH + 1) * TERMS),
-        results=np.zeros(BATCH),
+        terms=np.zeros(BATCH * TERMS),
+        results=np.empty(BATCH),
     )
 
 
 @leaf
-def _term(terms: Array, first: int, power: int) -> Vector:
-    """One of the terms of each of a vector's elements, which lie side by side."""
-    return evens(evens(load(terms, first * TERMS + power, _ALL_TERMS)))
+def _first_coefficient(index: Index, key: int, cubics: int) -> int:
+    return int((index.numbers[find(index, key)] - EMPTY) * cubics * TERMS)
 
 
 @leaf_helper
-def _look_up(table: Table, batch: Batch, length: int) -> int:
-    """Set the cell of each element, and its result where it has one. Returns how many have none."""
-    missed = 0
-    for at in range(length):
-        cell = table.index.numbers[find(table.index, batch.keys[at])]
-        batch.cells[at] = cell
-        missed += cell == EMPTY
-    if missed == length:
-        return missed
-
-    # The terms of each element's cubic across its cell. One with no cell borrows the first, and is put right later.
+def _look_up(table: Table, batch: Batch, length: int) -> bool:
+    """Set each element's result, which is NaN if its cell has no polynomial. Says whether every one has."""
+    # First the terms of each element's cubic across its cell, and then all the cubics at once.
     coefficients = table.coefficients
-    for at in range(length):
-        first = max(batch.cells[at], 0) * coefficients.shape[1] * TERMS
-        if coefficients.shape[1] == 1:
-            terms = load(coefficients, first, TERMS)
-        else:
+    if coefficients.shape[1] == 1:
+        for at in range(length):
+            first = _first_coefficient(table.index, batch.keys[at], 1)
+            store(batch.terms, at * TERMS, load(coefficients, first, TERMS))
+    else:
+        for at in range(length):
+            first = _first_coefficient(table.index, batch.keys[at], TERMS)
             terms = load(coefficients, first + 3 * TERMS, TERMS)
             for power in (2, 1, 0):
                 terms = muladd(terms, batch.up[at], load(coefficients, first + power * TERMS, TERMS))
-        store(batch.terms, at * TERMS, terms)
+            store(batch.terms, at * TERMS, terms)
 
+    checks = splat(0.0, LANES)
     for at in range(0, length, LANES):
+        terms = load(batch.terms, at * TERMS, _ALL_TERMS)
+        even_powers = evens(terms)
+        odd_powers = odds(terms)
         across = load(batch.across, at, LANES)
-        result = _term(batch.terms, at, 3)
-        for power in (2, 1, 0):
-            result = muladd(result, across, _term(batch.terms, at, power))
+        higher = muladd(odds(odd_powers), across, odds(even_powers))
+        result = muladd(muladd(higher, across, evens(odd_powers)), across, evens(even_powers))
         store(batch.results, at, result)
-    return missed
+        checks = checks + result
+    return not math.isnan(total(checks))
 
 
 @mapping
+@_allocating
 def posterior_statistic(
     z: Array, operands: Operands, constants: tuple[Request], out: Array, row: int, start: int, stop: int
 ) -> None:
@@ -150,10 +153,9 @@ def posterior_statistic(
             if sigma_varies:
                 store(batch.up, at, place_up(sigmas))
 
-        missed = _look_up(request.table, batch, length)
-        at = 0
-        while missed:
-            if batch.cells[at] == EMPTY:
+        complete = _look_up(request.table, batch, length)
+        for at in range(0 if complete else length):
+            if math.isnan(batch.results[at]):
                 i = first + at
                 vector = int(element_operand(vectors, row, i))
                 if vector != loaded:
@@ -163,8 +165,6 @@ def posterior_statistic(
                 batch.results[at] = evaluate(
                     work, layout, request.statistic, value, element_operand(sigma, row, i), element_operand(q, row, i)
                 )
-                missed -= 1
-            at += 1
 
         for at in range(0, length, LANES):
             result = load(batch.results, at, LANES)
@@ -174,16 +174,17 @@ def posterior_statistic(
 
 
 @summing
+@_allocating
 def log_likelihood(z: Array, operands: Operands, constants: tuple[Priors], row: int, start: int, stop: int) -> float:
     """Of the elements that enter the fit. The operands are sigma and the vector's number."""
     sigma, vectors = operands
     (priors,) = constants
     work = np.empty((WORK_FIELDS, priors.widest))
     layout = _load_prior(priors, int(element_operand(vectors, row, start)), work)
-    total = 0.0
+    terms = 0.0
     for i in range(start, stop):
         value = np.float64(z[row, i - row * z.shape[1]])
         own_sigma = element_operand(sigma, row, i)
         if LEAST_SIGMA <= own_sigma < np.inf and abs(value) < np.inf:
-            total += log_density(work, layout.width, value, own_sigma)
-    return total
+            terms += log_density(work, layout.width, value, own_sigma)
+    return terms

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnmm._kernels.compiler import inline
 from fastnmm._kernels.simd.operations import Vector, magnitude, maximum, minimum, muladd, reinterpret, where
-from fastnmm._kernels.simd.vectors import Emitter, intrinsic, lowering, suffix
+from fastnmm._kernels.simd.vectors import Emitter, VectorType, intrinsic, lowering, suffix
 
 MANTISSA_BITS = 52
 _EXPONENT_BIAS = 1023
@@ -67,6 +67,14 @@ def floor(_: Any, vector: Any) -> Any:
 @intrinsic
 def sqrt(_: Any, vector: Any) -> Any:
     return _builtin("sqrt", vector)
+
+
+@intrinsic
+def odds(_: Any, vector: Any) -> Any:
+    """Lanes 1, 3, 5, …"""
+    return VectorType(vector.dtype, vector.lanes // 2)(vector), lowering(
+        lambda emitter: emitter.shuffle(emitter.values[0], emitter.values[0], range(1, vector.lanes, 2))
+    )
 
 
 @inline

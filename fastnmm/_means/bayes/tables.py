@@ -66,8 +66,14 @@ def _design(sigma_varies: bool) -> _Design:
     return _Design(across, up, np.linalg.inv(powers[: len(nodes)]), powers[len(nodes) :])
 
 
+def _table(positions: Array, coefficients: Array) -> Table:
+    missing = np.full((1, coefficients.shape[1]), np.nan)
+    padded = np.ascontiguousarray(np.concatenate([missing, coefficients]))
+    return Table(index_of(positions), padded.reshape(len(padded), -1, TERMS))
+
+
 def no_table() -> Table:
-    return Table(index_of(np.empty((0, 2), np.int64)), np.empty((0, 1, TERMS)))
+    return _table(np.empty((0, 2), np.int64), np.empty((0, TERMS)))
 
 
 def tabulate(
@@ -93,5 +99,4 @@ def tabulate(
     # Whether an interval excludes 0 must not hang on the tolerance, so no polynomial spans the edge of an atom there.
     is_zero = values == 0
     passed &= is_zero.all(axis=1) | ~is_zero.any(axis=1)
-    kept = np.ascontiguousarray(coefficients[passed]).reshape(-1, nodes // TERMS, TERMS)
-    return Table(index_of(cells.positions[passed]), kept)
+    return _table(cells.positions[passed], coefficients[passed])
