@@ -13,7 +13,7 @@ from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Box, Piece, Reading, Shape, Study, even_tile, grid, pieces_needed, region, spread
 
-TILE = {1: (1, 1, 1 << 14), 2: (1, 128, 128), 3: (32, 32, 32)}  # by the number of dimensions
+TILE = {1: (1, 1, 1 << 14), 2: (1, 128, 128), 3: (16, 32, 64)}  # by the number of dimensions
 MOST_TILES = 16
 FEWEST_TILES = 2
 MOST_ROWS = 128  # tiles × channels, which bounds the memory and time of a fit

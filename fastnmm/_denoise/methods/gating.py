@@ -111,6 +111,14 @@ def _weights_when_all_live(
 
 def subtract_noise(transforms: Transforms, tile: Shape, core: Box, rows: Rows, mixes: Array, out: Array) -> None:
     """Subtract from `out` what mixes[row, band] remove from the core of some rows, a tile at a time."""
+    if len(transforms) > 1:  # SURE may have chosen one alone
+        by_wavelet = mixes.reshape(len(mixes), len(transforms), -1, GATES)
+        (used,) = np.nonzero(by_wavelet[rows.scale > 0].any(axis=(0, 2, 3)))
+        if len(used) == 1:
+            transforms = (transforms[used[0]],)
+            mixes = by_wavelet[:, used[0]]
+            rows = rows._replace(band_variance=rows.band_variance.reshape(by_wavelet.shape[:3])[:, used[0]])
+
     placed = programs.placed(undecimated.removal(transforms), tile, out.dtype)
     work = workspace(placed.room, out.dtype)
     gates.subtract_noise(rows.for_kernels(core), placed.program, np.ascontiguousarray(mixes), work, out)

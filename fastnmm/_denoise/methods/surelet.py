@@ -24,7 +24,7 @@ from fastnmm._kernels.wavelet.gates import GATES
 
 # By the number of dimensions.
 WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}  # the longest last
-TILE = {1: (1, 1, 1 << 15), 2: (1, 128, 256), 3: (24, 32, 64)}  # a few slots of it fit in the second-level cache
+TILE = {1: (1, 1, 1 << 16), 2: (1, 128, 512), 3: (24, 32, 96)}  # a few slots fit in the second-level cache
 
 SPACINGS = 4, 2  # of the lines that a fit may keep to: powers of two, which spares the coarse filters the other lines
 FEWEST_LINES = 8

@@ -41,6 +41,7 @@ class Step:
     taps: Sum = ()
     parts: int = 1  # arrays that it makes, in adjacent slots
     band: int = 0  # the rest is for a gate, whose first tap is its own coefficient
+    neighbours: int = 0
     variance: "Step | None" = None
     middle: Shape = HERE  # from a coefficient to the sample that it is centred on
 
@@ -192,6 +193,7 @@ class Plan:
 
         self._table = np.zeros(len(recipe.steps), steps.STEP)
         self._table["kind"] = [step.kind for step in recipe.steps]
+        self._table["neighbours"] = [step.neighbours for step in recipe.steps]
         self._table["band"] = [step.band for step in recipe.steps]
         self._table["target"] = [step.slot for step in recipe.steps]
         self._table["taps"] = [len(step.taps) for step in recipe.steps]
@@ -213,7 +215,6 @@ class Plan:
         table["target"] *= slot
         table["target_plane"] = plane
         table["target_line"] = table["source_line"]
-        table["coefficients"] = offsets[table["first_tap"]]
         table["variance"] = self._variances @ strides
         table["live"] = self._middles @ strides[1:]
 

@@ -38,16 +38,28 @@ class _Cascade:
         (tap,) = self._down(self.recipe.variance, level + 1, np.mean(self.pair**2, axis=0))
         return tap.source
 
-    def gate(self, band: Band, parts: int) -> Step:
+    def gate(self, band: Band) -> Step:
+        """What a mix of the gates removes from a band."""
         coefficients = self.coefficients(band)
-        lags = self.transform.lags(band.level)[own_first(self.transform, band.level)]
+        lags = self.transform.lags(band.level)
+        columns = np.zeros((3, 3), int)  # along a single axis there is nothing to share, and one sum stands thrice
+        last_axis = self.transform.split_axes(band.level)[-1]
+        if np.count_nonzero(lags.any(axis=0)) > 1:  # neighbours share the sums over the columns of their boxes
+            columns[:, last_axis] = np.unique(lags[:, last_axis])
+            lags = lags[lags[:, last_axis] == 0]
+        squares = self.recipe.add(Step(steps.SQUARES, _shifted(coefficients, lags)))
+        taps = (Tap(coefficients), *_shifted(squares, columns))
+        return self._gate_step(band, taps, parts=1, neighbours=len(lags) * len(columns))
+
+    def _gate_step(self, band: Band, taps: Sum, parts: int, neighbours: int) -> Step:
         step = Step(
             steps.GATE,
-            taps=tuple(Tap(coefficients, tuple(lag)) for lag in lags.tolist()),
-            parts=parts,
+            taps,
+            parts,
             band=self.first_band + self.transform.bands.index(band),
+            neighbours=neighbours,
             variance=self.variance(band.level),
-            middle=tuple((len(taps) - 1) // 2 for taps in self.transform.filters(band)),
+            middle=tuple((len(weights) - 1) // 2 for weights in self.transform.filters(band)),
         )
         return self.recipe.add(step)
 
@@ -57,7 +69,7 @@ class _Cascade:
             return ()
         axis = len(high)
         if axis == 3:
-            return (Tap(self.gate(Band(level, tuple(map(bool, high))), 1)),) if any(high) else self.removed(level + 1)
+            return (Tap(self.gate(Band(level, tuple(map(bool, high))))),) if any(high) else self.removed(level + 1)
         if axis not in self.transform.split_axes(level):
             return self.removed(level, (*high, 0))
 
@@ -73,7 +85,9 @@ class _Cascade:
         """
         between_lines = min(spacing.bit_length() - 1, band.level + 1)
         levels = [*range(between_lines), *reversed(range(between_lines, band.level + 1))]
-        gates = self.gate(band, GATES)
+        lags = self.transform.lags(band.level)[own_first(self.transform, band.level)]
+        gates = self._gate_step(band, _shifted(self.coefficients(band), lags), parts=GATES, neighbours=len(lags))
+
         results = []
         for gate in range(GATES):
             taps: Sum = (Tap(gates, part=gate),)
@@ -94,6 +108,10 @@ class _Cascade:
     def _up(self, taps: Sum, side: int, axis: int, level: int) -> Sum:
         """Halved, since without decimation each sample is rebuilt twice."""
         return self.recipe.filtered(taps, self.pair[side] / 2, axis, -(1 << level))
+
+
+def _shifted(source: Step, lags: Array) -> Sum:
+    return tuple(Tap(source, tuple(lag)) for lag in lags.tolist())
 
 
 def _cascades(recipe: Recipe, transforms: Transforms) -> list[_Cascade]:

@@ -33,6 +33,8 @@ from fastnmm._kernels.wavelet.steps import (
     READ_SAMPLES,
     READ_VARIANCE,
     Program,
+    SQUARES,
+    add_squares,
     add_taps,
     read,
     shared_offset,
@@ -70,11 +72,11 @@ def _fourth_power(energy: Vector) -> Vector:
 def _gate(
     step: Array, offsets: Array, plane: int, line: int, variance: float, varies: bool, mix: Array, work: Array
 ) -> None:
-    """Fill a box with what a mix of the gates removes from a band."""
+    """Fill a box with what a mix of the gates removes from a band. Its other three taps are sums of squares."""
     lanes = lanes_in(work, LINE)
-    first = np.uint64(step["first_tap"])
-    stop = np.uint64(step["first_tap"] + step["taps"])
-    per_square = SHRINK / (step["taps"] * variance)
+    first = step["first_tap"]
+    own, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
+    per_square = SHRINK / (step["neighbours"] * variance)
 
     # The gates go over one denominator, since division is slow.
     b0, b1, b2 = mix[0] * T0, mix[1] * T1, mix[2] * T2
@@ -83,24 +85,20 @@ def _gate(
     n0 = b0 * T1 * T2 + b1 * T0 * T2 + b2 * T0 * T1
     d2, d1, d0 = T0 + T1 + T2, T0 * T1 + T0 * T2 + T1 * T2, T0 * T1 * T2
 
-    coefficients, local_variance, target = step["coefficients"], step["variance"], step["target"]
+    local_variance = step["variance"]
+    target = step["target"]
     for i in range(step["planes"]):
         for j in range(step["lines"]):
             at = i * plane + j * line
             end = at + step["length"]
             while at < end:
-                own = load(work, coefficients + at, lanes)
-                squares = own * own
-                for tap in range(first + np.uint64(1), stop, np.uint64(2)):
-                    one = load(work, at + offsets[tap], lanes)
-                    other = load(work, at + offsets[tap + np.uint64(1)], lanes)
-                    squares = squares + muladd(one, one, other * other)
+                squares = load(work, left + at, lanes) + load(work, middle + at, lanes) + load(work, right + at, lanes)
                 energy = squares * per_square
                 if varies:
                     energy = energy / maximum(load(work, local_variance + at, lanes), TINY)
                 q = _fourth_power(energy)
                 share = muladd(muladd(q, n2, n1), q, n0) / muladd(muladd(q + d2, q, d1), q, d0)
-                store(work, target + at, own * share)
+                store(work, target + at, load(work, own + at, lanes) * share)
                 at += lanes
 
 
@@ -117,7 +115,7 @@ def _gate_terms(
     offsets = program.offsets
     first = np.uint64(step["first_tap"])
     variance = covariance[0]
-    per_square = SHRINK / (step["taps"] * variance)
+    per_square = SHRINK / (step["neighbours"] * variance)
     zero = load_some(work, 0, lanes, 0)
 
     for i in range(step["planes"]):
@@ -126,7 +124,7 @@ def _gate_terms(
             at = i * program.plane + j * program.line
             end = at + step["length"]
             while at < end:
-                own = load(work, step["coefficients"] + at, lanes)
+                own = load(work, offsets[first] + at, lanes)
                 squares = own * own
                 leaning = own * variance
                 for tap in range(np.uint64(1), np.uint64(step["taps"])):
@@ -160,7 +158,7 @@ def _gate_terms(
 
 @leaf_helper
 def _linear_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
-    """Any step but a gate, for the tile at `corner`."""
+    """A reading or a filter, for the tile at `corner`."""
     kind = step["kind"]
     if kind == FILTER or (kind == FILTER_VARIANCE and stack.varies[row]):
         add_taps(step, program.offsets, program.weights, program.plane, work)
@@ -194,6 +192,8 @@ def subtract_noise(stack: Stack, program: Program, mixes: Array, work: Array, ou
                             mix = mixes[row, step["band"]]
                             varies = stack.varies[row]
                             _gate(step, program.offsets, program.plane, program.line, variance, varies, mix, work)
+                        elif step["kind"] == SQUARES:
+                            add_squares(step, program.offsets, program.plane, work)
                         else:
                             _linear_step(step, stack, row, corner, program, work)
 

@@ -19,7 +19,7 @@ LOUDEST = 1e15  # in noise units; squares of anything louder could overflow floa
 PROBES = 8  # along each axis of a tile, to find its offset
 
 # The kinds of step. The variance of the noise is carried down the levels only for tiles in which it varies.
-READ_SAMPLES, READ_VARIANCE, FILTER, FILTER_VARIANCE, GATE = range(5)
+READ_SAMPLES, READ_VARIANCE, FILTER, FILTER_VARIANCE, SQUARES, GATE = range(6)
 
 STEP = np.dtype(
     [
@@ -33,10 +33,10 @@ STEP = np.dtype(
         ("target_line", np.int64),
         ("first_tap", np.int64),  # in `Program.offsets` and `Program.weights`
         ("taps", np.int64),
-        ("band", np.int64),  # for a gate: its number, and where its coefficients, their variance and their weight start
-        ("coefficients", np.int64),
-        ("variance", np.int64),
-        ("live", np.int64),
+        ("band", np.int64),  # the rest is for a gate, whose first tap is its own coefficient
+        ("neighbours", np.int64),  # whose squares it adds up
+        ("variance", np.int64),  # where the g of its coefficients starts
+        ("live", np.int64),  # where the samples that they are centred on start, within a slot
     ]
 )
 
@@ -116,3 +116,28 @@ def add_taps(step: Array, offsets: Array, weights: Array, plane: int, work: Arra
                     total = muladd(load(work, source + k + offsets[tap], strip), weights[tap], total)
                 store(work, target + k, total)
                 k += strip
+
+
+@leaf_helper
+def add_squares(step: Array, offsets: Array, plane: int, work: Array) -> None:
+    """Fill a box with the sum of the squares of an odd number of shifted copies, at least three."""
+    lanes = lanes_in(work, LINE)
+    first = step["first_tap"]
+    stop = first + step["taps"]
+    o0, o1, o2 = offsets[first], offsets[first + 1], offsets[first + 2]
+    target = step["target"]
+    for i in range(step["planes"]):
+        for j in range(step["lines"]):
+            at = i * plane + j * step["source_line"]
+            end = at + step["length"]
+            while at < end:
+                a, b, c = load(work, at + o0, lanes), load(work, at + o1, lanes), load(work, at + o2, lanes)
+                squares = muladd(a, a, muladd(b, b, c * c))
+                tap = first + 3
+                while tap < stop:
+                    a = load(work, at + offsets[np.uint64(tap)], lanes)
+                    b = load(work, at + offsets[np.uint64(tap + 1)], lanes)
+                    squares = muladd(a, a, muladd(b, b, squares))
+                    tap += 2
+                store(work, target + at, squares)
+                at += lanes
