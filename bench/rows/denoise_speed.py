@@ -1,13 +1,27 @@
 """The speed and memory of the denoiser."""
 
 import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
+import pytest
 import pywt
+from scipy.ndimage import gaussian_filter
 from skimage.restoration import cycle_spin, denoise_wavelet
 
 import fastnmm as nm
 from bench.table import MB, Race, row
+
+FIRST_RELEASE = "a385245"  # the commit of version 0.1.0
+FIRST_CALL = """
+import fastnmm, numpy, pywt
+noise = 25 * numpy.random.default_rng(0).standard_normal((512, 512), "f")
+print(numpy.std(fastnmm.denoise(pywt.data.camera() + noise) - pywt.data.camera()))
+"""
 
 
 def scene(n, ndim, dtype=np.float32):
@@ -25,6 +39,11 @@ def no_worse(truth):
     return agree
 
 
+def race(truth, x, peer, memory, **options):
+    ours = functools.partial(nm.denoise, x, **options)
+    return Race(ours, lambda: peer(x), no_worse(truth), memory, into=lambda out: ours(out=out))
+
+
 def spun(x):
     return cycle_spin(x, denoise_wavelet, max_shifts=3, workers=2)
 
@@ -40,7 +59,21 @@ def sym8(x):
 @row("`denoise`, 128² float32", "scikit-image `denoise_wavelet`", 128**2, 0.5, 1, peer=denoise_wavelet)
 def denoise(n, peer, ndim=2):
     truth, x = scene(n, ndim)
-    return Race(lambda: nm.denoise(x), lambda: peer(x), no_worse(truth), 128 * MB + x.size)
+    return race(truth, x, peer, 128 * MB + x.size)
+
+
+@row(
+    "`denoise`, 4096² float32, correlated noise that grows with brightness",
+    "scikit-image `denoise_wavelet`",
+    4096**2,
+    3.5,
+    10,
+)
+def denoise_camera_noise(n):
+    truth, _ = scene(n, 2)
+    noise = gaussian_filter(nm.normal(truth.shape, rng=0, dtype=np.float32), 0.8)
+    x = truth + noise / noise.std() * np.sqrt(2 * truth + 25)
+    return race(truth, x, denoise_wavelet, 128 * MB + x.size)
 
 
 @row(
@@ -64,7 +97,7 @@ def denoise(n, peer, ndim=2):
 )
 def denoise_classic(n, peer, **options):
     truth, x = scene(n, 2)
-    return Race(lambda: nm.denoise(x, **options), lambda: peer(x), no_worse(truth), 64 * MB + 8 * x.size)
+    return race(truth, x, peer, 64 * MB + 8 * x.size, **options)
 
 
 @row("`denoise`, 4096 images of 64², two cores", "itself on one", 4096**2, 1.3)
@@ -73,6 +106,7 @@ def denoise_batch(n):
     return Race(
         *(functools.partial(nm.denoise, x, axes=(1, 2), workers=workers) for workers in (2, 1)),
         memory=128 * MB + x.size,
+        into=lambda out: nm.denoise(x, axes=(1, 2), out=out, workers=2),
     )
 
 
@@ -93,4 +127,28 @@ def denoise_growth(n, method):
         agree,
         memory,
         small.size / large.size,
+        into=lambda out: nm.denoise(large, method=method, out=out),
     )
+
+
+def first_call(package_parent):
+    """The error of a new process's first call, with nothing compiled."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONPATH": str(package_parent)}
+        command = [sys.executable, "-c", FIRST_CALL]
+        return float(subprocess.run(command, env=environment, cwd=cache, check=True, capture_output=True).stdout)
+
+
+@row("first `denoise` of a process, cache empty", "version 0.1.0", 512**2, 1.3, 5)
+def denoise_start_up(_):
+    root = Path(__file__).parents[2]
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "fastnmm"], cwd=root, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip("the peer comes from the repository's history, which is not here")
+    release = tempfile.TemporaryDirectory()
+    subprocess.run(["tar", "-xC", release.name], input=archive.stdout, check=True)
+
+    def agree(ours, theirs):
+        assert ours < 1.01 * theirs
+
+    return Race(lambda: first_call(root), lambda: first_call(release.name), agree)

@@ -36,8 +36,10 @@ class Rows(NamedTuple):
         else:
             varies = (self.local_variance != 1).any(SPACE)
             local_variance = np.ascontiguousarray(self.local_variance, self.values.dtype)
-        band_variance = np.ascontiguousarray(self.band_variance)
-        return gates.Stack(self.values, box_corner(core), self.scale, varies, local_variance, band_variance)
+        # A fit that has come from another process is read-only, and would need kernels of its own.
+        scale = self.scale.copy()
+        band_variance = self.band_variance.copy()
+        return gates.Stack(self.values, box_corner(core), scale, varies, local_variance, band_variance)
 
 
 @functools.lru_cache(64)
@@ -121,4 +123,4 @@ def subtract_noise(transforms: Transforms, tile: Shape, core: Box, rows: Rows, m
 
     placed = programs.placed(undecimated.removal(transforms), tile, out.dtype)
     work = workspace(placed.room, out.dtype)
-    gates.subtract_noise(rows.for_kernels(core), placed.program, np.ascontiguousarray(mixes), work, out)
+    gates.subtract_noise(rows.for_kernels(core), placed.program, mixes.copy(), work, out)

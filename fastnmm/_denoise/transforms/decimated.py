@@ -69,7 +69,7 @@ def rebuild(
     dtype = pyramid[0].dtype
     pair = filter_pair(transform.wavelet)
     taps = np.array([pair[:, parity::2][:, ::-1].ravel() for parity in (0, 1)], dtype)
-    by_level = np.ascontiguousarray(thresholds.swapaxes(0, 1), dtype)
+    by_level = np.array(thresholds.swapaxes(0, 1), dtype, order="C")
 
     def synthesise(box: Box, out: Array, origin: Corner) -> None:
         level = len(pyramid) - 1
