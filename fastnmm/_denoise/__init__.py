@@ -6,5 +6,6 @@ line in the `table.py` of its folder.
 """
 
 from fastnmm._denoise.denoiser import Denoiser, denoise, fit_denoiser
+from fastnmm._denoise.noise.report import FittedNoise
 
-__all__ = ["Denoiser", "denoise", "fit_denoiser"]
+__all__ = ["Denoiser", "FittedNoise", "denoise", "fit_denoiser"]

@@ -12,8 +12,7 @@ from fastnmm._denoise.noise.model import NoiseModel
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Sliceable
-from fastnmm._engine.tiles_back_end import Tiles, source, tiles_of
+from fastnmm._engine.tiles import Sliceable, Tiles, source, tiles_of
 from fastnmm._inputs import checks
 
 MOST_SAMPLES = 1 << 42  # Dask's graph for them has a million tasks
@@ -41,7 +40,7 @@ class Data(NamedTuple):
     ) -> Tiles:
         return tiles_of(layout, self.values, mask=self.mask, operand=operand, workers=workers, progress=progress)
 
-    def masked_like(self, given: Any, result: Any) -> Any:
+    def masked_like(self, given: Any, result: Array) -> Array:
         """A masked array comes back as one."""
         if self.mask is not None:
             return np.ma.masked_array(result, self.mask.copy())

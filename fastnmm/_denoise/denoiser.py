@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastnmm._denoise.arguments import Data, Options
 from fastnmm._denoise.methods import table as method_table
 from fastnmm._denoise.noise import table as noise_table
+from fastnmm._denoise.noise.report import FittedNoise
 from fastnmm._denoise.pipeline import Pipeline
 from fastnmm._inputs.labels import Labels, labelled, labelled_like_fit, sample
+from fastnmm._inputs.types import Estimate, PerVector
 
 METHODS = tuple(method_table.METHODS)
 NOISES = tuple(noise_table.MODELS)
 
 Axes = int | str | Sequence[int | str] | None
-Estimate = NDArray[np.floating[Any]]
-Figures = np.float64 | NDArray[np.float64]
 
 
 class Denoiser:
@@ -38,6 +37,8 @@ class Denoiser:
     sigma : float or ndarray
         The typical standard deviation of a sample's noise, for each signal and channel, with those axes in the data's
         order. It is 0 for a channel that is left as it is. It can be passed to `denoise` as `sigma`.
+    noise : FittedNoise
+        What was found: the model, sigma, the gain, and the correlation of neighbours.
     mse : float, ndarray or None
         For each signal, SURE's estimate of the mean squared error of a sample. It is never negative. It is None unless
         the noise was given and fits the data of every signal, because a sigma that is 2% off can move it by a third.
@@ -64,11 +65,12 @@ class Denoiser:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self.sigma: Figures = pipeline.sigma()
-        self.mse: Figures | None = pipeline.mse()
+        self.sigma: PerVector = pipeline.sigma()
+        self.noise: FittedNoise = pipeline.noise()
+        self.mse: PerVector | None = pipeline.mse()
 
     def __repr__(self) -> str:
-        return f"Denoiser(sigma={self.sigma}, mse={self.mse})"
+        return f"<Denoiser for {self.noise}; mse={self.mse}>"
 
     @labelled_like_fit
     def __call__(
@@ -112,7 +114,7 @@ def fit_denoiser(
     method: str = "surelet",
     wavelet: Any = None,
     levels: int | None = None,
-    noise: str = "gaussian",
+    noise: str = "auto",
     noise_sample: ArrayLike | None = None,
     workers: int | None = None,
     progress: bool = False,
@@ -189,7 +191,7 @@ def denoise(
     method: str = "surelet",
     wavelet: Any = None,
     levels: int | None = None,
-    noise: str = "gaussian",
+    noise: str = "auto",
     noise_sample: ArrayLike | None = None,
     out: Any = None,
     workers: int | None = None,

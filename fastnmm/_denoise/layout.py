@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Shape
-from fastnmm._engine.tiles_axes import SignalAxes
+from fastnmm._engine.tiles import Shape, SignalAxes
 from fastnmm._inputs import checks
 
 MOST_AXES = 3

@@ -12,10 +12,10 @@ from fastnmm._denoise.arguments import Data, Options
 from fastnmm._denoise.fitting import Fitted, Fitter
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
+from fastnmm._denoise.noise import report
 from fastnmm._denoise.stabilised import Conditions
 from fastnmm._engine.blocks import Array, working_dtype
-from fastnmm._engine.tiles import Piece, Reading, Shape, Sliceable, Study, grid, region
-from fastnmm._engine.tiles_back_end import Tiles
+from fastnmm._engine.tiles import Piece, Reading, Shape, Sliceable, Study, Tiles, grid, region
 
 CHECKED_AT_ONCE = 1 << 20  # samples
 
@@ -68,8 +68,8 @@ class Pipeline:
         tiles = data.tiles(layout, workers, progress, self._map_for(layout))
         tiles.check_out(out)
         if not all(layout.shape):
-            result = np.empty(layout.shape, working_dtype(data.values.dtype)) if out is None else out
-            return result
+            empty: Array = np.empty(layout.shape, working_dtype(data.values.dtype)) if out is None else out
+            return empty
         if self.fitted is None:
             raise ValueError("this denoiser was fitted on an empty array")
         _refuse_too_large(self.method, tiles)
@@ -81,7 +81,7 @@ class Pipeline:
 
         shape = layout.signal_shape
         denoise_piece = functools.partial(_denoise_piece, self.method, self.fitted, shape, workers)
-        result = tiles.map(denoise_piece, self.method.tiling(shape, layout.channels), out)
+        result: Array = tiles.map(denoise_piece, self.method.tiling(shape, layout.channels), out)
         return result if out is not None else data.masked_like(x, result)
 
     def _map_for(self, layout: Layout) -> Sliceable | None:
@@ -102,6 +102,9 @@ class Pipeline:
             return np.empty(0)
         noise = self.fitted.conditions.noise
         return self.layout.per_channel(noise.sigma * noise.unit)
+
+    def noise(self) -> report.FittedNoise:
+        return report.describe(None if self.fitted is None else self.fitted.conditions.noise, self.layout)
 
     def mse(self) -> Any:
         if self.fitted is None or self.fitted.method.error is None:

@@ -8,7 +8,7 @@ from fastnmm._denoise import gaps, units
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Piece
+from fastnmm._engine.tiles import Piece, Shape
 
 LARGEST_RATIO = 1e6  # of a map's sigma to its typical one, so that squares stay far within float32
 
@@ -40,10 +40,15 @@ class Conditions:
             tile = tile._replace(dead=noiseless if tile.dead is None else tile.dead | noiseless)
         return tile._replace(local_variance=np.square(ratio, order="C"))
 
-    def put_back(self, estimate: Array, piece: Piece, dead: Array | None, out: Array) -> None:
-        """Write the estimate of a piece's core in the data's units, with dead samples and clean rows as they came."""
+    def put_back(
+        self, estimate: Array, piece: Piece, dead: Array | None, out: Array, tile: Shape | None = None
+    ) -> None:
+        """Write the estimate of a piece's core in the data's units, with dead samples and clean rows as they came.
+
+        If the core may be any number of whole tiles, the result must not depend on that: give the `tile`.
+        """
         core = (slice(None), *piece.core)
-        self.noise.restore(estimate)
+        self.noise.restore(estimate, tile)
         units.multiply(estimate, self.noise.unit, out)
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])

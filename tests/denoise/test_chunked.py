@@ -8,7 +8,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine import tiles_in_chunks
+from fastnmm._engine.tiles import lazy
 from tests.denoise.test_transforms import scene
 
 
@@ -38,9 +38,9 @@ def counted(x, chunks):
         ((5, 40, 50), (2, 9, 9), {"axes": (1, 2), "method": "sure"}),
     ],
 )
-@pytest.mark.parametrize("block", [30_000, tiles_in_chunks.BLOCK])
+@pytest.mark.parametrize("block", [30_000, lazy.BLOCK])
 def test_denoise_whatever_the_chunks(rng, monkeypatch, shape, chunks, options, block):
-    monkeypatch.setattr(tiles_in_chunks, "BLOCK", block)
+    monkeypatch.setattr(lazy, "BLOCK", block)
     x = np.float32(scene(rng, shape)[1])
     x[tuple(slice(n // 3, n // 2 + 1) for n in shape)] = np.nan
     array, reads = counted(x, chunks)
@@ -51,9 +51,9 @@ def test_denoise_whatever_the_chunks(rng, monkeypatch, shape, chunks, options, b
     assert_array_equal(nm.denoise(zarr.create_array({}, data=x, chunks=array.chunksize), **options).compute(), expected)
 
 
-@pytest.mark.parametrize("block", [3000, tiles_in_chunks.BLOCK])
+@pytest.mark.parametrize("block", [3000, lazy.BLOCK])
 def test_masked_chunks_are_gaps(rng, monkeypatch, block):
-    monkeypatch.setattr(tiles_in_chunks, "BLOCK", block)
+    monkeypatch.setattr(lazy, "BLOCK", block)
     x = scene(rng, (200, 200))[1]
     x[rng.random(x.shape) < 0.1] = -9999
     result = nm.denoise(da.ma.masked_equal(da.from_array(x, 70), -9999)).compute()
@@ -62,7 +62,7 @@ def test_masked_chunks_are_gaps(rng, monkeypatch, block):
 
 
 def test_a_mostly_empty_image_is_read_three_times_at_most(rng, monkeypatch):
-    monkeypatch.setattr(tiles_in_chunks, "BLOCK", 30_000)
+    monkeypatch.setattr(lazy, "BLOCK", 30_000)
     x = np.zeros((1500, 1500))
     x[1300:1400, 20:120] = rng.standard_normal((100, 100))
     array, reads = counted(x, 400)
@@ -70,11 +70,11 @@ def test_a_mostly_empty_image_is_read_three_times_at_most(rng, monkeypatch):
     assert max(reads.values()) <= 3
 
 
-@pytest.mark.parametrize("block", [30_000, tiles_in_chunks.BLOCK])
+@pytest.mark.parametrize("block", [30_000, lazy.BLOCK])
 @pytest.mark.parametrize("kind", ["numpy", "dask", "zarr"])
 @pytest.mark.parametrize("frames", [1, 2])
 def test_a_map_of_sigmas_is_cut_like_the_data(rng, monkeypatch, block, kind, frames):
-    monkeypatch.setattr(tiles_in_chunks, "BLOCK", block)
+    monkeypatch.setattr(lazy, "BLOCK", block)
     sigma = rng.uniform(0.5, 3, (frames, 270, 300))
     sigma[:, 100:150, 140:170], sigma[:, 7, 7] = np.nan, 0
     x = np.float32(scene(rng, (2, 270, 300), np.nan_to_num(sigma))[1])

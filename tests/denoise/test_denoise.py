@@ -48,7 +48,7 @@ def test_the_estimate_of_the_error_in_colour(rng):
 def test_counts_do_better_as_counts(rng):
     truth = CAMERA * 5 / CAMERA.mean()
     x = rng.poisson(truth)
-    assert error(nm.denoise(x, noise="poisson"), truth) < error(nm.denoise(x), truth) - 0.5
+    assert error(nm.denoise(x, noise="poisson"), truth) < error(nm.denoise(x, noise="gaussian"), truth) - 0.5
 
 
 @pytest.mark.parametrize("method", ["surelet", "sure"])

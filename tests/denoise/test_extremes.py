@@ -53,6 +53,7 @@ def test_saturated_pixels_do_no_harm(rng, value):
     x = noisy(rng, truth, 5)
     x[hot] = truth[hot] = value
     assert error(nm.denoise(x, 5), truth) < error(x, truth)
+    assert error(nm.denoise(x), truth) < error(x, truth) + 0.01
 
 
 @pytest.mark.parametrize(("missing", "gain"), [(0.1, 8), (0.5, 2)])
@@ -62,6 +63,7 @@ def test_a_steep_wave_gains_in_spite_of_gaps(rng, missing, gain):
     live = rng.random(x.size) > missing
     x[~live] = np.nan
     assert error(nm.denoise(x, 0.1), truth, live) < error(x, truth, live) - gain
+    assert error(nm.denoise(x), truth, live) < error(x, truth, live) + 0.01
 
 
 @every_method

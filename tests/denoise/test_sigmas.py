@@ -1,6 +1,5 @@
-"""What users can say of the noise, and how the gates follow a model of it."""
+"""What users can say of the noise."""
 
-import dataclasses
 import pickle
 
 import numpy as np
@@ -9,8 +8,6 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
-from fastnmm._denoise.noise import table
-from fastnmm._denoise.noise.model import BandNoise, Noise, NoiseModel
 from tests.denoise.test_denoise import CAMERA, COLOUR, DOPPLER, error, every_method, noisy
 
 FACE = CAMERA[80:208, 180:340]
@@ -117,31 +114,3 @@ def test_a_denoiser_goes_by_the_names_of_dimensions(rng):
     array = xr.DataArray(noisy(rng, np.stack([DOPPLER[:500]] * 6), 1), dims=("site", "time"))
     denoiser = nm.fit_denoiser(array, axes="time")
     xr.testing.assert_identical(denoiser(array.T), denoiser(array).T)
-
-
-class SmearedNoise(Noise):
-    """Each sample is the sum of two white ones along the last axis, over √2."""
-
-    def covariances(self, transform):
-        covariance = np.zeros((1, len(transform.bands), len(transform.lags(1))))
-        for number, band in enumerate(transform.bands):
-            filters = transform.filters(band)
-            filters[2] = np.convolve(filters[2], [0.5**0.5] * 2)
-            for place, lag in enumerate(np.abs(transform.lags(band.level))):
-                overlaps = [np.pad(f, (0, m)) @ np.pad(f, (m, 0)) for f, m in zip(filters, lag, strict=True)]
-                covariance[0, number, place] = np.prod(overlaps)
-        return BandNoise(covariance.max(axis=2), covariance)
-
-
-@pytest.mark.parametrize(("method", "trusted"), [("surelet", True), ("surelet", False), ("sure", True)])
-def test_a_new_model_is_a_line_in_the_table(rng, monkeypatch, method, trusted):
-    def fit(survey):
-        noise = SmearedNoise.white(survey, "smeared", 25 / survey.unit)
-        return dataclasses.replace(noise, trusted=np.array([trusted]), exact=np.array([trusted]))
-
-    monkeypatch.setitem(table.MODELS, "smeared", NoiseModel(fit, None))
-    white = 25 * rng.standard_normal((512, 513))
-    x = CAMERA + (white[:, 1:] + white[:, :-1]) / 2**0.5
-    denoiser = nm.fit_denoiser(x, noise="smeared", method=method)
-    assert error(denoiser(x), CAMERA) < error(nm.denoise(x, 25, method=method), CAMERA) - 0.5
-    assert denoiser.mse == (pytest.approx(np.mean((denoiser(x) - CAMERA) ** 2), rel=0.15) if trusted else None)

@@ -149,7 +149,7 @@ class SureLet(Method[SureLetFit]):
             change = np.zeros_like(estimate)
             self._subtract_noise(fit, shape, tile, components, change)
             channels.mix(fit.rotation.back, change, estimate)
-        conditions.put_back(estimate, piece, tile.dead, out)
+        conditions.put_back(estimate, piece, tile.dead, out, self._tile(shape, fit.mixes.shape[1]))
 
     def _subtract_noise(self, fit: SureLetFit, shape: Shape, unrotated: Tile, tile: Tile, out: Array) -> None:
         rows = gating.Rows(

@@ -1,10 +1,7 @@
-"""The loops that every wavelet transform here is made of.
+"""Loops over a whole tile that come before and after a transform, and what the transforms' kernels share."""
 
-Arrays are flat, so filtering along any axis is a sum of shifted copies, and one loop serves every number of dimensions.
-"""
-
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
-from fastnmm._kernels.simd.operations import bits, lanes_in, load, load_some, magnitude, muladd, store, store_some
+from fastnmm._kernels.compiler import Array, inline, kernel
+from fastnmm._kernels.simd.operations import bits, lanes_in, load_some, magnitude, muladd, store_some
 
 Corner = tuple[int, int, int]
 
@@ -18,47 +15,6 @@ def mirrored(index: int, length: int) -> int:
         return index
     index %= 2 * length
     return min(index, 2 * length - 1 - index)
-
-
-@helper
-def split(source: Array, starts: Array, taps: Array, out: Array, low: int, high: int, length: int) -> None:
-    """out[low + i] = Σₜ taps[0, t]·source[starts[t] + i], and out[high + i] likewise with taps[1].
-
-    `out[low:]` may be the first of the shifted copies.
-    """
-    lanes = lanes_in(source, STRIP)
-    rest = length % lanes
-    whole = length - rest
-    for i in range(0, whole, lanes):
-        x = load(source, starts[0] + i, lanes)
-        smooth, detail = x * taps[0, 0], x * taps[1, 0]
-        for t in range(1, taps.shape[1]):
-            x = load(source, starts[t] + i, lanes)
-            smooth, detail = muladd(x, taps[0, t], smooth), muladd(x, taps[1, t], detail)
-        store(out, high + i, detail)
-        store(out, low + i, smooth)
-    if rest:
-        x = load_some(source, starts[0] + whole, lanes, rest)
-        smooth, detail = x * taps[0, 0], x * taps[1, 0]
-        for t in range(1, taps.shape[1]):
-            x = load_some(source, starts[t] + whole, lanes, rest)
-            smooth, detail = muladd(x, taps[0, t], smooth), muladd(x, taps[1, t], detail)
-        store_some(out, high + whole, detail, rest)
-        store_some(out, low + whole, smooth, rest)
-
-
-@helper
-def merge(source: Array, starts: Array, taps: Array, count: int, out: Array, at: int, length: int) -> None:
-    """out[at + i] = Σₜ taps[t]·source[starts[t] + i] over `count` taps.
-
-    It runs backward, so `out[at:]` may be the last of the shifted copies. It reads and writes up to a strip further.
-    """
-    lanes = lanes_in(source, STRIP)
-    for i in range((length - 1) // lanes * lanes, -1, -lanes):
-        value = load(source, starts[0] + i, lanes) * taps[0]
-        for t in range(1, count):
-            value = muladd(load(source, starts[t] + i, lanes), taps[t], value)
-        store(out, at + i, value)
 
 
 @kernel

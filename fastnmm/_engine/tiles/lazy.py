@@ -14,27 +14,23 @@ import numpy as np
 
 from fastnmm._engine import chunked, outputs, tasks
 from fastnmm._engine.blocks import Array, working_dtype
-from fastnmm._engine.tiles import (
+from fastnmm._engine.tiles.axes import SignalAxes
+from fastnmm._engine.tiles.base import Result, StartStudy, Study, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.geometry import (
     Box,
     Piece,
-    Result,
     Shape,
     Sliceable,
-    StartStudy,
-    Study,
-    TileFunction,
-    Tiling,
     box_shape,
     region,
 )
-from fastnmm._engine.tiles_axes import SignalAxes
-from fastnmm._engine.tiles_in_memory import TilesInMemory
+from fastnmm._engine.tiles.memory import MemoryTiles
 
 BLOCK = 1 << 22  # samples that a task takes: enough to hide Dask's cost for it
 
 
 @dataclass(frozen=True)
-class TilesInChunks:
+class ChunkedTiles(Tiles):
     """The signals of a Dask or Zarr array. `operand` is a second array, of any kind, that broadcasts against it."""
 
     axes: SignalAxes
@@ -49,7 +45,6 @@ class TilesInChunks:
             raise ValueError(outputs.NO_OUT_WHEN_LAZY)
 
     def study(self, start: StartStudy[Result], whole: bool = False) -> list[tuple[Array, Result]]:
-        """The numbers of the signals in each stack, and what its study found. It may ask for `whole` signals."""
         if whole or self.axes.signal_size <= BLOCK:
             return self._study_in_tasks(start)
         arrays = [self._as_dask(array) for array in self._arrays()]
@@ -59,8 +54,7 @@ class TilesInChunks:
         stacks = [self.axes.stack(group, arrays[0], operand=operand) for group in groups]
         return list(zip(numbers, self._follow_in_step(list(map(start, numbers, stacks))), strict=True))
 
-    def map(self, function: TileFunction, tiling: Tiling, out: None = None) -> Sliceable:
-        """The lazy result of `function` on every tile."""
+    def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         da = chunked.dask_array()
         box = region(self.axes.signal_shape, tiling.tile, BLOCK // self.axes.channels)
         halo_along = dict(zip(self.axes.axes[::-1], tiling.halo[::-1], strict=False))
@@ -160,13 +154,11 @@ def _read(function: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
         )
 
 
-def _in_memory(axes: SignalAxes, blocks: Sequence[Array]) -> TilesInMemory:
+def _in_memory(axes: SignalAxes, blocks: Sequence[Array]) -> MemoryTiles:
     """A block of the values, and perhaps one of the operand."""
     values = blocks[0]
     operand = blocks[1] if len(blocks) > 1 else None
-    return TilesInMemory(
-        dataclasses.replace(axes, shape=values.shape), np.asarray(values), _mask_of(values), operand, 1
-    )
+    return MemoryTiles(dataclasses.replace(axes, shape=values.shape), np.asarray(values), _mask_of(values), operand, 1)
 
 
 def _signal_numbers(axes: SignalAxes, box: Box) -> Array:

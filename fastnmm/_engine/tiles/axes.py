@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.tiles import Piece, Shape, Sliceable, whole_box
+from fastnmm._engine.tiles.geometry import (
+    Piece,
+    Shape,
+    Sliceable,
+    whole_box,
+)
 
 LARGEST_STACK = 1 << 17  # samples of small signals that are handled together: they stay in the second-level cache
 SMALLEST_STACK = 1 << 14  # below this, Python costs more than the kernels

@@ -9,20 +9,16 @@ import numpy as np
 
 from fastnmm._engine import outputs, tasks
 from fastnmm._engine.blocks import SHORT, Array, working_dtype
-from fastnmm._engine.tiles import (
+from fastnmm._engine.tiles.axes import SignalAxes
+from fastnmm._engine.tiles.base import Result, StartStudy, Study, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.geometry import (
     Box,
     Piece,
-    Result,
     Shape,
-    StartStudy,
-    Study,
-    TileFunction,
-    Tiling,
     box_shape,
     grid,
     region,
 )
-from fastnmm._engine.tiles_axes import SignalAxes
 
 LARGEST_TASK = 1 << 20  # samples: each thread holds a few copies of its task
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
@@ -30,7 +26,7 @@ STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than 
 
 
 @dataclass(frozen=True)
-class TilesInMemory:
+class MemoryTiles(Tiles):
     """The signals of an array. `operand` is a second array that broadcasts against it."""
 
     axes: SignalAxes
@@ -43,14 +39,12 @@ class TilesInMemory:
     largest_whole_signal = math.inf
 
     def check_out(self, out: Any) -> None:
-        """Refuse a wrong `out` before the long part of a call."""
         if out is not None:
             outputs.output(
                 out, self.axes.shape, working_dtype(self.values.dtype), self.values, self.operand, in_place=False
             )
 
     def study(self, start: StartStudy[Result], whole: bool = False) -> list[tuple[Array, Result]]:
-        """The numbers of the signals in each stack, and what its study found. It may ask for `whole` signals."""
         with tasks.progress_bar(self.values.size, "samples fitted", self.progress) as advance:
 
             def study_stack(group: range) -> tuple[Array, Result]:
@@ -63,13 +57,12 @@ class TilesInMemory:
             return self._each_stack(study_stack)
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Array:
-        """The result of `function` on every tile."""
         result = np.empty(self.axes.shape, working_dtype(self.values.dtype)) if out is None else out
         self.map_within(function, tiling, np.asarray(result), None)
         return result
 
     def map_within(self, function: TileFunction, tiling: Tiling, out: Array, core: Box | None) -> None:
-        """The same for a `core` of each signal, which is then all that `out` holds."""
+        """`map` for a `core` of each signal, which is then all that `out` holds."""
         results = self.axes.signals(out)
         with tasks.progress_bar(out.size, "samples", self.progress) as advance:
 

@@ -6,22 +6,16 @@ several small ones, so that small signals share the cost of Python.
 
 import itertools
 import math
-import threading
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from fastnmm._engine.blocks import Array, aligned
+from fastnmm._engine.blocks import Array
 
 Shape = tuple[int, ...]
 Corner = tuple[int, int, int]
 Box = tuple[slice, ...]
 Sliceable = Any  # a NumPy or a Dask array
-Result = TypeVar("Result")
 
-CACHE_LINE = 64  # bytes
-LARGEST_KEPT = 1 << 24  # bytes of workspace that a thread holds on to
 GOLDEN_RATIO = 0.6180339887  # its multiples' fractional parts are as evenly spread as any
 
 
@@ -87,27 +81,6 @@ def spread(count: int, wanted: int) -> list[int]:
     ]
 
 
-class _Kept(threading.local):
-    def __init__(self) -> None:
-        self.workspaces: dict[np.dtype[Any], Array] = {}
-
-
-_kept = _Kept()
-
-
-def workspace(size: int, dtype: np.dtype[Any]) -> Array:
-    """Scratch memory for one call of a kernel. It starts on a cache line, and holds zeros or what kernels left there.
-
-    Each thread keeps its own, since fresh pages cost as much as the work on a small tile.
-    """
-    held = _kept.workspaces.get(dtype)
-    if held is None or held.size < size:
-        held = aligned(np.zeros(size + CACHE_LINE, dtype))
-        if held.nbytes <= LARGEST_KEPT:
-            _kept.workspaces[dtype] = held
-    return held
-
-
 class Piece(NamedTuple):
     """A box of a stack, with as much around it as was asked for and the stack has."""
 
@@ -139,27 +112,3 @@ class Piece(NamedTuple):
         mask = None if self.mask is None else self.mask[index]
         operand = None if self.operand is None else self.operand[index]
         return Piece(self.values[index], core, mask, operand)
-
-
-class Reading(NamedTuple):
-    """A request for `function(pieces)`, with the pieces in memory."""
-
-    function: Callable[[list[Piece]], Any]
-    pieces: list[Piece]
-
-
-# A study of a stack yields the readings that it wants next, is sent their results, and returns what it has found. So
-# the studies of many stacks can share each pass over a store.
-Study = Generator[list[Reading], list[Any], Result]
-StartStudy = Callable[[Array, Piece], Study[Result]]  # takes the numbers of a stack's signals, and the stack
-
-
-class Tiling(NamedTuple):
-    """How a function that is mapped over signals needs them cut: along multiples of `tile`, with `halo` to look at."""
-
-    tile: Shape
-    halo: Shape
-
-
-# Takes the numbers of a stack's signals and a piece of it, and fills the last argument with the result for its core.
-TileFunction = Callable[[Array, Piece, Array], None]
