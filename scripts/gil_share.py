@@ -1,7 +1,8 @@
 """For what share of a large call the GIL is held, found by sampling its owner from a thread that never takes it.
 
-The argument is the size, such as 1e8. It needs Python 3.11, the last in which the owner is a global. The call runs on
-one worker, which leaves a core for the sampler; its tasks, and so its Python, are the same on any number.
+The first argument is the size, such as 1e9, and any others pick calls by a word in their names. It needs Python 3.11,
+the last in which the owner is a global. The call runs on one worker, which leaves a core for the sampler; its tasks,
+and so its Python, are the same on any number.
 """
 
 import ctypes
@@ -43,12 +44,17 @@ def calls(n):
     """Named calls on about n float32 values, or draws."""
     z = nm.normal(n, rng=0, dtype=np.float32)
     z[::10] += 3
-    image, one = z[: n // 6 // 4096 * 4096].reshape(-1, 4096), {"workers": 1}
+    image = z[: n // 6 // 4096 * 4096].reshape(-1, 4096)
+    tenth = z[: n // 10]
+    sigmas = np.random.default_rng(0).uniform(0.5, 2, tenth.size)
+    one = {"workers": 1}
     return {
         "soft_threshold": lambda: nm.soft_threshold(z, 1, **one),
         "soft_sure": lambda: nm.soft_sure(z, 1, 1, **one),
         "sure_threshold": lambda: nm.sure_threshold(z, 1, **one),
         "sure_threshold, rows": lambda: nm.sure_threshold(z.reshape(-1, 1000), 1, axis=1, **one),
+        "sure_threshold, n/10, unequal": lambda: nm.sure_threshold(tenth, sigmas, **one),
+        "posterior_mean, n/10": lambda: nm.posterior_mean(tenth, 1, **one),
         "estimate_sigma": lambda: nm.estimate_sigma(z, **one),
         "normal": lambda: nm.normal(n, rng=0, dtype=np.float32, **one),
         "gaussian_max, 10n": lambda: nm.gaussian_max(10 * n, rng=0, **one),
@@ -60,4 +66,5 @@ def calls(n):
 
 if __name__ == "__main__":
     for name, call in calls(int(float(sys.argv[1]))).items():
-        print(f"{name:22} {share(call):.2%}")
+        if any(word in name for word in sys.argv[2:] or [""]):
+            print(f"{name:36} {share(call):.2%}", flush=True)
