@@ -6,6 +6,7 @@ and so its Python, are the same on any number.
 """
 
 import ctypes
+import functools
 import sys
 import threading
 
@@ -45,16 +46,16 @@ def calls(n):
     z = nm.normal(n, rng=0, dtype=np.float32)
     z[::10] += 3
     image = z[: n // 6 // 4096 * 4096].reshape(-1, 4096)
-    tenth = z[: n // 10]
-    sigmas = np.random.default_rng(0).uniform(0.5, 2, tenth.size)
+    half = z[: n // 2]
+    sigmas = functools.cache(lambda: np.resize(np.random.default_rng(0).uniform(0.5, 2, 10**6), half.size))
     one = {"workers": 1}
     return {
         "soft_threshold": lambda: nm.soft_threshold(z, 1, **one),
         "soft_sure": lambda: nm.soft_sure(z, 1, 1, **one),
         "sure_threshold": lambda: nm.sure_threshold(z, 1, **one),
         "sure_threshold, rows": lambda: nm.sure_threshold(z.reshape(-1, 1000), 1, axis=1, **one),
-        "sure_threshold, n/10, unequal": lambda: nm.sure_threshold(tenth, sigmas, **one),
-        "posterior_mean, n/10": lambda: nm.posterior_mean(tenth, 1, **one),
+        "sure_threshold, n/2, unequal": lambda: nm.sure_threshold(half, sigmas(), **one),
+        "posterior_mean": lambda: nm.posterior_mean(z, 1, **one),
         "estimate_sigma": lambda: nm.estimate_sigma(z, **one),
         "normal": lambda: nm.normal(n, rng=0, dtype=np.float32, **one),
         "gaussian_max, 10n": lambda: nm.gaussian_max(10 * n, rng=0, **one),

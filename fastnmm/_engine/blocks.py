@@ -38,6 +38,12 @@ def task_length(size: int) -> int:
     return min(max(512 * root, SHORT), LONGEST_TASK)
 
 
+def pass_length(size: int) -> int:
+    """The same for a pass whose summaries Python merges, which costs more. The largest are cut into 16 to 32 tasks."""
+    sixteenth = 1 << max(size.bit_length() - 5, 0)
+    return max(task_length(size), min(sixteenth, 4 * LONGEST_TASK))
+
+
 def cut(span: Span, width: int, whole_rows: int, piece: int) -> list[Span]:
     """Cut a span into groups of rows of about `whole_rows` elements, or its rows into pieces if they are longer."""
     start, stop = span

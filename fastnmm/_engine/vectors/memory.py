@@ -17,6 +17,7 @@ from fastnmm._engine.blocks import (
     Rows,
     Span,
     cut,
+    pass_length,
     rows_of,
     task_length,
     task_spans,
@@ -62,7 +63,7 @@ def run_pass(reduction: Reduction, source: Rows, operands: Operands, span: Span,
     def merge(_: Span, summary: Any) -> None:
         merged.append(reduction.merge(merged.pop(), summary) if merged else summary)
 
-    length = task_length(source.width)
+    length = pass_length(source.width)
     tasks.run(lambda part: reduction.summarise(read(part)), cut(span, source.width, length, length), workers, merge)
     return merged[0]
 

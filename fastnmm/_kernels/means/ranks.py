@@ -9,8 +9,8 @@ from fastnmm._kernels.means.windows import BATCH, bin_of, count_by_bits, extent,
 from fastnmm._kernels.simd.operands import Operand, Operands, row_operand
 from fastnmm._kernels.simd.operations import highest_bit, read_only
 
-MOST_BINS = 1 << 12
-FEW = 16
+MOST_BINS = 1 << 12  # up to twice as many are used, and they stay in the first-level cache
+FEW = 16  # values that are quicker to sort than to bin again
 
 
 @inline
@@ -92,15 +92,18 @@ def count_block(values: Array, shift: int, counts: Array) -> None:
 
 
 @kernel
-def step_up_rows(z: Array, sigma: Operand, levels: Array, results: Array) -> None:
-    """The least of the increasing levels sigma·levels[j] that n − j magnitudes reach, or else the greatest."""
+def step_up_rows(z: Array, sigma: Operand, cut_offs: Array, results: Array) -> None:
+    """The least of the increasing cut_offs sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
     n = z.shape[1]
-    kept, edges, counts, scaled_for = np.empty(n), np.empty(n), np.empty(n + 1, np.int64), -1.0
+    kept = np.empty(n)
+    edges = np.empty(n)
+    counts = np.empty(n + 1, np.int64)
+    scaled_for = -1.0  # the sigma that `edges` has been worked out for
     for row in range(len(z)):
         if row_operand(sigma, row) != scaled_for:
             scaled_for = row_operand(sigma, row)
             for j in range(n):
-                edges[j] = scaled_for * levels[j]
+                edges[j] = scaled_for * cut_offs[j]
         size, _, squares = sift(z[row], 0, n, edges[0], np.inf, 0.0, kept, 0)
         counts[:] = 0
         for i in range(size):

@@ -31,8 +31,13 @@ from fastnmm._kernels.simd.operations import load_some, read_only, splat, store,
 
 MOST_BINS = 1 << 13  # up to twice as many are used
 FEW = 160  # values that are quicker to rank than to bin again
+STALLED = 7 / 8  # if more than this share survives a round of binning, another will not help
 MARGIN = 1e-11  # of nσ²: more than rounding can move a bound
-_TINY, _HUGE = 2.0**-1022, float(np.finfo(np.float64).max)
+VALUES_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
+FEWEST_BINS = 16
+NARROWEST_BIN = 2.0**-50  # of its edges, which must stay distinct floats
+_TINY = 2.0**-1022
+_HUGE = float(np.finfo(np.float64).max)
 
 
 @inline
@@ -56,10 +61,15 @@ def search_limit(n: int, sigma: float, max_threshold: float) -> float:
 
 
 @inline
+def _bins_for(size: int) -> int:
+    return min(size // VALUES_A_BIN + FEWEST_BINS, MOST_BINS)
+
+
+@inline
 def lay_bins(low: float, high: float, wanted: int) -> tuple[float, float, int]:
     """The origin, width and number of bins for [low, high]. The width is a power of two, so binning is exact."""
     high = min(high, _HUGE)
-    width = _power_of_two_below(max((high - low) / wanted, high * 2.0**-50))
+    width = _power_of_two_below(max((high - low) / wanted, high * NARROWEST_BIN))
     origin = float(int(low / width))
     return origin, width, int(high / width - origin) + 1
 
@@ -72,32 +82,50 @@ def prune(counts: Array, origin: float, width: float, bins: int, above: int, n: 
     from the edge that looks best, where it needs to be sharp.
     """
     unit = unit_for(sigma)
-    drop, area = 2 * (sigma * unit) ** 2, (width * unit) ** 2
+    drop = 2 * (sigma * unit) ** 2
+    area = (width * unit) ** 2
     margin = MARGIN * n * drop
 
     # Squared edges grow by odd multiples of `area`. Selects, not branches, track the results: noise is unpredictable.
-    height, lowest, best, left, growth = 0.0, 0.0, 0, float(above), area * (2 * origin + 1)
+    height = lowest = 0.0
+    best = 0
+    left = float(above)
+    growth = area * (2 * origin + 1)
     for j in range(np.uint64(bins - 1)):
         count = float(counts[j])
         height += left * growth - drop * count
-        left, growth = left - count, growth + 2 * area
-        best, lowest = max(best, (int(j) + 1) * (height < lowest)), min(lowest, height)
+        left -= count
+        growth += 2 * area
+        best = max(best, (int(j) + 1) * (height < lowest))
+        lowest = min(lowest, height)
 
     for j in range(np.uint64(best)):
         above -= counts[j]
-    stop, height, left, growth = best, 0.0, float(above), area * (2 * (origin + best) + 1)
+
+    # From that edge upward,
+    stop = best
+    height = 0.0
+    left = float(above)
+    growth = area * (2 * (origin + best) + 1)
     for j in range(np.uint64(best), np.uint64(bins)):
         if height - drop * left > margin:  # not even all that are left could bring it down again
             break
         count = float(counts[j])
         stop = max(stop, (int(j) + 1) * ((count > 0) & (height - drop * count <= margin)))
         left -= count
-        height, growth = height + (left * growth - drop * count), growth + 2 * area
-    back, height, left, growth = 0, 0.0, float(above), area * (2 * (origin + best) - 1)
+        height += left * growth - drop * count
+        growth += 2 * area
+
+    # and then downward.
+    back = 0
+    height = 0.0
+    left = float(above)
+    growth = area * (2 * (origin + best) - 1)
     for j in range(1, best + 1):
         count = float(counts[np.uint64(best - j)])
         left += count
-        height, growth = height - (left * growth - drop * count), growth - 2 * area
+        height -= left * growth - drop * count
+        growth -= 2 * area
         back = max(back, j * ((count > 0) & (height - drop * count <= margin)))
     first = best - back
     return first, stop
@@ -108,7 +136,7 @@ def _shrink_window(
     values: Array, size: int, low: float, high: float, above: int, n: int, sigma: float, kept: Array, counts: Array
 ) -> tuple[int, int, float]:
     """Bin, prune and sift once. Returns what `sift` does."""
-    origin, width, bins = lay_bins(low, high, min(size // 8 + 16, MOST_BINS))
+    origin, width, bins = lay_bins(low, high, _bins_for(size))
     for j in range(bins + LANES):
         counts[j] = 0
     count_evenly(values, size, origin, width, bins, counts, counts[-BATCH:])
@@ -133,7 +161,7 @@ def narrow(
             read_only(kept), size, low, just_above(high), n - below, n, sigma, kept, counts
         )
         below, squares = below + dropped, squares + added
-        if 8 * size > 7 * before:
+        if size > STALLED * before:
             break
     return size, below, squares, True
 
@@ -144,7 +172,9 @@ def sweep(
 ) -> tuple[float, float]:
     """The least excess at these sorted magnitudes, and the smallest that attains it."""
     unit = unit_for(sigma)
-    drop, squares_low, best, winner = 2 * (sigma * unit) ** 2, 0.0, np.inf, 0.0
+    drop = 2 * (sigma * unit) ** 2
+    squares_low = 0.0
+    best, winner = np.inf, 0.0
     for i in range(start, stop):
         square = (ordered[i] * unit) * (ordered[i] * unit)
         squares, squares_low = add_compensated(squares, squares_low, square)
@@ -185,7 +215,7 @@ def sure_from(excess: float, n: int, sigma: float) -> float:
 @inline
 def new_counts(size: int) -> Array:
     """Room for the bins of a window of `size` values, the spare counters, and a batch of bin numbers."""
-    return np.empty(2 * min(size // 8 + 16, MOST_BINS) + FEW + LANES + BATCH, np.uint32)
+    return np.empty(2 * _bins_for(size) + FEW + LANES + BATCH, np.uint32)
 
 
 @helper
@@ -264,10 +294,13 @@ def judge_tally(table: Array, keep: Array, ordered: Array, n: int, sigma: float,
     `bounds` gets a lower bound on the excess at the values of each bin that were not tried.
     """
     unit = unit_for(sigma)
-    drop, best, winner, at = 2 * (sigma * unit) ** 2, np.inf, 0.0, 0
+    drop = 2 * (sigma * unit) ** 2
+    best, winner = np.inf, 0.0
+    at = 0  # in `ordered`
     below, squares, squares_low = int(table[0, COUNT]), table[0, SQUARES], table[0, SQUARES_LOW]
     for row in range(1, len(table)):
-        count, before = int(table[row, COUNT]), squares + squares_low
+        count = int(table[row, COUNT])
+        before = squares + squares_low
         if not count:
             continue
         squares, squares_low = add_compensated(squares, squares_low + table[row, SQUARES_LOW], table[row, SQUARES])

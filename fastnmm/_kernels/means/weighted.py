@@ -10,7 +10,7 @@ import numpy as np
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
 from fastnmm._kernels.loops import RUN
 from fastnmm._kernels.means.sums import add_compensated
-from fastnmm._kernels.means.sure import lay_bins, search_limit, unit_for
+from fastnmm._kernels.means.sure import STALLED, VALUES_A_BIN, lay_bins, search_limit, unit_for
 from fastnmm._kernels.means.windows import BATCH, extent, just_above
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, magnitudes, padded, row_operand
 from fastnmm._kernels.simd.operations import (
@@ -39,7 +39,6 @@ WITH_ERRORS = 2 * SUMS  # the length of accurate sums, which are followed by wha
 SPARE = 2 * LANES  # rows after the bins of a table: for what lies below the window, and then for what lies above
 
 MOST_BINS = 1 << 11  # up to twice as many are used, and they stay in the second-level cache
-PAIRS_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
 FEW = 24  # pairs that are quicker to sort than to bin again
 MARGIN = 1e-8  # of the terms of a bound: more than rounding can move the sums of 2²⁴ values
 
@@ -112,14 +111,18 @@ def _add_accurately(sums: Array, which: int, term: float) -> None:
 
 
 @kernel
-def sift(values: Array, sigmas: Array, low: float, high: float, unit: float, below: Array, kept: Array) -> int:
+def sift(
+    values: Array, sigmas: Array, low: float, high: float, unit: float, below: Array, kept: Array
+) -> tuple[int, int]:
     """Copy the magnitudes in [low, high) and their sigmas to the two rows of `kept`, which may be where they are.
 
-    Returns how many it kept. What lies below is added to the accurate sums `below`, and every variance to their last,
-    which becomes NaN unless all values are finite.
+    What lies below is added to the accurate sums `below`, and every variance to their last, which becomes NaN unless
+    all values are finite. Stops early when `kept` is nearly full, and returns how many pairs it read and kept.
     """
     size = 0
     for run in range(0, values.size, RUN):
+        if size + min(RUN, values.size - run) > kept.shape[1]:
+            return run, size
         count = squares = variances = all_variances = splat(0.0, LANES)
         for batch in range(run, min(run + RUN, values.size), BATCH):
             inside = 0
@@ -145,7 +148,7 @@ def sift(values: Array, sigmas: Array, low: float, high: float, unit: float, bel
                 inside &= inside - 1
         for which, terms in enumerate((count, squares, variances, all_variances)):
             _add_accurately(below, which, total(terms))
-    return size
+    return values.size, size
 
 
 @helper
@@ -154,7 +157,7 @@ def _shrink_window(
 ) -> int:
     """Bin, prune and sift once. Returns how many pairs are left."""
     if values.size > FEW:
-        wanted = min(values.size // PAIRS_A_BIN + FEW, MOST_BINS)
+        wanted = min(values.size // VALUES_A_BIN + FEW, MOST_BINS)
         origin, width, bins = lay_bins(low, high, wanted)
         table = np.zeros((bins + SPARE, SUMS))
         bounds = np.empty(bins)
@@ -168,7 +171,8 @@ def _shrink_window(
                 stop = j + 1
         low = (origin + first) * width
         high = min((origin + stop) * width, high)
-    return sift(values, sigmas, low, high, unit, below, kept)
+    _, size = sift(values, sigmas, low, high, unit, below, kept)
+    return size
 
 
 @kernel
@@ -181,7 +185,7 @@ def narrow(kept: Array, size: int, n: int, unit: float, below: Array) -> int:
             break
         before = size
         size = _shrink_window(values, read_only(kept[1][:size]), low, just_above(high), n, unit, below, kept)
-        if 8 * size > 7 * before:
+        if size > STALLED * before:
             break
     return size
 

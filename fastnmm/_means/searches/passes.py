@@ -8,10 +8,17 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Block
+from fastnmm._kernels.loops import RUN
 from fastnmm._kernels.means import ranks, sure, windows
 from fastnmm._kernels.simd.operands import LANES
 
-KEPT_AT_A_TIME = 1 << 18  # values that a kernel may keep before it returns to have them copied out
+KEPT_SHARE = 16  # a kernel is given room to keep one value in so many, which is usually enough for a whole block
+LARGEST_ROOM = 1 << 20
+
+
+def room_to_keep(size: int) -> int:
+    """A kernel returns for more when it has less than a run's worth left."""
+    return min(size // KEPT_SHARE, LARGEST_ROOM) + 2 * RUN
 
 
 class _Count:
@@ -67,13 +74,14 @@ class Tally:
     def summarise(self, blocks: Iterable[Block]) -> Tallied:
         table = np.zeros((self.edges.size, windows.COLUMNS))
         table[:, windows.LEAST] = np.inf
-        scratch = np.empty(KEPT_AT_A_TIME)
         kept = []
         for block in blocks:
             unread = block.values[0]
             while unread.size:
-                read, size = windows.tally(unread, self.edges, self.keep, self.unit, table, scratch)
-                kept.append(scratch[:size].copy())
+                room = np.empty(room_to_keep(block.values.size))
+                read, size = windows.tally(unread, self.edges, self.keep, self.unit, table, room)
+                room.resize(size, refcheck=False)
+                kept.append(room)
                 unread = unread[read:]
         return Tallied(table, kept)
 

@@ -17,11 +17,11 @@ from fastnmm._kernels.means import sure, weighted
 from fastnmm._kernels.means.weighted import ALL_VARIANCES, COUNT, SPARE, SQUARES, SUMS, VARIANCES, WITH_ERRORS
 from fastnmm._kernels.simd.operands import LANES
 from fastnmm._means.searches.equal import Candidate
+from fastnmm._means.searches.passes import room_to_keep
 from fastnmm._means.units import LEAST_NORMAL
 
 MOST_BINS = 1 << 13  # up to twice as many are used, which fill half of a second-level cache
 TIE = 2.0**-49  # a relative distance: twice that of the narrowest bins
-SIFTED_AT_A_TIME = 1 << 20  # pairs, any number of which may be kept
 
 
 class _Window(NamedTuple):
@@ -96,11 +96,12 @@ class _Sift:
         below = np.zeros(WITH_ERRORS)
         kept = []
         for values, sigmas in map(_pairs, blocks):
-            scratch = np.empty((2, min(values.size, SIFTED_AT_A_TIME)))
-            for start in range(0, values.size, SIFTED_AT_A_TIME):
-                part = slice(start, start + SIFTED_AT_A_TIME)
-                size = weighted.sift(values[part], sigmas[part], self.low, self.high, self.unit, below, scratch)
-                kept.append(scratch[:, :size].copy())
+            room = np.empty((2, room_to_keep(values.size)))
+            while values.size:
+                read, size = weighted.sift(values, sigmas, self.low, self.high, self.unit, below, room)
+                kept.append(room[:, :size].copy())
+                values = values[read:]
+                sigmas = sigmas[read:]
         return _Sifted(below, kept)
 
     def merge(self, first: _Sifted, second: _Sifted) -> _Sifted:
