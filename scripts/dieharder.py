@@ -12,35 +12,44 @@ import sys
 
 import numpy as np
 
-from fastnmm._kernels.random import stream
-from fastnmm._random import streams
+from fastnmm import jit
+from fastnmm._kernels.random import words
 
 OPTIONS = "-k 2 -Y 1 -D test_name -D ntuple -D psamples -D pvalues -D assessment"
-SEEDS, WORDS = 16, 1 << 14
+BLOCKS = 16  # at a time: of one seed, or the first of so many seeds
+
+# Each test's number, and its `ntuple`.
 TESTS = [(test, 0) for test in (0, 1, 2, 3, 4, 8, 9, 10, 11, 12, 13, 15, 16, 17, 100, 101, 102, *range(204, 210))]
-TESTS += [(200, n) for n in range(1, 13)] + [(test, n) for test in (201, 202) for n in range(2, 6)]
+TESTS += [(200, n) for n in range(1, 13)]
+TESTS += [(test, n) for test in (201, 202) for n in range(2, 6)]
 TESTS += [(203, lag) for lag in (0, 1, 15, 31)]  # dieharder reads half a word at a time
 
 
+def blocks_of(seed, first_block, count):
+    blocks = np.empty((count, words.BLOCK), np.uint64)
+    words.whole_blocks(jit.key(seed), first_block, blocks)
+    return blocks
+
+
 def in_stream_order(seed):
-    key = streams.new_key(seed, 0)
-    for start in itertools.count(0, SEEDS * WORDS):
-        stream.raw_words(key, start, words := np.empty(SEEDS * WORDS, np.uint64))
-        yield words
+    for first_block in itertools.count(0, BLOCKS):
+        yield blocks_of(seed, first_block, BLOCKS)
 
 
-def across_seeds(start):
-    for first in itertools.count(start, SEEDS):
-        words = np.empty((SEEDS, WORDS), np.uint64)
-        for seed, row in enumerate(words, first):
-            stream.raw_words(streams.new_key(seed, 0), 0, row)
-        yield words.T.copy()
+def across_seeds(first_seed):
+    for first in itertools.count(first_seed, BLOCKS):
+        yield np.stack([blocks_of(seed, 0, 1) for seed in range(first, first + BLOCKS)], axis=-1)
 
 
-if __name__ == "__main__":
-    batches = {"stream": in_stream_order, "seeds": across_seeds}[sys.argv[1]](int(*sys.argv[2:3]))
-    for test in [" ".join(sys.argv[3:])] if sys.argv[3:] else [f"-d {test} -n {size}" for test, size in TESTS]:
+def main(order, seed=0, *one_test):
+    batches = {"stream": in_stream_order, "seeds": across_seeds}[order](int(seed))
+    tests = [" ".join(one_test)] if one_test else [f"-d {test} -n {ntuple}" for test, ntuple in TESTS]
+    for test in tests:
         command = f"dieharder -g 200 {test} {OPTIONS}"
         with contextlib.suppress(BrokenPipeError), subprocess.Popen(command.split(), stdin=subprocess.PIPE) as tester:
             for batch in batches:
                 tester.stdin.write(batch)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

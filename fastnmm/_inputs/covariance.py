@@ -1,47 +1,109 @@
 """Noise that is independent, or has a covariance that has been checked."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._inputs import checks
 
+EPSILON = float(np.finfo(np.float64).eps)
+LEAST_TOLERANCE = 1e-10  # on correlations: more than the arithmetic that made them is likely to have lost
+SAME_SIGMA = 1e-12  # relatively; the diagonal of a computed correlation matrix is 1 only to rounding
+
+# How far rounding may have moved a correlation. Four decimals are always allowed for, since a matrix that was rounded
+# and then rescaled does not show it. Values with fewer than two, such as 0.9, are taken to be meant.
+FINEST_ROUNDING = 0.5e-4
+COARSEST_ROUNDING = 0.5e-2
+MOST_DECIMALS = 12  # that are looked for
+WORST_EIGENVALUE = -0.1  # that rounding excuses: two decimals reach it, by chance, at about 300 variables
+
+
+def evident_rounding(values: Array) -> float:
+    """Half a unit in the last decimal that any of the values uses, or 0 if they show no sign of having been rounded."""
+    slack = 2 * float(np.finfo(np.float32).eps) * np.abs(values)  # they may have been stored as float32 since
+    with np.errstate(over="ignore", invalid="ignore"):
+        for decimals in range(MOST_DECIMALS + 1):
+            if (np.abs(values - values.round(decimals)) <= slack).all():
+                rounding = 0.5 / 10.0**decimals
+                return rounding if rounding <= COARSEST_ROUNDING * np.abs(values).max() else 0.0
+    return 0.0
+
+
+def _require_rounding_to_explain(
+    eigenvalues: Array, eigenvectors: Array, correlation: Array, covariance: Array, scale: Array, name: str
+) -> None:
+    """Refuse negative eigenvalues that rounding cannot have caused. Errors of h move vᵀCv by at most |v|ᵀh|v|."""
+    with np.errstate(over="ignore"):
+        errors = np.maximum(evident_rounding(covariance) / scale / scale[:, None], evident_rounding(correlation))
+    errors = errors.clip(FINEST_ROUNDING, COARSEST_ROUNDING)
+    errors[covariance == 0] = 0  # or a banded matrix would be excused anything
+    if (covariance.diagonal() == 1).all():
+        np.fill_diagonal(errors, 0)
+
+    sizes = np.abs(eigenvectors)
+    excused = -np.sum(sizes * (errors @ sizes), axis=0)
+    if (eigenvalues < np.maximum(excused, WORST_EIGENVALUE)).any():
+        raise ValueError(
+            f"{name} is not positive semi-definite: as correlations, it has the eigenvalue {eigenvalues[0]:.3g}, "
+            "which rounding does not explain"
+        )
+
 
 class Noise(NamedTuple):
-    sigma: Array
+    sigma: Array  # flat
     covariance: Array | None = None
     root: Array | None = None  # root @ root.T is the covariance
 
     @classmethod
-    def independent(cls, sigma: checks.Parameter, shape: tuple[int, ...]) -> "Noise":
-        return cls(np.broadcast_to(sigma, shape).astype(float).ravel())
+    def independent(cls, sigma: checks.Parameter, shape: tuple[int, ...]) -> Self:
+        return cls(np.broadcast_to(sigma, shape).astype(np.float64).ravel())
 
     @classmethod
-    def correlated(cls, cov: Any, n: int | None = None) -> "Noise":
-        matrix = checks.finite_floats(cov, "cov", ndim=2)
-        if not matrix.size or matrix.shape != (n or len(matrix),) * 2:
-            raise ValueError(f"cov has shape {matrix.shape}, but must be {(n, n) if n else 'square and not empty'}")
+    def correlated(cls, cov: Any, n: int | None = None, name: str = "cov") -> Self:
+        """`cov` must be symmetric, and positive semi-definite within its rounding."""
+        covariance = checks.finite_floats(cov, name, ndim=2)
+        if not covariance.size or covariance.shape != (n or len(covariance),) * 2:
+            wanted = (n, n) if n else "square and not empty"
+            raise ValueError(f"{name} has shape {covariance.shape}, but must be {wanted}")
+        n = len(covariance)
+
         # Judged as correlations, so that a variable of large scale cannot hide a fault among small ones.
-        sigma = np.sqrt(np.abs(matrix.diagonal()))
+        sigma = np.sqrt(np.abs(covariance.diagonal()))
         scale = np.where(sigma > 0, sigma, sigma.max() or 1)
-        correlation = matrix / scale / scale[:, None]
-        tolerance = max(8 * len(matrix) * float(np.finfo(working_dtype(np.asarray(cov).dtype)).eps), 1e-10)
+        correlation = covariance / scale / scale[:, None]
+        precision = float(np.finfo(working_dtype(np.asarray(cov).dtype)).eps)
+        tolerance = max(8 * n * precision, LEAST_TOLERANCE)
         if np.abs(correlation - correlation.T).max() > tolerance:
-            raise ValueError("cov is not symmetric")
-        values, vectors = np.linalg.eigh(correlation)
-        if values[0] < -tolerance:
-            raise ValueError(
-                f"cov is not positive semi-definite: as correlations, it has the eigenvalue {values[0]:.3g}"
-            )
-        values[values < len(matrix) * np.finfo(float).eps * values[-1]] = 0
-        return cls(sigma, matrix, sigma[:, None] * ((vectors * np.sqrt(values)) @ vectors.T))
+            raise ValueError(f"{name} is not symmetric")
+
+        eigenvalues, eigenvectors = np.linalg.eigh(correlation)
+        negative = eigenvalues < -tolerance
+        if negative.any():
+            suspects = eigenvalues[negative], eigenvectors[:, negative]
+            _require_rounding_to_explain(*suspects, correlation, covariance, scale, name)
+
+        eigenvalues[eigenvalues < n * EPSILON * eigenvalues[-1]] = 0
+        root = (eigenvectors * np.sqrt(eigenvalues)) @ eigenvectors.T
+        if negative.any():  # dropping those eigenvalues has raised the variances
+            root /= np.where(sigma > 0, np.linalg.norm(root, axis=1), 1)[:, None]
+        return cls(sigma, covariance, sigma[:, None] * root)
 
     @property
-    def scale(self) -> float:
+    def greatest_sigma(self) -> float:
         return float(self.sigma.max())
 
-    def shape_like(self, white: Array) -> Array:
+    def sigma_argument(self, shape: tuple[int, ...]) -> checks.Parameter:
+        """What an estimator is told: one number, if that will do."""
+        all_alike = self.sigma.min() >= (1 - SAME_SIGMA) * self.greatest_sigma
+        return self.greatest_sigma if all_alike else self.sigma.reshape(shape)
+
+    def in_units_of(self, unit: float) -> Self:
+        if self.covariance is None or self.root is None:
+            return type(self)(self.sigma / unit)
+        return type(self)(self.sigma / unit, self.covariance / unit / unit, self.root / unit)
+
+    def colour(self, white: Array) -> Array:
         """Give this covariance to white noise, along its last axis."""
         return white * self.sigma if self.root is None else white @ self.root.T
 

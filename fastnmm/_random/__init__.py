@@ -1,9 +1,11 @@
 """The random stream, and the maxima and simulations that draw on it."""
 
+from fastnmm._random.correlated import correlated_max
 from fastnmm._random.draws import normal
 from fastnmm._random.max_law import MaxDistribution
-from fastnmm._random.maxima import correlated_max, gaussian_max, max_bound, max_distribution
-from fastnmm._random.simulation import SimulatedRisk, simulate_risk
+from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
+from fastnmm._random.risks import SimulatedRisk
+from fastnmm._random.simulation import simulate_risk
 
 __all__ = [
     "MaxDistribution",

@@ -1,48 +1,118 @@
 """Normal draws from a stream that can be entered anywhere."""
 
 import math
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
-from fastnmm._engine import pool
+from fastnmm._engine import generate, tasks
+from fastnmm._engine.blocks import FLOAT32, FLOAT64
+from fastnmm._engine.chunked import Data
 from fastnmm._inputs import checks
 from fastnmm._random import streams
+from fastnmm._random.streams import Seed, Size
+
+Floats = NDArray[np.floating[Any]]
 
 
+def _dtype_of_draws(dtype: Any, out: Any) -> np.dtype[Any]:
+    if dtype in (np.float64, float, "float64", "f8"):
+        return FLOAT32 if out is not None and getattr(out, "dtype", None) == FLOAT32 else FLOAT64
+    if dtype in (np.float32, "float32", "f4"):
+        return FLOAT32
+    raise TypeError(f"dtype must be float32 or float64, not {dtype!r}")
+
+
+# fmt: off
+@overload
 def normal(
-    size: Any = None,
+    size: None = None, *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
+    out: None = None, chunks: None = None, workers: int | None = ...,
+) -> np.floating[Any]: ...
+@overload
+def normal(
+    size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
+    out: Floats | None = ..., chunks: None = None, workers: int | None = ...,
+) -> Floats: ...
+@overload
+def normal(
+    size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
+    out: None = None, chunks: object, workers: int | None = ...,
+) -> Data: ...
+# fmt: on
+def normal(
+    size: Size | None = None,
     *,
     sigma: float = 1.0,
-    rng: Any = None,
+    rng: Seed = None,
     start: float = 0,
     dtype: DTypeLike = np.float64,
-    out: Any = None,
-    chunks: Any = None,
+    out: Floats | None = None,
+    chunks: object = None,
     workers: int | None = None,
-) -> Any:
-    """Draws `start`, `start` + 1, … of the stream of N(0, σ²) values that `rng` names, in C order.
+) -> np.floating[Any] | Floats | Data:
+    """Draw normals from a stream that can be entered at any position.
 
-    A draw depends only on the seed and its position, on every CPU. float32 draws are the float64 ones, rounded, whether
-    `dtype` or `out` asks for them. With `chunks` the result is a lazy Dask array.
+    A draw depends only on the seed and its position: not on the CPU, the threads or the chunks.
 
-    >>> bool((normal(3, rng=7, start=1e6) == normal(1e6 + 3, rng=7)[-3:]).all())
+    Parameters
+    ----------
+    size : int or tuple of int, optional
+        The shape of the result, which is filled in C order. By default it is that of `out`, or else one number.
+    sigma : float, default 1.0
+        The standard deviation.
+    rng : int, Generator or None, optional
+        Names the stream: anything that `numpy.random.default_rng` takes. A Generator names a new one at each call.
+    start : int, default 0
+        The position of the first draw.
+    dtype : {float64, float32}, default float64
+        The result's dtype. float32 draws are the float64 ones, rounded.
+    out : ndarray, optional
+        An array or a memory map to fill.
+    chunks : int, tuple or str, optional
+        Makes the result a lazy Dask array with these chunks.
+    workers : int, optional
+        The number of threads. By default, every core that the process may use.
+
+    Returns
+    -------
+    float, ndarray or dask.array.Array
+        The draws, with mean 0.
+
+    See Also
+    --------
+    gaussian_max : The maximum of the same draws, in constant memory.
+    jit.normal : The same draws inside numba code.
+
+    Notes
+    -----
+    Each draw is σ·Φ⁻¹((w + ½)/2⁶⁴), to within 10⁻¹²σ, for one 64-bit word w of an SFC64 generator. The generators are
+    seeded afresh every 16,384 draws, from the key and the position. The stream is not for cryptography.
+
+    Examples
+    --------
+    >>> normal(3, rng=0).round(4)
+    array([-1.6551,  0.6606, -0.638 ])
+    >>> np.array_equal(normal(3, rng=7, start=1e6), normal(1e6 + 3, rng=7)[-3:])
     True
     """
     shape = np.shape(out) if size is None and out is not None else checks.shape(size)
-    noise, first = checks.number(sigma, "sigma"), checks.count(start, "start")
-    pool.check_workers(workers)
-    if dtype not in (np.float32, np.float64, float, "float32", "float64", "f4", "f8"):
-        raise TypeError(f"dtype must be float32 or float64, not {dtype!r}")
-    kind = np.dtype(np.float32 if getattr(out, "dtype", None) == np.float32 else dtype)
-    if out is not None and chunks is not None:
-        raise ValueError("out cannot be used with chunks, since the result is lazy")
-    target = None if out is None else checks.output(out, shape, kind)
-    key = streams.new_key(rng, first + math.prod(shape))
-    if chunks is not None:
-        from fastnmm._random.lazy import lazy_normal
+    sigma = checks.number(sigma, "sigma")
+    start = checks.count(start, "start")
+    dtype = _dtype_of_draws(dtype, out)
+    tasks.check_workers(workers)
+    if out is not None:
+        if chunks is not None:
+            raise ValueError("out cannot be used with chunks, since the result is lazy")
+        target = checks.output(out, shape, dtype)
 
-        return lazy_normal(shape, chunks, key, first, noise, kind)
-    draws = streams.fill(np.empty(shape, kind) if target is None else target, key, first, noise, kind, workers)
-    return out if out is not None else draws[()] if size is None else draws
+    key = streams.new_key(rng, start + math.prod(shape))
+    write = streams.writer(key, start, sigma)
+    if chunks is not None:
+        return generate.lazy(write, shape, dtype, chunks)
+    if out is not None:
+        generate.fill(write, target, dtype, workers)
+        return out
+    draws = generate.new(write, shape, dtype, workers)
+    return draws[()] if size is None else draws

@@ -5,91 +5,398 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._engine.blocks import Array
 from fastnmm._inputs import checks
+from fastnmm._inputs.units import unit_near
+from fastnmm._random.streams import Seed, Size
+
+Values = np.float64 | NDArray[np.float64]
+
+# Below these, 1 − (1 − p)ⁿ is np, and log(1 − p) is −p, to every digit.
+LOG_NEGLIGIBLE = -500
+NEGLIGIBLE = 1e-20
+SMALLEST_NORMAL = float(np.finfo(np.float64).smallest_normal)
+
+# −log(−log cdf) is a Gumbel variable for every n, over which the trapezoid rule converges geometrically. Steps of 1/16
+# give every digit, and less than 10⁻²¹ of the probability lies outside this range.
+GUMBEL_NODES = np.linspace(-5, 50, 881)
 
 _quietly = np.errstate(all="ignore")  # the ends of the support are infinities, and both sides of a `where` are computed
 
 
 def _floats(values: ArrayLike, name: str) -> Array:
-    return checks.in_memory(values, name).astype(float)
+    return checks.in_memory(values, name).astype(np.float64)
+
+
+def _result(values: Any) -> Values:
+    return np.asarray(values)[()]
 
 
 @dataclass(frozen=True)
 class MaxDistribution:
-    """What `max_distribution` returns. As in `scipy.stats`, an argument that is out of range gives NaN."""
+    """The law of the maximum of n independent normals, as `max_distribution` returns it.
+
+    It works like a frozen `scipy.stats` distribution, so an argument that is out of range gives NaN.
+
+    Parameters
+    ----------
+    n : float
+        How many normals.
+    sigma : float, default 1.0
+        Their standard deviation.
+    absolute : bool, default False
+        Whether the maximum is of their magnitudes.
+
+    Examples
+    --------
+    >>> from fastnmm import max_distribution
+    >>> max_distribution(100)
+    MaxDistribution(n=100.0, sigma=1.0, absolute=False)
+    """
 
     n: float
-    sigma: float
-    absolute: bool
+    sigma: float = 1.0
+    absolute: bool = False
 
-    def _standard(self, x: ArrayLike) -> Array:
+    @property
+    def _tails(self) -> int:
+        return 2 if self.absolute else 1
+
+    def _standardised(self, x: ArrayLike) -> Array:
         values = _floats(x, "x")
         return np.where((values == 0) & (self.sigma == 0), math.inf, values / self.sigma)
 
-    def _log_cdf(self, x: Array, n: float) -> Array:
+    def _log_tail(self, u: Array) -> Array:
+        """Of the chance that one standard normal, or its magnitude, exceeds u."""
+        from scipy.special import log_ndtr
+
+        return np.asarray(log_ndtr(-u) + math.log(self._tails))
+
+    def _log_cdf(self, u: Array, n: float) -> Array:
         from scipy.special import erf, log_ndtr
 
-        log_tail = log_ndtr(-x) + math.log(2) * self.absolute
-        lower = np.log(erf(np.maximum(x, 0) / math.sqrt(2))) if self.absolute else log_ndtr(x)
-        upper = np.where(log_tail < -500, -np.exp(log_tail + math.log(n)), n * np.log1p(-np.exp(log_tail)))
-        return np.asarray(np.where(x < 1, n * lower, upper))
+        log_cdf_of_one = np.log(erf(np.maximum(u, 0) / math.sqrt(2))) if self.absolute else log_ndtr(u)
+        log_tail = self._log_tail(u)
+        upper = np.where(log_tail < LOG_NEGLIGIBLE, -np.exp(log_tail + math.log(n)), n * np.log1p(-np.exp(log_tail)))
+        return np.where(u < 1, n * log_cdf_of_one, upper)
+
+    def _log_standard_pdf(self, x: ArrayLike) -> Array:
+        if not self.sigma:
+            raise ValueError("with sigma=0 the maximum is always 0, and has no density")
+        u = self._standardised(x)
+        others_are_lower = self._log_cdf(u, self.n - 1) if self.n > 1 else 0
+        log_pdf = others_are_lower - u * u / 2 + math.log(self.n / math.sqrt(2 * math.pi) * self._tails)
+        return np.where(self.absolute & (u < 0), -math.inf, log_pdf)
 
     def _quantile(self, log_cdf: Array) -> Array:
         from scipy.special import erfinv, ndtri_exp
 
-        each = log_cdf / self.n
-        log_tail = np.where(each > -1e-20, np.log(-log_cdf) - math.log(self.n), np.log(-np.expm1(each)))
-        lower = math.sqrt(2) * erfinv(np.exp(each)) if self.absolute else ndtri_exp(each)
-        x = np.where(each < -1, lower, -ndtri_exp(log_tail - math.log(2) * self.absolute))
-        return np.asarray(self.sigma * (x if self.sigma else np.where(np.isnan(x), x, 0)))
+        log_cdf_of_one = log_cdf / self.n
+        lower = math.sqrt(2) * erfinv(np.exp(log_cdf_of_one)) if self.absolute else ndtri_exp(log_cdf_of_one)
+        log_tail = np.where(
+            log_cdf_of_one > -NEGLIGIBLE, np.log(-log_cdf) - math.log(self.n), np.log(-np.expm1(log_cdf_of_one))
+        )
+        upper = -ndtri_exp(log_tail - math.log(self._tails))
+        u = np.where(log_cdf_of_one < -1, lower, upper)
+        return self.sigma * u if self.sigma else np.where(np.isnan(u), u, 0)
 
     @_quietly
-    def cdf(self, x: ArrayLike) -> Any:
-        return np.exp(self._log_cdf(self._standard(x), self.n))
+    def _moments(self) -> tuple[float, float, float]:
+        """The mean and the variance, in a unit near sigma, and that unit."""
+        unit = unit_near(self.sigma)
+        law = MaxDistribution(self.n, self.sigma / unit, self.absolute)
+        x = law._quantile(-np.exp(-GUMBEL_NODES))
+        weights = np.exp(-GUMBEL_NODES - np.exp(-GUMBEL_NODES))
+        mean = float(np.average(x, weights=weights))
+        return mean, float(np.average((x - mean) ** 2, weights=weights)), unit
 
     @_quietly
-    def sf(self, x: ArrayLike) -> Any:
-        return -np.expm1(self._log_cdf(self._standard(x), self.n))
+    def pdf(self, x: ArrayLike) -> Values:
+        """Compute the density.
+
+        Parameters
+        ----------
+        x : array_like
+            Values of the maximum.
+
+        Returns
+        -------
+        float or ndarray
+            The density at each.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).pdf(2.5)), 4)
+        0.9461
+        """
+        log_standard_pdf = self._log_standard_pdf(x)
+        standard_pdf = np.exp(log_standard_pdf)
+        rescued = np.exp(log_standard_pdf - math.log(self.sigma))  # a tiny sigma can make up for an underflow
+        return _result(np.where(standard_pdf < SMALLEST_NORMAL, rescued, standard_pdf / self.sigma))
 
     @_quietly
-    def pdf(self, x: ArrayLike) -> Any:
-        if not self.sigma:
-            raise ValueError("with sigma=0 the maximum is always 0, and has no density")
-        u = self._standard(x)
-        others = self._log_cdf(u, self.n - 1) if self.n > 1 else 0
-        density = np.exp(others - u * u / 2 + math.log(self.n * (1 + self.absolute) / math.sqrt(2 * math.pi)))
-        return np.where(self.absolute & (u < 0), 0, density / self.sigma)[()]
+    def logpdf(self, x: ArrayLike) -> Values:
+        """Compute the logarithm of the density.
+
+        Parameters
+        ----------
+        x : array_like
+            Values of the maximum.
+
+        Returns
+        -------
+        float or ndarray
+            The log density at each.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).logpdf(50)), 1)
+        -1246.3
+        """
+        return _result(self._log_standard_pdf(x) - math.log(self.sigma))
 
     @_quietly
-    def ppf(self, q: ArrayLike) -> Any:
-        return self._quantile(np.log(_floats(q, "q")))[()]
+    def cdf(self, x: ArrayLike) -> Values:
+        """Compute the distribution function.
+
+        Parameters
+        ----------
+        x : array_like
+            Values of the maximum.
+
+        Returns
+        -------
+        float or ndarray
+            The probability that the maximum is at most each.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).cdf(2.5)), 4)
+        0.5364
+        """
+        return _result(np.exp(self.logcdf(x)))
 
     @_quietly
-    def isf(self, q: ArrayLike) -> Any:
-        return self._quantile(np.log1p(-_floats(q, "q")))[()]
+    def logcdf(self, x: ArrayLike) -> Values:
+        """Compute the logarithm of the distribution function.
+
+        Parameters
+        ----------
+        x : array_like
+            Values of the maximum.
+
+        Returns
+        -------
+        float or ndarray
+            The log probability that the maximum is at most each.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).logcdf(0)), 1)
+        -69.3
+        """
+        return _result(self._log_cdf(self._standardised(x), self.n))
 
     @_quietly
-    def rvs(self, size: Any = None, random_state: Any = None, *, rng: Any = None) -> Any:
-        """Draws from the law. `random_state` and `rng` mean the same."""
+    def sf(self, x: ArrayLike) -> Values:
+        """Compute the survival function.
+
+        Parameters
+        ----------
+        x : array_like
+            Values of the maximum.
+
+        Returns
+        -------
+        float or ndarray
+            The probability that the maximum exceeds each.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).sf(2.5)), 4)
+        0.4636
+        """
+        return _result(-np.expm1(self.logcdf(x)))
+
+    @_quietly
+    def logsf(self, x: ArrayLike) -> Values:
+        """Compute the logarithm of the survival function.
+
+        Parameters
+        ----------
+        x : array_like
+            Values of the maximum.
+
+        Returns
+        -------
+        float or ndarray
+            The log probability that the maximum exceeds each.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).logsf(50)), 1)
+        -1250.2
+        """
+        u = self._standardised(x)
+        log_cdf = self._log_cdf(u, self.n)
+        log_sf = np.where(log_cdf < -1, np.log1p(-np.exp(log_cdf)), np.log(-np.expm1(log_cdf)))
+        log_union_bound = self._log_tail(u) + math.log(self.n)
+        return _result(np.where(log_union_bound < LOG_NEGLIGIBLE, log_union_bound, log_sf))
+
+    @_quietly
+    def ppf(self, q: ArrayLike) -> Values:
+        """Compute quantiles.
+
+        Parameters
+        ----------
+        q : array_like
+            Probabilities.
+
+        Returns
+        -------
+        float or ndarray
+            The value that the maximum stays below with each probability.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).ppf(0.95)), 4)
+        3.2834
+        """
+        return _result(self._quantile(np.log(_floats(q, "q"))))
+
+    @_quietly
+    def isf(self, q: ArrayLike) -> Values:
+        """Compute upper quantiles, such as critical values.
+
+        Parameters
+        ----------
+        q : array_like
+            Probabilities.
+
+        Returns
+        -------
+        float or ndarray
+            The value that the maximum exceeds with each probability.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).isf(0.05)), 4)
+        3.2834
+        """
+        return _result(self._quantile(np.log1p(-_floats(q, "q"))))
+
+    def interval(self, confidence: ArrayLike = 0.95) -> tuple[Values, Values]:
+        """Compute the interval that leaves equal probability on each side.
+
+        Parameters
+        ----------
+        confidence : array_like, default 0.95
+            The probability within it, from 0 to 1.
+
+        Returns
+        -------
+        lower : float or ndarray
+            Its lower end.
+        upper : float or ndarray
+            Its upper end.
+
+        Examples
+        --------
+        >>> np.round(MaxDistribution(100).interval(0.9), 2)
+        array([1.89, 3.28])
+        """
+        inside = _floats(confidence, "confidence")
+        if ((inside < 0) | (inside > 1)).any():  # as in SciPy, this one is an error: 95 is an easy slip for 0.95
+            raise ValueError(f"confidence must be from 0 to 1, not {confidence!r}")
+        return self.ppf((1 - inside) / 2), self.isf((1 - inside) / 2)
+
+    @_quietly
+    def rvs(self, size: Size | None = None, random_state: Seed = None, *, rng: Seed = None) -> Values:
+        """Draw from the law, at no cost in n.
+
+        Parameters
+        ----------
+        size : int or tuple of int, optional
+            The shape of the result. By default it is one number.
+        random_state : int, Generator or None, optional
+            SciPy's older name for `rng`.
+        rng : int, Generator or None, optional
+            Anything that `numpy.random.default_rng` takes.
+
+        Returns
+        -------
+        float or ndarray
+            The draws.
+
+        Examples
+        --------
+        >>> MaxDistribution(1e18).rvs(3, rng=0).round()
+        array([9., 9., 9.])
+        """
         generator = checks.generator(random_state if rng is None else rng)
-        return self._quantile(-generator.standard_exponential(checks.shape(size)))[()]
+        return _result(self._quantile(-generator.standard_exponential(checks.shape(size))))
 
-    @_quietly
-    def _moments(self) -> tuple[np.float64, np.float64]:
-        """−log(−log cdf) is a Gumbel variable for every n. Over it, the trapezoid rule converges geometrically."""
-        gumbel = np.linspace(-5, 50, 881)
-        x, weights = self._quantile(-np.exp(-gumbel)), np.exp(-gumbel - np.exp(-gumbel))
-        mean = np.average(x, weights=weights)
-        return mean, np.average((x - mean) ** 2, weights=weights)
+    def median(self) -> np.float64:
+        """Compute the median.
+
+        Returns
+        -------
+        float
+            The value that the maximum exceeds half the time.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).median()), 4)
+        2.462
+        """
+        return np.float64(self.ppf(0.5))
 
     def mean(self) -> np.float64:
-        return self._moments()[0]
+        """Compute the mean.
+
+        Returns
+        -------
+        float
+            The expected maximum.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).mean()), 4)
+        2.5076
+        """
+        mean, _, unit = self._moments()
+        return np.float64(mean * unit)
 
     def var(self) -> np.float64:
-        return self._moments()[1]
+        """Compute the variance.
+
+        Returns
+        -------
+        float
+            The variance of the maximum.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).var()), 4)
+        0.1844
+        """
+        _, variance, unit = self._moments()
+        return np.float64(variance * unit * unit)
 
     def std(self) -> np.float64:
-        return np.float64(math.sqrt(self.var()))
+        """Compute the standard deviation.
+
+        Returns
+        -------
+        float
+            The standard deviation of the maximum.
+
+        Examples
+        --------
+        >>> round(float(MaxDistribution(100).std()), 4)
+        0.4294
+        """
+        _, variance, unit = self._moments()
+        return np.float64(math.sqrt(variance) * unit)

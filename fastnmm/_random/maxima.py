@@ -1,84 +1,239 @@
-"""The maximum of many normals: drawn, bounded, and in law."""
+"""The maximum of many independent normals: drawn, bounded, and in law."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from fastnmm._engine import tasks
+from fastnmm._engine.blocks import SHORT, Array, task_length
 from fastnmm._inputs import checks
-from fastnmm._inputs.covariance import Noise
+from fastnmm._kernels.random import maxima
 from fastnmm._random import streams
 from fastnmm._random.max_law import MaxDistribution
+from fastnmm._random.streams import Seed, Size
+
+# A task makes its highest block twice, which costs little only if the task is long. So a long run is cut into just
+# enough pieces to share out, until they take so long (about 15 ms) that Ctrl-C and the progress bar would suffer.
+PIECES_OF_A_RUN = 64
+LONGEST_PIECE = 1 << 26
 
 
+class _Place(NamedTuple):
+    runs: slice
+    start: int  # the position of the first draw
+    length: int  # the draws in each of the runs
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Numbered tasks, each some whole runs of n draws or a piece of one. They may be too many to list."""
+
+    key: Array
+    absolute: bool
+    runs: int
+    n: int
+    piece_length: int
+    pieces_in_run: int
+    runs_in_task: int
+
+    @classmethod
+    def of(cls, key: Array, absolute: bool, runs: int, n: int) -> Self:
+        length = max(task_length(runs * n), min(n // PIECES_OF_A_RUN, LONGEST_PIECE))
+        runs_in_task = min(max(length // n, 1), SHORT)
+        return cls(key, absolute, runs, n, length, pieces_in_run=-(-n // length), runs_in_task=runs_in_task)
+
+    @property
+    def tasks(self) -> range:
+        return range(-(-self.runs // self.runs_in_task) * self.pieces_in_run)
+
+    def locate(self, task: int) -> _Place:
+        group, piece = divmod(task, self.pieces_in_run)
+        first_run = group * self.runs_in_task
+        skipped = piece * self.piece_length
+        return _Place(
+            runs=slice(first_run, min(first_run + self.runs_in_task, self.runs)),
+            start=first_run * self.n + skipped,
+            length=min(self.piece_length, self.n - skipped),
+        )
+
+    def peaks(self, task: int) -> Array:
+        place = self.locate(task)
+        peaks = np.empty(place.runs.stop - place.runs.start)
+        maxima.maxima(self.key, place.start, place.length, self.absolute, streams.quantile_table(), peaks)
+        return peaks
+
+
+# fmt: off
+@overload
+def gaussian_max(
+    n: float, sigma: float = ..., *, size: None = None, absolute: bool = ..., rng: Seed = ..., client: Any = ...,
+    workers: int | None = ..., progress: bool = ...,
+) -> np.float64: ...
+@overload
+def gaussian_max(
+    n: float, sigma: float = ..., *, size: Size, absolute: bool = ..., rng: Seed = ..., client: Any = ...,
+    workers: int | None = ..., progress: bool = ...,
+) -> NDArray[np.float64]: ...
+# fmt: on
 def gaussian_max(
     n: float,
     sigma: float = 1.0,
     *,
-    size: Any = None,
+    size: Size | None = None,
     absolute: bool = False,
-    rng: Any = None,
+    rng: Seed = None,
     client: Any = None,
     workers: int | None = None,
     progress: bool = False,
-) -> Any:
-    """The maximum of n independent N(0, σ²) draws, or of their magnitudes. Every draw is made, in constant memory.
+) -> np.float64 | NDArray[np.float64]:
+    """Draw the maximum of n independent normals, in constant memory.
 
-    `size` repeats that on the draws that follow. With `client`, a `distributed.Client`, its cluster does the work.
+    Parameters
+    ----------
+    n : int
+        How many normals. A whole float, such as 1e9, will do.
+    sigma : float, default 1.0
+        Their standard deviation. Their mean is 0.
+    size : int or tuple of int, optional
+        The shape of the result. Each maximum takes the next n draws of the stream. By default there is one.
+    absolute : bool, default False
+        Whether to take the maximum of the magnitudes.
+    rng : int, Generator or None, optional
+        Names the stream, as in `normal`.
+    client : distributed.Client, optional
+        A Dask cluster to do the work.
+    workers : int, optional
+        The number of threads. By default, every core that the process may use.
+    progress : bool, default False
+        Whether to show a progress bar.
 
+    Returns
+    -------
+    float or ndarray
+        The maxima.
+
+    See Also
+    --------
+    max_distribution : Their exact law, which can be sampled at no cost in n.
+    correlated_max : The same for dependent normals.
+
+    Notes
+    -----
+    Every draw is made, and the result is the maximum of `normal` bit for bit. It is quicker because only the random
+    words that may win are turned into normals.
+
+    Examples
+    --------
     >>> from fastnmm import normal
-    >>> bool((gaussian_max(1000, size=3, rng=1) == normal((3, 1000), rng=1).max(axis=1)).all())
+    >>> np.array_equal(gaussian_max(1000, size=3, rng=1), normal((3, 1000), rng=1).max(axis=1))
     True
     """
-    draws, noise, shape = checks.count(n, "n", 1), checks.number(sigma, "sigma"), checks.shape(size)
-    rows = math.prod(shape)
-    peaks = streams.maxima(streams.new_key(rng, rows * draws), rows, draws, bool(absolute), workers, client, progress)
-    peaks *= noise
-    return peaks.reshape(shape)[()]
+    n = checks.count(n, "n", 1)
+    sigma = checks.number(sigma, "sigma")
+    shape = checks.shape(size)
+    runs = math.prod(shape)
+    plan = _Plan.of(streams.new_key(rng, runs * n), bool(absolute), runs, n)
+
+    result = np.full(runs, -math.inf)
+    with tasks.progress_bar(runs * n, "draws", progress) as advance:
+
+        def merge(task: int, peaks: Array) -> None:
+            place = plan.locate(task)
+            np.maximum(result[place.runs], peaks, out=result[place.runs])
+            advance(peaks.size * place.length)
+
+        tasks.share_out(plan.peaks, plan.tasks, merge, workers, client)
+    result *= sigma
+    return result.reshape(shape)[()]
 
 
-def max_bound(n: float, sigma: float = 1.0, *, absolute: bool = False, t: ArrayLike | None = None) -> Any:
-    """σ√(2 log n), which bounds the expected maximum of n sub-Gaussian variables, dependent or not.
+@overload
+def max_bound(n: float, sigma: float = ..., *, absolute: bool = ..., t: float | None = None) -> np.float64: ...
+@overload
+def max_bound(n: float, sigma: float = ..., *, absolute: bool = ..., t: ArrayLike) -> NDArray[np.float64]: ...
+def max_bound(
+    n: float, sigma: float = 1.0, *, absolute: bool = False, t: ArrayLike | None = None
+) -> np.float64 | NDArray[np.float64]:
+    """Bound the expected maximum of n sub-Gaussian variables, dependent or not.
 
-    Given `t`, it is the bound (log n)/t + tσ²/2, of which that is the minimum. For magnitudes n counts twice.
+    Parameters
+    ----------
+    n : int
+        How many variables.
+    sigma : float, default 1.0
+        Their sub-Gaussian parameter: for normals, the greatest standard deviation.
+    absolute : bool, default False
+        Whether to bound the maximum of the magnitudes, for which n counts twice.
+    t : float or array_like, optional
+        Where to take the moment generating function, above 0. By default, where the bound is least.
 
+    Returns
+    -------
+    float or ndarray
+        The bound, with the shape of `t`.
+
+    See Also
+    --------
+    max_distribution : The exact law for independent normals.
+
+    Notes
+    -----
+    By Jensen's inequality, the expected maximum is at most (log n)/t + tσ²/2. The least of these is σ√(2 log n).
+
+    Examples
+    --------
     >>> round(float(max_bound(1e9)), 4)
     6.4379
     """
-    log_n, noise = math.log(checks.count(n, "n", 1) * (2 if absolute else 1)), checks.number(sigma, "sigma")
+    n = checks.count(n, "n", 1)
+    sigma = checks.number(sigma, "sigma")
+    log_n = math.log(2 * n if absolute else n)
     if t is None:
-        return np.float64(noise * math.sqrt(2 * log_n))
-    rate = checks.values(t, "t").astype(np.float64)
-    if not rate.all():
+        return np.float64(sigma * math.sqrt(2 * log_n))
+
+    t = checks.values(t, "t").astype(np.float64)
+    if not t.all():
         raise ValueError("t must be above 0")
-    return log_n / rate + rate * noise * noise / 2
-
-
-def correlated_max(
-    cov: ArrayLike, *, size: Any = None, absolute: bool = False, rng: Any = None, workers: int | None = None
-) -> Any:
-    """The maximum of a normal vector with mean 0 and covariance `cov`, which may be singular, or of its magnitudes.
-
-    >>> peaks = correlated_max(0.9 + 0.1 * np.eye(50), size=1000, rng=0)
-    >>> bool(0 < peaks.mean() < max_bound(50))
-    True
-    """
-    noise, shape = Noise.correlated(cov), checks.shape(size)
-
-    def peaks(white: Any) -> Any:
-        draws = noise.shape_like(white)
-        return (np.abs(draws) if absolute else draws).max(axis=1)
-
-    rows, n = math.prod(shape), noise.sigma.size
-    return streams.reduce_rows(peaks, streams.new_key(rng, rows * n), rows, n, workers).reshape(shape)[()]
+    bounds: NDArray[np.float64] = log_n / t + t * sigma * sigma / 2
+    return bounds
 
 
 def max_distribution(n: float, sigma: float = 1.0, *, absolute: bool = False) -> MaxDistribution:
-    """The exact law of `gaussian_max`, at no cost in n, with the methods of a frozen `scipy.stats` distribution.
+    """Give the exact law of the maximum of n independent normals, at no cost in n.
 
+    Parameters
+    ----------
+    n : float
+        How many normals: any real number from 1 up, such as an effective number of tests.
+    sigma : float, default 1.0
+        Their standard deviation. Their mean is 0.
+    absolute : bool, default False
+        Whether to take the maximum of the magnitudes.
+
+    Returns
+    -------
+    MaxDistribution
+        The law, with the methods of a frozen `scipy.stats` distribution.
+
+    See Also
+    --------
+    gaussian_max : Draws the normals, and takes their maximum.
+
+    Notes
+    -----
+    The distribution function is Φ(x/σ)ⁿ, or (2Φ(x/σ) − 1)ⁿ for magnitudes. The law is accurate to 10⁻¹⁰, relatively,
+    for n up to 10¹⁸ and probabilities down to 10⁻³⁰⁰.
+
+    Examples
+    --------
     >>> law = max_distribution(1e9)
     >>> round(float(law.mean()), 4), round(float(law.isf(0.05)), 4)
     (6.0877, 6.4631)
     """
-    return MaxDistribution(float(checks.count(n, "n", 1)), checks.number(sigma, "sigma"), bool(absolute))
+    count = checks.number(n, "n", signed=True)
+    if count < 1:
+        raise ValueError(f"n must be at least 1, not {n}")
+    return MaxDistribution(count, checks.number(sigma, "sigma"), bool(absolute))

@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -94,3 +95,33 @@ def test_a_steep_estimator_is_not_a_jump(rng):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         nm.sure(SOFT, [1.0, 2.0], **options)
+
+
+@pytest.mark.parametrize("scale", [1e-150, 1e-100, 1e100, 1e150])
+@pytest.mark.parametrize("options", [{}, {"probes": 8, "rng": 0}])
+def test_any_scale(rng, scale, options):
+    z, cov = sparse(rng, 20), 0.3 + 0.7 * np.eye(20)
+    for noise, scaled in ({"sigma": 1}, {"sigma": scale}), ({"cov": cov}, {"cov": cov * scale**2}):
+        result = nm.sure(nm.james_stein, z * scale, **scaled, **options)
+        assert_allclose(np.array(result) / scale**2, nm.sure(nm.james_stein, z, **noise, **options), rtol=1e-6)
+
+
+def test_terms_beyond_the_range_of_floats(rng):
+    z = rng.standard_normal(30)
+    assert nm.sure(lambda z: z, 1e300 * z, 1e300).sure == np.inf
+    assert_allclose(nm.sure(lambda z: 0 * z, [3e154, 0, 0, 0], 1.45e154).sure, 5.9e307)
+    assert_allclose(nm.sure(lambda z: z + 1, 1e-300 * z, 1e-300).sure, 30)
+    for scale in 1e-300, 1e300:
+        with pytest.raises(ValueError, match="jumps"):
+            nm.sure(partial(nm.hard_threshold, threshold=scale), scale * z, scale)
+
+
+def test_labelled_arguments_are_aligned(rng):
+    names = list("abcde")
+    z, sigma = rng.standard_normal(5), rng.random(5) + 0.5
+    cov, mix = np.diag(sigma**2) + 0.2, rng.standard_normal((5, 5))
+    series = pd.Series(z, names)
+    assert nm.sure(SOFT, series, pd.Series(sigma, names)[::-1]) == nm.sure(SOFT, z, sigma)
+    frames = [pd.DataFrame(matrix, names, names).iloc[::-1, [1, 0, 2, 4, 3]] for matrix in (cov, mix)]
+    by_label = nm.sure(mix.dot, series, cov=frames[0], jacobian=frames[1])
+    assert_allclose(by_label, nm.sure(mix.dot, z, cov=cov, jacobian=mix))

@@ -59,3 +59,21 @@ def test_simulations_on_a_cluster(client, tmp_path, killed):
     )
     with pytest.raises(ZeroDivisionError):
         nm.simulate_risk(lambda z: 1 // 0, [0.0], 1, client=client)
+
+
+def test_every_option_gives_the_same_result_on_a_cluster(client):
+    losses = {
+        "worst": lambda estimate, mu: np.abs(estimate - mu).max(),
+        "bias": lambda estimate, mu: estimate[0] - mu[0],
+    }
+    study = partial(nm.simulate_risk, {"ours": nm.james_stein, "raw": np.positive}, replicates=200, rng=0)
+    cov = 0.5 + 0.5 * np.eye(40)
+    for run in [
+        partial(study, np.ones(40), cov=cov),
+        partial(study, lambda rng: rng.random(40), cov=cov, noise=lambda rng, n: rng.laplace(size=n), loss=losses),
+    ]:
+        for options in {"client": client}, {"workers": 3}:
+            np.testing.assert_equal(run(**options).losses, run().losses)
+    for form in {"cov": cov}, {"factor": cov[:, :9]}, {"autocov": 0.9 ** np.arange(400)}:
+        peaks = partial(nm.correlated_max, size=10_000, rng=0, **form)
+        assert_array_equal(peaks(client=client), peaks())

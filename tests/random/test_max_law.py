@@ -2,7 +2,7 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import integrate, stats
 
 import fastnmm as nm
 from tests.conftest import figures
@@ -23,7 +23,7 @@ def test_known_moments(absolute):
 
 
 @both_kinds
-@pytest.mark.parametrize("n", [1, 2, 17, 10**6, 10**18])
+@pytest.mark.parametrize("n", [1, 1.25, 2, 17, 10**6, 10**18])
 def test_accurate_far_into_both_tails(n, absolute):
     law = nm.max_distribution(n, 2, absolute=absolute)
     with mpmath.workdps(400):
@@ -33,6 +33,8 @@ def test_accurate_far_into_both_tails(n, absolute):
                 one = mpmath.erf(u / mpmath.sqrt(2)) if absolute else mpmath.ncdf(u)
                 exact = [one**n, 1 - one**n, n * (1 + absolute) * one ** (n - 1) * mpmath.npdf(u) / 2]
                 assert_allclose([law.cdf(x), law.sf(x), law.pdf(x)], np.float64(exact), rtol=1e-10)
+                logs = np.float64([mpmath.log(value) for value in exact])
+                assert_allclose([law.logcdf(x), law.logsf(x), law.logpdf(x)], logs, rtol=1e-10)
                 assert_allclose(float(exact[not is_lower]), p, rtol=1e-10)
 
 
@@ -53,15 +55,41 @@ def test_draws_follow_the_law(absolute):
     assert stats.kstest(nm.gaussian_max(50, size=5000, absolute=absolute, rng=0), small.cdf).pvalue > 0.01
 
 
+def test_logarithms_reach_where_probabilities_underflow():
+    law = nm.max_distribution(37.5)
+    assert_allclose(law.logcdf(-40), 37.5 * stats.norm.logcdf(-40), rtol=1e-13)
+    assert_allclose(law.logsf(100), np.log(37.5) + stats.norm.logsf(100), rtol=1e-13)
+    assert_allclose(law.logpdf(100), np.log(37.5) + stats.norm.logpdf(100), rtol=1e-13)
+    assert_array_equal(law.logsf([-np.inf, np.inf, np.nan]), [0, -np.inf, np.nan])
+
+
+def test_one_normal_has_scipys_median_and_interval():
+    for ours, theirs in (False, stats.norm(0, 2)), (True, stats.halfnorm(0, 2)):
+        law = nm.max_distribution(1, 2, absolute=ours)
+        assert_allclose(law.median(), theirs.median(), atol=1e-15)
+        assert_allclose(law.interval([0.5, 0.9, 1]), theirs.interval([0.5, 0.9, 1]))
+        assert_allclose(law.interval(), theirs.interval(0.95))
+    with pytest.raises(ValueError, match="confidence"):
+        law.interval(95)
+
+
 @both_kinds
-def test_correlated_maxima(absolute):
-    options = {"size": (3, 4000), "absolute": absolute, "rng": 5}
-    assert_allclose(nm.correlated_max(4 * np.eye(70), **options), nm.gaussian_max(70, 2, **options), atol=1e-12)
-    copies = nm.correlated_max(np.ones((70, 70)), **options)
-    assert stats.kstest(copies.ravel(), nm.max_distribution(1, absolute=absolute).cdf).pvalue > 0.01
-    assert_array_equal(nm.correlated_max(np.ones((70, 70)), workers=3, **options), copies)
+def test_the_mean_for_a_fractional_n(absolute):
+    law = nm.max_distribution(1.5, absolute=absolute)
+    mean, _ = integrate.quad(lambda x: x * law.pdf(x), 0 if absolute else -12, 12, epsabs=1e-12)
+    assert_allclose(law.mean(), mean, rtol=1e-9)
 
 
-def test_equicorrelated_maxima_have_the_known_mean():
-    peaks = nm.correlated_max(0.6 + 0.4 * np.eye(30), size=50_000, rng=0)
-    assert abs(peaks.mean() - np.sqrt(0.4) * nm.max_distribution(30).mean()) < 4 * stats.sem(peaks)
+@pytest.mark.parametrize("n", [0.99, -3, np.nan, np.inf])
+def test_n_is_at_least_one(n):
+    with pytest.raises(ValueError, match="n must"):
+        nm.max_distribution(n)
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e300])
+def test_any_scale(scale):
+    law, unit = nm.max_distribution(50, scale), nm.max_distribution(50)
+    assert_allclose(np.array([law.mean(), law.std(), law.median()]) / scale, [unit.mean(), unit.std(), unit.median()])
+    for x in 2, 45:
+        assert_allclose(law.pdf(x * scale), np.exp(unit.logpdf(x) - np.log(scale)), rtol=1e-11)
+    assert_allclose(nm.max_bound(50, scale, t=2 / scale) / scale, nm.max_bound(50, t=2))

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import fastnmm as nm
-from fastnmm._kernels.random import quantile, stream
+from fastnmm._kernels.random import quantile, words
+from fastnmm._kernels.simd.operations import load, store
 from fastnmm._random import streams
 from tests.conftest import figures, output_of, python
 from tests.random import naive
@@ -39,22 +40,33 @@ def test_the_same_bits_when_compiled_for_another_cpu(features):
 @pytest.mark.parametrize("block", [0, 1, 2**27 + 5, 2**48])
 def test_the_stream_is_numpys_sfc64_through_the_normal_quantile(block):
     expected = np.append(naive.block_of_words(5, block), naive.block_of_words(5, block + 1))
-    words = np.empty_like(expected)
-    stream.raw_words(streams.new_key(5, 0), block * stream.BLOCK, words)
-    assert_array_equal(words, expected)
-    assert_allclose(nm.normal(words.size, rng=5, start=block * stream.BLOCK), naive.quantile(words), rtol=0, atol=1e-12)
+    made = np.empty((2, words.BLOCK), np.uint64)
+    words.whole_blocks(streams.new_key(5), block, made)
+    assert_array_equal(made.ravel(), expected)
+    draws = nm.normal(made.size, rng=5, start=block * words.BLOCK)
+    assert_allclose(draws, naive.quantile(expected), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["PCG64", "PCG64DXSM", "Philox", "SFC64", "MT19937"])
+def test_a_key_is_three_whole_words_of_any_generator(kind):
+    ours, theirs = (np.random.Generator(getattr(np.random, kind)(1)) for _ in range(2))
+    for generator in ours, theirs:
+        generator.random(dtype=np.float32)  # which leaves half a word over
+    assert_array_equal(streams.new_key(ours), theirs.integers(2**64, size=3, dtype=np.uint64), strict=True)
+    assert_array_equal(ours.random(3, np.float32), theirs.random(3, np.float32))
 
 
 @numba.njit
 def both_transforms(words, table):
-    out, padded = np.empty(words.size), np.concatenate((words, words[: quantile.STEP]))
-    for at in range(0, words.size, 1000):
-        quantile.quantiles(padded, at, min(1000, words.size - at), 1.0, out, at, table, np.empty(1024))
+    out, indices = np.empty(words.size), np.empty_like(words)
+    for at in range(0, words.size, 8):
+        store(indices, at, quantile.table_indices(load(words, at, 8)))
+    quantile.quantiles(words, indices, words.size, 1.0, table, out, 0)
     return out, np.array([quantile.quantile(word, table) for word in words])
 
 
 def test_the_transform_is_accurate_out_to_the_last_word(rng):
-    lower = np.concatenate([np.arange(50), 2 ** rng.uniform(0, 63, 200_000), 2 ** rng.uniform(50, 52, 50_000)]).astype(
+    lower = np.concatenate([np.arange(47), 2 ** rng.uniform(0, 63, 200_000), 2 ** rng.uniform(50, 52, 50_000)]).astype(
         np.uint64
     )
     words = np.concatenate([lower, ~lower, np.uint64([2**63 - 1, 2**63])])
@@ -123,11 +135,11 @@ def test_draws_are_normal():
 
 def test_neighbouring_lanes_blocks_and_seeds_are_uncorrelated():
     z = nm.normal(2**22, rng=0)
-    pairs = [(z[:-lag], z[lag:]) for lag in (1, 2, 7, 8, 9, 16, stream.BLOCK - 1, stream.BLOCK, stream.BLOCK + 1)]
+    pairs = [(z[:-lag], z[lag:]) for lag in (1, 2, 7, 8, 9, 16, words.BLOCK - 1, words.BLOCK, words.BLOCK + 1)]
     pairs.append((z, nm.normal(z.size, rng=1)))
     openings = np.array([nm.normal(16, rng=seed) for seed in range(5000)])
     pairs += [(openings[1:], openings[:-1]), (openings[:, 1:], openings[:, :-1])]
-    openings = np.array([nm.normal(16, rng=0, start=block * stream.BLOCK) for block in range(5000)])
+    openings = np.array([nm.normal(16, rng=0, start=block * words.BLOCK) for block in range(5000)])
     pairs.append((openings[1:], openings[:-1]))
     for x, y in pairs:
         for power in 1, 2:

@@ -1,0 +1,69 @@
+"""Filling an array whose elements depend only on their flat index in C order: in memory, or lazily."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastnmm._engine import chunked, tasks
+from fastnmm._engine.blocks import SHORT, Array, Rows, Span, task_spans
+from fastnmm._engine.chunked import Data
+
+# Called with a flat index and a contiguous 1-D array, which it fills with the elements from that index on.
+Writer = Callable[[int, Array], None]
+
+
+def new(write: Writer, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int | None) -> Array:
+    """A new array."""
+    result = np.empty(shape, dtype)
+    if result.size <= SHORT:  # a plan would take longer than the work
+        write(0, result.ravel())
+    else:
+        fill(write, result, dtype, workers)
+    return result
+
+
+def fill(write: Writer, out: Array, dtype: np.dtype[Any], workers: int | None) -> None:
+    """Fill `out`, which may have any layout. `write` is given arrays of `dtype`."""
+    if not out.size:
+        return
+    sink = Rows(out, out.size, dtype)
+
+    def fill_span(span: Span) -> None:
+        for block in sink.blocks(span):
+            start, _ = block
+            room = sink.room(block)
+            write(start, room[0])
+            sink.write(block, room)
+
+    tasks.run(fill_span, task_spans(out.size, out.size), workers)
+
+
+def _new_chunk(write: Writer, shape: tuple[int, ...], block_info: Any) -> Array:
+    extents = block_info[None]["array-location"]
+    chunk = np.empty([stop - start for start, stop in extents], block_info[None]["dtype"])
+    if not chunk.size:
+        return chunk
+
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    corner = sum(start * stride for (start, _), stride in zip(extents, strides, strict=True))
+
+    # Flat indices run on unbroken from the last axis that the chunk does not span.
+    run_axis = max((axis for axis, length in enumerate(shape) if chunk.shape[axis] < length), default=0)
+    for index in np.ndindex(chunk.shape[:run_axis]):
+        offset = sum(step * stride for step, stride in zip(index, strides, strict=False))
+        write(corner + offset, chunk[(*index, ...)].reshape(-1))
+    return chunk
+
+
+def lazy(write: Writer, shape: tuple[int, ...], dtype: np.dtype[Any], chunks: Any) -> Data:
+    """A Dask array with these `chunks`. `write` must pickle."""
+    da = chunked.dask_array()
+    return da.map_blocks(
+        functools.partial(_new_chunk, write, shape),
+        chunks=da.core.normalize_chunks(chunks, shape, dtype=dtype),
+        dtype=dtype,
+        meta=np.empty((0,) * len(shape), dtype),
+    )

@@ -1,0 +1,222 @@
+"""The maximum of dependent normals."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastnmm._engine import tasks
+from fastnmm._engine.blocks import SHORT, Array
+from fastnmm._inputs import checks, labels
+from fastnmm._inputs.covariance import Noise
+from fastnmm._random import stationary, streams
+from fastnmm._random.streams import Seed, Size
+
+# A tall dense factor is read once for each batch, so memory would set the pace with fewer draws than this in one.
+DENSE_BATCH = 32
+MOST_NORMALS = 1 << 20  # in such a batch
+
+
+class _Sampler(NamedTuple):
+    """Turns each row of white noise into a draw of the vector."""
+
+    normals: int  # in a row
+    batch: int  # rows at a time
+    pieces: Callable[[Array], Iterable[Array]]  # which have a row for each draw, and between them all of its elements
+    scale: float = 1.0  # by which the draws are still to be multiplied
+    is_thread_safe: bool = True
+
+
+def _rows_in_cache(*widths: int) -> int:
+    return max(SHORT // max(widths), 1)
+
+
+def _whole(colour: Callable[[Array], Array], white: Array) -> list[Array]:
+    return [colour(white)]
+
+
+def _from_matrix(cov: Any) -> _Sampler:
+    noise = Noise.correlated(cov)
+    without_matrix = noise._replace(covariance=None)  # which a cluster need not be sent
+    n = noise.sigma.size
+    return _Sampler(n, _rows_in_cache(n), functools.partial(_whole, without_matrix.colour))
+
+
+def _from_autocov(autocov: Any) -> _Sampler:
+    root, sigma = stationary.root_of(autocov)
+    batch = _rows_in_cache(root.normals, math.prod(root.shape))
+    return _Sampler(root.normals, batch, functools.partial(_whole, root.colour), sigma)
+
+
+def _dense_pieces(factor: Array, white: Array) -> Iterator[Array]:
+    step = _rows_in_cache(*white.shape) if factor.dtype != white.dtype else _rows_in_cache(len(white))
+    for start in range(0, len(factor), step):
+        yield white @ factor[start : start + step].T
+
+
+def _sparse_pieces(factor: Any, white: Array) -> list[Array]:
+    return [(factor @ white.T).T]
+
+
+def _operator_pieces(factor: Any, white: Array) -> list[Array]:
+    """One vector at a time: `matmat` would pass columns to a `matvec` that is written for 1-D arrays."""
+    draws = np.empty((len(white), factor.shape[0]))
+    for row, normals in enumerate(white):
+        draws[row] = checks.finite_floats(factor.matvec(normals), "the result of factor")
+    return [draws]
+
+
+def _from_factor(factor: Any) -> _Sampler:
+    from scipy import sparse
+    from scipy.sparse.linalg import LinearOperator
+
+    if not isinstance(factor, LinearOperator) and not sparse.issparse(factor):
+        factor = checks.in_memory(factor, "factor")
+    if len(factor.shape) != 2 or not all(factor.shape):
+        raise ValueError(f"factor must be an n × k matrix that is not empty, not of shape {factor.shape}")
+    n, k = factor.shape
+    batch = _rows_in_cache(n, k)
+
+    if isinstance(factor, LinearOperator):
+        return _Sampler(k, batch, functools.partial(_operator_pieces, factor), is_thread_safe=False)
+    if sparse.issparse(factor):
+        checks.numeric_dtype(factor.dtype, "factor")
+        if factor.format not in ("csr", "csc", "coo"):
+            factor = factor.tocsr()
+        if checks.first_not_finite(factor.data):
+            raise ValueError("factor has a NaN or an infinity")
+        return _Sampler(k, batch, functools.partial(_sparse_pieces, factor.astype(np.float64, copy=False)))
+
+    checks.require_finite(factor, "factor")
+    batch = max(batch, min(DENSE_BATCH, MOST_NORMALS // k))
+    return _Sampler(k, batch, functools.partial(_dense_pieces, factor))
+
+
+def _batch_of_peaks(sampler: _Sampler, key: Array, absolute: bool, count: int, first: int) -> Array:
+    rows = range(first, min(first + sampler.batch, count))
+    peaks = np.full(len(rows), -math.inf)
+    for piece in sampler.pieces(streams.rows_of_normals(key, rows, sampler.normals)):
+        within_draw = tuple(range(1, piece.ndim))
+        peaks = np.maximum(peaks, piece.max(within_draw))
+        if absolute:
+            peaks = np.maximum(peaks, np.abs(piece.min(within_draw)))
+    peaks *= sampler.scale
+    return peaks
+
+
+# fmt: off
+@overload
+def correlated_max(
+    cov: ArrayLike | None = ..., *, factor: Any = ..., autocov: ArrayLike | None = ..., size: None = None,
+    absolute: bool = ..., rng: Seed = ..., client: Any = ..., workers: int | None = ..., progress: bool = ...,
+) -> np.float64: ...
+@overload
+def correlated_max(
+    cov: ArrayLike | None = ..., *, factor: Any = ..., autocov: ArrayLike | None = ..., size: Size,
+    absolute: bool = ..., rng: Seed = ..., client: Any = ..., workers: int | None = ..., progress: bool = ...,
+) -> NDArray[np.float64]: ...
+# fmt: on
+@labels.labelled("other", cov=labels.pairwise, factor=labels.unmatched, autocov=labels.in_order)
+def correlated_max(
+    cov: ArrayLike | None = None,
+    *,
+    factor: Any = None,
+    autocov: ArrayLike | None = None,
+    size: Size | None = None,
+    absolute: bool = False,
+    rng: Seed = None,
+    client: Any = None,
+    workers: int | None = None,
+    progress: bool = False,
+) -> np.float64 | NDArray[np.float64]:
+    """Draw the maximum of a normal vector or field with mean 0 and any covariance.
+
+    Give exactly one of `cov`, `factor` and `autocov`. The last two serve millions of variables.
+
+    Parameters
+    ----------
+    cov : array_like, optional
+        The n × n covariance matrix. It may be singular, or rounded.
+    factor : array_like, sparse matrix or LinearOperator, optional
+        An n × k matrix A, for the covariance AAᵀ.
+    autocov : array_like, optional
+        The covariance of a stationary series at lags 0 to n − 1. In two or three dimensions, ``autocov[i, j]`` is a
+        field's at the lags (±i, ±j). The series or field has the shape of `autocov`.
+    size : int or tuple of int, optional
+        The shape of the result. By default there is one maximum.
+    absolute : bool, default False
+        Whether to take the maximum of the magnitudes.
+    rng : int, Generator or None, optional
+        Names the stream, as in `normal`.
+    client : distributed.Client, optional
+        A Dask cluster to do the work.
+    workers : int, optional
+        The number of threads, or -1 for all. By default every core is used, except that a `LinearOperator`, being your
+        code, stays on the calling thread.
+    progress : bool, default False
+        Whether to show a progress bar.
+
+    Returns
+    -------
+    float or ndarray
+        The maxima.
+
+    Raises
+    ------
+    ValueError
+        If `cov` or `autocov` is not positive semi-definite within its rounding, or if `autocov` is beyond the limits
+        of every method.
+
+    See Also
+    --------
+    gaussian_max : The same for independent normals.
+    max_bound : A bound on the mean under any covariance.
+
+    Notes
+    -----
+    `autocov` is embedded in a circulant covariance, which the FFT samples. Where that is not valid, the part that
+    reaches the far lags is sampled separately, or the embedding is padded until it is valid. The correlations of the
+    draws are checked against those given. They are within 10⁻⁶, or 10⁻⁴ where padding can do no better, or else within
+    what the rounding of `autocov` explains.
+
+    References
+    ----------
+    .. [1] A. Wood and G. Chan, "Simulation of stationary Gaussian processes in [0, 1]ᵈ", Journal of Computational and
+       Graphical Statistics 3, 1994.
+
+    Examples
+    --------
+    The 5% critical value for the greatest of 1,000 z-scores whose neighbours have a correlation of 0.99:
+
+    >>> peaks = correlated_max(autocov=0.99 ** np.arange(1000), absolute=True, size=5000, rng=0)
+    >>> round(float(np.quantile(peaks, 0.95)), 1)
+    3.5
+    """
+    if sum(given is not None for given in (cov, factor, autocov)) != 1:
+        raise ValueError("give exactly one of cov, factor and autocov")
+    shape = checks.shape(size)
+    tasks.check_workers(workers)
+    if cov is not None:
+        sampler = _from_matrix(cov)
+    elif factor is not None:
+        sampler = _from_factor(factor)
+    else:
+        sampler = _from_autocov(autocov)
+    if workers is None and not sampler.is_thread_safe:
+        workers = 1
+
+    count = math.prod(shape)
+    key = streams.new_key(rng, count * sampler.normals)
+    result = np.empty(count)
+    with tasks.progress_bar(count, "maxima", progress) as advance:
+
+        def record(first: int, peaks: Array) -> None:
+            result[first : first + peaks.size] = peaks
+            advance(peaks.size)
+
+        task = functools.partial(_batch_of_peaks, sampler, key, bool(absolute), count)
+        tasks.share_out(task, range(0, count, sampler.batch), record, workers, client)
+    return result.reshape(shape)[()]

@@ -1,0 +1,166 @@
+"""Circulant embedding: the field is a corner of a periodic one, whose Fourier coefficients are independent.
+
+A covariance on such a torus is even along each axis, and so is its spectrum. Both are held by their *halves*: the lags,
+or the frequencies, from 0 to half the period. The discrete cosine transform of type 1 turns one into the other.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fastnmm._engine.blocks import SHORT, Array
+from fastnmm._random.stationary.roots import EXACT, Attempt
+
+NEGLIGIBLE = 1e-14  # a correlation: 10⁸ such lags would not add up to EXACT
+
+# Padding. Longer periods admit more covariances, and cost their growth at every draw.
+GROWTHS = 1.5, 2, 3, 4
+LARGEST_TORUS = 1 << 26  # values, which take 512 MB
+ROUNDS = 400  # for each period; few that have not converged by then ever do
+MOST_WORK = 1 << 28  # values times rounds, for each period: some ten seconds
+ROUNDS_TO_HALVE = 100  # the error, or else this period is given up
+
+
+def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(length) for length in shape)
+
+
+def spectrum_of(half: Array) -> Array:
+    from scipy.fft import dctn
+
+    return np.asarray(dctn(half, type=1))
+
+
+def covariance_of(spectrum: Array) -> Array:
+    from scipy.fft import idctn
+
+    return np.asarray(idctn(spectrum, type=1))
+
+
+def fast_half(least_lag: float) -> int:
+    """The length of a half that reaches this lag, and whose period the FFT is quick at."""
+    from scipy.fft import next_fast_len
+
+    return int(next_fast_len(math.ceil(least_lag), real=True)) + 1
+
+
+def resized(values: Array, shape: Sequence[int], hold: bool = False) -> Array:
+    """Cut, or else extended with zeros, or with the last values if `hold`."""
+    kept = values[corner(shape)]
+    widths = [(0, wanted - length) for wanted, length in zip(shape, kept.shape, strict=True)]
+    return np.pad(kept, widths, mode="edge" if hold else "constant")
+
+
+def _hartley(lines: Array, wanted: int) -> None:
+    """Replace the start of each line by that of its Hartley transform.
+
+    With amplitudes that are even, this real transform gives the covariance that the Fourier transform does.
+    """
+    from scipy.fft import rfft
+
+    period = lines.shape[-1]
+    fourier = rfft(lines)
+    direct = min(wanted, fourier.shape[-1])
+    np.subtract(fourier.real[..., :direct], fourier.imag[..., :direct], out=lines[..., :direct])
+    mirrored = fourier[..., period - direct : period - wanted : -1]
+    np.add(mirrored.real, mirrored.imag, out=lines[..., direct:wanted])
+
+
+@dataclass(frozen=True)
+class Circulant:
+    amplitudes: Array  # over the whole torus
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, spectrum: Array, shape: tuple[int, ...]) -> Self:
+        points = math.prod(2 * (length - 1) for length in spectrum.shape)
+        mirror = [(0, length - 2) for length in spectrum.shape]
+        return cls(np.pad(np.sqrt(spectrum / points), mirror, mode="reflect"), shape)
+
+    @property
+    def normals(self) -> int:
+        return self.amplitudes.size
+
+    def colour(self, white: Array) -> Array:
+        values = white.reshape(len(white), *self.amplitudes.shape)
+        values *= self.amplitudes
+        for axis in range(len(self.shape), 0, -1):
+            lines = np.moveaxis(values, axis, -1)
+            wanted = self.shape[axis - 1]
+            longest = int(np.argmax(lines.shape[:-1]))
+            slabs = min(-(-lines.size // SHORT), lines.shape[longest])  # so that the FFT's result is never large
+            for slab in np.array_split(lines, slabs, longest):
+                _hartley(slab, wanted)
+            values = np.moveaxis(lines[..., :wanted], -1, axis)
+        return values
+
+
+def clipped(half: Array, autocorrelation: Array) -> Attempt:
+    """The embedding with this half, less the negative part of its spectrum."""
+    spectrum = np.maximum(spectrum_of(half), 0)
+    achieved = covariance_of(spectrum)
+    mirror = [(0, max(wanted - length, 0)) for wanted, length in zip(autocorrelation.shape, half.shape, strict=True)]
+    achieved = np.pad(achieved, mirror, mode="reflect")[corner(autocorrelation.shape)]
+    return Attempt(Circulant.of(spectrum, autocorrelation.shape), float(np.abs(achieved - autocorrelation).max()))
+
+
+def _reaches(autocorrelation: Array, negligible: float) -> list[int]:
+    """Along each axis, the last lag at which a correlation matters."""
+    matters = np.abs(autocorrelation) > negligible
+    axes = range(matters.ndim)
+    return [int(np.flatnonzero(matters.any(tuple(set(axes) - {axis})))[-1]) for axis in axes]
+
+
+def _shortest_half(autocorrelation: Array) -> list[int]:
+    """The period must keep the ends of the field out of each other's reach, the other way round the torus."""
+    reaches = _reaches(autocorrelation, NEGLIGIBLE)
+    return [fast_half(min((n + reach) / 2, n - 1)) for n, reach in zip(autocorrelation.shape, reaches, strict=True)]
+
+
+def direct(autocorrelation: Array) -> Iterator[Attempt]:
+    """The embeddings that need no search."""
+    shape = _shortest_half(autocorrelation)
+    yield clipped(resized(autocorrelation, shape, hold=True), autocorrelation)  # valid for a convex series
+    yield clipped(autocorrelation, autocorrelation)  # the classical one, whatever the FFT makes of its period
+    beyond = [fast_half(n) for n in autocorrelation.shape]
+    yield clipped(resized(autocorrelation, beyond), autocorrelation)  # valid for a sample's autocovariance
+
+
+def _filled_in(autocorrelation: Array, shape: Sequence[int]) -> Array:
+    """A half of this shape whose added lags make it as nearly valid as can be found.
+
+    It is projected in turn on the valid covariances and on those with the given lags, with Nesterov's momentum.
+    """
+    given = corner(autocorrelation.shape)
+    previous = guess = resized(autocorrelation, shape, hold=True)
+    best = previous
+    errors = [math.inf]  # the least so far, after each round
+    for round_number in range(min(ROUNDS, MOST_WORK // guess.size)):
+        half = covariance_of(np.maximum(spectrum_of(guess), 0))
+        error = float(np.abs(half[given] - autocorrelation).max())
+        if error < errors[-1]:
+            best = guess
+        errors.append(min(error, errors[-1]))
+        if error <= EXACT or (round_number >= ROUNDS_TO_HALVE and errors[-1] > errors[-ROUNDS_TO_HALVE] / 2):
+            break
+
+        half[given] = autocorrelation
+        guess = half + round_number / (round_number + 3) * (half - previous)
+        previous = half
+    return best
+
+
+def padded(autocorrelation: Array) -> Iterator[Attempt]:
+    """Ever longer embeddings. Only the axes along which the correlation has not died out grow."""
+    reaches = _reaches(autocorrelation, EXACT)
+    for growth in GROWTHS:
+        shape = [
+            fast_half(growth * reach if reach == n - 1 else n - 1)
+            for n, reach in zip(autocorrelation.shape, reaches, strict=True)
+        ]
+        if math.prod(2 * length for length in shape) > LARGEST_TORUS:
+            return
+        yield clipped(_filled_in(autocorrelation, shape), autocorrelation)

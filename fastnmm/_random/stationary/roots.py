@@ -1,0 +1,117 @@
+"""Square roots of stationary covariances, and ways of combining them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fastnmm._engine.blocks import Array
+
+# The error in a correlation that counts as exact. Were it all white noise, it would move a maximum by a few
+# thousandths of a sigma at most.
+EXACT = 1e-6
+
+
+class Root(Protocol):
+    """A linear map from white noise to a field."""
+
+    @property
+    def normals(self) -> int:
+        """How many a field takes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The field's."""
+
+    def colour(self, white: Array) -> Array:
+        """A field from each row of `white`, which may be overwritten."""
+
+
+class Attempt(NamedTuple):
+    root: Root
+    error: float  # the greatest in a correlation
+
+
+def along_axis(values: Array, axis: int, ndim: int) -> Array:
+    """A vector, shaped to broadcast along one axis."""
+    return values.reshape([-1 if each == axis else 1 for each in range(ndim)])
+
+
+def profile(autocorrelation: Array, axis: int) -> Array:
+    """At the lags along one axis."""
+    return autocorrelation[tuple(slice(None) if each == axis else 0 for each in range(autocorrelation.ndim))]
+
+
+def matrix_between(autocorrelation: Array, nodes: Sequence[Array]) -> Array:
+    """The correlations between the points of a grid, which has these positions along each axis."""
+    ndim = len(nodes)
+    lags = tuple(
+        np.abs(along_axis(positions, axis, 2 * ndim) - along_axis(positions, ndim + axis, 2 * ndim))
+        for axis, positions in enumerate(nodes)
+    )
+    points = math.prod(map(len, nodes))
+    matrix: Array = autocorrelation[lags].reshape(points, points)
+    return matrix
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A field as a weighted sum of the rows of `basis`."""
+
+    basis: Array  # indexed by normal, and then like the field
+
+    @property
+    def normals(self) -> int:
+        return len(self.basis)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.basis.shape[1:]
+
+    def colour(self, white: Array) -> Array:
+        return np.tensordot(white, self.basis, axes=1)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A field whose covariance is the product of one for each axis."""
+
+    factors: Sequence[Root]
+
+    @property
+    def normals(self) -> int:
+        return math.prod(factor.normals for factor in self.factors)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(factor.shape[0] for factor in self.factors)
+
+    def colour(self, white: Array) -> Array:
+        values = white.reshape(len(white), *(factor.normals for factor in self.factors))
+        for factor in reversed(self.factors):  # each axis is coloured when it is last, and then moves to the front
+            lines = factor.colour(values.reshape(-1, factor.normals))
+            values = np.moveaxis(lines.reshape(values.shape[:-1] + factor.shape), -1, 1)
+        return values
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The sum of two independent fields."""
+
+    first: Root
+    second: Root
+
+    @property
+    def normals(self) -> int:
+        return self.first.normals + self.second.normals
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.first.shape
+
+    def colour(self, white: Array) -> Array:
+        fields = self.first.colour(white[:, : self.first.normals])
+        fields += self.second.colour(white[:, self.first.normals :])
+        return fields
