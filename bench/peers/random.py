@@ -1,10 +1,14 @@
 """Draws, maxima and simulation."""
 
+import functools
+import timeit
+
 import numpy as np
 
 from bench.peers.thresholds import sure_shrink as sure_shrink
 
 CHUNK = 1 << 16  # draws that stay in the cache
+MKL_GENERATORS = "SFMT19937", "MT19937", "MT2203", "R250", "MCG31", "MCG59", "ARS5", "PHILOX4X32X10"
 
 
 def james_stein(z, sigma):
@@ -12,7 +16,9 @@ def james_stein(z, sigma):
 
 
 def simulate_risk(estimator, mu, replicates):
-    rng, rows, losses = np.random.default_rng(0), max(CHUNK // mu.size, 1), []
+    rng = np.random.default_rng(0)
+    rows = max(CHUNK // mu.size, 1)
+    losses = []
     for done in range(0, replicates, rows):
         z = rng.standard_normal((min(rows, replicates - done), mu.size))
         z += mu
@@ -23,17 +29,35 @@ def simulate_risk(estimator, mu, replicates):
 
 
 def numpy_max(n):
-    rng, chunk = np.random.default_rng(0), np.empty(CHUNK)
+    rng = np.random.default_rng(0)
+    chunk = np.empty(CHUNK)
     return max(rng.standard_normal(out=chunk[: n - done]).max() for done in range(0, n, CHUNK))
 
 
+@functools.cache
 def mkl_normal():
-    """A function that draws from the generator that was fastest here."""
+    """A function that draws from whichever generator is fastest on this machine. ICDF is the fastest method."""
     import mkl_random
 
-    state = mkl_random.MKLRandomState(0, brng="SFMT19937")
-    return lambda n: state.standard_normal(n, method="ICDF")
+    states = [mkl_random.MKLRandomState(0, brng=name) for name in MKL_GENERATORS]
+    candidates = [functools.partial(state.standard_normal, method="ICDF") for state in states]
+    return min(candidates, key=lambda draw: min(timeit.repeat(functools.partial(draw, CHUNK), number=1, repeat=50)))
 
 
 def chunked_max(draw, n):
     return max(draw(min(CHUNK, n - done)).max() for done in range(0, n, CHUNK))
+
+
+def circulant_maxima(autocov, draws):
+    """Two series from each complex FFT. `autocov` has lags 0 to n, so the period is 2n, which the FFT is quick at."""
+    rng = np.random.default_rng(0)
+    n = autocov.size - 1
+    spectrum = np.fft.fft(np.concatenate([autocov, autocov[-2:0:-1]])).real
+    amplitudes = np.sqrt(np.maximum(spectrum, 0) / (2 * n))
+    peaks = []
+    for _ in range(draws // 2):
+        white = rng.standard_normal(4 * n).view(complex)
+        white *= amplitudes
+        series = np.fft.fft(white, out=white)[:n]
+        peaks += [series.real.max(), series.imag.max()]
+    return np.array(peaks)
