@@ -12,7 +12,7 @@ from fastnmm._means.bayes.families import Fit, Mixture
 
 _SMOOTHNESS = 0.0, 0.5, 1.0  # the sds of the components in the three free-form fits, in typical sigmas
 _MOST_COMPONENTS = 200  # in each of them
-_LEAST_SHARE = 1e-6  # a fit with less is left out, since every component costs time in each posterior
+_LEAST_SHARE = 1e-4  # a fit with less is left out, since every component costs time in each posterior
 # Akaike's weights are softened by this root. A count of parameters is rough for a mixture, and leaning on one fit
 # makes intervals too short.
 _TEMPERATURE = 2

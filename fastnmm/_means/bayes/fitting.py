@@ -52,6 +52,7 @@ class _FitPrior:
 
     prior: str | Prior
     sigma_varies: bool
+    vectors: int
 
     def summarise(self, blocks: Iterable[Block]) -> Summary:
         return summary.summarised(blocks, self.sigma_varies)
@@ -67,7 +68,7 @@ class _FitPrior:
             prior = prior_of(FAMILIES[self.prior](points), unit)
         else:
             prior = Prior(1.0, 0.0, 0.0)
-        return _Fitted(prior, tables.busy_cells(whole.cells, self.sigma_varies), whole.valid)
+        return _Fitted(prior, tables.busy_cells(whole.cells, self.sigma_varies, self.vectors), whole.valid)
 
 
 def _refuse(z: Vectors, sigma: Parameter) -> None:
@@ -96,7 +97,7 @@ def _fit(z: Vectors, sigma: Parameter, prior: str | Prior) -> tuple[Model, list[
     # A given prior is the same for every vector, so they can share one summary and one table.
     groups = vectors_of(z.array, None, z.workers) if isinstance(prior, Prior) else z
     sigma_varies = checks.varies_along(sigma, groups.axis)
-    reduction = _FitPrior(prior, sigma_varies)
+    reduction = _FitPrior(prior, sigma_varies, groups.count)
     fitted: list[_Fitted] = groups.reduce(reduction, sigma, finish=reduction.finish)
     if not all(each.valid for each in fitted):
         _refuse(z, sigma)

@@ -18,12 +18,18 @@ from fastnmm._kernels.compiler import Array
 TOLERANCE = 4e-5  # in sigmas; or relative, for a statistic that is a logarithm
 
 _SHORTEST_VECTOR = 1 << 14  # evaluating a shorter one directly takes less time than making a table
-_LEAST_COUNT = 48  # in a cell: about twice the evaluations that its polynomial takes
+_PAYBACK = 1.5  # a cell is worth a polynomial if it holds so many elements for each evaluation that making one takes
+# A polynomial takes about 200 bytes. These keep all vectors' together within a tenth of the data, or else a few MB.
+_ELEMENTS_PER_POLYNOMIAL = 256
+_FREE_POLYNOMIALS = 1 << 14
+_CELLS_AT_A_TIME = 1 << 12  # while they are made
 _FARTHEST_COLUMN = 2.0**32  # beyond it, the rounding of z comes near the tolerance
 
 # As shares of a cell's sides: Chebyshev's extrema, which include the edges, and the checks between them.
 _NODES = 0.0, 0.25, 0.75, 1.0
 _CHECKS = (0.5, 0.0), (0.5, 1.0), (0.0, 0.5), (1.0, 0.5), (0.5, 0.5)
+
+Statistic = Callable[[Array, Array, Array], Array]  # of z, sigma and the vector's number
 
 
 class BusyCells(NamedTuple):
@@ -44,9 +50,13 @@ def _bases_of(rows: Array) -> Array:
     return (rows << ROW_SHIFT).view(np.float64)
 
 
-def busy_cells(cells: Array, sigma_varies: bool) -> BusyCells:
-    is_busy = (cells[:, COUNT] >= _LEAST_COUNT) & (cells[:, ROW] > 0) & (np.abs(cells[:, COLUMN]) < _FARTHEST_COLUMN)
-    busy = cells[is_busy & (cells[:, COUNT].sum() >= _SHORTEST_VECTOR)]
+def busy_cells(cells: Array, sigma_varies: bool, vectors: int) -> BusyCells:
+    """Of one vector's summary, where the data has so many vectors."""
+    n = int(cells[:, COUNT].sum())
+    most = max(n // _ELEMENTS_PER_POLYNOMIAL, _FREE_POLYNOMIALS // vectors) if n >= _SHORTEST_VECTOR else 0
+    pays = cells[:, COUNT] >= _PAYBACK * len(_design(sigma_varies).across)
+    busy = cells[pays & (cells[:, ROW] > 0) & (np.abs(cells[:, COLUMN]) < _FARTHEST_COLUMN)]
+    busy = busy[np.argsort(-busy[:, COUNT], kind="stable")[:most]]
     positions = np.ascontiguousarray(busy[:, [ROW, COLUMN]], np.int64)
     return BusyCells(positions, _bases_of(positions[:, 0]) if sigma_varies else busy[:, SIGMA])
 
@@ -76,10 +86,8 @@ def no_table() -> Table:
     return _table(np.empty((0, 2), np.int64), np.empty((0, TERMS)))
 
 
-def tabulate(
-    exact: Callable[[Array, Array, Array], Array], cells: BusyCells, sigma_varies: bool, logarithmic: bool
-) -> Table:
-    """The table of `exact(z, sigma, the vector's number)`."""
+def _polynomials(exact: Statistic, cells: BusyCells, sigma_varies: bool, logarithmic: bool) -> tuple[Array, Array]:
+    """The positions of the cells that pass their checks, and their coefficients."""
     design = _design(sigma_varies)
     nodes = len(design.fit)
     bases = cells.bases[:, None]
@@ -99,4 +107,12 @@ def tabulate(
     # Whether an interval excludes 0 must not hang on the tolerance, so no polynomial spans the edge of an atom there.
     is_zero = values == 0
     passed &= is_zero.all(axis=1) | ~is_zero.any(axis=1)
-    return _table(cells.positions[passed], coefficients[passed])
+    return cells.positions[passed], coefficients[passed]
+
+
+def tabulate(exact: Statistic, cells: BusyCells, sigma_varies: bool, logarithmic: bool) -> Table:
+    parts = []
+    for start in range(0, len(cells.bases), _CELLS_AT_A_TIME):
+        some = BusyCells(*(field[start : start + _CELLS_AT_A_TIME] for field in cells))
+        parts.append(_polynomials(exact, some, sigma_varies, logarithmic))
+    return _table(*map(np.concatenate, zip(*parts, strict=True)))

@@ -12,6 +12,7 @@ from fastnmm._kernels.bayes.points import Points
 from fastnmm._kernels.compiler import Array
 
 _TOLERANCE = 1e-6  # of the log-likelihood
+_LEAST_GAIN = 1e-7  # of a step. The gap is a loose bound where components are nearly alike, and this then ends the fit.
 _LEAST_GAP = 1e-11  # for each element: the gradient's rounding, with a margin
 _MOST_STEPS = 200  # about ten times what a fit takes
 _LEAST_MEMBERS = 1e-6  # elements; a weight below this is what a shortened step left behind
@@ -34,7 +35,7 @@ def best_weights(table: Likelihoods, points: Points) -> tuple[Array, float]:
         target = np.zeros(len(weights))
         target[chosen] = solution * units
         gain = mixtures.advance(table, shares, weights, target / target.sum())
-        if gain <= 0:
+        if n * gain < _LEAST_GAIN:
             break
 
     weights[weights * n < _LEAST_MEMBERS] = 0
