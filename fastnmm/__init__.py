@@ -1,7 +1,7 @@
 """Fast, exact estimation in the normal means model."""
 
 from fastnmm import jit
-from fastnmm._denoise import Denoiser, denoise, fit_denoiser
+from fastnmm._denoise import Denoiser, FittedNoise, denoise, fit_denoiser
 from fastnmm._means.bayes import Posterior, Prior, empirical_bayes, posterior_mean
 from fastnmm._means.experiments import ExperimentMeans, experiment_means, smoother_sigma
 from fastnmm._means.regression import RegressionFit, basis_regression
@@ -46,6 +46,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Denoiser",
+    "FittedNoise",
     "ExperimentMeans",
     "MaxDistribution",
     "OracleFactor",
