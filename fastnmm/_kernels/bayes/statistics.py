@@ -6,13 +6,35 @@ from typing import NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from fastnmm._kernels.bayes.grid import BATCH, EMPTY, LEAST_SIGMA, ROWS, Index, empty_index, find, key_of, locate, place_up
+from fastnmm._kernels.bayes.grid import (
+    BATCH,
+    EMPTY,
+    LEAST_SIGMA,
+    ROWS,
+    Index,
+    empty_index,
+    find,
+    key_of,
+    locate,
+    place_up,
+)
 from fastnmm._kernels.bayes.posterior import PRIOR_FIELDS, WORK_FIELDS, Layout, evaluate, log_density
 from fastnmm._kernels.compiler import Array, inline, kernel, leaf, leaf_helper
 from fastnmm._kernels.loops import mapping, summing
 from fastnmm._kernels.simd.elementary import exp, odds
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
-from fastnmm._kernels.simd.operations import Vector, convert, evens, load, muladd, prefetch, splat, store, store_some, total, where
+from fastnmm._kernels.simd.operations import (
+    convert,
+    evens,
+    load,
+    muladd,
+    prefetch,
+    splat,
+    store,
+    store_some,
+    total,
+    where,
+)
 
 TERMS = 4  # of a cubic
 _ALL_TERMS = TERMS * LANES
@@ -36,8 +58,8 @@ class Table(NamedTuple):
     """A polynomial in an element's place within its cell, for some cells of the grid."""
 
     index: Index  # in its keys, a cell's row has ROWS times its vector's number added
-    # By cell, power of the place up (only the first, for one sigma) and power of the place across. Before the first cell
-    # is one of NaNs, which stands for all that are left out.
+    # By cell, power of the place up (only the first, for one sigma) and power of the place across. Before the first
+    # cell is one of NaNs, which stands for all that are left out.
     coefficients: Array
 
 

@@ -62,7 +62,9 @@ def busy_cells(cells: Array, sigma_varies: bool, vectors: int) -> BusyCells:
 
 
 def of_all_vectors(each: Sequence[BusyCells]) -> BusyCells:
-    positions = [cells.positions + np.array([number * ROWS, 0]) for number, cells in enumerate(each) if len(cells.positions)]
+    positions = [
+        cells.positions + np.array([number * ROWS, 0]) for number, cells in enumerate(each) if len(cells.positions)
+    ]
     bases = [cells.bases for cells in each if len(cells.positions)]
     return BusyCells(np.concatenate([np.empty((0, 2), np.int64), *positions]), np.concatenate([np.empty(0), *bases]))
 

@@ -4,9 +4,7 @@ Each Newton step is a non-negative least squares problem on the components in us
 Wang (2007), "On fast computation of the non-parametric maximum likelihood estimate of a mixing distribution".
 """
 
-import numpy as np
-
-from fastnmm._kernels.bayes import mixtures
+from fastnmm._kernels.bayes import mixtures, newton
 from fastnmm._kernels.bayes.mixtures import Likelihoods
 from fastnmm._kernels.bayes.points import Points
 from fastnmm._kernels.compiler import Array
@@ -28,13 +26,11 @@ def best_weights(table: Likelihoods, points: Points) -> tuple[Array, float]:
     weights = mixtures.starting_weights(table, shares)
 
     for _ in range(_MOST_STEPS):
-        gap, chosen, units, system = mixtures.newton_system(table, shares, weights)
-        if gap < max(_TOLERANCE / n, _LEAST_GAP):
+        model = newton.quadratic_model(table, shares, weights)
+        if model.gap < max(_TOLERANCE / n, _LEAST_GAP):
             break
-        solution, _ = nnls(system[:, :-1], system[:, -1], maxiter=_PIVOTS * len(chosen))
-        target = np.zeros(len(weights))
-        target[chosen] = solution * units
-        gain = mixtures.advance(table, shares, weights, target / target.sum())
+        multipliers, _ = nnls(model.inverse_root, -model.whitened, maxiter=_PIVOTS * len(model.chosen))
+        gain = newton.advance(table, shares, weights, model, multipliers)
         if n * gain < _LEAST_GAIN:
             break
 
