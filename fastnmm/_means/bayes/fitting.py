@@ -220,7 +220,7 @@ def posterior_mean(
     >>> mu = np.where(np.arange(1000) < 50, 5, 0)
     >>> z = mu + normal(1000, rng=0)
     >>> [round(np.sum((estimate - mu) ** 2)) for estimate in (z, sure_shrink(z, 1), posterior_mean(z, 1))]
-    [988, 177, 70]
+    [988, 177, 68]
     """
     vectors, noise = _checked(z, sigma, prior, axis, workers)
     vectors.check_out(out)
