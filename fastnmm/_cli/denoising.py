@@ -4,21 +4,20 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fastnmm import fit_denoiser
-from fastnmm._cli import formats, glimpse, outputs, rounding, streaming
+from fastnmm._cli import formats, glimpse, noise_samples, outputs, rounding, streaming
 from fastnmm._cli.axes import layout_of
 from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.formats import Format, limits, npy, sounds, tiff, zarr
+from fastnmm._cli.formats import Format, npy, tiff, zarr
 from fastnmm._cli.formats.coding import Coding
 from fastnmm._cli.formats.recording import Recording, Space
 from fastnmm._cli.report import Figures
 from fastnmm._cli.rounding import Harm
-from fastnmm._cli.streaming import Array, Effort
+from fastnmm._cli.streaming import Effort
 from fastnmm._denoise.layout import Layout
 from fastnmm._inputs import checks
 
@@ -41,10 +40,15 @@ class Request:
 
 
 @dataclass(frozen=True)
-class _Denoised:
+class _Prepared:
     layout: Layout
     source: Recording
-    before: Recording  # the source, as the output's format holds it
+    adopted: Recording  # the source, as the output's format holds it
+
+
+@dataclass(frozen=True)
+class _Denoised:
+    job: _Prepared
     estimate: Recording  # in the units of the source
     figures: Figures
 
@@ -64,14 +68,14 @@ def _denoise_into(draft: Path, picture: Path | None, target: Format, path: Path,
             raise Unsupported(f"{path} holds images of different sizes or kinds, and {target.NAME} one; write a TIFF")
         for recording in recordings:
             _check_numbers(recording, path, request.effort)
-        prepared = [_prepare(recording, target, request) for recording in recordings]
-        results = [_denoise(*parts, draft, request) for parts in prepared]
+        jobs = [_prepare(recording, target, request) for recording in recordings]
+        results = [_denoise(job, draft, request) for job in jobs]
 
         stored, note = _as_stored(results, target, request)
         target.write(draft, stored, request.effort)
         if picture:
             first = results[0]
-            glimpse.draw(picture, first.source.values, first.estimate.values, first.layout)
+            glimpse.draw(picture, first.job.source.values, first.estimate.values, first.job.layout)
 
     each = [result.figures | {"dtype": kept.coding.name} for result, kept in zip(results, stored, strict=True)]
     return (each[0] if len(each) == 1 else {"images": each}) | ({"note": note} if note else {})
@@ -88,16 +92,19 @@ def _check_numbers(recording: Recording, path: Path, effort: Effort) -> None:
         raise Unsupported(f"{path} has integers of 2⁵³ or more, which would lose digits; subtract an offset first")
 
 
-def _prepare(source: Recording, target: Format, request: Request) -> tuple[Layout, Recording, Recording]:
+def _prepare(source: Recording, target: Format, request: Request) -> _Prepared:
     """Everything that can be refused before the work begins."""
     layout = layout_of(source, request.axes, request.channel_axis)
     if source.axes is None:
         source = source.but(channel_axis=next(iter(layout.channel), None))
-    return layout, source, target.adopt(source, request.coding)
+    return _Prepared(layout, source, target.adopt(source, request.coding))
 
 
-def _denoise(layout: Layout, source: Recording, before: Recording, draft: Path, request: Request) -> _Denoised:
+def _denoise(job: _Prepared, draft: Path, request: Request) -> _Denoised:
+    layout = job.layout
+    source = job.source
     effort = request.effort
+    sample = request.noise_sample
     noisy = zarr.staged(source, draft.with_name(f"{draft.name}.staged"), effort).colours()
     denoiser = fit_denoiser(
         noisy,
@@ -106,53 +113,17 @@ def _denoise(layout: Layout, source: Recording, before: Recording, draft: Path, 
         channel_axis=next(iter(layout.channel), None),
         method=request.method,
         noise=request.noise,
+        noise_sample=sample and noise_samples.for_signal(sample, source, layout, axes_were_given=bool(request.axes)),
         workers=effort.workers,
         progress=effort.progress,
-        **(
-            {"noise_sample": _noise_alone(request.noise_sample, source, layout, request)}
-            if request.noise_sample
-            else {}
-        ),
     )
-    room = npy.room_for_floats(source, before.coding, draft)
+    room = npy.room_for_floats(source, job.adopted.coding, draft)
     estimate = denoiser(noisy, out=room, workers=effort.workers, progress=effort.progress)
 
     figures = {"sigma": denoiser.sigma, "mse": denoiser.mse}
     if source.coding.is_packed:
         figures["scale"] = np.squeeze(source.coding.scale)
-    return _Denoised(layout, source, before, source.with_colours(estimate), figures)
-
-
-def read_noise_sample(path: Path) -> Recording:
-    """It is copied to memory, since an output may replace its file."""
-    with formats.format_of(path).read(path) as (recording, *_):
-        checks.numeric_dtype(recording.coding.dtype, str(path))
-        limits.check_noise_sample(path, recording.values.size)
-        return recording.but(values=np.array(recording.values), origin=None)
-
-
-def _noise_alone(sample: Recording, source: Recording, layout: Layout, request: Request) -> Array:
-    """The first signal of a noise sample, with its axes in the order of the source's, and in its units."""
-    values: Any = sample.colours()
-    if sample.sound and source.sound:
-        if sample.sound.rate != source.sound.rate:
-            raise ValueError(f"the noise sample is at {sample.sound.rate} Hz, and the input at {source.sound.rate}")
-        values = values * (sounds.full_scale(source.coding) / sounds.full_scale(sample.coding))
-    elif sample.coding.is_packed or source.coding.is_packed:
-        meant = values * sample.coding.scale + sample.coding.offset
-        values = (meant - source.coding.offset) / source.coding.scale
-
-    if sample.axes is None and values.ndim != len(layout.shape):  # an array with the axes of one signal
-        return np.asarray(values)
-    has_the_same_axes = values.ndim == len(layout.shape) and (sample.axes is None or request.axes)
-    own = layout if has_the_same_axes else layout_of(sample, None, None)
-    first = tuple(slice(None) if axis in own.axes + own.channel else 0 for axis in range(values.ndim))
-    signal = np.squeeze(values[first])
-    if own.channel and layout.channel and signal.ndim > len(own.axes):
-        here = sorted(own.axes + own.channel).index(own.channel[0])
-        there = sorted(layout.axes + layout.channel).index(layout.channel[0])
-        signal = np.moveaxis(signal, here, there)
-    return np.asarray(signal)
+    return _Denoised(job, source.with_colours(estimate), figures)
 
 
 def _as_stored(results: list[_Denoised], target: Format, request: Request) -> tuple[list[Recording], str | None]:
@@ -164,7 +135,7 @@ def _as_stored(results: list[_Denoised], target: Format, request: Request) -> tu
     note = None
     for number, result in enumerate(results):
         rounded = stored[number]
-        harm = rounding.harm(result.before, rounded, request.effort)
+        harm = rounding.harm(result.job.adopted, rounded, request.effort)
         if harm is Harm.NONE:
             continue
         dtype = rounded.coding.name

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._cli.errors import require
 from fastnmm._cli.streaming import Array
 from fastnmm._denoise.layout import Layout
 
@@ -13,8 +12,11 @@ SHOWN = {1: 100_000, 2: 1024}  # samples along each axis, from the middle, by th
 
 
 def draw(path: Path, before: Any, after: Any, layout: Layout) -> None:
-    plot = require("fastnmm.plot", "plot", "--plot")
-    figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 4.5), layout="constrained")
+    from matplotlib.figure import Figure
+
+    from fastnmm import plot  # here, since it needs an extra
+
+    figure = Figure(figsize=(12, 4.5), layout="constrained")
     plot.denoised(_middle(before, layout), _middle(after, layout), ax=figure.subplots())
     figure.savefig(path, format="png", dpi=130, bbox_inches="tight")
 

@@ -1,16 +1,21 @@
 """The figures that a command prints."""
 
+import dataclasses
 import json
 from typing import Any
 
 import numpy as np
 
-Figures = dict[str, Any]  # numbers, text, arrays or lists of figures, by name; None for a figure that is not known
+Figures = dict[str, Any]  # numbers, text, arrays, records or lists of figures; None for one that is not known
 MOST_LISTED = 8  # a longer array is summarised, to fit on a line
 
 
 def as_json(figures: Figures) -> str:
-    return json.dumps(figures, default=lambda figure: np.asarray(figure).tolist())
+    return json.dumps(figures, default=_plain)
+
+
+def _plain(figure: Any) -> Any:
+    return vars(figure) if dataclasses.is_dataclass(figure) else np.asarray(figure).tolist()
 
 
 def as_text(figures: Figures) -> str:
@@ -18,12 +23,20 @@ def as_text(figures: Figures) -> str:
 
 
 def as_line(figures: Figures) -> str:
-    return "; ".join(f"{name} {_readable(figure)}" for name, figure in figures.items() if figure is not None)
+    """A record describes itself, and stands for the figures that it has too."""
+    records = {name: figure for name, figure in figures.items() if dataclasses.is_dataclass(figure)}
+    covered = {*records, *(name for record in records.values() for name in vars(record))}
+    others = [
+        f"{name} {_readable(figure)}" for name, figure in figures.items() if figure is not None and name not in covered
+    ]
+    return "; ".join([*map(str, records.values()), *others])
 
 
 def _readable(figure: Any) -> str:
     if isinstance(figure, list) and all(isinstance(part, dict) for part in figure):
         return " | ".join(map(as_line, figure))
+    if dataclasses.is_dataclass(figure):
+        return str(figure)
     values = np.ravel(figure)
     if values.size > MOST_LISTED:
         return f"{values.min():.7g} to {values.max():.7g}, mean {values.mean():.7g} (--json lists all {values.size})"

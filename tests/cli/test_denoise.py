@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import tifffile
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
@@ -24,6 +25,50 @@ def test_flags_may_come_anywhere(run, rng, line):
     np.save("x.npy", x)
     run(f"denoise {line} --method bayes")
     assert_array_equal(np.load("y.npy"), denoised(x, 9, method="bayes"))
+
+
+def test_a_sigma_for_each_channel(run, rng):
+    x = picture(rng, np.uint8, (), (3,))
+    Image.fromarray(x).save("x.png")
+    assert run("denoise --sigma 20 0 1e1 x.png y.png")["sigma"] == [20, 0, 10]
+    assert_array_equal(Image.open("y.png"), denoised(x, [20, 0, 10], channel_axis=2))
+    assert "sigma" in run.fails("denoise x.png y.png --sigma 20 10")
+
+
+def test_the_noise_that_was_found_is_printed(run, rng, capsys):
+    x = 100 + 3.0 * rng.poisson(np.linspace(1, 40, 256), (256, 256))
+    np.save("x.npy", x)
+    found = nm.fit_denoiser(x).noise
+    noise = run("denoise x.npy y.npy")["noise"]
+    assert (noise["model"], noise["gain"]) == ("poisson-gaussian", found.gain)
+    assert run("denoise x.npy y.npy --noise gaussian")["noise"]["model"] == "gaussian"
+    for output in "y.npy", "folder/":
+        assert main(["denoise", "x.npy", output]) == 0
+        assert str(found) in capsys.readouterr().out
+
+
+def test_a_stretch_of_silence_as_the_noise_sample(run, rng):
+    noise = 0.01 * np.apply_along_axis(np.convolve, 0, rng.standard_normal((12_000, 2)), np.ones(3))
+    soundfile.write("x.wav", 0.5 * np.sin(np.arange(8000) / 30)[:, None] + noise[:8000], 8000, "PCM_16")
+    soundfile.write("silence.flac", noise[8000:], 8000, "PCM_24")
+    soundfile.write("fast.wav", noise[8000:], 16000)
+    run("denoise x.wav y.wav --noise-sample silence.flac")
+    expected = nm.denoise(soundfile.read("x.wav")[0], channel_axis=1, noise_sample=noise[8000:])
+    assert_allclose(soundfile.read("y.wav")[0], expected, atol=1e-4)
+    assert "16000 Hz" in run.fails("denoise x.wav y.wav --noise-sample fast.wav")
+
+
+@pytest.mark.parametrize("sample", ["dark.png", "darks.tif", "dark.npy", "darks.npy"])
+def test_a_dark_frame_as_the_noise_sample(run, rng, sample):
+    x = picture(rng, np.uint8, (2, 3))
+    darks = (128 + np.reshape([10, 20, 30], (3, 1, 1)) * rng.standard_normal((2, 3, 50, 60))).clip(0, 255).astype("u1")
+    tifffile.imwrite("x.tif", x, photometric="rgb", planarconfig="separate")
+    tifffile.imwrite("darks.tif", darks, photometric="rgb", planarconfig="separate")
+    Image.fromarray(darks[0].transpose(1, 2, 0)).save("dark.png")
+    np.save("dark.npy", darks[0])
+    np.save("darks.npy", darks)
+    run(f"denoise x.tif y.npy --noise-sample {sample}")
+    assert_array_equal(np.load("y.npy"), denoised(x, axes=(2, 3), channel_axis=1, noise_sample=darks[0]))
 
 
 def test_axes_by_name(run, rng):

@@ -4,8 +4,8 @@ import argparse
 import functools
 from pathlib import Path
 
-from fastnmm._cli import folders
-from fastnmm._cli.denoising import Request, denoise_file, read_noise_sample
+from fastnmm._cli import folders, noise_samples
+from fastnmm._cli.denoising import Request, denoise_file
 from fastnmm._cli.errors import require
 from fastnmm._cli.formats import FORMATS
 from fastnmm._cli.formats.coding import Coding
@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> Figures:
         channel_axis=options.channel_axis,
         method=options.method,
         noise=options.noise,
-        noise_sample=options.noise_sample and read_noise_sample(options.noise_sample),
+        noise_sample=options.noise_sample and noise_samples.read(options.noise_sample),
         coding=options.dtype and Coding.named(options.dtype),
         plot=options.plot,
         effort=Effort(options.workers, options.progress),

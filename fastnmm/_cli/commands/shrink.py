@@ -99,18 +99,29 @@ def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, effort:
 
 def _sigma_between_gaps(z: Any, axis: int | None, effort: Effort) -> Any:
     """`z` is a Dask array."""
-    if axis is None:
-        # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
-        flat = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
-        known = flat[~np.isnan(flat)].compute_chunk_sizes()
-        return estimate_sigma(known, workers=effort.workers) if known.size else 0.0
-    vector = tuple(length if at == axis else 1 for at, length in enumerate(z.shape))
-    whole_vectors = z.rechunk(streaming.block_shape(z.shape, vector))
     dask_array = require("dask.array", "scale", "Zarr")
-    sigmas = dask_array.apply_along_axis(_sigma_of_known, axis, whole_vectors, dtype=float, shape=(1,))
-    return streaming.computed(sigmas, effort)
+    if axis is not None:
+        vector = tuple(length if at == axis else 1 for at, length in enumerate(z.shape))
+        whole_vectors = z.rechunk(streaming.block_shape(z.shape, vector))
+        sigmas = dask_array.apply_along_axis(_sigma_of_known, axis, whole_vectors, dtype=float, shape=(1,))
+        return streaming.computed(sigmas, effort)
+
+    # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
+    delayed = require("dask", "scale", "Zarr").delayed
+    chunks = [delayed(_known)(chunk) for chunk in z.to_delayed().flat]
+    lengths = streaming.computed(delayed([chunk.size for chunk in chunks]), effort)
+    pieces = [
+        dask_array.from_delayed(chunk, (length,), z.dtype)
+        for chunk, length in zip(chunks, lengths, strict=True)
+        if length
+    ]
+    return estimate_sigma(dask_array.concatenate(pieces), workers=effort.workers) if pieces else 0.0
+
+
+def _known(values: Array) -> Array:
+    return values[~np.isnan(values)]
 
 
 def _sigma_of_known(vector: Array) -> Array:
-    known = vector[~np.isnan(vector)]
+    known = _known(vector)
     return np.array([estimate_sigma(known, workers=1) if known.size else 0.0])

@@ -85,8 +85,16 @@ class Coding:
         return streaming.each_block(self._with_nan, stored, self.float_dtype) if self.markers else stored
 
     def _with_nan(self, stored: Array) -> Array:
-        is_gap = np.isin(stored, np.array(self.markers, self.dtype))
-        return np.where(is_gap, np.nan, stored.astype(self.float_dtype))
+        values = stored.astype(self.float_dtype)
+        for marker in self.markers:
+            values[stored == marker] = np.nan
+        return values
+
+    def meaning(self, values: Array) -> Array:
+        """What packed values stand for."""
+        meant: Array = np.multiply(values, self.scale, dtype=np.float64)
+        meant += self.offset
+        return meant
 
     def encode(self, values: Array) -> Array:
         """Values as they are stored: rounded, clipped, and with their gaps marked."""

@@ -101,9 +101,8 @@ class Recording:
         """For a format with no scale and no mark for gaps: the numbers that are meant, with NaN for the missing."""
         coding = self.coding
         if coding.is_packed:
-            stored = streaming.computable(self.values).astype(np.float64)
             missing = (math.nan,) if coding.missing else ()
-            meant = stored * coding.scale + coding.offset
+            meant = streaming.each_block(coding.meaning, self.values, np.float64)
             return self.but(values=meant, coding=Coding(np.dtype(np.float64), missing=missing))
         if coding.markers and not coding.missing_is_literal:
             return self.but(coding=Coding(coding.float_dtype, missing=(math.nan,)))

@@ -1,0 +1,55 @@
+"""The file that `--noise-sample` names."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fastnmm._cli import formats
+from fastnmm._cli.axes import layout_of
+from fastnmm._cli.formats import limits, sounds
+from fastnmm._cli.formats.recording import Recording
+from fastnmm._cli.streaming import Array
+from fastnmm._denoise.layout import Layout
+from fastnmm._inputs import checks
+
+
+def read(path: Path) -> Recording:
+    """It is copied to memory, since an output may replace its file."""
+    with formats.format_of(path).read(path) as (recording, *_):
+        checks.numeric_dtype(recording.coding.dtype, str(path))
+        limits.check_noise_sample(path, recording.values.size)
+        return recording.but(values=np.array(recording.values), origin=None)
+
+
+def for_signal(sample: Recording, source: Recording, layout: Layout, *, axes_were_given: bool) -> Array:
+    """The first signal of a noise sample, in the source's units, and with its axes in the source's order."""
+    values = _in_units_of(source, sample)
+    if values.ndim == len(layout.shape) and (sample.axes is None or axes_were_given):
+        own = layout
+    elif sample.axes is None or axes_were_given:
+        return values  # it must then have just the axes of one signal
+    else:
+        own = layout_of(sample, None, None)
+
+    signal = values[tuple(slice(None) if axis in own.axes + own.channel else 0 for axis in range(values.ndim))]
+    if own.channel and layout.channel and len(own.axes) == len(layout.axes):
+        return np.moveaxis(signal, _channel_place(own), _channel_place(layout))
+    return signal
+
+
+def _channel_place(layout: Layout) -> int:
+    """Among the axes of one signal."""
+    return sorted(layout.axes + layout.channel).index(layout.channel[0])
+
+
+def _in_units_of(source: Recording, sample: Recording) -> Array:
+    values = sample.colours()
+    if sample.sound and source.sound:
+        if sample.sound.rate != source.sound.rate:
+            raise ValueError(
+                f"the noise sample is at {sample.sound.rate} Hz, and the input at {source.sound.rate}; resample it"
+            )
+        values = values * (sounds.full_scale(source.coding) / sounds.full_scale(sample.coding))
+    elif sample.coding.is_packed or source.coding.is_packed:
+        values = (sample.coding.meaning(values) - source.coding.offset) / source.coding.scale
+    return np.asarray(values)
