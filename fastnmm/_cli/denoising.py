@@ -120,7 +120,7 @@ def _denoise(job: _Prepared, draft: Path, request: Request) -> _Denoised:
     room = npy.room_for_floats(source, job.adopted.coding, draft)
     estimate = denoiser(noisy, out=room, workers=effort.workers, progress=effort.progress)
 
-    figures = {"sigma": denoiser.sigma, "mse": denoiser.mse}
+    figures: Figures = {"noise": denoiser.noise, "sigma": denoiser.sigma, "mse": denoiser.mse}
     if source.coding.is_packed:
         figures["scale"] = np.squeeze(source.coding.scale)
     return _Denoised(job, source.with_colours(estimate), figures)

@@ -36,8 +36,9 @@ class Effort:
     progress: bool
 
 
-def block_shape(shape: Shape, unit: Shape, size: int = BLOCK) -> Shape:
+def block_shape(shape: Shape, unit: Shape, size: int | None = None) -> Shape:
     """As many whole units as make about `size` samples, taken along the last axes first."""
+    size = size or BLOCK
     block = list(unit)
     for axis in reversed(range(len(shape))):
         units_that_fit = max(size // math.prod(block), 1)
@@ -59,7 +60,7 @@ def computable(values: Any) -> Any:
     if hasattr(values, "__array_ufunc__"):
         return values
     dask_array = require("dask.array", "scale", "Zarr")
-    return dask_array.from_array(values, block_shape(values.shape, values.chunks), name=False)
+    return dask_array.from_array(values, block_shape(values.shape, _unit(values)), name=False)
 
 
 def each_block(function: Callable[[Array], Array], values: Any, dtype: DTypeLike) -> Any:
@@ -120,6 +121,23 @@ def _store_in_turn(values: Array, encode: Callable[[Array], Array], out: Any, ef
             block = np.asarray(values[box])
             out[box] = encode(block)
             advance(block.size)
+
+
+def in_whole_vectors(values: Any, axis: int, scratch: Path, effort: Effort) -> Any:
+    """A lazy array whose chunks span an axis. They go by way of a file, since Dask would shuffle them in memory."""
+    values = computable(values)
+    if values.numblocks[axis] == 1:
+        return values
+    store(values, np.asarray, new_npy(scratch, values.shape, values.dtype), effort)
+
+    def read(block_info: Any) -> Array:
+        box = tuple(slice(*ends) for ends in block_info[None]["array-location"])
+        return np.array(np.load(scratch, "r")[box])
+
+    vector = tuple(length if at == axis else 1 for at, length in enumerate(values.shape))
+    dask_array = require("dask.array", "scale", "Zarr")
+    chunks = dask_array.core.normalize_chunks(block_shape(values.shape, vector), values.shape)
+    return dask_array.map_blocks(read, chunks=chunks, meta=np.empty((0,) * values.ndim, values.dtype))
 
 
 def require_space(folder: Path, size: int) -> None:

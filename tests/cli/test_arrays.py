@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
 from fastnmm._cli import streaming
+from fastnmm._cli.commands import shrink
 from tests import naive
 from tests.cli.samples import PICTURE, denoised, picture, rms
 from tests.conftest import sparse
@@ -91,9 +92,12 @@ def test_shrink_leaves_gaps_out_and_keeps_zeros_as_data(run, rng, encoding, vers
     assert (figures["kept"], figures["size"]) == (np.count_nonzero(expected[known]), known.sum())
 
 
-def test_shrink_estimates_sigma_between_gaps(run, rng):
-    z = with_gaps(rng, sparse(rng, 40, 60))
-    z[25] = np.nan
+@pytest.mark.parametrize(("block", "longest"), [(10**6, 100), (600, 100), (600, 10)])
+def test_shrink_estimates_sigma_between_gaps(run, rng, monkeypatch, block, longest):
+    monkeypatch.setattr(streaming, "BLOCK", block)
+    monkeypatch.setattr(shrink, "LONGEST_WHOLE_VECTOR", longest)
+    z = with_gaps(rng, sparse(rng, 24, 60))
+    z[21] = np.nan
     z = saved_by_xarray(z, "marked", 3)
     assert run("shrink data.zarr/t out.npy --estimate-sigma")["sigma"] == nm.estimate_sigma(z[~np.isnan(z)])
 
@@ -218,7 +222,7 @@ def test_an_absurd_zarr_array_is_refused(run, command, shape, chunks, limit):
 
 @pytest.mark.parametrize("target", ["y.zarr", "y.tif", "y.npy --dtype float64"])
 def test_a_mapped_file_is_never_held_in_memory(run, rng, monkeypatch, target):
-    monkeypatch.setattr(streaming.block_shape, "__defaults__", (1 << 16,))
+    monkeypatch.setattr(streaming, "BLOCK", 1 << 16)
     np.save("small.npy", picture(rng, np.float32))
     run(f"denoise small.npy {target} --sigma 0")
     np.lib.format.open_memmap("x.npy", "w+", "f4", (8192, 4096))[::64] = 1

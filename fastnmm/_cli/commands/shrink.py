@@ -19,6 +19,7 @@ from fastnmm._cli.streaming import Array, Effort
 from fastnmm._inputs import checks
 
 SUFFIXES = ".npy", ".zarr"
+LONGEST_WHOLE_VECTOR = 1 << 24  # samples; the library searches a longer one where it lies, in several passes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +45,11 @@ def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Fi
         unit = abs(stored.coding.scale)
         sigma = None if options.estimate_sigma else options.sigma * unit
         axis = checks.axis(options.axis, source.values.ndim)
-        gaps = _count_gaps(source, axis, effort)
-        sigma, threshold, sure = _choose_threshold(source.values, sigma, gaps, axis, effort)
+        z = source.values
+        if axis is not None and not isinstance(z, np.ndarray) and z.shape[axis] <= LONGEST_WHOLE_VECTOR:
+            z = streaming.in_whole_vectors(z, axis, draft.with_name(f"{draft.name}.vectors"), effort)
+        gaps = _count_gaps(source.but(values=z), axis, effort)
+        sigma, threshold, sure = _choose_threshold(z, sigma, gaps, axis, effort)
 
         room = npy.room_for_floats(source, source.coding, draft)
         shrunk = soft_threshold(source.values, threshold, out=room, workers=effort.workers)
@@ -100,12 +104,19 @@ def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, effort:
 def _sigma_between_gaps(z: Any, axis: int | None, effort: Effort) -> Any:
     """`z` is a Dask array."""
     dask_array = require("dask.array", "scale", "Zarr")
-    if axis is not None:
-        vector = tuple(length if at == axis else 1 for at, length in enumerate(z.shape))
-        whole_vectors = z.rechunk(streaming.block_shape(z.shape, vector))
-        sigmas = dask_array.apply_along_axis(_sigma_of_known, axis, whole_vectors, dtype=float, shape=(1,))
-        return streaming.computed(sigmas, effort)
+    if axis is None:
+        return _sigma_of_long_vector(z, effort)
+    if z.numblocks[axis] == 1:
+        return streaming.computed(
+            dask_array.apply_along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), effort
+        )
+    vectors = np.moveaxis(z, axis, -1)
+    sigmas = [_sigma_of_long_vector(vectors[index], effort) for index in np.ndindex(vectors.shape[:-1])]
+    return np.expand_dims(np.reshape(sigmas, vectors.shape[:-1]), axis)
 
+
+def _sigma_of_long_vector(z: Any, effort: Effort) -> Any:
+    dask_array = require("dask.array", "scale", "Zarr")
     # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
     delayed = require("dask", "scale", "Zarr").delayed
     chunks = [delayed(_known)(chunk) for chunk in z.to_delayed().flat]
