@@ -16,6 +16,11 @@ from fastnmm._cli.tables.text import BYTE_ORDER_MARK
 
 Columns = Mapping[str, NDArray[np.floating[Any]]]
 
+USUAL_GROUP_ROWS = 122_880  # DuckDB's default
+GROUP_BYTES = 2**25  # so that a group for each thread is well within DuckDB's memory limit
+CELL_BYTES = 16  # in memory, beside a cell's text
+SAMPLED_ROWS = 1000
+
 
 def write(table: Table, added: Columns, path: Path, *, decimal_mark: str, keep_title: bool) -> None:
     """NaN in an added column is written as a missing value. The decimal mark and the title are for text."""
@@ -41,9 +46,19 @@ def write(table: Table, added: Columns, path: Path, *, decimal_mark: str, keep_t
 
 
 def _parquet_options(table: Table) -> str:
-    """The metadata says, for one, which columns are a pandas index."""
+    options = f"FORMAT parquet, ROW_GROUP_SIZE {_rows_in_a_group(table)}"
+
+    # The metadata says, for one, which columns are a pandas index.
     pairs = ", ".join(f"{literal(key)}: from_hex('{value.hex()}')" for key, value in table.metadata.items())
-    return f"FORMAT parquet, KV_METADATA {{{pairs}}}" if pairs else "FORMAT parquet"
+    return f"{options}, KV_METADATA {{{pairs}}}" if pairs else options
+
+
+def _rows_in_a_group(table: Table) -> int:
+    """A row group is built in memory, so that of a wide table must be short."""
+    sample = f"(FROM {table.rows} LIMIT {SAMPLED_ROWS})"
+    [lengths] = table.database.execute(f"SELECT avg(strlen(COLUMNS(*)::VARCHAR)) FROM {sample}").fetchall()
+    row_bytes = sum(CELL_BYTES + (length or 0) for length in lengths)
+    return max(min(int(GROUP_BYTES / row_bytes), USUAL_GROUP_ROWS), 1)
 
 
 def _csv_delimiter(table: Table, decimal_mark: str) -> str:
