@@ -206,6 +206,7 @@ def test_in_place_loses_nothing(run):
         (CLEAN.replace("id", "z"), "more than one column named 'z'"),
         ("id,z,se\n", "no row with"),
         ("", "is empty"),
+        pytest.param("z,se" + ",x" * 1999 + "\n1,1\n", "the limit is 2,000", id="wide"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(run, text, message):

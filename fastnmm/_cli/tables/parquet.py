@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastnmm._cli.errors import Unsupported, decoding
 from fastnmm._cli.tables.database import Database, literal
-from fastnmm._cli.tables.table import Table, column
+from fastnmm._cli.tables.table import Table, column, require_narrow
 
 MOST_DECIMAL_DIGITS = 38  # DuckDB reads a longer decimal as a float
 ARROW_SCHEMA = b"ARROW:schema"  # it lists the columns, so it is wrong once there are more
@@ -23,6 +23,7 @@ def open_parquet(database: Database, path: Path) -> Table:
             f"SELECT name FROM parquet_schema({file}) WHERE converted_type = 'DECIMAL' AND precision > ?",
             [MOST_DECIMAL_DIGITS],
         ).fetchall()
+    require_narrow(path, len(described))
     if too_long:
         raise Unsupported(
             f"{path}, column {too_long[0][0]!r}: decimals of over {MOST_DECIMAL_DIGITS} digits would be rounded; "

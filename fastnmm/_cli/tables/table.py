@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.tables.database import Database
 
 MOST_LISTED = 40  # columns, in a message
+# DuckDB holds 2,048 cells of each column at each step of a query, and must do so within its memory limit.
+MOST_COLUMNS = 2000
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class Table:
     def bad_cell(self, row: int, number: int, problem: str) -> ValueError:
         cell = self.text_of(row)[number]
         return ValueError(f"{self.path}, {self.place(row)}, column {self.names[number]!r}: {cell!r:.60} {problem}")
+
+
+def require_narrow(path: Path, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise Unsupported(f"{path} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}: leave some out")
 
 
 def column(number: int) -> str:

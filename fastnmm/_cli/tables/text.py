@@ -17,7 +17,7 @@ from fastnmm._cli.errors import decoding
 from fastnmm._cli.tables.database import Database, literal
 from fastnmm._cli.tables.header import Row, find_header
 from fastnmm._cli.tables.kinds import kind_of
-from fastnmm._cli.tables.table import Dialect, Table, column
+from fastnmm._cli.tables.table import Dialect, Table, column, require_narrow
 
 BYTE_ORDER_MARK = "\ufeff"
 HEAD_LINES = 1000  # the header must be among these
@@ -80,6 +80,7 @@ def open_text(database: Database, path: Path, wanted: Sequence[str], encoding: s
         header = find_header(path, head, wanted)
     except csv.Error as error:
         raise ValueError(f"{path} has a cell of over {LONGEST_ROW >> 20} MB") from error
+    require_narrow(path, len(header.cells))
 
     dialect = Dialect(
         delimiter=header.delimiter if len(header.cells) > 1 else None,
