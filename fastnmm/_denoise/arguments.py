@@ -1,5 +1,6 @@
 """Checking the data and the options of a call."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from fastnmm._denoise.noise.model import NoiseModel
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Sliceable, Tiles, source, tiles_of
+from fastnmm._engine.tiles import Shape, Sliceable, Tiles, source, tiles_of
 from fastnmm._inputs import checks
 
 MOST_SAMPLES = 1 << 42  # Dask's graph for them has a million tasks
@@ -86,4 +87,10 @@ class Options(NamedTuple):
         most = max(max(layout.signal_shape) - 1, 1).bit_length()
         if levels and levels > most and all(layout.shape):
             raise ValueError(f"levels is {levels}, but x has room for {most} at most")
-        return method(layout.signal_shape, taps, levels and min(levels, most))
+        return _method(method, layout.signal_shape, taps, levels and min(levels, most))
+
+
+@functools.lru_cache(64)
+def _method(kind: type[AnyMethod], shape: Shape, wavelet: wavelets.Wavelet | None, levels: int | None) -> AnyMethod:
+    """A method holds no data, so calls can share it, and the tables that it has worked out."""
+    return kind(shape, wavelet, levels)

@@ -1,6 +1,7 @@
 """The default method: in each band of the undecimated transform, a mix of three gates, with weights chosen by SURE."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
@@ -64,7 +65,7 @@ class SureLet(Method[SureLetFit]):
                 f"limit is {WIDEST_TILE:,}: use fewer levels, a shorter wavelet or method='sure'"
             )
 
-    @property
+    @functools.cached_property
     def reach(self) -> Shape:
         return tuple(reach and reach + noise_model.REACH for reach in self.transforms[-1].reach)
 

@@ -12,6 +12,7 @@ import numpy as np
 from fastnmm._kernels.compiler import Array, inline, kernel, leaf_helper
 from fastnmm._kernels.simd.operations import (
     Vector,
+    bits,
     lanes_in,
     load,
     load_some,
@@ -114,6 +115,8 @@ def _gate_terms(
     lanes = lanes_in(work, LINE)
     offsets = program.offsets
     first = np.uint64(step["first_tap"])
+    stop = np.uint64(step["first_tap"] + step["taps"])
+    target, local_variance, live_start = step["target"], step["variance"], step["live"]
     variance = covariance[0]
     per_square = SHRINK / (step["neighbours"] * variance)
     zero = load_some(work, 0, lanes, 0)
@@ -126,30 +129,33 @@ def _gate_terms(
             while at < end:
                 own = load(work, offsets[first] + at, lanes)
                 squares = own * own
-                leaning = own * variance
-                for tap in range(np.uint64(1), np.uint64(step["taps"])):
-                    neighbour = load(work, at + offsets[first + tap], lanes)
-                    squares = muladd(neighbour, neighbour, squares)
-                    leaning = muladd(neighbour, covariance[tap], leaning)
+                for tap in range(first + np.uint64(1), stop, np.uint64(2)):
+                    one = load(work, at + offsets[tap], lanes)
+                    other = load(work, at + offsets[tap + np.uint64(1)], lanes)
+                    squares = squares + muladd(one, one, other * other)
 
                 energy = squares * per_square
-                weight = load(live, step["live"] + at, lanes)
+                weight = load(live, live_start + at, lanes)
                 counts = weight > 0.0
                 if varies:
-                    local = maximum(load(work, step["variance"] + at, lanes), TINY)
+                    local = maximum(load(work, local_variance + at, lanes), TINY)
                     energy = energy / local
                     weight = where(counts, local, 0.0)
                 q = _fourth_power(energy)
                 gate0, gate1, gate2 = T0 / (q + T0), T1 / (q + T1), T2 / (q + T2)
-                store(work, step["target"] + at, own * gate0)
-                store(work, step["target"] + program.slot + at, own * gate1)
-                store(work, step["target"] + 2 * program.slot + at, own * gate2)
+                store(work, target + at, own * gate0)
+                store(work, target + program.slot + at, own * gate1)
+                store(work, target + 2 * program.slot + at, own * gate2)
 
-                # The noise moves log E⁴ by this much, times 1/w.
-                shutting = where(counts, own * leaning * 8.0 / maximum(squares, TINY), 0.0)
-                slope0 = muladd(weight * gate0, muladd(gate0 - 1.0, shutting, variance), slope0)
-                slope1 = muladd(weight * gate1, muladd(gate1 - 1.0, shutting, variance), slope1)
-                slope2 = muladd(weight * gate2, muladd(gate2 - 1.0, shutting, variance), slope2)
+                if bits(counts):
+                    leaning = own * variance
+                    for tap in range(first + np.uint64(1), stop):
+                        leaning = muladd(load(work, at + offsets[tap], lanes), covariance[tap - first], leaning)
+                    # The coefficient, times the change that its noise makes in log E⁴.
+                    shutting = where(counts, own * leaning * 8.0 / maximum(squares, TINY), 0.0)
+                    slope0 = muladd(weight * gate0, muladd(gate0 - 1.0, shutting, variance), slope0)
+                    slope1 = muladd(weight * gate1, muladd(gate1 - 1.0, shutting, variance), slope1)
+                    slope2 = muladd(weight * gate2, muladd(gate2 - 1.0, shutting, variance), slope2)
                 at += lanes
         slopes[0] += total(slope0)
         slopes[1] += total(slope1)
