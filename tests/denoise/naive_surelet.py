@@ -77,7 +77,12 @@ def best_mixes(found, shape, share, variance):
     core = tuple(map(slice, shape))
     removed = np.array([term[core].ravel() for term, _, _ in found])
     divergence = np.array([slope[core].sum() * mirrored_share(shape, *band) for _, slope, band in found])
-    bands = len(found) // 3
+    # From the fourth level on, a level's bands share their mixes.
+    names = [(level, band * (level < 3), at % 3) for at, (_, _, (level, band)) in enumerate(found)]
+    if len(shape) > 1:
+        shared = np.array([[name == kept for name in names] for kept in dict.fromkeys(names)])
+        removed, divergence = shared @ removed, shared @ divergence
+    bands = len(removed) // 3
     per_weight, at_zero = np.kron(np.eye(bands), [[-1, -1, -1], [0, 1, 0], [0, 0, 1]]), np.tile([share, 0, 0], bands)
     gram, ridge = removed @ removed.T, 4 * variance
     root = np.linalg.cholesky(per_weight.T @ gram @ per_weight + ridge * np.eye(3 * bands))

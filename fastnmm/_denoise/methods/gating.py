@@ -75,13 +75,15 @@ def moments(transforms: Transforms, shape: Shape, tile: Tile, rows: Rows, covari
         live = ~tile.crop(tile.dead)[:, :, ::spacing]
         live_in_slot, kept = _weights(placed, live, spacing, dtype)
 
-    products = np.zeros((count, bands * GATES, bands * GATES))
+    sizes = undecimated.group_sizes(transforms)
+    products = np.zeros((count, len(sizes) * GATES, len(sizes) * GATES))
     slopes = np.zeros((count, bands, GATES))
     terms = gates.Terms(placed.packed_size, placed.packed_stride, live_in_slot, kept)
     work = workspace(placed.room, dtype)
     gates.moments(rows.for_kernels(tile.core), placed.program, terms, covariance.astype(dtype), work, products, slopes)
 
-    divergences = (slopes * undecimated.divergences(transforms, shape)[:, None]).reshape(count, -1)
+    by_band = slopes * undecimated.divergences(transforms, shape)[:, None]
+    divergences = np.add.reduceat(by_band, sizes.cumsum() - sizes, axis=1).reshape(count, -1)
     samples = np.full(count, math.prod(placed.result_shape)) if live is None else live.sum(SPACE)
     if rows.local_variance is None:
         return Moments(products, divergences, samples, samples)

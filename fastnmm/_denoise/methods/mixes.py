@@ -1,4 +1,4 @@
-"""Choosing how each band mixes its gates, by SURE.
+"""Choosing how each band, or group of bands, mixes its gates, by SURE.
 
 The estimate is linear in the mixes b, so SURE is bᵀ·products·b − 2·divergencesᵀb plus the noise's variance, and those
 sums add over tiles (Blu and Luisier 2007).

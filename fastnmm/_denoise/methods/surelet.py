@@ -16,7 +16,7 @@ from fastnmm._denoise.methods.mixes import Moments, Solution
 from fastnmm._denoise.noise import model as noise_model
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.stabilised import Conditions
-from fastnmm._denoise.transforms import wavelets
+from fastnmm._denoise.transforms import undecimated, wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
@@ -119,11 +119,12 @@ class SureLet(Method[SureLetFit]):
             rows = gating.Rows(tile.values, scale, band_variance, _local_variance(noise, own.values, tile))
             return gating.moments(self.transforms, survey.shape, tile, rows, covariance, spacing)
 
+        sizes = undecimated.group_sizes(self.transforms)
         if trusted.any():
             parts = tasks.collect(moments, list(zip(unrotated.tiles, survey.tiles, strict=True)), survey.workers)
-            solution = mixes.solve(Moments.total(parts), band_variance, len(self.transforms))
+            solution = mixes.solve(Moments.total(parts), band_variance[:, sizes.cumsum() - 1], len(self.transforms))
         else:
-            solution = Solution(np.empty((*band_variance.shape, GATES)), *np.zeros((3, len(scale))))
+            solution = Solution(np.empty((len(scale), len(sizes), GATES)), *np.zeros((3, len(scale))))
         solution.mixes[~trusted] = np.divide(mixes.FIXED, len(self.transforms))
 
         by_channel = (*noise.scale.shape, -1)
@@ -131,7 +132,7 @@ class SureLet(Method[SureLetFit]):
         fit = SureLetFit(
             noise=noise,
             band_variance=band_variance.reshape(by_channel),
-            mixes=solution.mixes.reshape(*by_channel, GATES),
+            mixes=solution.mixes.repeat(sizes, axis=1).reshape(*by_channel, GATES),
             error=_sure(solution, noise, noisy, noisy),
         )
         return fit, solution

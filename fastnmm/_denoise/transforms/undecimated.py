@@ -4,7 +4,9 @@ Analysis filters look forward, and their adjoints back. The bands of several tra
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from fastnmm._kernels.wavelet import steps
 from fastnmm._kernels.wavelet.gates import GATES
 
 Transforms = tuple[Transform, ...]
+
+FIRST_SHARED = 3  # from this level on, the bands of a level share their mixes: they have too few coefficients to differ
 
 
 class _Cascade:
@@ -63,39 +67,49 @@ class _Cascade:
         )
         return self.recipe.add(step)
 
-    def removed(self, level: int = 0, high: Shape = ()) -> Sum:
-        """What the gates remove from this level and the coarser ones, in the bands that start with the flags `high`."""
+    def removed(self, level: int = 0) -> Sum:
+        """What the gates remove from this level and the coarser ones."""
         if level == self.transform.levels:
             return ()
-        axis = len(high)
-        if axis == 3:
-            return (Tap(self.gate(Band(level, tuple(map(bool, high))))),) if any(high) else self.removed(level + 1)
-        if axis not in self.transform.split_axes(level):
-            return self.removed(level, (*high, 0))
+        return self._merged(level, lambda band: (Tap(self.gate(band)),) if any(band.high) else self.removed(level + 1))
 
-        halves = [self.removed(level, (*high, side)) for side in (0, 1)]
-        taps = [tap for side, half in enumerate(halves) for tap in self._up(half, side, axis, level)]
-        return self.recipe.stored(tuple(taps))
-
-    def terms(self, band: Band, spacing: int) -> list[Step]:
-        """What each gate alone removes from a band, as samples.
+    def terms(self, bands: tuple[Band, ...], spacing: int) -> list[Step]:
+        """What each gate alone removes from some bands of one level, as samples.
 
         Filters commute. Coarse ones first would shrink the box soonest, but those that reach between the lines which
         are kept go before them, since all that come after can skip the other lines.
         """
-        between_lines = min(spacing.bit_length() - 1, band.level + 1)
-        levels = [*range(between_lines), *reversed(range(between_lines, band.level + 1))]
-        lags = self.transform.lags(band.level)[own_first(self.transform, band.level)]
-        gates = self._gate_step(band, _shifted(self.coefficients(band), lags), parts=GATES, neighbours=len(lags))
+        level = bands[0].level
+        lags = self.transform.lags(level)[own_first(self.transform, level)]
+        gates = {
+            band: self._gate_step(band, _shifted(self.coefficients(band), lags), parts=GATES, neighbours=len(lags))
+            for band in bands
+        }
+        between_lines = spacing.bit_length() - 1
+        order = sorted(range(level + 1), key=lambda own: own if own < between_lines else between_lines + level - own)
 
         results = []
         for gate in range(GATES):
-            taps: Sum = (Tap(gates, part=gate),)
-            for level in levels:
-                for axis in self.transform.split_axes(level):
-                    taps = self._up(taps, int(level == band.level and band.high[axis]), axis, level)
+            if len(bands) == 1:
+                taps: Sum = (Tap(gates[bands[0]], part=gate),)
+            else:
+                taps = self._merged(level, functools.partial(_part, gates, gate))
+            for own in order:
+                if own < level or len(bands) == 1:
+                    for axis in self.transform.split_axes(own):
+                        taps = self._up(taps, int(own == level and bands[0].high[axis]), axis, own)
             results.append(self.recipe.run(taps))
         return results
+
+    def _merged(self, level: int, content: Callable[[Band], Sum], high: tuple[bool, ...] = ()) -> Sum:
+        """Undo the splits of a level, for the bands whose flags start with `high`. The low-pass band is one of them."""
+        axis = len(high)
+        if axis == 3:
+            return content(Band(level, high))
+        if axis not in self.transform.split_axes(level):
+            return self._merged(level, content, (*high, False))
+        halves = [self._merged(level, content, (*high, side)) for side in (False, True)]
+        return self.recipe.stored(self._up(halves[0], 0, axis, level) + self._up(halves[1], 1, axis, level))
 
     def _down(self, source: Step, levels: int, weights: Array) -> Sum:
         taps: Sum = (Tap(source),)
@@ -110,8 +124,24 @@ class _Cascade:
         return self.recipe.filtered(taps, self.pair[side] / 2, axis, -(1 << level))
 
 
+def _part(gates: dict[Band, Step], part: int, band: Band) -> Sum:
+    return (Tap(gates[band], part=part),) if band in gates else ()
+
+
 def _shifted(source: Step, lags: Array) -> Sum:
     return tuple(Tap(source, tuple(lag)) for lag in lags.tolist())
+
+
+def _groups(transform: Transform) -> list[tuple[Band, ...]]:
+    """The bands that share their mixes."""
+    runs = itertools.groupby(transform.bands, key=lambda band: band if band.level < FIRST_SHARED else band.level)
+    return [tuple(bands) for _, bands in runs]
+
+
+@functools.lru_cache(64)
+def group_sizes(transforms: Transforms) -> Array:
+    """How many successive bands share each set of mixes."""
+    return np.array([len(group) for transform in transforms for group in _groups(transform)])
 
 
 def _cascades(recipe: Recipe, transforms: Transforms) -> list[_Cascade]:
@@ -129,10 +159,12 @@ def removal(transforms: Transforms) -> Plan:
 
 @functools.lru_cache(64)
 def expansion(transforms: Transforms, spacing: int) -> Plan:
-    """For the terms of a fit: what each gate of each band would remove, in every `spacing`-th line."""
+    """For the terms of a fit: what each gate of each group of bands would remove, in every `spacing`-th line."""
     recipe = Recipe()
     cascades = _cascades(recipe, transforms)
-    terms = [term for cascade in cascades for band in cascade.transform.bands for term in cascade.terms(band, spacing)]
+    terms = [
+        term for cascade in cascades for bands in _groups(cascade.transform) for term in cascade.terms(bands, spacing)
+    ]
     return recipe.finish(terms, packed=True, spacing=spacing)
 
 
