@@ -120,3 +120,13 @@ def test_memory_keeps_in_step_with_awkward_shapes(rng, shape, options):
     tracemalloc.stop()
     assert peak < 64e6
     assert estimate.std() < 0.9 * x.std()
+
+
+@pytest.mark.parametrize("side", [128, 384])
+@pytest.mark.parametrize("first", range(4))
+def test_detail_on_every_fourth_line_is_seen_by_the_fit(rng, side, first):
+    truth = np.zeros((side, side))
+    truth[first::4] = rng.choice([-8, 0, 8], truth[first::4].shape, p=[0.1, 0.8, 0.1])
+    x = noisy(rng, truth, 1)
+    denoiser = nm.fit_denoiser(x, noise="gaussian")
+    assert error(denoiser(x), truth) < error(nm.denoise(x, denoiser.sigma), truth) + 0.1

@@ -30,16 +30,21 @@ class Rows(NamedTuple):
     local_variance: Array | None
 
     def for_kernels(self, core: Box) -> gates.Stack:
-        if self.local_variance is None:
-            varies = np.zeros(len(self.values), bool)
-            local_variance = np.empty((0, 0, 0, 0), self.values.dtype)
-        else:
-            varies = (self.local_variance != 1).any(SPACE)
-            local_variance = np.ascontiguousarray(self.local_variance, self.values.dtype)
-        # A fit that has come from another process is read-only, and would need kernels of its own.
-        scale = self.scale.copy()
-        band_variance = self.band_variance.copy()
-        return gates.Stack(self.values, box_corner(core), scale, varies, local_variance, band_variance)
+        local_variance = np.empty((0, 0, 0, 0)) if self.local_variance is None else self.local_variance
+        return gates.Stack(
+            values=self.values,
+            corner=box_corner(core),
+            # A fit that has come from another process is read-only, and would need kernels of its own.
+            scale=self.scale.copy(),
+            varies=varies(self.values, self.local_variance),
+            local_variance=np.ascontiguousarray(local_variance, self.values.dtype),
+            band_variance=self.band_variance.copy(),
+        )
+
+
+def varies(values: Array, local_variance: Array | None) -> Array:
+    """For each row, whether g is not 1 throughout."""
+    return np.zeros(len(values), bool) if local_variance is None else np.asarray((local_variance != 1).any(SPACE))
 
 
 @functools.lru_cache(64)
@@ -84,11 +89,12 @@ def moments(transforms: Transforms, shape: Shape, tile: Tile, rows: Rows, covari
 
     by_band = slopes * undecimated.divergences(transforms, shape)[:, None]
     divergences = np.add.reduceat(by_band, sizes.cumsum() - sizes, axis=1).reshape(count, -1)
-    samples = np.full(count, math.prod(placed.result_shape)) if live is None else live.sum(SPACE)
+    fitted = rows.scale > 0
+    samples = fitted * (math.prod(placed.result_shape) if live is None else live.sum(SPACE))
     if rows.local_variance is None:
         return Moments(products, divergences, samples, samples)
-    local_variance = tile.crop(rows.local_variance)[:, :, ::spacing]
-    return Moments(products, divergences, samples, local_variance.sum(SPACE, float, where=live is None or live))
+    variance = tile.crop(rows.local_variance)[:, :, ::spacing].sum(SPACE, float, where=live is None or live)
+    return Moments(products, divergences, samples, fitted * variance)
 
 
 def _weights(placed: Placed, live: Array, spacing: int, dtype: np.dtype[Any]) -> tuple[Array, Array]:

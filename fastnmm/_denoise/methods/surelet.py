@@ -10,7 +10,7 @@ import numpy as np
 from fastnmm._denoise import channels, gaps, records
 from fastnmm._denoise.channels import Rotation
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.methods import gating, mixes
+from fastnmm._denoise.methods import gating, mixes, thinning
 from fastnmm._denoise.methods.method import Method
 from fastnmm._denoise.methods.mixes import Moments, Solution
 from fastnmm._denoise.noise import model as noise_model
@@ -20,17 +20,12 @@ from fastnmm._denoise.transforms import undecimated, wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Piece, Shape, Tiling, box_shape
+from fastnmm._engine.tiles import Piece, Shape, Tiling
 from fastnmm._kernels.wavelet.gates import GATES
 
 # By the number of dimensions.
 WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}  # the longest last
 TILE = {1: (1, 1, 1 << 16), 2: (1, 128, 512), 3: (24, 32, 96)}  # a few slots fit in the second-level cache
-
-SPACINGS = 4, 2  # of the lines that a fit may keep to: powers of two, which spares the coarse filters the other lines
-FEWEST_LINES = 8
-FEWEST_FITTED = 1 << 13  # samples: some 200 for each weight
-FITTED_SHARE = 1 / 256  # of a signal's samples, if that is more
 
 WIDEST_TILE = 1 << 22  # samples with the halo: the workspace then takes some hundreds of megabytes for each thread
 LARGEST_TILE = 1 << 21  # samples in all its channels, without the halo
@@ -109,22 +104,13 @@ class SureLet(Method[SureLetFit]):
     def _fit_mixes(self, unrotated: Survey, survey: Survey, noise: Noise) -> tuple[SureLetFit, Solution]:
         covariance = gating.covariances(self.transforms, noise)
         band_variance = covariance[..., 0]
-        trusted = noise.trusted.repeat(survey.channels)
-        scale = noise.scale.ravel() * trusted  # the kernel skips a row whose scale is 0
-
-        spacing = _line_spacing(survey) if survey.given is None and survey.sample is None else 1
-
-        def moments(pair: tuple[Tile, Tile]) -> Moments:
-            own, tile = pair
-            rows = gating.Rows(tile.values, scale, band_variance, _local_variance(noise, own.values, tile))
-            return gating.moments(self.transforms, survey.shape, tile, rows, covariance, spacing)
-
         sizes = undecimated.group_sizes(self.transforms)
+        trusted = noise.trusted.repeat(survey.channels)
         if trusted.any():
-            parts = tasks.collect(moments, list(zip(unrotated.tiles, survey.tiles, strict=True)), survey.workers)
-            solution = mixes.solve(Moments.total(parts), band_variance[:, sizes.cumsum() - 1], len(self.transforms))
+            moments = self._moments(unrotated, survey, noise, covariance)
+            solution = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
         else:
-            solution = Solution(np.empty((len(scale), len(sizes), GATES)), *np.zeros((3, len(scale))))
+            solution = Solution(np.empty((len(trusted), len(sizes), GATES)), *np.zeros((3, len(trusted))))
         solution.mixes[~trusted] = np.divide(mixes.FIXED, len(self.transforms))
 
         by_channel = (*noise.scale.shape, -1)
@@ -136,6 +122,23 @@ class SureLet(Method[SureLetFit]):
             error=_sure(solution, noise, noisy, noisy),
         )
         return fit, solution
+
+    def _moments(self, unrotated: Survey, survey: Survey, noise: Noise, covariance: Array) -> Moments:
+        scale = (noise.scale * noise.trusted[:, None]).ravel()  # the kernel skips a row whose scale is 0
+        tiles = [
+            tile._replace(local_variance=_local_variance(noise, own.values, tile))
+            for own, tile in zip(unrotated.tiles, survey.tiles, strict=True)
+        ]
+        varies = functools.reduce(np.logical_or, [gating.varies(tile.values, tile.local_variance) for tile in tiles])
+        spacings = thinning.line_spacing(survey, noise, varies)
+
+        def sums(job: tuple[int, Tile]) -> Moments:
+            spacing, tile = job
+            rows = gating.Rows(tile.values, scale * (spacings == spacing), covariance[..., 0], tile.local_variance)
+            return gating.moments(self.transforms, survey.shape, tile, rows, covariance, spacing)
+
+        jobs = [(spacing, tile) for spacing in set(spacings.tolist()) for tile in tiles]
+        return Moments.total(tasks.collect(sums, jobs, survey.workers))
 
     def apply(
         self, fit: SureLetFit, conditions: Conditions, shape: Shape, piece: Piece, out: Array, workers: int | None
@@ -163,18 +166,6 @@ class SureLet(Method[SureLetFit]):
         by_row = fit.mixes.reshape(len(out), -1, GATES)
         tile_shape = self._tile(shape, fit.mixes.shape[1])
         gating.subtract_noise(self.transforms, tile_shape, tile.core, rows, by_row, out)
-
-
-def _line_spacing(survey: Survey) -> int:
-    """Every so many lines of the tiles are enough to choose the mixes, though not to report the error.
-
-    The more work there is to apply a fit, the more it may spend. It loses about 0.02 dB.
-    """
-    _, height, _ = box_shape(survey.tiles[0].core)
-    surveyed = sum(math.prod(box_shape(tile.core)) for tile in survey.tiles)
-    wanted = max(FEWEST_FITTED, FITTED_SHARE * math.prod(survey.shape))
-    enough = (spacing for spacing in SPACINGS if surveyed >= spacing * wanted and height >= spacing * FEWEST_LINES)
-    return next(enough, 1)
 
 
 def _local_variance(noise: Noise, unrotated: Array, tile: Tile) -> Array | None:

@@ -1,10 +1,11 @@
 """Loops over a whole tile that come before and after a transform, and what the transforms' kernels share."""
 
 from fastnmm._kernels.compiler import Array, inline, kernel
-from fastnmm._kernels.simd.operations import bits, lanes_in, load_some, magnitude, muladd, store_some
+from fastnmm._kernels.simd.operations import bits, lanes_in, load_some, magnitude, minimum, muladd, store_some, total
 
 Corner = tuple[int, int, int]
 
+ROUGHEST = 30.0**2
 STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers busy
 
 
@@ -58,3 +59,30 @@ def mix_channels(matrices: Array, channels: Array, out: Array) -> None:
                     x = load_some(channels, (signal * count + column) * length + i, lanes, length - i)
                     value = muladd(x, matrices[signal, row, column], value)
                 store_some(out, at, value, length - i)
+
+
+@kernel
+def add_roughness(values: Array, corner: Corner, size: Corner, scale: Array, out: Array) -> None:
+    """Add the squared Laplacians in each line of a box to out[row, 0, line % phases], and their count to out[row, 1].
+
+    They are in units of each row's `scale`. Beyond ROUGHEST no gate removes anything, so it is their limit.
+    """
+    lanes = lanes_in(values, STRIP)
+    rows, depth, height, width = values.shape
+    first = corner[2] + 1
+    length = size[2] - 2
+    for row in range(rows):
+        per_scale = 1 / scale[row] if scale[row] else 0.0
+        for i in range(size[0]):
+            for j in range(1, size[1] - 1):
+                start = ((row * depth + corner[0] + i) * height + corner[1] + j) * width + first
+                squares = load_some(values, 0, lanes, 0)
+                for k in range(0, length, lanes):
+                    at = start + k
+                    rest = length - k
+                    along = load_some(values, at - 1, lanes, rest) + load_some(values, at + 1, lanes, rest)
+                    across = load_some(values, at - width, lanes, rest) + load_some(values, at + width, lanes, rest)
+                    laplacian = (load_some(values, at, lanes, rest) - (along + across) * 0.25) * per_scale
+                    squares = squares + minimum(laplacian * laplacian, ROUGHEST)
+                out[row, 0, j % out.shape[2]] += total(squares)
+                out[row, 1, j % out.shape[2]] += length

@@ -1,0 +1,39 @@
+"""Choosing the mixes on every second or fourth line of the sample tiles, which costs about 0.03 dB.
+
+What a gate removes from the other lines goes unseen. So the lines that are kept must be like the rest, as they are not
+where a pattern keeps step with them, or where a few bright points hold much of the noise.
+"""
+
+import math
+
+import numpy as np
+
+from fastnmm._denoise.noise.model import Noise, Survey
+from fastnmm._engine.blocks import Array
+from fastnmm._engine.tiles import box_corner, box_shape, box_size
+from fastnmm._kernels.wavelet import filters
+
+SPACINGS = 4, 2  # powers of two, which spares the coarse filters the other lines
+FEWEST_LINES = 8
+FEWEST_SAMPLES = 1 << 13  # some 250 for each weight
+SHARE = 1 / 256  # of a signal's samples, if that is more: the more there is to denoise, the more a fit may spend
+UNLIKE = 4.0  # standard errors of the roughness of noise
+
+
+def line_spacing(survey: Survey, noise: Noise, varies: Array) -> Array:
+    """For each row. Noise that was given gets every line, since SURE's own value is then reported."""
+    _, height, _ = box_shape(survey.tiles[0].core)
+    surveyed = sum(math.prod(box_shape(tile.core)) for tile in survey.tiles)
+    wanted = max(FEWEST_SAMPLES, SHARE * math.prod(survey.shape))
+    enough = (spacing for spacing in SPACINGS if surveyed >= spacing * wanted and height >= spacing * FEWEST_LINES)
+    spacing = next(enough, 1)
+    if spacing == 1 or survey.given is not None or survey.sample or varies.all():
+        return np.ones(len(varies), int)
+
+    roughness = np.zeros((len(varies), 2, spacing))
+    for tile in survey.tiles:
+        filters.add_roughness(tile.values, box_corner(tile.core), box_size(tile.core), noise.scale.flatten(), roughness)
+    by_phase = roughness[:, 0] / np.maximum(roughness[:, 1], 1)
+    error = math.sqrt(2 * spacing / surveyed)
+    is_unlike = np.abs(by_phase[:, 0] - by_phase.mean(axis=1)) > UNLIKE * error * by_phase.mean(axis=1)
+    return np.where(is_unlike | varies, 1, spacing)
