@@ -1,91 +1,187 @@
-"""Noise with a level for each band, which may also vary with brightness: that of cameras, of resampling, of a room."""
+"""Noise with a level for each band, which may also vary with brightness: that of cameras, of resampling, of a room.
+
+Without a sample its spectrum comes from the flattest cells, and the danger is to take texture for it. What tells them
+apart is that noise levels off at low frequencies and falls at high ones, while a scene does the opposite.
+"""
 
 import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise import records
-from fastnmm._denoise.noise import flat, gaussian, sample, spectra
+from fastnmm._denoise.noise import flat, gaussian, lines, rings, sample, spectra
 from fastnmm._denoise.noise.curves import KNOTS, Curves
 from fastnmm._denoise.noise.flat import Flat
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
+from fastnmm._denoise.noise.white import Evidence
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array
+from fastnmm._engine.tiles import Shape
 
 NAME = "correlated"
-PLAUSIBLE_RISE = 4.5  # of a camera's spectrum from the middle ring to the lowest
+
+# What "auto" asks for. A rise is the flat cells' lowest ring over their middle one; a fall, the middle over the top.
+FEWEST_CELLS = 24  # side by side: fewer say too little of the low frequencies
+MANY_CELLS = 200  # with fewer, a steep power law may look like plain noise by chance
+LEAST_LAST_STEP = 1.15  # between the last two rings of the small cells, which is the quick test
+LEAST_FALL = 2.5  # white noise under texture has less, and demosaicing leaves 3 to 6
+FALL_OVER_RISE = 1.3  # a scene under white noise rises more than it falls
+STEEP_FALL = 8.0  # which no white noise allows, whatever the rise
+LEAST_RISE = 0.6  # a spectrum with a hole at low frequencies is a tone's or a chirp's
+LEAST_KURTOSIS = 2.6  # normal noise has 3, and a steady tone 1.5 to 2.25
+LEAST_EDGES = 3.0  # a frame that is all one texture has 1 to 1.5 of `Flat.edges`
+LEAST_SHADING = 4.0  # and 1 to 3 of `Flat.shading`
+LEAST_CONFIDENCE = 0.16  # under it the flat cells are mostly texture
+
+# Flat cells are plainly noise if they are as normal, and level off as soon, as blurred white noise.
 NORMAL_KURTOSIS = 3.25
+MOST_EXCESS = 1.6  # of the lowest ring over a Gaussian curve through the next two; a power law has 1.7 or more
+
+# How much is removed, as a factor on the flat cells' power.
+PLAIN_STRENGTH = 1.25  # the measurement errs low wherever it doubts, and SURE suffers more from too low than too high
+USUAL_STRENGTH = 0.75  # this puts the fixed gate's knee at 6; true levels would want 4
+USUAL_RISE = 4.5  # a steeper one has texture in it, and the strength falls with its square
+# Flat cells that are far from normal have texture in them too. That matters unless the scene's edges tower over them.
+USUAL_KURTOSIS = 3.75
+EDGES_FOR_KURTOSIS = 20.0
+# Cameras and JPEG wipe fine noise from flat places, but leave it beside edges. So the fall is taken to be this at most.
+ASSUMED_FALL = 1.5
+
+
+class Treatment(NamedTuple):
+    """The same for all of a signal's channels, and for its components."""
+
+    trusted: bool
+    strength: float
 
 
 def from_sample(survey: Survey, measured: sample.Sample) -> Noise:
     noise = gaussian.with_sigma(survey, np.tile(measured.sigma, survey.signals))
-    spectrum = np.broadcast_to(measured.spectrum, (survey.signals, *measured.spectrum.shape))
-    return dataclasses.replace(noise, model=np.full(survey.signals, NAME), spectrum=spectrum)
+    return dataclasses.replace(
+        noise,
+        model=np.full(survey.signals, NAME),
+        spectrum=np.broadcast_to(measured.spectrum, (survey.signals, *measured.spectrum.shape)),
+        correlation=np.tile(spectra.neighbour_correlation(measured.spectrum), (survey.signals, 1)),
+    )
 
 
-def find_flat(survey: Survey, brightness: Array | None = None) -> list[Flat | None]:
-    """For each channel of one signal. The brightness of each cell is the channel's own, unless it is given."""
+def _find_flat(survey: Survey, guide: int | None = None) -> list[Flat | None]:
+    """For each channel of one signal. A cell's brightness is its own mean, or that of the channel `guide`."""
     cells = flat.measure(survey.tiles, survey.shape)
-    varies = survey.takes_local_variance and dimensions(survey.shape) > 1
+    may_vary = survey.takes_local_variance and dimensions(survey.shape) > 1
     found: list[Flat | None] = []
-    for power, mean, clear in zip(cells.power, cells.mean, cells.clear, strict=True):
-        guide = mean if brightness is None else np.einsum("c,cn->n", brightness, cells.mean)
-        found.append(flat.fit(power[:, clear], guide[clear], cells.basis.shape, varies) if clear.any() else None)
+    for channel, clear in enumerate(cells.clear):
+        brightness = cells.mean[channel if guide is None else guide, clear]
+        power = cells.power[channel].compress(clear, axis=1)
+        found.append(flat.fit(power, brightness, cells.basis.shape, may_vary) if clear.any() else None)
     return found
 
 
-def is_plainly_noise(found: Flat) -> bool:
-    """Whether the flat cells are normal, and their spectrum levels off as that of blurred white noise does."""
-    lowest, low, middle = found.rings[:3]
-    return bool(found.kurtosis < NORMAL_KURTOSIS and lowest < 1.5 * low * (low / middle) ** (1 / 3))
+def _is_plainly_noise(found: Flat) -> bool:
+    # The log of a Gaussian curve falls with the frequency squared, so a third as far from the lowest ring to the next.
+    extrapolated = found.rings.low * (found.rings.low / found.rings.middle) ** (1 / 3)
+    return found.kurtosis < NORMAL_KURTOSIS and found.rings.lowest < MOST_EXCESS * extrapolated
 
 
-def confidence(found: Flat) -> float:
-    """The share of the flat cells' power to treat as noise. A scene's spectrum keeps rising toward low frequencies."""
-    if is_plainly_noise(found):
-        return 1.0
-    return float(min(PLAUSIBLE_RISE * found.rings[2] / found.rings[0], 1) ** 2)
+def _looks_like_noise(found: Flat, cell_count: float) -> bool:
+    is_plain = _is_plainly_noise(found)
+    is_concave = found.fall > max(LEAST_FALL, min(FALL_OVER_RISE * found.rise, STEEP_FALL))
+    is_tone = min(found.rise, found.rings.low / found.rings.middle) < LEAST_RISE or found.kurtosis < LEAST_KURTOSIS
+    # With no scene beyond it, what fills the frame may as well be a texture that is wanted.
+    has_scene = found.edges > LEAST_EDGES or found.shading > LEAST_SHADING * (1 if is_plain else max(found.rise, 1))
+    is_mostly_noise = _confidence(found) > LEAST_CONFIDENCE or (is_plain and cell_count >= MANY_CELLS)
+    return is_concave and is_mostly_noise and has_scene and not is_tone
 
 
-def from_flat(survey: Survey, found: list[Flat | None], share: float, guide: Array | None = None) -> Noise:
-    """For one signal."""
-    nothing = Flat(np.zeros(flat.cell_shape(survey.shape)), np.zeros(KNOTS), np.ones(KNOTS), np.zeros(0), 0, 0, 0)
-    rows = [nothing if row is None else row for row in found]
-    spectrum = np.array([row.spectrum for row in rows])
-    variance = spectra.variance(spectrum)
-    spectrum /= np.where(variance > 0, variance, 1)[:, None, None, None]
+def _cell_count(shape: Shape) -> float:
+    return math.prod(shape) / math.prod(flat.cell_shape(shape))
+
+
+def _confidence(found: Flat) -> float:
+    """From 0 to 1: how little of the flat cells' power seems to be texture."""
+    by_rise = USUAL_RISE / found.rise
+    by_edges = found.edges / max(EDGES_FOR_KURTOSIS * (found.kurtosis - USUAL_KURTOSIS), 1e-9)
+    return min(by_rise, by_edges, 1) ** 2
+
+
+def _treatment(found: Sequence[Flat | None]) -> Treatment:
+    measured = [channel for channel in found if channel]
+    if all(map(_is_plainly_noise, measured)):
+        return Treatment(trusted=True, strength=PLAIN_STRENGTH)
+    return Treatment(trusted=False, strength=USUAL_STRENGTH * float(np.median(list(map(_confidence, measured)))))
+
+
+def _from_flat(survey: Survey, found: Sequence[Flat | None], treatment: Treatment, guide: Array | None = None) -> Noise:
+    """For one signal. A channel with no flat cells is left as it is."""
+    measured = np.zeros((survey.channels, *flat.cell_shape(survey.shape)))
+    assumed = np.zeros_like(measured)
+    brightness = np.zeros((1, survey.channels, KNOTS))
+    levels = np.ones_like(brightness)
+    may_be_wiped = dimensions(survey.shape) == 2 and not treatment.trusted
+    for number, channel in enumerate(found):
+        if channel:
+            measured[number] = channel.spectrum
+            assumed[number] = np.maximum(channel.spectrum, channel.rings.middle / ASSUMED_FALL * may_be_wiped)
+            brightness[0, number] = channel.brightness
+            levels[0, number] = channel.levels
+
+    variance = spectra.variance(measured)
     noise = gaussian.with_sigma(survey, np.sqrt(variance))
-    curves = Curves.through(
-        np.array([[row.brightness for row in rows]]), np.array([[row.levels for row in rows]]), guide
-    )
     return dataclasses.replace(
         noise,
         model=np.array([NAME]),
-        scale=noise.sigma * share**0.5,
-        trusted=np.array([False]),
-        spectrum=spectrum[None],
-        curves=curves,
+        scale=noise.sigma * math.sqrt(treatment.strength),
+        trusted=np.array([treatment.trusted]),
+        spectrum=assumed[None] / np.where(variance > 0, variance, 1)[:, None, None, None],
+        local=Curves.through(brightness, levels, guide),
+        correlation=spectra.neighbour_correlation(measured)[None],
     )
 
 
-def _fit_signal(survey: Survey) -> Noise:
-    found = find_flat(survey)
-    return from_flat(survey, found, float(np.median([confidence(row) for row in found if row] or 1)))
+def is_suspected(survey: Survey, evidence: Evidence) -> Array:
+    """For each row: whether the power of the quiet cells is still falling at the top.
+
+    In one dimension such noise cannot be told from a signal, and a noise sample that is white has settled the matter.
+    """
+    if survey.sample or dimensions(survey.shape) == 1 or _cell_count(survey.shape) < FEWEST_CELLS:
+        return np.zeros(survey.unit.size, bool)
+    high, top = np.einsum("rkn,rn->kr", evidence.cells.power[:, rings.HIGH :], evidence.level.quiet)
+    return np.asarray(high > LEAST_LAST_STEP * top)
+
+
+def fit_if_clear(survey: Survey, evidence: Evidence) -> Noise | None:
+    """Most of the signal's channels must agree."""
+    found = _find_flat(survey)
+    votes = [
+        _looks_like_noise(channel, _cell_count(survey.shape))
+        and not lines.explain(evidence.patches, power, channel.spectrum)
+        for channel, power in zip(found, evidence.periodograms, strict=True)
+        if channel
+    ]
+    return _from_flat(survey, found, _treatment(found)) if 2 * sum(votes) > len(votes) else None
 
 
 def fit(survey: Survey) -> Noise:
     if survey.sample:
         return from_sample(survey, sample.measure(survey.sample, survey.shape))
-    each = [_fit_signal(survey.of_signals(signal)) for signal in np.arange(survey.signals)[:, None]]
+    each = []
+    for signal in np.arange(survey.signals)[:, None]:
+        alone = survey.of_signals(signal)
+        found = _find_flat(alone)
+        each.append(_from_flat(alone, found, _treatment(found)))
     return records.joined(each, [1] * survey.signals)
 
 
 def _components_of_signal(noise: Noise, components: Survey, forward: Array) -> Noise:
     """Every component's noise follows the brightness of the strongest, which is the last."""
-    found = find_flat(components, brightness=np.eye(components.channels)[-1])
-    found = [row if row and row.spectrum.mean() > gaussian.ROUNDING**2 else None for row in found]
-    share = (noise.scale.max() / noise.sigma.max()) ** 2 if noise.sigma.any() else 1
-    return from_flat(components, found, share, guide=np.broadcast_to(forward[:, -1:], forward.shape))
+    found = _find_flat(components, guide=-1)
+    found = [each if each and each.spectrum.mean() > gaussian.ROUNDING**2 else None for each in found]
+    strength = (noise.scale.max() / noise.sigma.max()) ** 2 if noise.sigma.any() else 1
+    treatment = Treatment(bool(noise.trusted[0]), strength)
+    return _from_flat(components, found, treatment, guide=np.broadcast_to(forward[:, -1:], forward.shape))
 
 
 def fit_components(channels: Survey, noise: Noise, components: Survey, forward: Array) -> Noise:

@@ -17,16 +17,37 @@ from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
 
 SIDE = 16  # longer than the reach of demosaicing and JPEG, and short enough to fit between a scene's edges
-LONGEST_LINE = 256
+LONGEST_LINE = 256  # of a cell in one dimension, where noise may be correlated much further
+FEWEST_LINES = 32  # side by side in a signal, so that some fall between its features
 MOST_SAMPLES = 1 << 18
+OVERLAP = 2.1  # cells that overlap by an odd amount also fall at every offset from JPEG's grid
+
 FLAT_SHARE = 0.2  # of the cells of each brightness
-CELLS_IN_BIN = 20  # at least
-RING_ENDS = 0, 2.5, 4.6, 8, 13, math.inf  # frequencies, in steps of π/16
-ROUGHNESS = np.array([0.3, 0.7, 0, 0, 0])  # the weight of each ring in telling flat cells from the scene's
-OUTLIER = 4.0  # times the median roughness
-SHELL_RATIO = 1.25
-PEAK = 3.0
-WIDEST_RANGE = 4.0  # of the variance above that of the quieter brightnesses; more than that is texture
+CELLS_IN_BIN = 20  # at least, for each brightness to have a level of its own
+WIDEST_RANGE = 4.0  # of a level over that of the quieter brightnesses; more than that is texture
+OUTLIER = 4.0  # times the median roughness: the half that chose this cell has missed an edge
+SHELL_RATIO = 1.25  # frequencies that differ less in length have much the same noise
+PEAK = 3.0  # times the median of those; more is a slope or a grating
+
+# Frequencies, in steps of a cell's lowest.
+SLOPES = 1.2  # up to here they hold the slope of any shading
+LEVEL_EDGE = 2.0, 3.3  # below this range they are the scene's, and noise is taken to have the power that it has here
+
+
+class Rings(NamedTuple):
+    """A figure for each ring of frequencies."""
+
+    lowest: float
+    low: float
+    middle: float
+    high: float
+    top: float
+
+
+RING_ENDS = Rings(lowest=2.5, low=4.6, middle=8, high=13, top=math.inf)  # in steps of π/16
+ROUGHNESS = np.array(Rings(lowest=0.3, low=0.7, middle=0, high=0, top=0))  # the weights that tell flat cells
+LOUDNESS = np.array(Rings(lowest=0, low=0, middle=0.5, high=0.5, top=0))  # a scene has little there, and noise much
+NORMALITY = np.array(Rings(lowest=0, low=0.5, middle=0.5, high=0, top=0))  # where texture would show in the kurtosis
 
 
 class Flat(NamedTuple):
@@ -35,29 +56,37 @@ class Flat(NamedTuple):
     spectrum: Array  # where g is 1, which is its mean over the cells
     brightness: Array  # (KNOTS,)
     levels: Array  # g there
-    rings: Array  # the spectrum's mean in each ring, before its lowest frequencies were levelled off
+    rings: Rings  # of the spectrum, before its lowest frequencies were levelled off
     kurtosis: float  # of their coefficients; 3 for steady normal noise
     edges: float  # the mean power of all cells in the lowest ring, over that of the flat ones
     shading: float  # the variance of the cells' means, over what the noise would give them
+
+    @property
+    def rise(self) -> float:
+        return self.rings.lowest / self.rings.middle
+
+    @property
+    def fall(self) -> float:
+        return self.rings.middle / self.rings.top
 
 
 class _Frequencies(NamedTuple):
     """Of each coefficient of a cell."""
 
-    radius: Array  # in steps of the lowest frequency
+    radius: Array  # in steps of the lowest
     rings: Array  # (rings, coefficients): the weights that average each ring
+    ring_numbers: Array
     halves: Array  # (2, coefficients): those with an even and with an odd sum of indices
     shells: list[Array]  # the coefficients in each narrow range of radius
 
 
 def cell_shape(shape: Shape) -> Shape:
-    side = SIDE if dimensions(shape) > 1 else int(np.clip(max(shape) // 32, SIDE, LONGEST_LINE))
+    side = SIDE if dimensions(shape) > 1 else min(max(max(shape) // FEWEST_LINES, SIDE), LONGEST_LINE)
     return tuple(min(side, length) for length in shape)
 
 
 def measure(tiles: Sequence[Tile], shape: Shape) -> Cells:
-    # Cells that overlap by an odd amount also fall at every offset from JPEG's grid.
-    return cells.measure(tiles, spectra.cosines(cell_shape(shape)), MOST_SAMPLES, most_overlap=2.1)
+    return cells.measure(tiles, spectra.cosines(cell_shape(shape)), MOST_SAMPLES, OVERLAP)
 
 
 @functools.lru_cache(16)
@@ -65,79 +94,100 @@ def _frequencies(cell: Shape) -> _Frequencies:
     indices = np.indices(cell).reshape(3, -1)
     radius = np.linalg.norm(indices.T * max(cell) / np.array(cell), axis=1)
     steps = radius * SIDE / max(cell)
-    steps[radius < 1.2] = 0  # these hold the slope of any shading
-    rings = np.array([(low < steps) & (steps <= high) for low, high in itertools.pairwise(RING_ENDS)], float)
+    rings = np.array([(low < steps) & (steps <= high) for low, high in itertools.pairwise([0, *RING_ENDS])], float)
+    rings[:, radius < SLOPES] = 0
     for ring in np.flatnonzero(~rings.any(axis=1)):  # a tiny cell's nearest coefficient stands in
-        rings[ring, 1 + np.argmin(np.abs(steps[1:] - RING_ENDS[ring]))] = 1
+        rings[ring, 1 + np.argmin(np.abs(steps[1:] - min(RING_ENDS[ring], SIDE)))] = 1
 
     shell = np.floor(np.log(np.maximum(radius, 1)) / math.log(SHELL_RATIO))
-    shells = [np.flatnonzero(shell == number) for number in np.unique(shell)]
-    halves = indices.sum(axis=0) % 2 == np.arange(2)[:, None]
-    return _Frequencies(radius, rings / rings.sum(axis=1, keepdims=True), halves, shells)
+    return _Frequencies(
+        radius=radius,
+        rings=rings / rings.sum(axis=1, keepdims=True),
+        ring_numbers=np.searchsorted(RING_ENDS, steps),
+        halves=indices.sum(axis=0) % 2 == np.arange(2)[:, None],
+        shells=[np.flatnonzero(shell == number) for number in np.unique(shell)],
+    )
+
+
+def _median(values: Array, share: float = 0.5) -> Array:
+    """Along the last axis, or another quantile. On so few values `np.median` takes ten times as long."""
+    ordered = np.sort(values)
+    place = share * (values.shape[-1] - 1)
+    below = ordered[..., math.floor(place)]
+    return np.asarray(below + place % 1 * (ordered[..., math.ceil(place)] - below))
 
 
 def _flattest(roughness: Array, bins: list[Array]) -> list[Array]:
     return [some[np.argsort(roughness[some], kind="stable")[: math.ceil(FLAT_SHARE * some.size)]] for some in bins]
 
 
-def _levels(typical: Array) -> tuple[Array, Array]:
-    """Factor the power of each bin and ring into a level for each bin, and the share of each ring that is noise."""
-    # The middle rings tell a level best: the scene is in the first, and the last may be empty.
-    relative = typical / np.median(typical, axis=0)
-    levels = np.sqrt(relative[:, 2] * relative[:, 3])
+def _factor(typical: Array) -> tuple[Array, Array]:
+    """From the power of each ring and bin: a level for each bin, and the share of each ring that is noise."""
+    levels = np.exp(LOUDNESS @ np.log(typical / _median(typical)[:, None]))
     # Texture only adds, so a ring's true power is near its least over the bins.
-    shapes = typical / levels[:, None]
-    return levels, np.quantile(shapes, 0.3, axis=0) / np.median(shapes, axis=0)
+    shapes = typical / levels
+    return levels, _median(shapes, 0.3) / _median(shapes)
 
 
-def fit(power: Array, brightness: Array, cell: Shape, varies: bool) -> Flat:
-    """`power` has a column for each usable cell of one row."""
-    frequencies = _frequencies(cell)
-    power = power + 1e-9 * power[1:].mean()
-    rings = np.einsum("rk,kn->rn", frequencies.rings, power)
-    coarse = ROUGHNESS @ frequencies.rings
+def _cross_measure(power: Array, levels: Array, bins: list[Array], frequencies: _Frequencies) -> tuple[Array, float]:
+    """The spectrum and the kurtosis of the flat cells, given each cell's level.
 
-    bin_count = KNOTS if varies and brightness.size >= KNOTS * CELLS_IN_BIN else 1
-    bins = np.array_split(np.argsort(brightness, kind="stable"), bin_count)
-    flattest = _flattest(ROUGHNESS @ rings, bins)
-    typical = np.array([np.median(rings[:, some], axis=1) for some in flattest])
-    knots = np.array([np.median(brightness[some]) for some in flattest])
-    levels, noise_shares = _levels(typical)
-    expected = np.interp(brightness, knots, levels)
-
-    # Cells are chosen by half of their coefficients and measured by the others, so that the choice adds no bias.
+    Cells are chosen by half of their coefficients and measured by the others, so that the choice adds no bias.
+    """
+    weights = ROUGHNESS @ frequencies.rings
     spectrum = np.empty(len(power))
-    fourth_moments = np.empty(len(power))
+    kurtosis = np.empty(len(power))
     for half in frequencies.halves:
-        chosen = np.concatenate(_flattest(np.einsum("k,kn->n", coarse * ~half, power), bins))
-        scaled = power[half][:, chosen] / expected[chosen]
-        roughness = np.einsum("k,kn->n", coarse[half], scaled)
-        scaled = scaled[:, roughness <= OUTLIER * np.median(roughness)]
+        others = ~half & (weights > 0)
+        chosen = np.concatenate(_flattest(np.einsum("k,kn->n", weights[others], power[others]), bins))
+        scaled = power.take(chosen, axis=1)[half] / levels[chosen]
+        roughness = np.einsum("k,kn->n", weights[half], scaled)
+        scaled = scaled.compress(roughness <= OUTLIER * _median(roughness), axis=1)
         count = scaled.shape[1]
         spectrum[half] = scaled.mean(axis=1)
-        fourth_moments[half] = (scaled**2).mean(axis=1) / spectrum[half] ** 2 * (count + 2) / count
-    kurtosis = frequencies.rings[1:3].mean(axis=0) @ fourth_moments
+        kurtosis[half] = (scaled**2).mean(axis=1) / spectrum[half] ** 2 * (count + 2) / count
+    return spectrum, float(NORMALITY @ frequencies.rings @ kurtosis)
 
-    # Slopes and gratings stand out from the other frequencies of their length, as noise does not.
-    for shell in frequencies.shells:
-        ordered = np.sort(spectrum[shell])
-        spectrum[shell] = np.minimum(spectrum[shell], PEAK * ordered[shell.size // 2])
-    spectrum *= noise_shares @ (frequencies.rings > 0)
 
-    levels = np.minimum(levels, WIDEST_RANGE * np.quantile(levels, 0.25))
+def _cut_peaks(spectrum: Array, cell: Shape) -> None:
+    """In place. Slopes and straight edges stand out along the axes, and gratings anywhere; noise does not."""
+    for axis in np.flatnonzero(np.array(cell) > 1) if dimensions(cell) > 1 else ():
+        planes = np.moveaxis(spectrum.reshape(cell), axis, 0)
+        np.minimum(planes[0], PEAK * planes[1], out=planes[0])
+    for shell in _frequencies(cell).shells:
+        spectrum[shell] = np.minimum(spectrum[shell], PEAK * _median(spectrum[shell]))
+
+
+def fit(power: Array, brightness: Array, cell: Shape, may_vary: bool) -> Flat:
+    """`power` has a column for each usable cell of one row, and is overwritten."""
+    frequencies = _frequencies(cell)
+    power += 1e-12 * power[1:].mean()  # so that every ratio exists
+    rings = np.einsum("rk,kn->rn", frequencies.rings, power)
+
+    bin_count = KNOTS if may_vary and brightness.size >= KNOTS * CELLS_IN_BIN else 1
+    bins = np.array_split(np.argsort(brightness, kind="stable"), bin_count)
+    flattest = _flattest(np.einsum("r,rn->n", ROUGHNESS, rings), bins)
+    knots = np.array([_median(brightness[some]) for some in flattest])
+    levels, noise_shares = _factor(np.array([_median(rings[:, some]) for some in flattest]).T)
+    spectrum, kurtosis = _cross_measure(power, np.interp(brightness, knots, levels), bins, frequencies)
+
+    levels = np.minimum(levels, WIDEST_RANGE * _median(levels, 0.25))
     mean_level = np.interp(brightness, knots, levels).mean()
-    spectrum *= mean_level
-    ring_powers = frequencies.rings @ spectrum
+    spectrum *= mean_level * noise_shares[frequencies.ring_numbers]
+    edges = rings[0].mean() / (frequencies.rings[0] @ spectrum)
 
-    # The lowest frequencies are the scene's. Noise has levelled off there.
+    _cut_peaks(spectrum, cell)
+    ring_powers = Rings(*(frequencies.rings @ spectrum).tolist())
+
+    inner, outer = LEVEL_EDGE
     radius = frequencies.radius
-    spectrum[radius < 2] = spectrum[(radius >= min(2, radius.max())) & (radius < 3.3)].mean()
+    spectrum[radius < inner] = spectrum[(radius >= min(inner, radius.max())) & (radius < outer)].mean()
     return Flat(
         spectrum=spectrum.reshape(cell),
         brightness=np.resize(knots, KNOTS),
         levels=np.resize(levels / mean_level, KNOTS),
         rings=ring_powers,
-        kurtosis=float(kurtosis),
-        edges=float(rings[0].mean() / ring_powers[0]),
-        shading=float(brightness.var() * spectrum.size / ring_powers[0]),
+        kurtosis=kurtosis,
+        edges=float(edges),
+        shading=float(brightness.var() * spectrum.size / ring_powers.lowest),
     )

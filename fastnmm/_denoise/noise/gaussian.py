@@ -54,7 +54,10 @@ def fit_components(channels: Survey, noise: Noise, components: Survey, forward: 
     if components.sample:
         return of_components(components, fit(components).sigma)
     if channels.given is None:
-        return of_components(components, _estimate(components))
+        evidence = white.examine(components.tiles, components.shape)
+        # Where texture hides all of a component's noise, the channels have shown that there is some.
+        variance = np.where(evidence.variance > 0, evidence.variance, np.minimum(evidence.level.variance, 1))
+        return of_components(components, np.sqrt(variance))
     return components_of_known_noise(channels, noise, components)
 
 

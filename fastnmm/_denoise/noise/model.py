@@ -6,17 +6,16 @@ After `Noise.stabilise`, the noise of a wavelet coefficient has the variance sca
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import anscombe, spectra
-from fastnmm._denoise.noise.curves import Curves
+from fastnmm._denoise.noise import spectra
 from fastnmm._denoise.transforms.wavelets import Transform
-from fastnmm._engine import pool
+from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Shape, grid
+from fastnmm._engine.tiles import Shape
 
 Result = TypeVar("Result")
 
@@ -47,7 +46,7 @@ class Survey:
 
     def map(self, function: Callable[[Tile], Result], tiles: Sequence[Tile] | None = None) -> list[Result]:
         """A function of each tile, in parallel."""
-        return pool.collect(function, self.tiles if tiles is None else tiles, self.workers)
+        return tasks.collect(function, self.tiles if tiles is None else tiles, self.workers)
 
     def of_signals(self, signals: Array) -> "Survey":
         """The survey of some numbered signals."""
@@ -72,9 +71,34 @@ class BandNoise(NamedTuple):
     covariance: Array  # (rows, bands, lags): with each neighbour of `Transform.lags`, and then zeros
 
 
+class Stabiliser(Protocol):
+    """A record that transforms the values on their way to a method and back. Each step works on a stack, in place."""
+
+    @property
+    def changes_values(self) -> bool: ...
+
+    @property
+    def can_refuse(self) -> bool: ...
+
+    def check(self, values: Array) -> None: ...
+
+    def stabilise(self, values: Array) -> None: ...
+
+    def restore(self, estimate: Array, tile: Shape) -> None: ...
+
+
+class LocalVariance(Protocol):
+    """A record that gives g."""
+
+    def at(self, values: Array) -> Array | None: ...
+
+
 @dataclass(frozen=True)
 class Noise:
-    """The noise of a stack of signals, under any model. It is a record, as `records.py` means that."""
+    """The noise of a stack of signals, under any model. It is a record, as `records.py` means that.
+
+    A model starts from `white`, and adds the parts that it needs.
+    """
 
     model: Array  # (signals,): its name
     unit: Array  # (signals, channels): that of the survey
@@ -83,63 +107,54 @@ class Noise:
     trusted: Array  # (signals,): whether SURE may tune the gates; if not, they are fixed
     exact: Array  # (signals,): whether the levels are so well known that SURE's own value can be reported
     keeps_patches: Array  # (signals,): whether constant patches are data, as runs of zeros are among counts
-    counts: Array  # (signals,): whether the values are counts, and so cannot be negative
-    gain: Array | None = None  # (signals, channels): the variance is gain × mean + constant, where the gain is not 0
+
+    stabiliser: Stabiliser | None = None
+    local: LocalVariance | None = None
+    spectrum: Array | None = None  # (signals, channels, ...): it gives V, as `spectra.py` says; zeros for white noise
+
+    # (signals, channels): only to be reported, as in `FittedNoise`.
+    gain: Array | None = None
     constant: Array | None = None
-    stabilised: Array | None = None  # (signals, channels): whether Anscombe's transform takes the place of g
-    curves: Curves | None = None  # which give g
-    spectrum: Array | None = None  # (signals, channels, depth, height, width): it gives V; zeros for white noise
+    correlation: Array | None = None
 
     @classmethod
     def white(cls, survey: Survey, model: str, sigma: Array) -> "Noise":
         """V = g = 1."""
         sigma = sigma.reshape(survey.unit.shape).astype(float)
-        never = np.zeros(survey.signals, bool)
         return cls(
             model=np.full(survey.signals, model),
             unit=survey.unit,
             sigma=sigma,
             scale=sigma,
-            trusted=~never,
+            trusted=np.ones(survey.signals, bool),
             exact=np.full(survey.signals, survey.given is not None),
-            keeps_patches=never,
-            counts=never,
+            keeps_patches=np.zeros(survey.signals, bool),
         )
 
     @property
     def stabilises(self) -> bool:
         """Whether `stabilise` changes anything."""
-        return self.stabilised is not None and bool(self.stabilised.any())
+        return self.stabiliser is not None and self.stabiliser.changes_values
 
     @property
     def can_refuse(self) -> bool:
         """Whether `check` can raise."""
-        return bool(self.counts.any())
+        return self.stabiliser is not None and self.stabiliser.can_refuse
 
     def check(self, values: Array) -> None:
         """Refuse values that the model cannot have made. Gaps are NaN or infinite."""
-        if self.can_refuse and ((values < 0) & np.isfinite(values)).any():
-            raise ValueError("x has negative values, but noise='poisson' takes counts")
+        if self.stabiliser:
+            self.stabiliser.check(values)
 
     def stabilise(self, values: Array) -> None:
         """Check a contiguous stack, and transform it in place so that its noise is even. Gaps stay gaps."""
-        self.check(values)
-        for row, gain, constant in self._stabilised_rows():
-            anscombe.stabilise(values[row], gain, constant)
+        if self.stabiliser:
+            self.stabiliser.stabilise(values)
 
     def restore(self, estimate: Array, tile: Shape | None = None) -> None:
         """Undo `stabilise`, in place, for a contiguous estimate of the mean that is made of whole tiles."""
-        for row, gain, constant in self._stabilised_rows():
-            anscombe.restore(estimate[row], gain, constant)
-        if self.counts.any():
-            for box in grid(estimate.shape[1:], tile or estimate.shape[1:]):
-                _lift_negatives(estimate[(slice(None), *box)])
-
-    def _stabilised_rows(self) -> list[tuple[int, float, float]]:
-        if self.stabilised is None or self.gain is None or self.constant is None:
-            return []
-        rows = np.flatnonzero(self.stabilised)
-        return [(row, float(self.gain.flat[row]), float(self.constant.flat[row])) for row in rows.tolist()]
+        if self.stabiliser:
+            self.stabiliser.restore(estimate, tile or estimate.shape[1:])
 
     def covariances(self, transform: Transform) -> BandNoise | None:
         """None if the noise of every row is white."""
@@ -152,21 +167,7 @@ class Noise:
 
         The gates average it over each coefficient's support, and only then hold it above 0.
         """
-        return None if self.curves is None else self.curves.at(values)
-
-
-def _lift_negatives(stack: Array) -> None:
-    """Move each row to the nearest values that are not negative and have the same sum (Michelot's method).
-
-    Merely clipping the ripples around stars would add to their flux.
-    """
-    for row in stack:
-        count = row.size
-        while (row < 0).any() and count:
-            owed = -row.sum(where=row < 0, dtype=float)
-            np.maximum(row, 0, out=row)
-            count = np.count_nonzero(row)
-            np.subtract(row, owed / max(count, 1), out=row, where=row > 0)
+        return None if self.local is None else self.local.at(values)
 
 
 class NoiseModel(NamedTuple):

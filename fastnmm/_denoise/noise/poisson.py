@@ -7,6 +7,7 @@ import numpy as np
 from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.noise import poisson_gaussian
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
+from fastnmm._denoise.noise.poisson_gaussian import Lines
 
 
 def fit(survey: Survey) -> Noise:
@@ -20,12 +21,9 @@ def fit(survey: Survey) -> Noise:
     samples = sum(tile.crop(tile.values)[0].size for tile in survey.tiles)
     mean = np.maximum(total, one_count) / samples
     gain = one_count * is_counts
-    noise = poisson_gaussian.with_lines(survey, poisson_gaussian.Lines(gain, mean, gain * mean, is_counts))
+    noise = poisson_gaussian.with_lines(survey, Lines(gain=gain, brightness=mean, typical=gain * mean), is_raw=True)
     return dataclasses.replace(
-        noise,
-        model=np.full(survey.signals, "poisson"),
-        counts=np.ones(survey.signals, bool),
-        constant=np.zeros(survey.unit.shape),
+        noise, model=np.full(survey.signals, "poisson"), keeps_patches=np.ones(survey.signals, bool)
     )
 
 

@@ -1,12 +1,14 @@
 """White noise whose variance is gain × mean + a constant: amplified photons, and the noise of reading them."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise.noise import bounds, gaussian, rings, white
 from fastnmm._denoise.noise.cells import Cells, quantile
+from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._engine.blocks import Array
@@ -16,13 +18,22 @@ NAME = "poisson-gaussian"
 # The share of the cells that are darker than each bin's end. The bright end is rare, but holds most of the noise.
 BIN_ENDS = np.array([0.1, 0.2, 0.35, 0.5, 0.65, 0.78, 0.87, 0.93, 0.965, 0.985])
 FEWEST_CELLS = 4  # in a bin
+FEWEST_BINS = 3
 MOST_TEXTURE = 3.0  # a bin's coarse power over its fine, beyond which the fine is not all noise either
 USUAL_TEXTURE = 1.7  # and beyond which, in most bins, the data is a rough signal rather than white noise
+LEAK = 0.25  # of the coarse texture, into the fine power
 LINE_ERROR = 0.05  # how far real detectors stray from a line
 SIGNIFICANT = 5.0  # standard errors
 LEAST_SWING = 1.5  # of the variance from dark to bright; a smaller one changes the result little
 FEWEST_PHOTONS = 0.5  # in a bright sample; with fewer, a photon cannot be told from a spike of the signal
 SPARSE = 0.5  # photons in a dark sample, under which runs of equal values are ordinary
+TELLING = 0.05  # photons in a sample, under which chance decides what a patch's spectrum is
+LEAST_FITTED_SWING = 1.05  # a line that is flatter, or falls, is taken as level
+
+# The quick test.
+LOOKS_WHITE = 1.5  # a cell's coarse power over its fine, at most
+SUSPICIOUS_SWING = 1.25
+SUSPICIOUS = 4.0  # standard errors
 
 
 class Lines(NamedTuple):
@@ -31,7 +42,6 @@ class Lines(NamedTuple):
     gain: Array
     brightness: Array  # the mean of the data
     typical: Array
-    is_sparse: Array  # whether the dark places have few photons
 
 
 class Line(NamedTuple):
@@ -73,7 +83,7 @@ def _regress(cells: Cells) -> Line | None:
     members = _bins(cells)
     level = rings.quiet_level(cells, members)
     is_white = (level.variance > 0) & (level.texture < MOST_TEXTURE * level.variance)
-    if is_white.sum() < 3 or np.median(level.texture[is_white] / level.variance[is_white]) > USUAL_TEXTURE:
+    if is_white.sum() < FEWEST_BINS or np.median(level.texture[is_white] / level.variance[is_white]) > USUAL_TEXTURE:
         return None
     level = level.rows(is_white)
     means = (level.quiet * cells.mean).sum(axis=1) / level.quiet.sum(axis=1)
@@ -81,7 +91,7 @@ def _regress(cells: Cells) -> Line | None:
     offsets = means - brightness
 
     # Texture leaks into the fine power, so a bin counts for less the more it has.
-    leak = np.maximum(level.texture / level.variance - 1, 0) / 4
+    leak = LEAK * np.maximum(level.texture / level.variance - 1, 0)
     relative_errors = np.sqrt(level.error**2 + LINE_ERROR**2 + leak**2)
     weights = 1 / (relative_errors * level.variance) ** 2
     centre = np.average(offsets, weights=weights)
@@ -97,50 +107,74 @@ def _regress(cells: Cells) -> Line | None:
     return Line(gain, brightness, typical, gain_error, max(fitted[0], 0), fitted[-1])
 
 
-def find_line(evidence: white.Evidence, row: int) -> Line | None:
-    """None too if the spectrum is far emptier than such noise would leave it, as it is under a swelling tone."""
-    only = slice(row, row + 1)
-    line = _regress(evidence.cells.rows(only))
-    if line is None or not line.typical > 0:
+def _find_line(evidence: white.Evidence) -> Line | None:
+    """For one row. None too if the spectrum is far emptier than such noise would leave it, as under a swelling tone."""
+    line = _regress(evidence.cells)
+    if line is None or not line.typical > 0 or not line.brightest > LEAST_FITTED_SWING * line.darkest:
         return None
-    patches = evidence.patches.rows(only)
-    expected = line.typical + line.gain * (bounds.brightness(patches) - line.brightness)
-    # Where a patch has but a few photons, chance decides what its spectrum is.
-    is_telling = expected > line.gain**2 * SPARSE / 10
-    relative = evidence.periodograms[only] / np.where(is_telling, expected, np.nan)[..., None, None]
-    return None if bounds.by_frequency(patches, relative).refutes(np.ones(1))[0] else line
+    expected = line.typical + line.gain * (evidence.patches.brightness() - line.brightness)
+    relative = evidence.periodograms / np.where(expected > TELLING * line.gain**2, expected, np.nan)[..., None, None]
+    return None if bounds.by_frequency(evidence.patches, relative).refutes(1.0)[0] else line
 
 
-def from_lines(survey: Survey, found: list[Line | None], variance: Array) -> Noise:
-    """A row with no line has white noise of its `variance`."""
-    lines = Lines(np.zeros(len(found)), np.zeros(len(found)), variance.copy(), np.zeros(len(found), bool))
+def _find_lines(evidence: white.Evidence) -> list[Line | None]:
+    return [_find_line(evidence.rows(slice(row, row + 1))) for row in range(len(evidence.variance))]
+
+
+def _from_lines(survey: Survey, evidence: white.Evidence, found: list[Line | None]) -> Noise:
+    """A row with no line has white noise."""
+    steady = gaussian.with_sigma(survey, np.sqrt(evidence.variance)).sigma.ravel() ** 2
+    lines = Lines(gain=np.zeros(len(found)), brightness=np.zeros(len(found)), typical=steady)
+    is_sparse = np.zeros(len(found), bool)
     for row, line in enumerate(found):
-        if line is not None and line.brightest > 1.05 * line.darkest:
+        if line:
             lines.gain[row] = line.gain
             lines.brightness[row] = line.brightness
             lines.typical[row] = line.typical
-            lines.is_sparse[row] = line.darkest < SPARSE * line.gain**2
-    return with_lines(survey, lines)
+            is_sparse[row] = line.darkest < SPARSE * line.gain**2
+    keeps_patches = np.asarray(is_sparse.reshape(survey.unit.shape).any(axis=1))
+    return dataclasses.replace(with_lines(survey, lines, is_raw=False), keeps_patches=keeps_patches)
 
 
-def with_lines(survey: Survey, lines: Lines) -> Noise:
-    gain, brightness, typical, is_sparse = (field.reshape(survey.unit.shape) for field in lines)
-    noise = dataclasses.replace(
-        Noise.white(survey, NAME, np.sqrt(typical)),
-        keeps_patches=np.asarray(is_sparse.any(axis=1)),
-        gain=gain,
-        constant=typical - gain * brightness,
-    )
-    if not survey.takes_local_variance:
-        return dataclasses.replace(noise, stabilised=gain > 0, scale=np.where(gain > 0, 1.0, noise.scale))
-    slope = np.divide(gain, typical, out=np.zeros_like(gain), where=gain > 0)
-    return dataclasses.replace(noise, curves=Curves(brightness, np.zeros_like(gain), slope))
+def with_lines(survey: Survey, lines: Lines, is_raw: bool) -> Noise:
+    """The lines become g, or for a method that cannot use one, Anscombe's transform."""
+    gain, brightness, typical = (field.reshape(survey.unit.shape) for field in lines)
+    constant = typical - gain * brightness
+    noise = dataclasses.replace(Noise.white(survey, NAME, np.sqrt(typical)), gain=gain, constant=constant)
+    zeros = np.zeros_like(gain)
+    raw = np.full(gain.shape, is_raw)
+    if survey.takes_local_variance:
+        slope = np.divide(gain, typical, out=zeros.copy(), where=gain > 0)
+        curves = Curves(origin=brightness, rise=zeros, slope=slope)
+        return dataclasses.replace(noise, local=curves, stabiliser=Counts(photon=zeros, zero=zeros, is_raw=raw))
+    counts = Counts(photon=gain, zero=np.divide(-constant, gain, out=zeros, where=gain > 0), is_raw=raw)
+    return dataclasses.replace(noise, stabiliser=counts, scale=np.where(gain > 0, 1.0, noise.scale))
+
+
+def is_suspected(survey: Survey, evidence: white.Evidence) -> Array:
+    """For each row: whether the log of the fine power goes up with the mean, in the cells that look white."""
+    cells = evidence.cells
+    fine = rings.fine_power(cells)
+    looks_white = cells.live & (rings.texture_power(cells) < LOOKS_WHITE * fine)
+    count = np.maximum(np.count_nonzero(looks_white, axis=1), 1)
+    pairs = np.stack([cells.mean * looks_white, np.log(fine, out=np.zeros_like(fine), where=looks_white)])
+    pairs -= (pairs.sum(axis=2) / count)[..., None]
+    pairs *= looks_white
+
+    (spread, product), (_, scatter) = np.einsum("irn,jrn->ijr", pairs, pairs)
+    is_significant = product * np.sqrt(cells.independent * count) > SUSPICIOUS * np.sqrt(spread * scatter)
+    return np.asarray(is_significant & (product * np.ptp(pairs[0], axis=1) > math.log(SUSPICIOUS_SWING) * spread))
+
+
+def fit_if_clear(survey: Survey, evidence: white.Evidence) -> Noise | None:
+    """One clear channel is enough, since they share a detector."""
+    found = _find_lines(evidence)
+    return _from_lines(survey, evidence, found) if any(line.is_clear() for line in found if line) else None
 
 
 def fit(survey: Survey) -> Noise:
     evidence = white.examine(survey.tiles, survey.shape)
-    found = [find_line(evidence, row) for row in range(survey.unit.size)]
-    return from_lines(survey, found, gaussian.with_sigma(survey, np.sqrt(evidence.variance)).sigma.ravel() ** 2)
+    return _from_lines(survey, evidence, _find_lines(evidence))
 
 
 def fit_components(channels: Survey, noise: Noise, components: Survey, forward: Array) -> Noise:
@@ -155,13 +189,13 @@ def fit_components(channels: Survey, noise: Noise, components: Survey, forward: 
     is_real = shares.any(axis=2)
     is_shared = (is_real & (variance < gaussian.CLEARLY_LESS**2)).any(axis=1, keepdims=True)
     found = gaussian.of_components(components, np.sqrt(np.where(is_shared, variance, is_real)))
-    if noise.curves is None:
+    if not isinstance(noise.local, Curves):
         return found
 
-    guide = shares * noise.curves.slope[:, None]
-    origin = np.einsum("skc,sc->sk", guide, noise.curves.origin)
-    curves = Curves(origin, np.zeros_like(origin), guide.any(axis=2).astype(float), guide=guide)
-    return dataclasses.replace(found, curves=curves)
+    guide = shares * noise.local.slope[:, None]
+    origin = np.einsum("skc,sc->sk", guide, noise.local.origin)
+    curves = Curves(origin=origin, rise=np.zeros_like(origin), slope=guide.any(axis=2).astype(float), guide=guide)
+    return dataclasses.replace(found, local=curves)
 
 
 MODEL = NoiseModel(fit, fit_components)

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnmm._denoise.layout import Layout
-from fastnmm._denoise.noise import spectra
 from fastnmm._denoise.noise.model import Noise
 
 Figures = float | NDArray[np.float64]
@@ -85,9 +84,7 @@ def describe(noise: Noise | None, layout: Layout) -> FittedNoise:
         return FittedNoise("gaussian", *np.empty((4, 0)))
     gain = np.zeros_like(noise.sigma) if noise.gain is None else noise.gain
     constant = noise.sigma**2 if noise.constant is None else np.where(gain > 0, noise.constant, noise.sigma**2)
-    correlation = np.zeros_like(noise.sigma)
-    if noise.spectrum is not None:
-        correlation.flat[:] = spectra.neighbour_correlation(noise.spectrum.reshape(-1, *noise.spectrum.shape[2:]))
+    correlation = np.zeros_like(noise.sigma) if noise.correlation is None else noise.correlation.copy()
 
     with np.errstate(over="ignore"):
         constant = constant * noise.unit * noise.unit

@@ -15,6 +15,8 @@ from fastnmm._engine.tiles import Shape, box_shape
 CELL_SIDE = {1: 256, 2: 32, 3: 16}  # by the number of dimensions: about the support of the coarse bands
 FEWEST_CELLS = 8  # side by side; a short sample gets smaller cells
 MOST_SAMPLES = 1 << 18
+NEGLIGIBLE = 0.05  # a relative ripple of the spectrum
+SIGNIFICANT = 4.0  # standard errors
 LOUDEST = 10  # times the typical power of a cell; beyond it is a hot pixel or a click, and not the steady noise
 
 
@@ -24,6 +26,15 @@ class Sample(NamedTuple):
     sigma: Array
     spectrum: Array  # in units of sigma²
     size: float  # how many independent samples it rests on
+
+    def is_white(self) -> bool:
+        """Whether the spectrum is level, and neighbours are uncorrelated, as far as so many samples can show."""
+        frequencies = math.prod(self.spectrum.shape[1:])
+        chance = 2 * frequencies / self.size  # the variance of each frequency's power
+        unevenness = np.mean((self.spectrum[self.sigma > 0] - 1) ** 2, axis=(1, 2, 3))
+        is_level = unevenness < NEGLIGIBLE**2 + chance * (1 + 2 * SIGNIFICANT / math.sqrt(frequencies))
+        correlation = np.abs(spectra.neighbour_correlation(self.spectrum))
+        return bool(is_level.all() and (correlation < NEGLIGIBLE / 2 + SIGNIFICANT / math.sqrt(self.size)).all())
 
 
 def _cell_shape(tiles: Sequence[Tile], signal: Shape) -> Shape:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import bounds, rings
+from fastnmm._denoise.noise import bounds, lines, patches, rings, slopes
 from fastnmm._denoise.noise.cells import Cells
+from fastnmm._denoise.noise.patches import Patches
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
 
 SCATTERED_GAPS = 0.02  # from this share of gaps on, the errors of what fills them can pass for white noise
+SEEN_THROUGH = 1 / 4  # of the cells' level: a bound below it has seen through those errors
 
 
 class Evidence(NamedTuple):
@@ -20,8 +22,17 @@ class Evidence(NamedTuple):
     variance: Array  # the most that is safe to remove as white noise
     cells: Cells
     level: rings.Level  # of the quiet cells, which fine structure inflates
-    patches: bounds.Patches
+    patches: Patches
     periodograms: Array
+
+    def rows(self, rows: Array | slice) -> "Evidence":
+        return Evidence(
+            variance=self.variance[rows],
+            cells=self.cells.rows(rows),
+            level=self.level.rows(rows),
+            patches=self.patches.rows(rows),
+            periodograms=self.periodograms[rows],
+        )
 
 
 def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
@@ -29,21 +40,23 @@ def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
     usable = rings.unclipped(cells, cells.clear)
     level = rings.quiet_level(cells, usable)
 
-    patches = bounds.cut_patches(tiles, shape)
-    power = bounds.periodograms(patches)
-    spectral = bounds.by_frequency(patches, power)
-    variance = bounds.lowered(level.variance, patches, spectral)
+    some = patches.cut(tiles, shape)
+    periodograms = some.periodograms()
+    spectral = bounds.by_frequency(some, periodograms)
+    limits = [spectral, *bounds.by_neighbours(some)]
+    if some.gap_share.any():
+        limits.append(bounds.by_prediction(some, np.flatnonzero(some.gap_share)))
+    variance = level.variance
+    for limit in limits:
+        variance = np.where(limit.refutes(level.variance), np.minimum(variance, limit.variance), variance)
 
-    sloping = np.flatnonzero(rings.is_sloping(level) & (level.variance > 0))
+    sloping = np.flatnonzero(slopes.is_sloping(level))
     if sloping.size:
-        sloping = sloping[~bounds.shows_floor(patches, power[sloping], spectral.variance[sloping])]
-        floor = rings.under_slope(cells.rows(sloping), usable[sloping], level.rows(sloping))
+        sloping = sloping[~lines.show_floor(some, periodograms[sloping], spectral.variance[sloping])]
+        floor = slopes.floor_beneath(cells.rows(sloping), usable[sloping], level.rows(sloping))
         variance[sloping] = np.minimum(variance[sloping], floor)
 
-    if patches.dead is not None:
-        # A bound far below the cells' level has already seen through the fill.
-        doubtful = (patches.gap_share > SCATTERED_GAPS) & (variance > level.variance / 4)
-        for row in np.flatnonzero(doubtful):
-            if bounds.rises_with_lag(patches.values[row], patches.dead[row]):
-                variance[row] = 0
-    return Evidence(variance, cells, level, patches, power)
+    for row in np.flatnonzero(some.gap_share > SCATTERED_GAPS).tolist():
+        if variance[row] > SEEN_THROUGH * level.variance[row] and bounds.rises_with_lag(some, row):
+            variance[row] = 0
+    return Evidence(variance, cells, level, some, periodograms)

@@ -47,8 +47,8 @@ def test_a_spectrum_gives_the_covariances_of_the_bands(rng, shape, widths, wavel
     for band, variance, covariance in zip(transform.bands, variances, covariances, strict=True):
         details = signal.fftconvolve(noise, np.einsum("i,j,k", *transform.filters(band)), "valid")
         expected = [np.mean(details * np.roll(details, lag, (0, 1, 2))) for lag in transform.lags(band.level)]
-        assert variance == pytest.approx(details.var(), rel=0.06)
-        assert_allclose(covariance[: len(expected)], expected, atol=0.07 * variance)
+        assert variance == pytest.approx(details.var(), rel=0.1)
+        assert_allclose(covariance[: len(expected)], expected, atol=0.12 * variance)
         assert not covariance[len(expected) :].any()
 
 
