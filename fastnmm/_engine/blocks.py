@@ -65,9 +65,6 @@ def task_spans(size: int, width: int) -> list[Span]:
     return cut((0, size), width, task_length(size), task_length(width))
 
 
-tasks = task_spans  # the name that is going
-
-
 def rows_of(span: Span, width: int) -> Span:
     start, stop = span
     return start // width, (stop - 1) // width + 1

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from fastnmm._engine import threads
-from fastnmm._engine.threads import check_workers as check_workers
-from fastnmm._engine.threads import serial as serial
-from fastnmm._engine.threads import thread_count as thread_count
+from fastnmm._engine import pool
+from fastnmm._engine.pool import check_workers as check_workers
+from fastnmm._engine.pool import serial as serial
+from fastnmm._engine.pool import thread_count as thread_count
 from fastnmm._kernels.crew import Crew
 
 Item = TypeVar("Item")
@@ -105,7 +105,7 @@ def run(
     job = _Job(task, items, consume)
     invitation = _Invitation(job.work)
     try:
-        threads.submit(invitation.accept, min(thread_count(workers), len(items)) - 1)
+        pool.submit(invitation.accept, min(thread_count(workers), len(items)) - 1)
         job.work()
     finally:
         job.taken = len(items)
@@ -122,7 +122,7 @@ def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int 
 
 def crew(workers: int | None) -> Crew:
     """The threads for a kernel that shares out its own loop, with `_kernels.crew.share`."""
-    return threads.muster(workers)
+    return pool.muster(workers)
 
 
 def _run_serially(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine import tasks, threads
+from fastnmm._engine import pool, tasks
 from tests.conftest import output_of, python, sparse
 
 
@@ -92,11 +92,11 @@ def test_a_cgroups_quota_limits_the_cores(monkeypatch, tmp_path, membership, fil
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(threads, "CGROUPS", tmp_path)
-    monkeypatch.setattr(threads, "OWN_CGROUPS", tmp_path / "membership")
-    monkeypatch.setattr(threads, "cpu_quota", threads.cpu_quota.__wrapped__)
+    monkeypatch.setattr(pool, "CGROUPS", tmp_path)
+    monkeypatch.setattr(pool, "OWN_CGROUPS", tmp_path / "membership")
+    monkeypatch.setattr(pool, "cpu_quota", pool.cpu_quota.__wrapped__)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    assert threads.cpu_quota() == quota
+    assert pool.cpu_quota() == quota
     assert tasks.thread_count(-1) == min(np.ceil(quota), 64)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from fastnmm._engine import threads
+from fastnmm._engine import pool
 from fastnmm._engine.blocks import FLOAT32, FLOAT64, SHORT, Array, task_length
 from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.crew import ALONE, Crew
@@ -32,7 +32,7 @@ def as_block(array: Array) -> Array:
 
 
 def crew_for(size: int, workers: int | None) -> Crew:
-    return ALONE if size < WORTH_A_CREW else threads.muster(workers)
+    return ALONE if size < WORTH_A_CREW else pool.muster(workers)
 
 
 def mapped(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, kernel, leaf
+from fastnmm._kernels.compiler import Array, leaf
 from fastnmm._kernels.loops import Constants, mapping
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
 from fastnmm._kernels.simd.operations import (
@@ -104,13 +104,3 @@ def threshold_complex(
             factor = (modulus - cut) / modulus
             value = np.complex128(complex(value.real * factor, value.imag * factor))
         out[row, i - row_start] = value
-
-
-@kernel
-def add_to_rows(z: Array, vector: Array) -> None:
-    rows, width = z.shape
-    for row in range(rows):
-        for column in range(0, width, LANES):
-            i, count = row * width + column, width - column
-            prefetch(z, i + AHEAD)
-            store_some(z, i, doubles(z, i, count) + doubles(vector, column, count), count)

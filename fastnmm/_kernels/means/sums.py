@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastnmm._kernels.compiler import Array, kernel, leaf
+from fastnmm._kernels.compiler import Array, leaf
 from fastnmm._kernels.loops import Constants, summing
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, operand, padded
 from fastnmm._kernels.simd.operations import Vector, magnitude, minimum, muladd, prefetch, splat, total, where
@@ -63,16 +63,3 @@ def _power_term(z: Vector, operands: Operands, constants: tuple[int], row: int, 
 def powers(z: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
     """The sum of (z − centre)·weight, of those two operands, to the constant power: 1 or 2."""
     return _add_up(_power_term, z, operands, constants, row, start, stop)
-
-
-@kernel
-def distances(z: Array, centre: Array, out: Array) -> None:
-    """Write the squared distance of each row from one vector."""
-    rows, width = z.shape
-    for row in range(rows):
-        terms = splat(0.0, LANES)
-        for i in range(0, width, LANES):
-            prefetch(z, row * width + i + AHEAD)
-            x = doubles(z, row * width + i, width - i) - doubles(centre, i, width - i)
-            terms = terms + x * x
-        out[row] = total(terms)

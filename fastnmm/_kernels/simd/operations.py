@@ -78,27 +78,6 @@ def load_some(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
     return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), lowering(emit)
 
 
-@intrinsic
-def load_pairs(_: Any, array: Any, indices: Any, offset: Any) -> Any:
-    """Two vectors, with array[index + offset] and the element after it for each of a tuple of indices.
-
-    This takes half the loads of two gathers, and does not need the gather instruction, which many CPUs run slowly.
-    """
-
-    def emit(e: Emitter) -> Any:
-        kind = e.context.get_value_type(VectorType(array.dtype, 2))
-        starts = [e.ir.add(index, e.scalar(2)) for index in cgutils.unpack_tuple(e.ir, e.values[1])]
-        halves = [[e.ir.load(e.address(kind, start), align=1, typ=kind) for start in starts[at::2]] for at in (0, 1)]
-        for parts in halves:
-            while len(parts) > 1:
-                first, second, *parts[:] = parts
-                parts.append(e.shuffle(first, second, range(2 * first.type.count)))
-        orders = ([lane + at + half for lane in range(0, len(starts), 2) for half in (0, len(starts))] for at in (0, 1))
-        return e.context.make_tuple(e.ir, e.result, [e.shuffle(halves[0][0], halves[1][0], order) for order in orders])
-
-    return types.UniTuple(VectorType(array.dtype, len(indices)), 2)(array, indices, offset), lowering(emit)
-
-
 def _stored(e: Emitter) -> Any:
     return _converted(e, e.values[2], e.kinds[2], e.kinds[0].dtype)
 
