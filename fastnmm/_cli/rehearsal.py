@@ -50,8 +50,39 @@ def _searches(dtype: FloatType) -> None:
             nm.fdr_threshold(z, sigma, axis=1)
 
 
-_SUBJECTS = _searches, _maps_and_sums
-PARTS = [functools.partial(subject, dtype) for subject in _SUBJECTS for dtype in (np.float64, np.float32)]
+def _bayes(dtype: FloatType) -> None:
+    z = _sparse((LONG,), dtype)
+    for sigma in 1.0, 1 + np.abs(z):
+        posterior = nm.empirical_bayes(z, sigma)
+        posterior.mean()
+        _ = posterior.log_likelihood
+
+
+def _denoising(dtype: FloatType) -> None:
+    image = _sparse((96, 96, 3), dtype)
+    nm.denoise(image, channel_axis=-1)
+    nm.denoise(image, 1, channel_axis=-1, method="sure")
+    nm.denoise(image, channel_axis=-1, method="bayes")
+    nm.denoise(np.abs(image), channel_axis=-1, noise="poisson")
+    nm.denoise(np.abs(image), channel_axis=-1, noise="poisson", method="universal")
+    nm.denoise(image, channel_axis=-1, noise="correlated")
+    nm.denoise(_sparse((1024, 1024), dtype))
+
+
+def _random() -> None:
+    nm.normal(1, rng=0)
+    nm.normal(1, rng=0, dtype=np.float32)
+    nm.gaussian_max(1, rng=0)
+    for estimator in nm.james_stein, nm.sure_shrink, functools.partial(nm.soft_threshold, threshold=1), np.positive:
+        nm.simulate_risk(estimator, np.zeros(10), 1, replicates=2, rng=0)
+
+
+# The slowest come first, so that the processes finish together.
+_SUBJECTS = _denoising, _bayes, _searches, _maps_and_sums
+PARTS: list[Callable[[], None]] = [
+    *(functools.partial(subject, dtype) for subject in _SUBJECTS for dtype in (np.float64, np.float32)),
+    _random,
+]
 
 
 def rehearse(part: Callable[[], None]) -> set[Path]:

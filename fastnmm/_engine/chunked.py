@@ -2,7 +2,6 @@
 
 import functools
 import math
-import pkgutil
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from fastnmm._engine import blocks, tasks
 from fastnmm._engine.blocks import Array
-from fastnmm._kernels.compiler import Kernel
+from fastnmm._engine.tasks import ByName as ByName
 
 Data = Any  # a NumPy or a Dask array
 Box = tuple[slice, ...]
@@ -67,16 +66,6 @@ def compute(*results: Any, workers: int | None) -> tuple[Any, ...]:
 def in_memory(*arrays: Any, workers: int | None) -> tuple[Any, ...]:
     """Small results that may be lazy, computed together."""
     return compute(*arrays, workers=workers) if any(map(is_chunked, arrays)) else arrays
-
-
-class ByName:
-    """A kernel that is pickled by name. numba would send its code, and each worker would compile it again."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.name = f"{kernel.__module__}:{kernel.__name__}"
-
-    def __call__(self, *arguments: Any) -> Any:
-        return pkgutil.resolve_name(self.name)(*arguments)
 
 
 def boxes_and_chunks(array: Data) -> list[tuple[Box, Any]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -10,6 +11,7 @@ from fastnmm._engine import pool
 from fastnmm._engine.pool import check_workers as check_workers
 from fastnmm._engine.pool import serial as serial
 from fastnmm._engine.pool import thread_count as thread_count
+from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.crew import Crew
 
 Item = TypeVar("Item")
@@ -123,6 +125,16 @@ def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int 
 def crew(workers: int | None) -> Crew:
     """The threads for a kernel that shares out its own loop, with `_kernels.crew.share`."""
     return pool.muster(workers)
+
+
+class ByName:
+    """A kernel that is pickled by name. numba would send its code, and each worker would compile it again."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.name = f"{kernel.__module__}:{kernel.__name__}"
+
+    def __call__(self, *arguments: Any) -> Any:
+        return pkgutil.resolve_name(self.name)(*arguments)
 
 
 def _run_serially(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

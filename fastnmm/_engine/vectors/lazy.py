@@ -9,9 +9,10 @@ import numpy as np
 
 from fastnmm._engine import chunked
 from fastnmm._engine.blocks import Array, working_dtype
-from fastnmm._engine.chunked import CHUNK, ByName, Data
+from fastnmm._engine.chunked import CHUNK, Data
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
+from fastnmm._engine.tasks import ByName
 from fastnmm._engine.vectors import reductions
 from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.memory import MemoryVectors, run_pass
