@@ -104,6 +104,7 @@ def test_another_basis(rng):
 def test_regression_on_next_to_nothing(shrink):
     assert nm.basis_regression([1], [5], sigma=1, shrink=shrink).predict(0) == 5
     assert_allclose(nm.basis_regression([2, 2, 2], [1, 2, 6], shrink=shrink).predict([0, 2]), 3)
+    assert nm.basis_regression([2, 2], [5, 5], shrink=shrink).predict(0) == 5
     assert_allclose(nm.basis_regression(range(9), [4] * 9, shrink=shrink).predict(3.5), 4)
 
 
@@ -177,6 +178,7 @@ def test_awkward_x_gives_a_tame_curve(rng, shrink, make_x):
     fit = nm.basis_regression(x, y, shrink=shrink)
     assert np.mean((fit.predict(x) - truth) ** 2) < np.mean((y - truth) ** 2)
     assert np.abs(fit.predict(np.linspace(x.min(), x.max(), 2000))).max() < 3
+    assert_array_equal(nm.basis_regression(x, np.full(300, 2.0**50), shrink=shrink).predict(x).round(), 2.0**50)
 
 
 def test_a_gap_is_no_jump(rng):

@@ -69,6 +69,7 @@ def _in_order_of_roughness(gram: Floats, knots: Floats) -> Floats:
 
     rotation, triangle = linalg.qr(to_coordinates @ _lines(knots))
     lines = _lines(knots) @ linalg.inv(triangle[:LINES])
+    lines[:, 0] = 1  # exactly, since it carries y's offset
     others = rotation[:, LINES:]
 
     root = _root_of_hat_gram(knots)

@@ -65,7 +65,7 @@ class Rows:
         But rounded or counted y repeat by chance, and those repeats are real measurements.
         """
         firsts = np.flatnonzero(np.append(True, (self.x[1:] != self.x[:-1]) | (self.y[1:] != self.y[:-1])))
-        if firsts.size == self.count:
+        if firsts.size in (1, self.count):  # one row alone could not show its noise
             return self
         distinct = self._of_sorted(self.x[firsts], self.y[firsts])
         repeats = np.diff(firsts, append=self.count)
