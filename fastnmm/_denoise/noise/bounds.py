@@ -38,11 +38,11 @@ SQUARE_OCTILE = Quantile(1 / 8, 0.157311**2)
 
 class Bound(NamedTuple):
     variance: Array
-    error: Array | float  # relative
+    error: Array  # relative
 
     @classmethod
     def none(cls, rows: int) -> "Bound":
-        return cls(np.full(rows, np.inf), 0.0)
+        return cls(np.full(rows, np.inf), np.zeros(rows))
 
     def refutes(self, variance: Array | float) -> Array:
         return np.asarray(variance > self.variance * TOLERANCE * np.exp(SIGNIFICANT * self.error))
@@ -66,20 +66,41 @@ def at_quantile(squares: Array, quantile: Quantile, independent: float) -> Bound
     return Bound(ordered[rows, rank.astype(np.intp)] / quantile.value, error)
 
 
-def by_frequency(patches: Patches, periodograms: Array) -> Bound:
+def _against(variance: Array | float, squares: Array, quantile: Quantile, independent: float) -> Bound:
+    """The same, but only for the rows whose `variance` it might refute. Counting is much quicker than sorting."""
+    flat = squares.reshape(len(squares), math.prod(squares.shape[1:]))
+    positive = flat > 0
+    small = positive & (flat < np.reshape(variance, (-1, 1)) * (quantile.value / TOLERANCE))
+    rows = np.flatnonzero(_count(small) > quantile.share * _count(positive))
+    bound = Bound.none(len(squares))
+    if rows.size:
+        bound.variance[rows], bound.error[rows] = at_quantile(flat[rows], quantile, independent)
+    return bound
+
+
+def _count(flags: Array) -> Array:
+    """In each row. With an axis, `np.count_nonzero` is ten times as slow."""
+    return np.array([np.count_nonzero(row) for row in flags])
+
+
+def by_frequency(patches: Patches, periodograms: Array, variance: Array | float) -> Bound:
     if patches.window.weights.size < SMALLEST_PATCH:
         return Bound.none(len(periodograms))
-    return at_quantile(periodograms, PERIODOGRAM_QUARTILE, min(1 / patches.window.smear, patches.independent))
+    return _against(variance, periodograms, PERIODOGRAM_QUARTILE, min(1 / patches.window.smear, patches.independent))
 
 
-def by_neighbours(patches: Patches) -> list[Bound]:
+def by_neighbours(patches: Patches, variance: Array) -> list[Bound]:
     """From the first differences, and from the third, which a slope does not reach."""
     values = patches.values if patches.dead is None else np.where(patches.dead, np.nan, patches.values)
     first = values[..., 1:] - values[..., :-1]
-    third = first[..., 2:] - 2 * first[..., 1:-1] + first[..., :-2]
-    squares = first**2 / 2, third**2 / 20  # over the sums of the squared weights
-    found = (at_quantile(each, SQUARE_OCTILE, patches.independent) for each in squares)
-    return [Bound(bound.variance, 2 * bound.error) for bound in found]  # squaring doubles a relative error
+    second = first[..., 1:] - first[..., :-1]
+    third = second[..., 1:] - second[..., :-1]
+    found = []
+    for differences, squared_weights in (first, 2), (third, 20):
+        squares = np.square(differences, out=differences)
+        bound = _against(variance * squared_weights, squares, SQUARE_OCTILE, patches.independent)
+        found.append(Bound(bound.variance / squared_weights, 2 * bound.error))  # squaring doubles a relative error
+    return found
 
 
 def _least_variance(runs: Array) -> float | None:

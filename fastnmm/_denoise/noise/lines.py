@@ -20,9 +20,10 @@ def _band(radius: Array, ends: tuple[float, float]) -> Array:
     return (ends[0] < radius) & (radius <= ends[1])
 
 
-def show_floor(patches: Patches, periodograms: Array, floor: Array) -> Array:
-    """For each row: whether some band of low frequencies is as empty as the `floor`, which no slope would leave it."""
+def show_floor(patches: Patches, periodograms: Array) -> Array:
+    """For each row: whether some band of low frequencies is as empty as any, which no slope would leave it."""
     radius = patches.frequencies()
+    floor = bounds.at_quantile(periodograms, PERIODOGRAM_QUARTILE, 1 / patches.window.smear).variance
     levels = []
     for ends in itertools.pairwise(LOW_BANDS):
         level = bounds.at_quantile(

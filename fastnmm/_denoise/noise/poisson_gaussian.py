@@ -114,7 +114,7 @@ def _find_line(evidence: white.Evidence) -> Line | None:
         return None
     expected = line.typical + line.gain * (evidence.patches.brightness() - line.brightness)
     relative = evidence.periodograms / np.where(expected > TELLING * line.gain**2, expected, np.nan)[..., None, None]
-    return None if bounds.by_frequency(evidence.patches, relative).refutes(1.0)[0] else line
+    return None if bounds.by_frequency(evidence.patches, relative, 1.0).refutes(1.0)[0] else line
 
 
 def _find_lines(evidence: white.Evidence) -> list[Line | None]:

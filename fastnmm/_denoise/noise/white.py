@@ -42,17 +42,16 @@ def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
 
     some = patches.cut(tiles, shape)
     periodograms = some.periodograms()
-    spectral = bounds.by_frequency(some, periodograms)
-    limits = [spectral, *bounds.by_neighbours(some)]
+    limits = [bounds.by_frequency(some, periodograms, level.variance), *bounds.by_neighbours(some, level.variance)]
     if some.gap_share.any():
         limits.append(bounds.by_prediction(some, np.flatnonzero(some.gap_share)))
-    variance = level.variance
+    variance = level.variance.copy()
     for limit in limits:
-        variance = np.where(limit.refutes(level.variance), np.minimum(variance, limit.variance), variance)
+        np.minimum(variance, limit.variance, out=variance, where=limit.refutes(level.variance))
 
     sloping = np.flatnonzero(slopes.is_sloping(level))
     if sloping.size:
-        sloping = sloping[~lines.show_floor(some, periodograms[sloping], spectral.variance[sloping])]
+        sloping = sloping[~lines.show_floor(some, periodograms[sloping])]
         floor = slopes.floor_beneath(cells.rows(sloping), usable[sloping], level.rows(sloping))
         variance[sloping] = np.minimum(variance[sloping], floor)
 
