@@ -28,6 +28,9 @@ _CURVE_POINTS = 1000
 _LEAST_COUNT_FOR_CURVE = 8  # the universal threshold of fewer values would end the curve before 2 sigma
 _SHOWN_PERCENTILES = 0.1, 99.9  # of an estimate; a few wild values must not set the contrast
 _SHOWN_SDS = 3  # of what a denoiser removed
+_FAR_OUTLIER = 30  # times the bulk of the data, which linear axes would then leave too small to see
+_LINEAR_DECADES = 3  # the room that the bulk gets on each side of 0 instead
+_MOST_TICKS = 6
 _PANEL_GAP = 0.02  # of a panel's width
 
 
@@ -105,16 +108,15 @@ def risks(result: SimulatedRisk, *, ax: Axes | None = None) -> Axes:
     """
     risk = _entries(result.risk)
     stderr = _entries(result.stderr)
-    names = result.risk if isinstance(result.risk, dict) else ["estimator"]
-    labels = getattr(result, "labels", [(name, "squared_error") for name in names])
+    labels = result.labels
     losses = list(dict.fromkeys(loss for _, loss in labels))
     ax = _axes(ax, (_FIGURE_SIZE[0], _MARGIN_INCHES + _BAR_INCHES * len(risk)))
 
-    names = []
+    names: list[str] = []
     for loss in losses:
         entries = [at for at, (_, its_loss) in enumerate(labels) if its_loss == loss]
         places = len(names) + np.arange(len(entries))
-        bars = ax.barh(places, risk[entries], height=0.6, xerr=2 * stderr[entries], capsize=3, label=str(loss))
+        bars = ax.barh(places, risk[entries], height=0.6, xerr=2 * stderr[entries], capsize=3)
         ax.bar_label(bars, fmt="%.4g", padding=4)
         names += [f"{labels[at][0]}: {loss}" if len(losses) > 1 else str(labels[at][0]) for at in entries]
 
@@ -265,7 +267,7 @@ def shrinkage(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     matplotlib.axes.Axes
-        What was drawn on.
+        What was drawn on. If there are far outliers, both axes turn logarithmic beyond the bulk of the data.
 
     Examples
     --------
@@ -276,11 +278,16 @@ def shrinkage(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     ax = _axes(ax)
     ax.vlines(shown.z, shown.lower, shown.upper, color="0.8", linewidth=1, label="95% interval")
     ax.plot(shown.z, shown.mean, ".", color="C0", markersize=4, label="posterior mean")
+    if np.abs(shown.z).max() > _FAR_OUTLIER * shown.bulk:
+        decade = 10 ** np.ceil(np.log10(shown.bulk))  # so that no tick falls inside the linear part
+        ax.set_xscale("symlog", linthresh=decade, linscale=_LINEAR_DECADES)
+        ax.set_yscale("symlog", linthresh=decade, linscale=_LINEAR_DECADES)
+        ax.locator_params(numticks=_MOST_TICKS)
 
     # The line is clipped to what is drawn already: shrunken estimates would fill little of the data's range.
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim(), xlabel="z", ylabel="estimate")
     ax.plot(ax.get_xlim(), ax.get_xlim(), "k--", linewidth=0.8, label="no shrinkage")
-    ax.legend()
+    ax.legend(loc="upper left")
     return ax
 
 
@@ -317,5 +324,5 @@ def prior(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
         ax.plot([place, place], [0, height], "o-", color="C1", markevery=[1], markersize=4)
         ax.annotate(f"{weight:.0%}", (place, height), (4, 3), textcoords="offset points")
     ax.set(xlabel="z, and the means", ylabel="density", xlim=(shown.edges[0], shown.edges[-1]), ylim=(0, top))
-    ax.legend()
+    ax.legend(loc="upper right")
     return ax

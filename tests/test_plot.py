@@ -31,6 +31,20 @@ def test_plot_risks():
     assert len(plot.risks(nm.simulate_risk(nm.james_stein, np.ones(20), 1, rng=0)).patches) == 1
 
 
+def test_plot_risks_groups_the_bars_by_loss():
+    losses = {"worst": lambda estimate, mu: np.abs(estimate - mu).max(), "bias": lambda estimate, mu: estimate[0] - 1}
+    estimators = {"a": nm.james_stein, "b": nm.sure_shrink}
+    result = nm.simulate_risk(estimators, np.ones(20), 1, loss=losses, replicates=20, rng=0)
+    ax = plot.risks(result)
+    keys = [(estimator, loss) for loss in losses for estimator in estimators]
+    assert [label.get_text() for label in ax.get_yticklabels()] == [": ".join(key) for key in keys]
+    assert [bar.get_width() for bar in ax.patches] == [result.risk[key] for key in keys]
+    assert len({bar.get_facecolor() for bar in ax.patches}) == 2
+
+    alone = nm.simulate_risk(nm.james_stein, np.ones(20), 1, loss=losses, replicates=20, rng=0)
+    assert [bar.get_width() for bar in plot.risks(alone).patches] == list(alone.risk.values())
+
+
 def test_plot_maxima():
     bound, mean, drawn = plot.maxima([1e3, 10], rng=0).lines
     assert_allclose([bound.get_ydata(), mean.get_ydata()], [[2.146, 3.717], [1.539, 3.241]], atol=1e-3)
@@ -63,6 +77,13 @@ def test_plot_shrinkage_of_much_data_keeps_the_extremes(rng):
     drawn = plot.shrinkage(nm.empirical_bayes(da.from_array(z, 20_000), 1)).lines[0].get_xdata()
     assert drawn.size <= 2000
     assert_array_equal(drawn[[0, -1]], [z.min(), z.max()])
+
+
+def test_plot_shrinkage_makes_room_for_the_bulk_beside_an_outlier(rng):
+    z = sparse(rng, 100)
+    assert plot.shrinkage(nm.empirical_bayes(z, 1)).get_xscale() == "linear"
+    ax = plot.shrinkage(nm.empirical_bayes(np.append(z, 1e6), 1))
+    assert ax.get_xscale() == ax.get_yscale() == "symlog"
 
 
 def test_plot_prior(rng):

@@ -1,4 +1,4 @@
-"""The numbers behind the plots of a posterior, in bounded time and memory."""
+"""The numbers behind the plots of a posterior, from a sample of its data where that is large."""
 
 import math
 from typing import NamedTuple
@@ -16,6 +16,7 @@ _MOST_SIGMAS = 200  # that the marginal density is averaged over
 _MOST_BINS = 100
 _CURVE_POINTS = 600
 _FAR = 6  # interquartile ranges beyond a quartile, which is 9 standard deviations from the middle of normal data
+_BULK_SHARE = 0.9
 _LEAST_ATOM = 0.005  # a weight that would be labelled 0%
 
 
@@ -24,6 +25,7 @@ class Shrinkage(NamedTuple):
     mean: Array
     lower: Array
     upper: Array
+    bulk: float  # a magnitude that most of the data stays within
 
 
 class Densities(NamedTuple):
@@ -72,7 +74,9 @@ def shrinkage(posterior: Posterior) -> Shrinkage:
         by_value = np.searchsorted(sample.z, np.linspace(sample.z[0], sample.z[-1], _MOST_DRAWN // 2))
         drawn = np.union1d(_evenly_spaced(drawn.size, _MOST_DRAWN // 2), by_value)
     part = empirical_bayes(sample.z[drawn], sample.sigma[drawn], prior=sample.prior)
-    return Shrinkage(sample.z[drawn], part.mean(), *part.interval())
+    lower, upper = part.interval()
+    bulk = np.quantile(np.abs(sample.z), _BULK_SHARE, method="lower") + np.median(sample.sigma)
+    return Shrinkage(sample.z[drawn], part.mean(), lower, upper, float(bulk))
 
 
 def _mixture_density(x: Array, weights: Array, means: Array, sds: Array) -> Array:
