@@ -46,8 +46,8 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Denoiser",
-    "FittedNoise",
     "ExperimentMeans",
+    "FittedNoise",
     "MaxDistribution",
     "OracleFactor",
     "Posterior",

@@ -35,6 +35,8 @@ _FROM_DATA, _FROM_PRIOR = range(6, 8)  # the shares of z and of the prior's mean
 WORK_FIELDS = 8
 
 _FARTHEST = 1e150  # sigmas; it can be squared
+_ALL_TOO_FAR = -0.25 * _FARTHEST**2  # an exponent that only a clipped distance, or one nearly so, can give
+_STEP_BACK = 1e100
 _TAIL_TOLERANCE = 1e-7  # relative, before a last Newton step that about squares it
 _MOST_STEPS = 2200  # enough to bisect the whole range of floats
 _LOGIT_SCALE = 0.55  # √3/π: the logistic distribution's quantile, times this, is a guess at the normal's
@@ -120,7 +122,11 @@ def _anchor(work: Array, width: int, z: float) -> float:
 @leaf
 def _condition(work: Array, width: int, z: float, sigma: float) -> tuple[Frame, float]:
     """Write the posterior to the work array. Returns its frame, and its mean in that frame."""
-    _, weights = _weigh(work, width, z, sigma)
+    while True:
+        top, weights = _weigh(work, width, z, sigma)
+        if not top < _ALL_TOO_FAR:
+            break
+        sigma *= _STEP_BACK  # only to tell which component is nearest, which then has all the weight
     anchor = _anchor(work, width, z)
 
     inverse = 1 / sigma

@@ -1,6 +1,7 @@
 """Posterior statistics of a block: from a polynomial where the element's cell has one, and directly elsewhere."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from fastnmm._kernels.bayes.grid import (
     place_up,
 )
 from fastnmm._kernels.bayes.posterior import PRIOR_FIELDS, WORK_FIELDS, Layout, evaluate, log_density
-from fastnmm._kernels.compiler import Array, inline, kernel, leaf, leaf_helper
+from fastnmm._kernels.compiler import Array, Function, inline, kernel, leaf, leaf_helper
 from fastnmm._kernels.loops import mapping, summing
 from fastnmm._kernels.simd.elementary import exp, odds
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
@@ -41,7 +42,9 @@ _ALL_TERMS = TERMS * LANES
 _SPARSENESS = 2  # busy cells fill only part of each row, so rows need more slots if they are not to overlap
 
 # The loops around a map or a sum are leaves, and what they call would inherit that. These need a work array.
-_allocating = register_jitable(_nrt=True, forceinline=True, error_model="numpy", no_cfunc_wrapper=True)
+_allocating: Callable[[Function], Function] = register_jitable(
+    _nrt=True, forceinline=True, error_model="numpy", no_cfunc_wrapper=True
+)
 
 
 class Priors(NamedTuple):
@@ -57,7 +60,7 @@ class Priors(NamedTuple):
 class Table(NamedTuple):
     """A polynomial in an element's place within its cell, for some cells of the grid."""
 
-    index: Index  # in its keys, a cell's row has ROWS times its vector's number added
+    cells: Index  # in its keys, a cell's row has ROWS times its vector's number added
     # By cell, power of the place up (only the first, for one sigma) and power of the place across. Before the first
     # cell is one of NaNs, which stands for all that are left out.
     coefficients: Array
@@ -126,11 +129,11 @@ def _look_up(table: Table, batch: Batch, length: int) -> bool:
     coefficients = table.coefficients
     if coefficients.shape[1] == 1:
         for at in range(length):
-            first = _first_coefficient(table.index, batch.keys[at], 1)
+            first = _first_coefficient(table.cells, batch.keys[at], 1)
             store(batch.terms, at * TERMS, load(coefficients, first, TERMS))
     else:
         for at in range(length):
-            first = _first_coefficient(table.index, batch.keys[at], TERMS)
+            first = _first_coefficient(table.cells, batch.keys[at], TERMS)
             terms = load(coefficients, first + 3 * TERMS, TERMS)
             for power in (2, 1, 0):
                 terms = muladd(terms, batch.up[at], load(coefficients, first + power * TERMS, TERMS))

@@ -62,11 +62,11 @@ def busy_cells(cells: Array, sigma_varies: bool, vectors: int) -> BusyCells:
 
 
 def of_all_vectors(each: Sequence[BusyCells]) -> BusyCells:
-    positions = [
-        cells.positions + np.array([number * ROWS, 0]) for number, cells in enumerate(each) if len(cells.positions)
-    ]
-    bases = [cells.bases for cells in each if len(cells.positions)]
-    return BusyCells(np.concatenate([np.empty((0, 2), np.int64), *positions]), np.concatenate([np.empty(0), *bases]))
+    positions = np.concatenate([np.empty((0, 2), np.int64), *(cells.positions for cells in each)])
+    bases = np.concatenate([np.empty(0), *(cells.bases for cells in each)])
+    counts = np.array([len(cells.bases) for cells in each], int)
+    positions[:, 0] += ROWS * np.repeat(np.arange(len(each)), counts)
+    return BusyCells(positions, bases)
 
 
 @functools.cache

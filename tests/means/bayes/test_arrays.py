@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
+from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
@@ -73,6 +74,8 @@ def test_masked_entries_are_missing(rng):
     sigma[1] = -1
     estimate = nm.posterior_mean(np.ma.masked_greater(z, 1e8), np.ma.masked_less(sigma, 0))
     assert_array_equal(estimate, [np.nan, np.nan, *nm.posterior_mean(z[2:], sigma[2:])])
+    chunked = da.ma.masked_greater(da.from_array(z, -1), 1e8)
+    assert_array_equal(nm.posterior_mean(chunked, np.ma.masked_less(sigma, 0)).compute(), estimate)
 
 
 @pytest.mark.parametrize("unequal", [False, True])
@@ -85,6 +88,14 @@ def test_chunked_data_is_lazy_and_has_the_same_posterior(rng, unequal):
         assert all(isinstance(lazy, da.Array) for lazy in (posterior.mean(), posterior.lfsr(), *posterior.interval()))
         assert_allclose(statistics(posterior), statistics(expected), atol=1e-4)
         assert_allclose(posterior.log_likelihood, expected.log_likelihood)
+
+
+def test_a_cluster_has_the_same_bits(rng):
+    _, z, sigma = draw(rng, "sparse", 50_000)
+    chunked = da.from_array(z, 20_000)
+    expected = nm.posterior_mean(chunked, sigma).compute()
+    with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None):
+        assert_array_equal(nm.posterior_mean(chunked, sigma).compute(), expected)
 
 
 def test_chunked_vectors(rng):

@@ -87,6 +87,10 @@ def test_quantiles_on_atoms_are_exact():
     assert even.ppf(0.5) == -1
 
 
+def test_the_nearest_atom_wins_however_small_sigma_is():
+    assert_array_equal(nm.posterior_mean([-9.0, 1.0, 3.0], 1e-300, prior=PRIORS["atoms"]), [-1, 1.5, 4])
+
+
 def test_quantiles_broadcast_as_in_scipy(rng):
     z = rng.standard_normal((2, 3))
     posterior = nm.empirical_bayes(z, 3, prior=nm.Prior(1, 0, 4))
