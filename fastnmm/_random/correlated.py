@@ -15,9 +15,10 @@ from fastnmm._inputs.covariance import Noise
 from fastnmm._random import stationary, streams
 from fastnmm._random.streams import Seed, Size
 
-# A tall dense factor is read once for each batch, so memory would set the pace with fewer draws than this in one.
-DENSE_BATCH = 32
-MOST_NORMALS = 1 << 20  # in such a batch
+# Long draws are still made several at a time, as far as MOST_VALUES allows.
+DENSE_BATCH = 32  # a dense factor is read once for each batch, so with fewer, memory would set the pace
+FFT_BATCH = 8  # which share the FFT's set-up and the lanes of its vectors
+MOST_VALUES = 1 << 21
 
 
 class _Sampler(NamedTuple):
@@ -47,7 +48,8 @@ def _from_matrix(cov: Any) -> _Sampler:
 
 def _from_autocov(autocov: Any) -> _Sampler:
     root, sigma = stationary.root_of(autocov)
-    batch = _rows_in_cache(root.normals, math.prod(root.shape))
+    width = max(root.normals, math.prod(root.shape))
+    batch = max(_rows_in_cache(width), min(FFT_BATCH, MOST_VALUES // width))
     return _Sampler(root.normals, batch, functools.partial(_whole, root.colour), sigma)
 
 
@@ -91,7 +93,7 @@ def _from_factor(factor: Any) -> _Sampler:
         return _Sampler(k, batch, functools.partial(_sparse_pieces, factor.astype(np.float64, copy=False)))
 
     checks.require_finite(factor, "factor")
-    batch = max(batch, min(DENSE_BATCH, MOST_NORMALS // k))
+    batch = max(batch, min(DENSE_BATCH, MOST_VALUES // k))
     return _Sampler(k, batch, functools.partial(_dense_pieces, factor))
 
 
@@ -179,7 +181,7 @@ def correlated_max(
     -----
     `autocov` is embedded in a circulant covariance, which the FFT samples. Where that is not valid, the part that
     reaches the far lags is sampled separately, or the embedding is padded until it is valid. The correlations of the
-    draws are checked against those given. They are within 10⁻⁶, or 10⁻⁴ where padding can do no better, or else within
+    draws are checked against those given. They are within 10⁻⁶, or 10⁻⁴ where no method does better, or else within
     what the rounding of `autocov` explains.
 
     References

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from fastnmm._engine import generate, tasks
 from fastnmm._engine.blocks import FLOAT32, FLOAT64
-from fastnmm._engine.chunked import Data
 from fastnmm._inputs import checks
+from fastnmm._inputs.checks import Data
 from fastnmm._random import streams
 from fastnmm._random.streams import Seed, Size
 

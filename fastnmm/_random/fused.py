@@ -10,7 +10,6 @@ import numpy as np
 
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT, Array
-from fastnmm._engine.chunked import ByName
 from fastnmm._inputs.estimators import Estimator
 from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.means import maps
@@ -85,7 +84,7 @@ class Fused:
     """One estimator's simulation. It has the methods of `Scoring`, and gives the same bits."""
 
     model: Model
-    kernel: ByName
+    kernel: tasks.ByName
     options: tuple[Any, ...]
     replicates: int
 
@@ -95,7 +94,7 @@ class Fused:
         call = _call_for(estimator)
         if call is None or not _suits(model):
             return None
-        return cls(model, ByName(call.kernel), call.options, replicates)
+        return cls(model, tasks.ByName(call.kernel), call.options, replicates)
 
     @property
     def batch_starts(self) -> range:

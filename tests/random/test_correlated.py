@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import linalg, sparse, stats
+from scipy import linalg, sparse, special, stats
 from scipy.sparse.linalg import LinearOperator
 
 import fastnmm as nm
 from fastnmm._inputs.covariance import Noise
-from fastnmm._random.stationary import circulant, root_of
+from fastnmm._random.stationary import circulant, mixtures, root_of
 
 both_kinds = pytest.mark.parametrize("absolute", [False, True])
 
@@ -119,6 +119,22 @@ def test_a_separable_field_with_a_short_axis():
     assert_reproduced(np.multiply.outer(isotropic("gaussian", (14, 12), 1), isotropic("matern 5/2", (4,), 5)))
 
 
+@pytest.mark.parametrize("kernel", ["exponential", "matern 5/2"])
+def test_a_long_range_with_a_scale_for_each_axis(kernel):
+    x, y, z = np.indices((16, 12, 4))
+    autocov = KERNELS[kernel](np.sqrt(x**2 + (1.7 * y) ** 2 + (0.6 * z) ** 2) / 10)
+    attempt = next(mixtures.without_wide_kernels(autocov))
+    assert attempt.error < 1e-6
+    assert_allclose(sum(map(covariance_of, attempt.root.parts)), dense(autocov), atol=1e-6, rtol=0)
+
+
+def test_fields_that_are_no_function_of_distance():
+    x, y = np.indices((32, 20))
+    assert_reproduced(np.exp(-x / 20) * np.cos(y / 2) + isotropic("matern 3/2", x.shape, 15))
+    assert_reproduced(special.j0(np.hypot(x, y) / 2), 1e-4)  # its spectrum is a ring, which no method has exactly
+    assert_reproduced(np.exp(-x / 30) + (1 + y / 9) * np.exp(-y / 9))
+
+
 def test_a_period_shorter_than_twice_the_field_in_three_dimensions():
     autocov = np.zeros((12, 9, 10))
     autocov[:2, :2, :2] = [[[1, 0.1], [0.15, 0.02]], [[-0.1, 0], [0.01, 0.005]]]
@@ -129,7 +145,7 @@ def test_a_period_shorter_than_twice_the_field_in_three_dimensions():
 def test_padding_mends_an_embedding():
     autocov = isotropic("exponential", (14, 11), 8)
     assert min(attempt.error for attempt in circulant.direct(autocov)) > 1e-3
-    padded = next(attempt for attempt in circulant.padded(autocov) if attempt.error <= 1e-6)
+    padded = next(attempt for attempt in circulant.padded(autocov, [1.5, 2]) if attempt.error <= 1e-6)
     assert_allclose(covariance_of(padded.root), dense(autocov), atol=1e-6, rtol=0)
 
 
@@ -194,6 +210,7 @@ def test_an_operator_stays_on_the_calling_thread_unless_asked():
         lambda: {"autocov": (1.0 + np.arange(10**6)) ** -0.3},
         lambda: {"autocov": isotropic("exponential", (1000, 1000), 50)},
         lambda: {"autocov": isotropic("exponential", (100, 100, 100), 5)},
+        lambda: {"autocov": isotropic("matern 3/2", (1000, 1000), 500)},
         lambda: {"factor": np.ones((10**6, 30), np.float32)},
         lambda: {"factor": sparse.diags_array([1.0, 0.5], offsets=[0, 1], shape=(10**6, 10**6), format="csr")},
     ],

@@ -9,21 +9,35 @@ import numpy as np
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._inputs import checks
 from fastnmm._inputs.covariance import COARSEST_ROUNDING, WORST_EIGENVALUE, Noise, evident_rounding
-from fastnmm._random.stationary import circulant, far_reaching
-from fastnmm._random.stationary.roots import EXACT, Attempt, Matrix, Product, Root, along_axis, matrix_between, profile
+from fastnmm._random.stationary import circulant, far_reaching, mixtures
+from fastnmm._random.stationary.roots import (
+    EXACT,
+    Attempt,
+    Matrix,
+    Product,
+    Root,
+    along_axis,
+    matrix_between,
+    outer_product,
+    profile,
+)
 
 MOST_DIMENSIONS = 3
 FEW_POINTS = 512  # whose dense matrix takes 2 MB, and less time than any search
 NEARLY_EXACT = 1e-4  # the error in a correlation that is accepted as a last resort: that of four decimals
 MOST_ERROR_FROM_ROUNDING = 0.01
 
-# Low rank is tried within the usual memory before padding is, and as a last resort in up to 2 GB.
+# Of an embedding's period. A longer one admits more covariances, and costs its growth at every draw.
+SMALL_GROWTHS = 1.5, 2
+LARGE_GROWTHS = 3, 4
+
+# Low rank is tried first within the usual memory, and later in up to 2 GB.
 FEW_NODES = 1200
 VALUES_IN_SMALL_BASIS = 1 << 22
 NODES_FOR_ONE_PEAK = 64  # of the spectrum, whatever the length of the axis
 MANY_NODES = 5000
 VALUES_IN_LARGE_BASIS = 1 << 28
-MOST_WORK = 1 << 36  # an axis's length times the square of its nodes: some twenty seconds
+MOST_WORK = 1 << 35  # an axis's length times the square of its nodes: some ten seconds
 
 
 def _checked(autocov: Any) -> Array:
@@ -75,24 +89,23 @@ def _dense(autocovariance: Array) -> Root:
 
 def _separable(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
     profiles = [profile(autocorrelation, axis) for axis in range(autocorrelation.ndim)]
-    product = math.prod(along_axis(each, axis, len(profiles)) for axis, each in enumerate(profiles))
-    error = float(np.abs(product - autocorrelation).max())
+    error = float(np.abs(outer_product(profiles) - autocorrelation).max())
     if error <= tolerance:
         yield Attempt(Product([root_of(each)[0] for each in profiles]), error)
 
 
 def _searches(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
+    """In order of the memory that they may take."""
     if autocorrelation.ndim > 1:
         yield from _separable(autocorrelation, tolerance)
-    on_axis = max(VALUES_IN_SMALL_BASIS // max(autocorrelation.shape), NODES_FOR_ONE_PEAK)
-    yield from far_reaching.split(autocorrelation, far_reaching.Limits(FEW_NODES, on_axis))
-    yield from circulant.padded(autocorrelation)
+        yield from mixtures.without_wide_kernels(autocorrelation)
 
-
-def _last_resort(autocorrelation: Array) -> Iterator[Attempt]:
     longest = max(autocorrelation.shape)
-    on_axis = min(VALUES_IN_LARGE_BASIS // longest, math.isqrt(MOST_WORK // longest))
-    return far_reaching.split(autocorrelation, far_reaching.Limits(MANY_NODES, on_axis))
+    small = far_reaching.Limits(FEW_NODES, max(VALUES_IN_SMALL_BASIS // longest, NODES_FOR_ONE_PEAK))
+    yield from far_reaching.split(autocorrelation, small)
+    yield from circulant.padded(autocorrelation, SMALL_GROWTHS)
+    large = far_reaching.Limits(MANY_NODES, min(VALUES_IN_LARGE_BASIS // longest, math.isqrt(MOST_WORK // longest)))
+    yield from far_reaching.split(autocorrelation, large)
 
 
 def _improved(best: Attempt, attempts: Iterator[Attempt], tolerance: float) -> Attempt:
@@ -129,7 +142,7 @@ def root_of(autocov: Any) -> tuple[Root, float]:
     best = _improved(best, _searches(autocorrelation, tolerance), tolerance)
 
     tolerance = max(tolerance, NEARLY_EXACT)
-    best = _improved(best, _last_resort(autocorrelation), tolerance)
+    best = _improved(best, circulant.padded(autocorrelation, LARGE_GROWTHS), tolerance)
     if best.error > tolerance:
         raise ValueError(
             "autocov is no covariance, or reaches too far for a grid of this size: the nearest that was found is off "

@@ -11,17 +11,17 @@ from typing import Self
 
 import numpy as np
 
-from fastnmm._engine.blocks import SHORT, Array
+from fastnmm._engine.blocks import Array
 from fastnmm._random.stationary.roots import EXACT, Attempt
 
 NEGLIGIBLE = 1e-14  # a correlation: 10⁸ such lags would not add up to EXACT
+SLAB = 1 << 20  # values transformed at a time, so that the FFT's result is never large
 
-# Padding. Longer periods admit more covariances, and cost their growth at every draw.
-GROWTHS = 1.5, 2, 3, 4
+# Padding.
 LARGEST_TORUS = 1 << 26  # values, which take 512 MB
-ROUNDS = 400  # for each period; few that have not converged by then ever do
+ROUNDS = 1000  # for each period
 MOST_WORK = 1 << 28  # values times rounds, for each period: some ten seconds
-ROUNDS_TO_HALVE = 100  # the error, or else this period is given up
+ROUNDS_TO_HALVE = 150  # the error, or else this period is given up
 
 
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:
@@ -91,7 +91,7 @@ class Circulant:
             lines = np.moveaxis(values, axis, -1)
             wanted = self.shape[axis - 1]
             longest = int(np.argmax(lines.shape[:-1]))
-            slabs = min(-(-lines.size // SHORT), lines.shape[longest])  # so that the FFT's result is never large
+            slabs = min(-(-lines.size // SLAB), lines.shape[longest])
             for slab in np.array_split(lines, slabs, longest):
                 _hartley(slab, wanted)
             values = np.moveaxis(lines[..., :wanted], -1, axis)
@@ -153,10 +153,10 @@ def _filled_in(autocorrelation: Array, shape: Sequence[int]) -> Array:
     return best
 
 
-def padded(autocorrelation: Array) -> Iterator[Attempt]:
+def padded(autocorrelation: Array, growths: Sequence[float]) -> Iterator[Attempt]:
     """Ever longer embeddings. Only the axes along which the correlation has not died out grow."""
     reaches = _reaches(autocorrelation, EXACT)
-    for growth in GROWTHS:
+    for growth in growths:
         shape = [
             fast_half(growth * reach if reach == n - 1 else n - 1)
             for n, reach in zip(autocorrelation.shape, reaches, strict=True)

@@ -15,12 +15,21 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._random.stationary.circulant import Circulant, corner, covariance_of, fast_half, resized, spectrum_of
-from fastnmm._random.stationary.roots import EXACT, Attempt, Matrix, Product, Sum, along_axis, matrix_between, profile
+from fastnmm._random.stationary.roots import (
+    EXACT,
+    Attempt,
+    Matrix,
+    Product,
+    Sum,
+    matrix_between,
+    outer_product,
+    profile,
+)
 
-STEEPNESS = 7.5  # of the taper, which is then within 10⁻⁷ of 1 at lag 0, and of 0 at the last lag
-FAINT = 1e-9  # the variance at one frequency that is not worth sampling at the nodes
+STEEPNESS = 8.5  # of the taper, which is then within 10⁻⁹ of 1 at lag 0, and of 0 at the last lag
+FAINT = 1e-10  # the variance at one frequency that is not worth sampling at the nodes
 MARGIN = 6  # frequencies that the sharp ones are widened by, so that blurring their edge does not uncover them
-BLUR = 1.6  # of that edge, in frequencies: the least that lets what is left die out by the last lag
+BLUR = 1.8  # of that edge, in frequencies: enough to let what is left die out by the last lag
 UNEXPLAINED = EXACT / 200  # the variance that the nodes may miss: interpolation across axes magnifies it
 POINTS_CHECKED = 256
 
@@ -33,10 +42,7 @@ class Limits(NamedTuple):
 def _taper(shape: tuple[int, ...]) -> Array:
     from scipy.special import erfc
 
-    taper = np.ones(shape)
-    for axis, length in enumerate(shape):
-        taper *= along_axis(erfc(STEEPNESS * np.linspace(-0.5, 0.5, length)) / 2, axis, len(shape))
-    return taper
+    return outer_product([erfc(STEEPNESS * np.linspace(-0.5, 0.5, length)) / 2 for length in shape])
 
 
 def _smooth_part(autocorrelation: Array) -> Array:
@@ -54,13 +60,13 @@ def _smooth_part(autocorrelation: Array) -> Array:
     return np.asarray(np.maximum(spectrum_of(resized(tapered, shape)), 0) * share)
 
 
-class _Basis(NamedTuple):
+class Basis(NamedTuple):
     nodes: Array  # the positions along an axis that explain the others
     rows: Array  # of the Cholesky factor, one for each node
     error: float  # the greatest in a variance
 
 
-def _pivoted_cholesky(autocovariance: Array, most_nodes: int) -> _Basis | None:
+def pivoted_cholesky(autocovariance: Array, most_nodes: int) -> Basis | None:
     """None if too many nodes are needed."""
     n = autocovariance.size
     both_ways = np.concatenate([autocovariance[:0:-1], autocovariance])
@@ -80,7 +86,7 @@ def _pivoted_cholesky(autocovariance: Array, most_nodes: int) -> _Basis | None:
         nodes.append(node)
         rows.resize((len(nodes), n), refcheck=False)  # in place, so that memory holds only the rows in use
         rows[-1] = row
-    return _Basis(np.array(nodes), rows, float(np.abs(unexplained).max()))
+    return Basis(np.array(nodes), rows, float(np.abs(unexplained).max()))
 
 
 def _root_at_nodes(covariance: Array, nodes: list[Array]) -> Array:
@@ -111,7 +117,7 @@ class LowRank:
         return self.spread.colour(self.weights.colour(white))
 
 
-def _error_from_corner(root: LowRank, bases: list[_Basis], covariance: Array) -> float:
+def _error_from_corner(root: LowRank, bases: list[Basis], covariance: Array) -> float:
     """The greatest error in the covariances of the first point, which reach every lag."""
     loadings = root.weights.basis
     for basis in reversed(bases):
@@ -119,7 +125,7 @@ def _error_from_corner(root: LowRank, bases: list[_Basis], covariance: Array) ->
     return float(np.abs(root.colour(loadings[np.newaxis])[0] - covariance).max())
 
 
-def _error_in_variances(root: LowRank, bases: list[_Basis], variance: float) -> float:
+def _error_in_variances(root: LowRank, bases: list[Basis], variance: float) -> float:
     """The greatest at scattered points. Whatever the root misses or magnifies shows in a variance."""
     from scipy.linalg import khatri_rao
 
@@ -132,10 +138,10 @@ def _error_in_variances(root: LowRank, bases: list[_Basis], variance: float) -> 
 def _low_rank(covariance: Array, limits: Limits) -> Attempt | None:
     from scipy.linalg import solve_triangular
 
-    bases: list[_Basis] = []
+    bases: list[Basis] = []
     for axis in range(covariance.ndim):
         nodes_so_far = math.prod(basis.nodes.size for basis in bases)
-        basis = _pivoted_cholesky(profile(covariance, axis), min(limits.along_axis, limits.nodes // nodes_so_far))
+        basis = pivoted_cholesky(profile(covariance, axis), min(limits.along_axis, limits.nodes // nodes_so_far))
         if basis is None:
             return None
         bases.append(basis)
@@ -162,7 +168,7 @@ def split(autocorrelation: Array, limits: Limits) -> Iterator[Attempt]:
         far = _low_rank(autocorrelation - near, limits)
         if far is None:
             return  # the whole has a higher rank still
-        yield Attempt(Sum(Circulant.of(spectrum, autocorrelation.shape), far.root), far.error)
+        yield Attempt(Sum([Circulant.of(spectrum, autocorrelation.shape), far.root]), far.error)
 
     whole = _low_rank(autocorrelation, limits)
     if whole is not None:

@@ -1,5 +1,6 @@
 """Square roots of stationary covariances, and ways of combining them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,10 @@ class Attempt(NamedTuple):
 def along_axis(values: Array, axis: int, ndim: int) -> Array:
     """A vector, shaped to broadcast along one axis."""
     return values.reshape([-1 if each == axis else 1 for each in range(ndim)])
+
+
+def outer_product(vectors: Sequence[Array]) -> Array:
+    return functools.reduce(np.multiply.outer, vectors)
 
 
 def profile(autocorrelation: Array, axis: int) -> Array:
@@ -79,6 +84,7 @@ class Product:
     """A field whose covariance is the product of one for each axis."""
 
     factors: Sequence[Root]
+    sigma: float = 1.0
 
     @property
     def normals(self) -> int:
@@ -89,7 +95,7 @@ class Product:
         return tuple(factor.shape[0] for factor in self.factors)
 
     def colour(self, white: Array) -> Array:
-        values = white.reshape(len(white), *(factor.normals for factor in self.factors))
+        values = self.sigma * white.reshape(len(white), *(factor.normals for factor in self.factors))
         for factor in reversed(self.factors):  # each axis is coloured when it is last, and then moves to the front
             lines = factor.colour(values.reshape(-1, factor.normals))
             values = np.moveaxis(lines.reshape(values.shape[:-1] + factor.shape), -1, 1)
@@ -98,20 +104,21 @@ class Product:
 
 @dataclass(frozen=True)
 class Sum:
-    """The sum of two independent fields."""
+    """The sum of independent fields."""
 
-    first: Root
-    second: Root
+    parts: Sequence[Root]
 
     @property
     def normals(self) -> int:
-        return self.first.normals + self.second.normals
+        return sum(part.normals for part in self.parts)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.first.shape
+        return self.parts[0].shape
 
     def colour(self, white: Array) -> Array:
-        fields = self.first.colour(white[:, : self.first.normals])
-        fields += self.second.colour(white[:, self.first.normals :])
+        fields = np.zeros((len(white), *self.shape))
+        for part in self.parts:
+            fields += part.colour(white[:, : part.normals])
+            white = white[:, part.normals :]
         return fields
