@@ -1,5 +1,6 @@
 """Which axes of an array are transformed, which holds channels, and which index separate signals."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Layout(SignalAxes):
                 raise ValueError(f"axis {channel} cannot be both in axes and the channel_axis")
 
         channels = () if channel is None or shape[channel] == 1 else (channel,)
-        return cls(shape, tuple(axis for axis in chosen if shape[axis] != 1), channels)
+        return _shared(shape, tuple(axis for axis in chosen if shape[axis] != 1), channels)
 
     def like(self, shape: Shape) -> "Layout":
         """The layout of more data of this kind. It may have other sizes, and a single signal may gain batch axes."""
@@ -76,6 +77,9 @@ class Layout(SignalAxes):
         kept = self.batch + self.channel
         spread = figures.reshape([self.shape[axis] for axis in kept])
         return spread.transpose([kept.index(axis) for axis in sorted(kept)])[()]
+
+
+_shared = functools.lru_cache(64)(Layout)  # so that small calls do not work out its properties again
 
 
 def _named_axes(axes: Any, ndim: int) -> list[int]:

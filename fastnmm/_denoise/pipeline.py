@@ -24,6 +24,7 @@ CHECKED_AT_ONCE = 1 << 20  # samples
 class Pipeline:
     layout: Layout
     method: AnyMethod
+    dtype: np.dtype[Any]
     fitted: Fitted | None = None  # for an empty array there is no fit
     sigma_map: Sliceable | None = None
 
@@ -34,7 +35,7 @@ class Pipeline:
         layout = Layout.of(data.values.shape, options.axes, options.channel_axis)
         method = options.method_for(layout)
         if not all(layout.shape):
-            return cls(layout, method)
+            return cls(layout, method, data.values.dtype)
 
         given = sample = sigma_map = None
         if options.sigma is not None:
@@ -60,7 +61,7 @@ class Pipeline:
             workers=options.workers,
         )
         stacks = tiles.study(fitter.study, whole=method.needs_whole_signal)
-        return cls(layout, method, _in_order(stacks), sigma_map)
+        return cls(layout, method, data.values.dtype, _in_order(stacks), sigma_map)
 
     def apply(self, x: Any, data: Data, out: Any, workers: int | None, progress: bool) -> Array:
         """Denoise `x`, which `data` holds."""
@@ -73,7 +74,8 @@ class Pipeline:
         if self.fitted is None:
             raise ValueError("this denoiser was fitted on an empty array")
         _refuse_too_large(self.method, tiles)
-        units.refuse_unfit(self.fitted.conditions.noise.unit, data.values.dtype)
+        if data.values.dtype != self.dtype:
+            units.refuse_unfit(self.fitted.conditions.noise.unit, data.values.dtype)
 
         conditions = self.fitted.conditions
         if out is not None and conditions.noise.can_refuse:  # a call that refuses its input has written nothing

@@ -27,13 +27,15 @@ _MIXES_OF_A = np.array([[-1.0, -1, -1], [0, 1, 0], [0, 0, 1]])
 class Moments(NamedTuple):
     """Sums over each row's live samples, in units of its noise's scale."""
 
-    products: Array  # (rows, terms, terms): only the lower triangle is filled
+    products: Array  # (rows, terms, terms)
     divergences: Array  # (rows, terms)
     samples: Array  # (rows,)
     variance: Array  # (rows,): of g
 
     @classmethod
     def total(cls, parts: Sequence["Moments"]) -> "Moments":
+        if len(parts) == 1:
+            return parts[0]
         return cls(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
 
 
@@ -51,10 +53,10 @@ class Solution(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _parameters(bands: int, share: float) -> tuple[Array, Array, Array, Array]:
-    """The matrix and the offset that take a to the mixes, a's prior, and where a matrix's lower triangle is."""
+def _parameters(bands: int, share: float) -> tuple[Array, Array, Array]:
+    """The matrix and the offset that take a to the mixes, and a's prior."""
     matrix = np.kron(np.eye(bands), _MIXES_OF_A)
-    return matrix, np.tile([share, 0, 0], bands), share * np.tile(PRIOR, bands), np.tri(bands * GATES, dtype=bool)
+    return matrix, np.tile([share, 0, 0], bands), share * np.tile(PRIOR, bands)
 
 
 def solve(moments: Moments, band_variance: Array, wavelets: int) -> Solution:
@@ -80,8 +82,8 @@ def solve(moments: Moments, band_variance: Array, wavelets: int) -> Solution:
 
 def _solve(moments: Moments, band_variance: Array, share: float) -> Solution:
     rows, bands = band_variance.shape
-    to_mixes, offset, prior, lower = _parameters(bands, share)
-    products = np.where(lower, moments.products, moments.products.swapaxes(1, 2))
+    to_mixes, offset, prior = _parameters(bands, share)
+    products = moments.products
     divergences = moments.divergences[..., None]
     count = np.maximum(moments.samples, 1)
     variance = np.where(moments.variance > 0, moments.variance / count, 1)

@@ -1,5 +1,6 @@
 """Studying the signals of a NumPy array, and mapping a function over their tiles, on the pool's threads."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -94,7 +95,7 @@ class MemoryTiles(Tiles):
         def map_box(box: Box) -> None:
             function(numbers, stack.part(box, tiling.halo), out[(slice(None), *box)])
 
-        boxes = grid(stack.shape, _task_shape(stack, tiling))
+        boxes = _task_boxes(stack.shape, len(out), tiling.tile)
         tasks.run(map_box, boxes, self.workers, lambda box, _: advance(len(out) * math.prod(box_shape(box))))
 
     def _stack(self, group: range) -> Piece:
@@ -120,6 +121,6 @@ class MemoryTiles(Tiles):
             return found
 
 
-def _task_shape(stack: Piece, tiling: Tiling) -> Shape:
-    samples = min(math.prod(stack.shape) // TASKS_WANTED, LARGEST_TASK // len(stack.values))
-    return region(stack.shape, tiling.tile, samples)
+@functools.lru_cache(16)
+def _task_boxes(shape: Shape, rows: int, tile: Shape) -> list[Box]:
+    return grid(shape, region(shape, tile, min(math.prod(shape) // TASKS_WANTED, LARGEST_TASK // rows)))

@@ -142,7 +142,11 @@ def _gate_terms(
                     energy = energy / local
                     weight = where(counts, local, 0.0)
                 q = _fourth_power(energy)
-                gate0, gate1, gate2 = T0 / (q + T0), T1 / (q + T1), T2 / (q + T2)
+                under0, under1, under2 = q + T0, q + T1, q + T2
+                inverse = 1.0 / (under0 * under1 * under2)  # one division for all three
+                gate0 = (inverse * under1) * (under2 * T0)
+                gate1 = (inverse * under2) * (under0 * T1)
+                gate2 = (inverse * under1) * (under0 * T2)
                 store(work, target + at, own * gate0)
                 store(work, target + program.slot + at, own * gate1)
                 store(work, target + 2 * program.slot + at, own * gate2)

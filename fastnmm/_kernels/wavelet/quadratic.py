@@ -14,7 +14,7 @@ NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
 
 @leaf_helper
 def gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
-    """Add the products of rows that lie `stride` apart to `out`: its lower triangle, in blocks of three by three."""
+    """Add the products of rows that lie `stride` apart to a symmetric `out`, in blocks of three by three."""
     lanes = lanes_in(work, LINE)
     zero = load_some(work, 0, lanes, 0)
     for first in range(0, size, RUN):
@@ -36,7 +36,9 @@ def gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
                     b += lanes
                 sums = s00, s01, s02, s10, s11, s12, s20, s21, s22
                 for k in range(9):
-                    out[i + k // 3, j + k % 3] += total(sums[k])
+                    row, column = i + k // 3, j + k % 3
+                    if row >= column:
+                        out[column, row] = out[row, column] = out[row, column] + total(sums[k])
 
 
 @leaf_helper

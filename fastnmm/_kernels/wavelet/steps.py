@@ -74,19 +74,27 @@ def read(values: Array, first: Corner, offset: float, scale: float, step: Array,
     depth, height, width = values.shape
     left = first[2]
     inside = max(-left, 0)
-    outside = min(width - left, step["length"])
+    length = step["length"]
+    outside = min(width - left, length)
+    stride = step["target_line"]
     for i in range(step["planes"]):
         plane = mirrored(first[0] + i, depth) * height
+        start = step["target"] + i * step["target_plane"]
+        end = start + step["lines"] * stride
         for j in range(step["lines"]):
             source = (plane + mirrored(first[1] + j, height)) * width + left
-            at = step["target"] + i * step["target_plane"] + j * step["target_line"]
             for k in range(inside, outside, lanes):
                 scaled = (load_some(values, source + k, lanes, width - left - k) - offset) * scale
-                store(work, at + k, maximum(minimum(scaled, LOUDEST), -LOUDEST))
-            for k in range(inside):
-                work[at + k] = work[at + mirrored(left + k, width) - left]
-            for k in range(outside, step["length"]):
-                work[at + k] = work[at + max(mirrored(left + k, width) - left, inside)]
+                store(work, start + j * stride + k, maximum(minimum(scaled, LOUDEST), -LOUDEST))
+
+        # Column by column, since finding a mirror image takes a division.
+        for number in range(inside + length - outside):
+            k = number if number < inside else outside + number - inside
+            image = max(mirrored(left + k, width) - left, inside)
+            at = start
+            while at < end:
+                work[np.uint64(at + k)] = work[np.uint64(at + image)]
+                at += stride
 
 
 @leaf_helper
