@@ -85,7 +85,9 @@ def moments(transforms: Transforms, shape: Shape, tile: Tile, rows: Rows, covari
     slopes = np.zeros((count, bands, GATES))
     terms = gates.Terms(placed.packed_size, placed.packed_stride, live_in_slot, kept)
     work = workspace(placed.room, dtype)
-    gates.moments(rows.for_kernels(tile.core), placed.program, terms, covariance.astype(dtype), work, products, slopes)
+    gates.moments(
+        rows.for_kernels(tile.core), placed.program, terms, covariance.astype(dtype, "C"), work, products, slopes
+    )
 
     by_band = slopes * undecimated.divergences(transforms, shape)[:, None]
     divergences = np.add.reduceat(by_band, sizes.cumsum() - sizes, axis=1).reshape(count, -1)

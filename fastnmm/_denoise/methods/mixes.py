@@ -32,6 +32,17 @@ class Moments(NamedTuple):
     samples: Array  # (rows,)
     variance: Array  # (rows,): of g
 
+    def padded(self, terms: int) -> "Moments":
+        """With zeros for more terms, whose mixes are then the prior's."""
+        rows, own = self.divergences.shape
+        if own == terms:
+            return self
+        products = np.zeros((rows, terms, terms))
+        products[:, :own, :own] = self.products
+        divergences = np.zeros((rows, terms))
+        divergences[:, :own] = self.divergences
+        return self._replace(products=products, divergences=divergences)
+
     @classmethod
     def total(cls, parts: Sequence["Moments"]) -> "Moments":
         if len(parts) == 1:

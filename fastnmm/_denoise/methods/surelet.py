@@ -131,11 +131,14 @@ class SureLet(Method[SureLetFit]):
         ]
         varies = functools.reduce(np.logical_or, [gating.varies(tile.values, tile.local_variance) for tile in tiles])
         spacings = thinning.line_spacing(survey, noise, varies)
+        terms = GATES * len(undecimated.group_sizes(self.transforms))
 
         def sums(job: tuple[int, Tile]) -> Moments:
             spacing, tile = job
-            rows = gating.Rows(tile.values, scale * (spacings == spacing), covariance[..., 0], tile.local_variance)
-            return gating.moments(self.transforms, survey.shape, tile, rows, covariance, spacing)
+            transforms = thinning.fitted_transforms(self.transforms, spacing)
+            own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
+            rows = gating.Rows(tile.values, scale * (spacings == spacing), own[..., 0], tile.local_variance)
+            return gating.moments(transforms, survey.shape, tile, rows, own, spacing).padded(terms)
 
         jobs = [(spacing, tile) for spacing in set(spacings.tolist()) for tile in tiles]
         return Moments.total(tasks.collect(sums, jobs, survey.workers))

@@ -4,11 +4,14 @@ What a gate removes from the other lines goes unseen. So the lines that are kept
 where a pattern keeps step with them, or where a few bright points hold much of the noise.
 """
 
+import functools
 import math
 
 import numpy as np
 
 from fastnmm._denoise.noise.model import Noise, Survey
+from fastnmm._denoise.transforms.undecimated import Transforms
+from fastnmm._denoise.transforms.wavelets import Transform
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import box_corner, box_shape, box_size
 from fastnmm._kernels.wavelet import filters
@@ -17,6 +20,7 @@ SPACINGS = 4, 2  # powers of two, which spares the coarse filters the other line
 FEWEST_LINES = 8
 FEWEST_SAMPLES = 1 << 13  # some 250 for each weight
 SHARE = 1 / 256  # of a signal's samples, if that is more: the more there is to denoise, the more a fit may spend
+DEEP = 5  # levels
 UNLIKE = 4.0  # standard errors of the roughness of noise
 
 
@@ -37,3 +41,12 @@ def line_spacing(survey: Survey, noise: Noise, varies: Array) -> Array:
     error = math.sqrt(2 * spacing / surveyed)
     is_unlike = np.abs(by_phase[:, 0] - by_phase.mean(axis=1)) > UNLIKE * error * by_phase.mean(axis=1)
     return np.where(is_unlike | varies, 1, spacing)
+
+
+@functools.lru_cache(64)
+def fitted_transforms(transforms: Transforms, spacing: int) -> Transforms:
+    """A thin fit leaves a deep transform's last level to the prior. It has the widest halo, and teaches least."""
+    if spacing == 1 or transforms[0].levels < DEEP:
+        return transforms
+    (whole,) = transforms  # only signals with one axis have several, and those have one line
+    return (Transform(whole.wavelet, tuple(min(levels, whole.levels - 1) for levels in whole.depth)),)
