@@ -70,9 +70,8 @@ class Fitter:
             for signal, piece, tiles in zip(starved, signals, richest, strict=True)
         ]
 
-        everything = records.joined(
-            [first.fitted, *(trial.fitted for trial in again)], [len(numbers)] + [1] * len(again)
-        )
+        fits = [trial.fitted for trial in (first, *again)]
+        everything = records.joined(fits, [len(numbers)] + [1] * len(again))
         best = np.arange(len(numbers))
         best[starved] = len(numbers) + np.arange(len(starved))
         return records.picked(everything, best)
@@ -88,20 +87,15 @@ class Fitter:
 
     def _fit_pieces(self, pieces: list[Piece]) -> _Trial:
         signals = len(pieces[0].values) // self.channels
-        if (
-            self.sample and self.channels > 1 and signals > 1
-        ):  # each rotates the sample, which may be far larger than it
-            rows = [slice(start, start + self.channels) for start in range(0, len(pieces[0].values), self.channels)]
-            fits, starved = zip(*(self._fit_pieces([piece.rows(own) for piece in pieces]) for own in rows), strict=True)
-            return _Trial(records.joined(fits, [1] * signals), np.concatenate(starved))
+        if self.sample and self.channels > 1 and signals > 1:
+            return self._fit_one_by_one(pieces)
 
         survey = self._survey(pieces)
         noise = self._fit_noise(survey)
         has_dead = any(tile.dead is not None for tile in survey.tiles)
         if has_dead or noise.stabilises or pieces[0].operand is not None:
-            survey = dataclasses.replace(
-                survey, tiles=tasks.collect(Conditions(noise, None).prepare, pieces, self.workers)
-            )
+            stabilised = tasks.collect(Conditions(noise, None).prepare, pieces, self.workers)
+            survey = dataclasses.replace(survey, tiles=stabilised)
 
         if self.to_keep and self.given is not None:
             noise = dataclasses.replace(noise, exact=noise.exact & misfit.sigma_fits(survey, noise))
@@ -109,6 +103,13 @@ class Fitter:
         conditions = Conditions(noise, _baseline(list(survey.tiles)).reshape(signals, self.channels))
         is_starved = sampling.is_starved(survey.tiles, self.channels)
         return _Trial(Fitted(conditions, self.method.fit(survey, noise, self.model)), is_starved)
+
+    def _fit_one_by_one(self, pieces: list[Piece]) -> _Trial:
+        """Each signal rotates the noise sample in its own way, and the sample may be far larger than the signal."""
+        starts = range(0, len(pieces[0].values), self.channels)
+        trials = [self._fit_pieces([piece.rows(slice(at, at + self.channels)) for piece in pieces]) for at in starts]
+        fitted = records.joined([trial.fitted for trial in trials], [1] * len(trials))
+        return _Trial(fitted, np.concatenate([trial.starved for trial in trials]))
 
     def _survey(self, pieces: list[Piece]) -> Survey:
         step = units.typical_step(pieces).reshape(-1, self.channels)

@@ -24,6 +24,8 @@ from fastnmm._kernels.wavelet import filters
 PATCH_SIDE = {1: 25, 2: 5, 3: 3}
 CLEARANCE = 4  # samples around a patch that may be the soft edge of a clean picture
 SPIKE = 1024.0  # times the differences around it. Single photons, which are noise, reach 50 times.
+CALM = 64.0  # spikes are sought only at steps so many times another nearby, which loud passages seldom have
+CALM_REACH = 3  # samples, within which that other step lies
 SPARE_BITS = 3  # a value is wild once its last bit is worth so many doublings of the working unit
 
 
@@ -114,7 +116,10 @@ def mend(values: Array, core: Box) -> Tile:
 
 def _blank_spikes(values: Array) -> bool:
     """Put NaN where a sample is far from the median of eight neighbours that mostly agree. Says whether any is."""
-    jumps = np.abs(np.diff(values)) > SPIKE
+    steps = np.abs(np.diff(values))
+    padded = np.pad(steps, [(0, 0)] * 3 + [(CALM_REACH, CALM_REACH)], constant_values=np.nan)
+    calmest = slide(padded, 3, 2 * CALM_REACH + 1, np.fmin)
+    jumps = steps > np.maximum(SPIKE, CALM * calmest)
     beside_jump = np.zeros(values.shape, bool)
     beside_jump[..., 1:] = jumps
     beside_jump[..., :-1] |= jumps

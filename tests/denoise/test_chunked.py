@@ -83,3 +83,12 @@ def test_a_map_of_sigmas_is_cut_like_the_data(rng, monkeypatch, block, kind, fra
     assert_array_equal(nm.denoise(da.from_array(x, 100), given, axes=(1, 2)).compute(), expected)
     assert_array_equal(nm.denoise(zarr.create_array({}, data=x), given, axes=(1, 2)).compute(), expected)
     assert_array_equal(nm.denoise(x, given, axes=(1, 2)), expected)
+
+
+@pytest.mark.parametrize("shape", [(300, 700), (70, 40, 110)])
+def test_spikes_and_a_noise_sample_whatever_the_chunks(rng, monkeypatch, shape):
+    monkeypatch.setattr(lazy, "BLOCK", 30_000)
+    x, sample = np.float32(scene(rng, shape)[1]), rng.standard_normal(shape, np.float32)
+    x[rng.random(shape) < 0.02], x[rng.random(shape) < 0.1] = 1e6, np.nan
+    result = nm.denoise(da.from_array(x, 50), noise_sample=da.from_array(sample, 60))
+    assert_array_equal(result.compute(), nm.denoise(x, noise_sample=sample))

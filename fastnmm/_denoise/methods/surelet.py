@@ -151,9 +151,8 @@ class SureLet(Method[SureLetFit]):
         if fit.rotation is None:
             self._subtract_noise(fit, shape, tile, tile, estimate)
         else:
-            components = channels.rotate(
-                tile._replace(dead=None, constant=None), fit.rotation.forward, conditions.noise.scale
-            )
+            unflagged = tile._replace(dead=None, constant=None)  # which saves rotating the flags
+            components = channels.rotate(unflagged, fit.rotation.forward, conditions.noise.scale)
             change = np.zeros_like(estimate)
             self._subtract_noise(fit, shape, tile, components, change)
             channels.mix(fit.rotation.back, change, estimate)
