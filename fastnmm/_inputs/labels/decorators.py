@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -85,8 +85,6 @@ class _LabelledCall:
     def _read_labels(self, arguments: dict[str, Any]) -> Labels | None:
         """The data's labels. This also turns the names of axes among the arguments into numbers."""
         data = arguments[self.data_name]
-        if callable(data):
-            return _labels_for_drawn_data(arguments)
         if not is_labelled(data):
             unrelated = [name for name, matcher in self.matchers.items() if matcher in UNRELATED]
             require_one_order({name: value for name, value in arguments.items() if name not in unrelated})
@@ -101,8 +99,6 @@ class _LabelledCall:
         return labels
 
     def _plain(self, value: Any, name: str, labels: Labels | None) -> Any:
-        if name == self.data_name and callable(value) and labels is not None:
-            return matching.with_matched_result(value, matching.elementwise, name, labels)
         if name == self.data_name:
             return self.matchers.get(name, matching.unmatched)(value, name, None)
         if name == "out":
@@ -122,14 +118,6 @@ class _LabelledCall:
         if self.returns == "fitted":
             object.__setattr__(result, "_labels", labels)  # it may be a frozen dataclass
         return result
-
-
-def _labels_for_drawn_data(arguments: dict[str, Any]) -> Labels | None:
-    """Where the data is a function that draws a vector, the first labelled argument sets the order of its elements."""
-    for value in filter(is_labelled, arguments.values()):
-        labels = labels_of(value)
-        return replace(labels, axes=labels.axes[:1])
-    return None
 
 
 def _axis_numbers(value: Any, name: str, labels: Labels) -> Any:

@@ -43,7 +43,7 @@ def elementwise(value: Any, name: str, labels: Labels | None) -> Any:
 def pairwise(value: Any, name: str, labels: Labels | None) -> Any:
     """A matrix with a row and a column for each element, or just its diagonal, or a function that returns either."""
     if callable(value) and labels is not None:
-        return with_matched_result(value, pairwise, name, labels)
+        return functools.partial(_pairwise_result, value, name, labels)
     if not is_labelled(value):
         return values_of(value, name)
 
@@ -63,13 +63,8 @@ def pairwise(value: Any, name: str, labels: Labels | None) -> Any:
     return reordered(reordered(values, row_order, 0), column_order, 1)
 
 
-def with_matched_result(function: Callable[..., Any], matcher: Matcher, name: str, labels: Labels) -> Any:
-    """The function, with what it returns put in the order of the labels. It pickles if the function does."""
-    return functools.partial(_matched_result, function, matcher, name, labels)
-
-
-def _matched_result(function: Callable[..., Any], matcher: Matcher, name: str, labels: Labels, *args: Any) -> Any:
-    return matcher(function(*args), name, labels)
+def _pairwise_result(function: Callable[..., Any], name: str, labels: Labels, *args: Any) -> Any:
+    return pairwise(function(*args), name, labels)
 
 
 def _columns_like_rows(matrix: Labels, name: str) -> Positions | None:
