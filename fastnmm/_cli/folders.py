@@ -62,7 +62,7 @@ def run_each(
     for output, path in tqdm(jobs.items(), unit=" files", leave=False, disable=not progress):
         try:
             figures = job(path, output)
-        except errors.EXPECTED as error:
+        except Exception as error:  # even one that we did not foresee must not stop a night's work
             results.append({"input": str(path), "error": errors.one_line(error)})
             tqdm.write(f"fastnmm: {path}: {errors.one_line(error)}", sys.stderr)
             continue

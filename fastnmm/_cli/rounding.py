@@ -16,7 +16,8 @@ BLOCK = 1 << 18  # samples
 
 COARSE_NOISE = 2  # steps of the dtype. If more than this was removed, rounding puts back under 2% of its power.
 SLIGHT_NOISE = 0.1  # steps. If less was removed, there is no result to lose.
-PUTS_BACK = 0.5  # rounding's error over what was removed: a quarter of its power
+HIDDEN = 0.15  # rounding's error over what was removed: 2% of its power, as in a silent channel
+PUTS_BACK = 0.5  # the same: a quarter of its power
 BLURS = 0.1  # rounding's error over the estimate's own spread, which then covers under three steps
 FLATTENS = 0.25  # the same, when it covers about one
 SHIFTS = 0.01  # of the total, as when a faint background of counts becomes zero
@@ -87,19 +88,16 @@ def _harm(noisy: Array, estimate: Array, coding: Coding) -> Harm:
     removed = _rms(noisy - estimate)
     if removed >= COARSE_NOISE * step:
         return Harm.NONE
-    if _rms(error) > FLATTENS * estimate.std() + _arithmetic(estimate):
+    if noisy.min() >= 0 and abs(error.sum()) > SHIFTS * np.abs(estimate).sum():
         return Harm.DESTROYS
-    if abs(error.sum()) > SHIFTS * np.abs(estimate).sum():
+    if removed < SLIGHT_NOISE * step or _rms(error) < HIDDEN * removed:
+        return Harm.NONE
+
+    spread = float(estimate.std())
+    if _rms(error) > FLATTENS * spread:
         return Harm.DESTROYS
-    if removed > SLIGHT_NOISE * step and _rms(error) > min(PUTS_BACK * removed, BLURS * float(estimate.std())):
-        return Harm.WEAKENS
-    return Harm.NONE
+    return Harm.WEAKENS if _rms(error) > min(PUTS_BACK * removed, BLURS * spread) else Harm.NONE
 
 
 def _rms(values: Array) -> float:
     return math.sqrt(np.mean(np.square(values)))
-
-
-def _arithmetic(values: Array) -> float:
-    """The error of a few steps in float32, which a constant picture may show after its colours are converted."""
-    return 8 * float(np.finfo(np.float32).eps) * _rms(values)

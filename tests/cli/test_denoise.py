@@ -139,6 +139,9 @@ def test_ordinary_noise_keeps_its_dtype(run, rng):
     np.save("picture.npy", (PICTURE + 2 * rng.standard_normal(PICTURE.shape)).clip(0, 255).astype("u1"))
     for name in "flat.npy", "picture.npy":
         assert "note" not in run(f"denoise {name} y.png")
+    one_silent_channel = np.outer(np.sin(np.arange(8000) / 30), [9000, 0]) + rng.standard_normal((8000, 2)) * [99, 1]
+    soundfile.write("x.flac", one_silent_channel.round().astype("i2"), 8000)
+    assert "note" not in run("denoise x.flac y.flac")
 
 
 def test_values_that_a_dtype_cannot_hold(run, rng):

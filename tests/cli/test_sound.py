@@ -95,6 +95,8 @@ def test_a_wav_file_from_a_pipe(run, rng):
     Path("piped.wav").write_bytes(whole[:4] + unknown + whole[8:40] + unknown + whole[44:])
     run("denoise piped.wav y.wav --sigma 0")
     assert Path("y.wav").read_bytes() == whole
+    Path("broken.wav").write_bytes(whole[:40] + bytes(4) + whole[44:])
+    assert "broken off" in run.fails("denoise broken.wav y.wav")
 
 
 @pytest.mark.parametrize(("subtype", "bits"), [("PCM_S8", 8), ("PCM_16", 16), ("PCM_24", 24)])
@@ -136,3 +138,5 @@ def test_an_absurd_flac_file_is_refused(run, rng):
     whole = Path("x.flac").read_bytes()
     Path("x.flac").write_bytes(whole[:22] + b"\xff" * 4 + whole[26:])  # the number of frames
     assert "is 500,000,000" in run.fails("denoise x.flac y.flac")
+    Path("x.flac").write_bytes(whole[:22] + bytes(4) + whole[26:])
+    assert "does not give its length" in run.fails("denoise x.flac y.flac")

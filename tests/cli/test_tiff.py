@@ -127,6 +127,15 @@ def test_no_data_is_a_gap_and_a_scale_is_kept(run, rng, compression):
     assert_allclose(np.load("y.npy"), 0.1 * expected.astype(float) + 5)
 
 
+def test_gdals_tags_serve_all_pages_and_each_band_has_its_scale(run, rng):
+    x = picture(rng, np.int16, (2,), (2,))
+    x[:, 5, 5] = -9999
+    gdal = [(42112, "s", 0, PACKING, True), (42113, "s", 0, "-9999", True)]
+    tifffile.imwrite("x.tif", x, photometric="minisblack", planarconfig="contig", extratags=gdal)
+    run("denoise x.tif y.npy --sigma 0")
+    assert_allclose(np.load("y.npy"), np.where(x == -9999, np.nan, x * [0.1, 1] + [5, 0]))
+
+
 def test_no_data_and_masks_become_transparent(run, rng):
     x = np.maximum(picture(rng, np.uint8, (), (3,)), 1)
     x[:9] = 0
@@ -307,6 +316,14 @@ def test_imagej_keeps_its_metadata_and_its_samples_together(run, rng, truncate, 
         start = after.pages[0].dataoffsets[0]
     as_imagej_reads = np.fromfile("y.tif", expected.dtype.newbyteorder(">"), x.size, offset=start)
     assert_array_equal(as_imagej_reads, expected.ravel())
+
+
+def test_an_ome_series_that_was_stopped_early(run, rng):
+    x = picture(rng, np.uint16, (5,))
+    tifffile.imwrite("x.ome.tif", x, metadata={"axes": "TYX"})
+    tifffile.tiffcomment("x.ome.tif", tifffile.tiffcomment("x.ome.tif").replace('SizeT="5"', 'SizeT="8"').encode())
+    run("denoise x.ome.tif y.tif")
+    assert_array_equal(imagecodecs.tiff_decode(Path("y.tif").read_bytes(), None), denoised(x, axes=(1, 2)))
 
 
 def test_imagejs_palette_only_tints(run, rng):

@@ -23,6 +23,10 @@ class Coding:
     scale: Any = 1.0
     offset: Any = 0.0
 
+    def __post_init__(self) -> None:
+        if not (np.all(self.scale) and np.isfinite(self.scale + self.offset).all()):
+            raise ValueError("its scale must be finite and not 0, and its offset finite")
+
     @classmethod
     def named(cls, name: str) -> "Coding":
         return cls(np.dtype(np.int32), bits=24) if name == "int24" else cls(np.dtype(name))

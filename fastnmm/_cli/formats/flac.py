@@ -20,6 +20,7 @@ HOLDS_SEVERAL = False
 SUBTYPES = {"int8": "PCM_S8", "int16": "PCM_16", "int24": "PCM_24"}
 MOST_CHANNELS = 8
 HIGHEST_RATE = 655_350
+MOST_FRAMES = 1 << 36  # that the header can give; libsndfile reports more for an unknown length
 SIGNATURE = b"fLaC"
 STREAM_INFO, SEEK_TABLE, COMMENTS = 0, 3, 4  # kinds of block
 LAST_BLOCK = 0x80  # a flag beside the kind
@@ -68,6 +69,8 @@ def read(path: Path) -> Iterator[list[Recording]]:
         tags = _tags(dict(metadata.blocks).get(COMMENTS, b""))
         speakers = int(tags.pop(SPEAKERS_TAG), 16) if SPEAKERS_TAG in tags else None
         with soundfile.SoundFile(path) as file:
+            if file.frames > MOST_FRAMES:
+                raise Unsupported(f"{path} does not give its length, as when written to a pipe; encode it again")
             recording = sounds.decode(path, file, Sound(file.samplerate, speakers, tags), metadata)
     yield [recording]
 

@@ -100,7 +100,7 @@ def _parse(file: BinaryIO, size: int) -> _Container:
         kind, length = struct.unpack(BYTE_ORDERS[signature] + "4sI", file.read(CHUNK_HEAD))
         left = size - file.tell()
         if kind == b"data":
-            length = _samples_length(length, left, dict(chunks).get(b"ds64"))
+            length = length_of_samples = _samples_length(length, left, dict(chunks).get(b"ds64"))
             file.seek(length, io.SEEK_CUR)
             chunks.append(_Chunk(kind, b""))
         elif length <= left and kind.isascii() and kind.decode().isprintable():
@@ -113,7 +113,10 @@ def _parse(file: BinaryIO, size: int) -> _Container:
 
     if [chunk.kind for chunk in chunks].count(b"data") != 1:
         raise ValueError("it does not have one chunk of samples")
-    return _Container(signature, chunks, file.read())
+    trailer = file.read()
+    if trailer and not length_of_samples:
+        raise ValueError("its header gives no samples, as when a recording is broken off")
+    return _Container(signature, chunks, trailer)
 
 
 def _samples_length(claimed: int, left: int, ds64: bytes | None) -> int:

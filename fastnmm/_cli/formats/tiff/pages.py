@@ -1,7 +1,5 @@
 """One page of a TIFF file: its samples, and what they mean. A `page` is tifffile's."""
 
-import contextlib
-import math
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -29,6 +27,14 @@ PREMULTIPLIED = 1  # the meaning of an extra sample; 0 is none, and 2 is plain a
 UNITS_IN_AN_INCH = {2: 1, 3: 2.54, 4: 25.4, 5: 25_400}  # by ResolutionUnit: inch, centimetre, millimetre, micrometre
 
 
+class Gdal(NamedTuple):
+    """What GDAL's tags say of the numbers: the mark of a gap, and a scale and an offset for each band."""
+
+    no_data: str | None = None
+    scales: tuple[float, ...] = (1.0,)
+    offsets: tuple[float, ...] = (0.0,)
+
+
 class Pixels(NamedTuple):
     """The form in which we hand over a page's samples. Pages that agree in it can make one array."""
 
@@ -38,7 +44,7 @@ class Pixels(NamedTuple):
     bits: int | None
     photometric: int
     extra_samples: tuple[int, ...]
-    no_data: str | None
+    gdal: Gdal
 
 
 def _has_true_palette(page: Any) -> bool:
@@ -50,17 +56,16 @@ def pixels_of(page: Any) -> Pixels:
     photometric = page.photometric if Tag.PHOTOMETRIC in page.tags or page.photometric else Photometric.MIN_IS_BLACK
     _refuse_the_unknown(page, photometric)
     extra_samples = tuple(map(int, page.extrasamples))
-    no_data = page.tags.valueof(Tag.GDAL_NO_DATA)
     if _has_true_palette(page):
         shape = (page.imagelength, page.imagewidth, page.samplesperpixel + 2)
-        return Pixels(shape, "YXS", np.dtype(np.uint8), None, Photometric.RGB, extra_samples, None)
+        return Pixels(shape, "YXS", np.dtype(np.uint8), None, Photometric.RGB, extra_samples, Gdal())
 
     if photometric == Photometric.YCBCR and page.compression in DECODED_TO_RGB and page.axes.endswith("S"):
         photometric = Photometric.RGB
     dtype = np.dtype(np.uint8) if page.dtype.kind == "b" else page.dtype
     is_narrow = dtype.kind in "iu" and isinstance(page.bitspersample, int) and page.bitspersample < 8 * dtype.itemsize
     bits = page.bitspersample if is_narrow else None
-    return Pixels(page.shape, page.axes, dtype, bits, photometric, extra_samples, no_data)
+    return Pixels(page.shape, page.axes, dtype, bits, photometric, extra_samples, _gdal(page))
 
 
 def _refuse_the_unknown(page: Any, photometric: int) -> None:
@@ -146,32 +151,37 @@ def _dpi(page: Any) -> tuple[float, float] | None:
     return resolution[0] * units, resolution[1] * units
 
 
-def coding_of(page: Any, pixels: Pixels) -> Coding:
-    """With GDAL's no-data value, and its scale and offset for each band."""
+def coding_of(pixels: Pixels) -> Coding:
     plain = Coding(pixels.dtype, pixels.bits)
     missing: tuple[float, ...] = ()
-    if pixels.no_data:
-        marker = float(pixels.no_data.replace(",", "."))
+    if pixels.gdal.no_data:
+        marker = float(pixels.gdal.no_data.replace(",", "."))
         if plain.is_float:
             with np.errstate(over="ignore"):
                 marker = float(pixels.dtype.type(marker))
-        elif math.isfinite(marker):
-            with contextlib.suppress(ValueError):  # a float would round a large integer
-                marker = int(pixels.no_data)
         missing = (marker,) if plain.holds(marker) else ()
-    scale = _for_each_band(page, pixels, "scale", 1.0)
-    offset = _for_each_band(page, pixels, "offset", 0.0)
+
+    def for_each_band(numbers: tuple[float, ...]) -> Any:
+        if len(set(numbers)) == 1:
+            return numbers[0]
+        return np.reshape(numbers, [-1 if axis == "S" else 1 for axis in pixels.axes])
+
+    scale = for_each_band(pixels.gdal.scales)
+    offset = for_each_band(pixels.gdal.offsets)
     return Coding(pixels.dtype, pixels.bits, missing, scale=scale, offset=offset)
 
 
-def _for_each_band(page: Any, pixels: Pixels, role: str, default: float) -> Any:
-    """A number, or an array that broadcasts against the page."""
-    metadata = page.tags.valueof(Tag.GDAL_METADATA, "")
-    if role not in metadata.lower():
-        return default
-    shape = [length if axis == "S" else 1 for axis, length in zip(pixels.axes, pixels.shape, strict=True)]
-    numbers = np.full(shape, default)
-    for item in ElementTree.fromstring(metadata).iter("Item"):
-        if item.get("role", "").lower() == role:
-            numbers.flat[int(item.get("sample", 0))] = float(item.text or default)
-    return numbers if np.ptp(numbers) else float(numbers.flat[0])
+def _gdal(page: Any) -> Gdal:
+    """Programs that write several pages often give these tags with the first alone."""
+    first = page.parent.pages.first
+    inherited = first.tags if (first.dtype, first.samplesperpixel) == (page.dtype, page.samplesperpixel) else page.tags
+    no_data = page.tags.valueof(Tag.GDAL_NO_DATA) or inherited.valueof(Tag.GDAL_NO_DATA)
+    metadata = page.tags.valueof(Tag.GDAL_METADATA) or inherited.valueof(Tag.GDAL_METADATA, "")
+
+    by_role = {"scale": [1.0] * page.samplesperpixel, "offset": [0.0] * page.samplesperpixel}
+    if "role=" in metadata:
+        for item in ElementTree.fromstring(metadata).iter("Item"):
+            role = item.get("role", "").lower()
+            if role in by_role and item.text:
+                by_role[role][int(item.get("sample", 0))] = float(item.text)
+    return Gdal(no_data, tuple(by_role["scale"]), tuple(by_role["offset"]))

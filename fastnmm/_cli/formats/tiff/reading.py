@@ -23,7 +23,7 @@ from fastnmm._cli.streaming import Array, Shape
 
 GUESSED_SERIES = "generic", "uniform"  # tifffile groups these by their compression, out of order, so we do our own
 OTHER_PHOTOGRAPHS = "label", "macro"  # of a slide; they are marked as reduced, but show something else
-DAMAGE = re.compile("corrupt|failed to|missing|invalid (page )?offset")  # in tifffile's log
+DAMAGE = re.compile("corrupt|failed to|missing (data|ByteCounts)|invalid (page )?offset")  # in tifffile's log
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ def _recording(source: Source, stack: Stack) -> Recording:
             raise ValueError("it has fewer pages than its description gives")
 
     first = next(page for page in stack.pages if page is not None)
-    coding = pages.coding_of(first, stack.pixels)
+    coding = pages.coding_of(stack.pixels)
     axes = stack.axes
     channel_axis = next((axes.index(letter) for letter in "SC" if letter in axes), None)
     return Recording(
