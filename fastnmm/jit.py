@@ -5,7 +5,6 @@ value, these return NaN and never raise, since `prange` loses exceptions.
 """
 
 import math
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +31,6 @@ __all__ = [
     "sure_threshold",
 ]
 
-_Values = TypeVar("_Values", float, Array)
-
 _IN_ONE_PIECE = 1 << 62  # the elements that a sum adds up at a time
 _LONGEST_SEARCH = (1 << 32) - 1  # the search counts in 32 bits
 
@@ -52,7 +49,7 @@ def _is_finite(z: Array) -> bool:
 
 
 @kernel
-def soft_threshold(z: _Values, threshold: float) -> _Values:
+def soft_threshold(z: float | Array, threshold: float) -> float | Array:
     """Move each value toward zero by `threshold`, stopping there.
 
     Parameters
@@ -76,7 +73,7 @@ def soft_threshold(z: _Values, threshold: float) -> _Values:
 
 
 @kernel
-def hard_threshold(z: _Values, threshold: float) -> _Values:
+def hard_threshold(z: float | Array, threshold: float) -> float | Array:
     """Keep the values whose magnitude exceeds `threshold`, and zero the rest.
 
     Parameters
