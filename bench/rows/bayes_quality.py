@@ -33,6 +33,7 @@ PRIORS = {
     "exponential": on_a_grid(stats.expon(scale=2)),
 }
 PURE_NOISE = nm.Prior(1, 0, 0)
+FAINT = nm.Prior(1, 0, 0.5)  # the hardest for intervals, since a small sample of it often looks like pure noise
 DATA_SETS = {10: 150, 30: 100, 100: 100, 1000: 20}  # by n, for each prior and each kind of sigma
 
 
@@ -65,15 +66,19 @@ def outcome(prior, n, data_sets, unequal):
     )
 
 
-@functools.cache
-def outcomes(n):
+def outcomes(n, priors, times=1):
     """By field, prior and kind of sigma."""
-    table = [[outcome(prior, n, DATA_SETS[n], unequal) for unequal in (False, True)] for prior in PRIORS.values()]
+    table = [[outcome(prior, n, times * DATA_SETS[n], unequal) for unequal in (False, True)] for prior in priors]
     return Outcome(*np.moveaxis(table, -1, 0))
 
 
+@functools.cache
+def of_the_nine(n):
+    return outcomes(n, PRIORS.values())
+
+
 def error_over_the_oracles(n):
-    return stats.gmean(outcomes(n).error / outcomes(n).oracle_error, axis=None)
+    return stats.gmean(of_the_nine(n).error / of_the_nine(n).oracle_error, axis=None)
 
 
 for n, floor, goal in (100, 1.18, 1.10), (1000, 1.04, 1.01):
@@ -95,14 +100,15 @@ for count, value, floor in (50, 3, 170), (50, 5, 62), (500, 5, 140):
 @figure(TABLE, "false signs among `lfsr() < 0.05`, worst case from n = 10", floor=0.06, goal=0.05, lower_is_better=True)
 def false_signs():
     # Under pure noise a data set's share is 0 or 1, so it takes more of them.
-    of_noise = [[outcome(PURE_NOISE, n, 3 * DATA_SETS[n], unequal) for unequal in (False, True)] for n in DATA_SETS]
-    of_priors = [outcomes(n).false_signs for n in DATA_SETS]
-    return np.vstack([Outcome(*np.moveaxis(of_noise, -1, 0)).false_signs, *of_priors]).mean(axis=1).max()
+    tables = [of_the_nine(n) for n in DATA_SETS] + [outcomes(n, [PURE_NOISE], times=3) for n in DATA_SETS]
+    return max(table.false_signs.mean(axis=1).max() for table in tables)
 
 
 @figure(TABLE, "coverage of 90% intervals, worst prior from n = 30", floor=0.78, goal=0.88)
 def coverage():
-    return min(outcomes(n).coverage.mean(axis=1).min() for n in DATA_SETS if n >= 30)
+    sizes = [n for n in DATA_SETS if n >= 30]
+    tables = [of_the_nine(n) for n in sizes] + [outcomes(n, [FAINT], times=2) for n in sizes]
+    return min(table.coverage.mean(axis=1).min() for table in tables)
 
 
 @figure(TABLE, "binned and tabulated against exact, worst mean in 10⁻³σ", floor=2, goal=0.1, lower_is_better=True)

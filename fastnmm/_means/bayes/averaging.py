@@ -13,14 +13,11 @@ from fastnmm._means.bayes.families import Fit, Mixture
 _SMOOTHNESS = 0.0, 0.5, 1.0  # the sds of the components in the three free-form fits, in typical sigmas
 _MOST_COMPONENTS = 200  # in each of them
 _LEAST_SHARE = 1e-4  # a fit with less is left out, since every component costs time in each posterior
-# Akaike's weights are softened by this root. A count of parameters is rough for a mixture, and leaning on one fit
-# makes intervals too short.
-_TEMPERATURE = 2
 
 # The default is as if a few more means had been seen. A small sample may have none of the zeros that its source has,
 # and false sign rates would then be far too low. It may also look narrower than its source, and intervals would miss.
 _NULL_ELEMENTS = 3
-_BROAD_ELEMENTS = 3
+_BROAD_ELEMENTS = 4
 
 
 def _fit_cautious_normal(points: Points) -> Fit:
@@ -62,7 +59,7 @@ def average_prior(points: Points) -> Mixture:
     fits += [_fit_free_form(points, sd) for sd in _SMOOTHNESS]
 
     scores = np.array([fit.log_likelihood - fit.parameters for fit in fits])
-    shares = np.exp((scores - scores.max()) / _TEMPERATURE)
+    shares = np.exp(scores - scores.max())
     shares[shares < _LEAST_SHARE] = 0
     shares /= shares.sum()
 

@@ -151,7 +151,7 @@ def empirical_bayes(
     at 0.
 
     "auto" averages a normal, a point-normal, a scale mixture and three free-form fits of different smoothness, with
-    the square roots of their Akaike weights. It then mixes in a broad normal, and last an atom at 0, each with weight
+    Akaike weights. It then mixes in a broad normal with weight 4/(n + 4), and last an atom at 0 with weight
     3/(n + 3). So 0 should mean "no effect": subtract any other baseline from `z`.
 
     References
@@ -220,7 +220,7 @@ def posterior_mean(
     >>> mu = np.where(np.arange(1000) < 50, 5, 0)
     >>> z = mu + normal(1000, rng=0)
     >>> [round(np.sum((estimate - mu) ** 2)) for estimate in (z, sure_shrink(z, 1), posterior_mean(z, 1))]
-    [988, 177, 68]
+    [988, 177, 69]
     """
     vectors, noise = _checked(z, sigma, prior, axis, workers)
     vectors.check_out(out)

@@ -73,7 +73,8 @@ def _centre_of_the_rest(points: Points, means: Array) -> float:
 def shifted_normals(points: Points, sd: float, most: int) -> Components:
     """Normals of one sd at the places that have most data, and wide ones for any data that this leaves out."""
     places, weights = _places(points, sd)
-    means = places[np.sort(np.argsort(-weights, kind="stable")[:most])]
+    by_weight = np.argsort(-weights.round(), kind="stable")  # whole numbers, so that binning does not decide ties
+    means = places[np.sort(by_weight[:most])]
     sds = np.full(len(means), sd)
     if len(places) <= most and not points.spread.any():
         return Components(means, sds)
