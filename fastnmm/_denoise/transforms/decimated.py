@@ -12,18 +12,21 @@ import numpy as np
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Box, Corner, Shape, box_corner, box_shape, box_size, even_tile, grid, pieces_needed
+from fastnmm._engine.tiles import Box, Corner, Shape, box_corner, box_shape, box_size, even_tile, grid, pieces_needed, region
 from fastnmm._kernels.wavelet import decimated
 
 ORIGIN = 0, 0, 0
 # The coefficients of each band that one task makes, by the number of dimensions: about half a megabyte.
 _TASK = {1: (1, 1, 1 << 17), 2: (1, 64, 2048), 3: (24, 48, 64)}
+LARGEST_TASK = 1 << 21  # a huge level gets larger tasks, and so spends less time with the GIL
+FEWEST_TASKS = 16
 
 
 def _boxes(shape: Shape, ndim: int, multiple: int) -> list[Box]:
     """Boxes for tasks, whose corners lie on a multiple."""
     coarse = tuple(pieces_needed(length, multiple) for length in shape)
-    return grid(shape, [multiple * length for length in even_tile(coarse, _TASK[ndim])])
+    usual = region(coarse, _TASK[ndim], min(math.prod(coarse) // FEWEST_TASKS, LARGEST_TASK))
+    return grid(shape, [multiple * length for length in even_tile(coarse, usual)])
 
 
 def decompose(

@@ -21,8 +21,9 @@ from fastnmm._engine.tiles.geometry import (
     region,
 )
 
-LARGEST_TASK = 1 << 20  # samples: each thread holds a few copies of its task
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
+USUAL_TASK = 1 << 20  # samples: each thread holds a few copies of its task
+LARGEST_TASK = 1 << 22  # for a signal that has twice TASKS_WANTED of them. Fewer tasks mean less time with the GIL.
 STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each
 
 
@@ -123,4 +124,6 @@ class MemoryTiles(Tiles):
 
 @functools.lru_cache(16)
 def _task_boxes(shape: Shape, rows: int, tile: Shape) -> list[Box]:
-    return grid(shape, region(shape, tile, min(math.prod(shape) // TASKS_WANTED, LARGEST_TASK // rows)))
+    share = rows * math.prod(shape) // TASKS_WANTED
+    samples = min(share, max(share // 2, USUAL_TASK), LARGEST_TASK)
+    return grid(shape, region(shape, tile, samples // rows))
