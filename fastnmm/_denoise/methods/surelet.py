@@ -135,7 +135,7 @@ class SureLet(Method[SureLetFit]):
 
         def sums(job: tuple[int, Tile]) -> Moments:
             spacing, tile = job
-            transforms = thinning.fitted_transforms(self.transforms, spacing)
+            transforms = thinning.fitted_transforms(self.transforms, survey, spacing)
             own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
             rows = gating.Rows(tile.values, scale * (spacings == spacing), own[..., 0], tile.local_variance)
             return gating.moments(transforms, survey.shape, tile, rows, own, spacing).padded(terms)

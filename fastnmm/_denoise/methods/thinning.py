@@ -1,4 +1,4 @@
-"""Choosing the mixes on every second or fourth line of the sample tiles, which costs about 0.03 dB.
+"""Choosing the mixes on every second or fourth line of the sample tiles, which costs 0.03 to 0.08 dB.
 
 What a gate removes from the other lines goes unseen. So the lines that are kept must be like the rest, as they are not
 where a pattern keeps step with them, or where a few bright points hold much of the noise.
@@ -27,7 +27,7 @@ UNLIKE = 4.0  # standard errors of the roughness of noise
 def line_spacing(survey: Survey, noise: Noise, varies: Array) -> Array:
     """For each row. Noise that was given gets every line, since SURE's own value is then reported."""
     _, height, _ = box_shape(survey.tiles[0].core)
-    surveyed = sum(math.prod(box_shape(tile.core)) for tile in survey.tiles)
+    surveyed = _surveyed(survey)
     wanted = max(FEWEST_SAMPLES, SHARE * math.prod(survey.shape))
     enough = (spacing for spacing in SPACINGS if surveyed >= spacing * wanted and height >= spacing * FEWEST_LINES)
     spacing = next(enough, 1)
@@ -38,15 +38,27 @@ def line_spacing(survey: Survey, noise: Noise, varies: Array) -> Array:
     for tile in survey.tiles:
         filters.add_roughness(tile.values, box_corner(tile.core), box_size(tile.core), noise.scale.flatten(), roughness)
     by_phase = roughness[:, 0] / np.maximum(roughness[:, 1], 1)
-    error = math.sqrt(2 * spacing / surveyed)
-    is_unlike = np.abs(by_phase[:, 0] - by_phase.mean(axis=1)) > UNLIKE * error * by_phase.mean(axis=1)
+    usual = by_phase.sum(axis=1) / spacing
+    is_unlike = np.abs(by_phase[:, 0] - usual) > UNLIKE * math.sqrt(2 * spacing / surveyed) * usual
     return np.where(is_unlike | varies, 1, spacing)
 
 
-@functools.lru_cache(64)
-def fitted_transforms(transforms: Transforms, spacing: int) -> Transforms:
-    """A thin fit leaves a deep transform's last level to the prior. It has the widest halo, and teaches least."""
+def fitted_transforms(transforms: Transforms, survey: Survey, spacing: int) -> Transforms:
+    """A thin fit leaves a deep transform's last level to the prior, or its last two if the samples are few.
+
+    Those have the widest halos, and the fewest coefficients to learn from.
+    """
     if spacing == 1 or transforms[0].levels < DEEP:
         return transforms
     (whole,) = transforms  # only signals with one axis have several, and those have one line
-    return (Transform(whole.wavelet, tuple(min(levels, whole.levels - 1) for levels in whole.depth)),)
+    left_out = 2 if _surveyed(survey) < 2 * FEWEST_SAMPLES * spacing else 1
+    return _shallower(whole, whole.levels - left_out)
+
+
+@functools.lru_cache(64)
+def _shallower(transform: Transform, levels: int) -> Transforms:
+    return (Transform(transform.wavelet, tuple(min(own, levels) for own in transform.depth)),)
+
+
+def _surveyed(survey: Survey) -> int:
+    return sum(math.prod(box_shape(tile.core)) for tile in survey.tiles)

@@ -12,7 +12,18 @@ import numpy as np
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Box, Corner, Shape, box_corner, box_shape, box_size, even_tile, grid, pieces_needed, region
+from fastnmm._engine.tiles import (
+    Box,
+    Corner,
+    Shape,
+    box_corner,
+    box_shape,
+    box_size,
+    even_tile,
+    grid,
+    pieces_needed,
+    region,
+)
 from fastnmm._kernels.wavelet import decimated
 
 ORIGIN = 0, 0, 0
