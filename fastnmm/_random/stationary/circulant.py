@@ -4,10 +4,10 @@ A covariance on such a torus is even along each axis, and so is its spectrum. Bo
 or the frequencies, from 0 to half the period. The discrete cosine transform of type 1 turns one into the other.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -71,18 +71,18 @@ def _hartley(lines: Array, wanted: int) -> None:
 
 @dataclass(frozen=True)
 class Circulant:
-    amplitudes: Array  # over the whole torus
+    spectrum: Array  # its half
     shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, spectrum: Array, shape: tuple[int, ...]) -> Self:
-        points = math.prod(2 * (length - 1) for length in spectrum.shape)
-        mirror = [(0, length - 2) for length in spectrum.shape]
-        return cls(np.pad(np.sqrt(spectrum / points), mirror, mode="reflect"), shape)
 
     @property
     def normals(self) -> int:
-        return self.amplitudes.size
+        return math.prod(2 * (length - 1) for length in self.spectrum.shape)
+
+    @functools.cached_property
+    def amplitudes(self) -> Array:
+        """Over the whole torus, which is too large to make for an embedding that is only tried."""
+        mirror = [(0, length - 2) for length in self.spectrum.shape]
+        return np.pad(np.sqrt(self.spectrum / self.normals), mirror, mode="reflect")
 
     def colour(self, white: Array) -> Array:
         values = white.reshape(len(white), *self.amplitudes.shape)
@@ -104,7 +104,7 @@ def clipped(half: Array, autocorrelation: Array) -> Attempt:
     achieved = covariance_of(spectrum)
     mirror = [(0, max(wanted - length, 0)) for wanted, length in zip(autocorrelation.shape, half.shape, strict=True)]
     achieved = np.pad(achieved, mirror, mode="reflect")[corner(autocorrelation.shape)]
-    return Attempt(Circulant.of(spectrum, autocorrelation.shape), float(np.abs(achieved - autocorrelation).max()))
+    return Attempt(Circulant(spectrum, autocorrelation.shape), float(np.abs(achieved - autocorrelation).max()))
 
 
 def _reaches(autocorrelation: Array, negligible: float) -> list[int]:

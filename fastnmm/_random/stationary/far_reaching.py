@@ -168,7 +168,7 @@ def split(autocorrelation: Array, limits: Limits) -> Iterator[Attempt]:
         far = _low_rank(autocorrelation - near, limits)
         if far is None:
             return  # the whole has a higher rank still
-        yield Attempt(Sum([Circulant.of(spectrum, autocorrelation.shape), far.root]), far.error)
+        yield Attempt(Sum([Circulant(spectrum, autocorrelation.shape), far.root]), far.error)
 
     whole = _low_rank(autocorrelation, limits)
     if whole is not None:

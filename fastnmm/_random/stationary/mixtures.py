@@ -1,8 +1,8 @@
 """Fields whose correlation is a function of distance, with any scale along each axis.
 
-The usual ones (Matérn, exponential, Cauchy) are mixtures of Gaussian kernels, by Schoenberg's theorem. A Gaussian kernel
-is a product over the axes, and so is easy to sample at any range. Taking out the wide ones leaves a covariance that
-dies out, and can be embedded.
+The usual ones (Matérn, exponential, Cauchy) are mixtures of Gaussian kernels, by Schoenberg's theorem. A Gaussian
+kernel is a product over the axes, and so is easy to sample at any range. Taking out the wide ones leaves a covariance
+that dies out, and can be embedded.
 """
 
 import math
