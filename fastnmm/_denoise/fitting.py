@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -81,8 +82,7 @@ class Fitter:
             max(reach, noise_model.HALO) + margin
             for reach, margin in zip(self.method.reach, gaps.margin(self.shape), strict=True)
         ]
-        given = None if self.given is None else self.given[numbers]
-        fitter = dataclasses.replace(self, given=given)
+        fitter = self if self.given is None else dataclasses.replace(self, given=self.given[numbers])
         return Reading(fitter._fit_pieces, [stack.part(plan.box(tile), halo) for tile in tiles])
 
     def _fit_pieces(self, pieces: list[Piece]) -> _Trial:
@@ -100,7 +100,7 @@ class Fitter:
         if self.to_keep and self.given is not None:
             noise = dataclasses.replace(noise, exact=noise.exact & misfit.sigma_fits(survey, noise))
 
-        conditions = Conditions(noise, _baseline(list(survey.tiles)).reshape(signals, self.channels))
+        conditions = Conditions(noise, _baseline(survey.tiles).reshape(signals, self.channels))
         is_starved = sampling.is_starved(survey.tiles, self.channels)
         return _Trial(Fitted(conditions, self.method.fit(survey, noise, self.model)), is_starved)
 
@@ -141,8 +141,8 @@ class Fitter:
         return Fitted(fitted.conditions, self.method.settle(fitted.method, fitted.conditions, pieces[0], self.workers))
 
 
-def _baseline(tiles: list[Tile]) -> Array:
-    """The median of some of each row's live samples."""
+def _baseline(tiles: Sequence[Tile]) -> Array:
+    """The median of some of each row's live samples, or any value if there are none."""
     probes = []
     for tile in tiles:
         lattice = [slice(side.start, side.stop, 1 + (side.stop - side.start) // PROBES) for side in tile.core]

@@ -16,6 +16,7 @@ from fastnmm._denoise.noise import report
 from fastnmm._denoise.stabilised import Conditions
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.tiles import Piece, Reading, Shape, Sliceable, Study, Tiles, grid, region
+from fastnmm._inputs import checks
 
 CHECKED_AT_ONCE = 1 << 20  # samples
 
@@ -35,6 +36,8 @@ class Pipeline:
         layout = Layout.of(data.values.shape, options.axes, options.channel_axis)
         method = options.method_for(layout)
         if not all(layout.shape):
+            if options.sigma is not None:
+                checks.values(np.nan_to_num(options.sigma), "sigma")
             return cls(layout, method, data.values.dtype)
 
         given = sample = sigma_map = None

@@ -52,5 +52,6 @@ class Conditions:
         units.multiply(estimate, self.noise.unit, out)
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])
-        for row in np.flatnonzero(self.noise.sigma == 0):
-            out[row] = piece.values[core][row]
+        if not self.noise.sigma.all():
+            clean = self.noise.sigma.ravel() == 0
+            out[clean] = piece.values[core][clean]

@@ -3,13 +3,14 @@
 A unit is a power of two, so the change is exact, and nothing after it need fear an overflow at any scale of the data.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from fastnmm._engine.blocks import Array, working_dtype
-from fastnmm._engine.tiles import Piece
+from fastnmm._engine.tiles import Piece, Shape
 
 PROBES = 512  # pairs of neighbours in each row, over all the pieces
 
@@ -22,12 +23,13 @@ def multiply(stack: Array, factors: Array, out: Array) -> None:
 
 
 def median_of_finite(rows: Array) -> Array:
-    """The upper median of each row of a matrix whose gaps are NaN. It is NaN for a row of gaps."""
+    """The upper median of each row of a matrix whose gaps are NaN or +∞. For a row of gaps it is one of them."""
     ordered = np.sort(rows)
     return np.asarray(ordered[np.arange(len(ordered)), np.isfinite(ordered).sum(axis=1) // 2])
 
 
-def lattice(piece_shape: Sequence[int], count: int) -> tuple[slice, ...]:
+@functools.lru_cache(64)
+def lattice(piece_shape: Shape, count: int) -> tuple[slice, ...]:
     """Picks about so many samples from each row of a stack, in runs along the last axis."""
     depth, height, width = piece_shape
     run = min(width, max(count // (depth * height), math.isqrt(count), 2))
@@ -41,9 +43,11 @@ def typical_step(pieces: Sequence[Piece]) -> Array:
     """For each row, half the median of the differences between neighbours that are not 0; or 0 if none is."""
     count = max(PROBES // len(pieces), 16)
     steps = _median_step([_with_gaps(piece, lattice(piece.values.shape[1:], count)) for piece in pieces])
-    if np.isnan(steps).any():  # sparse data, with nothing at the probes
-        steps = np.where(np.isnan(steps), _median_step([_with_gaps(piece, ()) for piece in pieces]), steps)
-    return np.asarray(np.fmax(steps, 0))
+    if np.isfinite(steps).all():
+        return steps
+    # The data is sparse, with nothing at the probes.
+    steps = np.where(np.isfinite(steps), steps, _median_step([_with_gaps(piece, ()) for piece in pieces]))
+    return np.where(np.isfinite(steps), steps, 0)
 
 
 def _with_gaps(piece: Piece, index: tuple[slice, ...]) -> Array:
@@ -55,11 +59,11 @@ def _with_gaps(piece: Piece, index: tuple[slice, ...]) -> Array:
 
 
 def _median_step(parts: list[Array]) -> Array:
-    values = np.concatenate(parts, axis=1)
-    values[np.isinf(values)] = np.nan
-    steps = np.abs(values[:, 1:] - values[:, :-1])
-    steps[steps == 0] = np.nan
-    return median_of_finite(steps) if steps.size else np.full(len(steps), np.nan)
+    values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    with np.errstate(invalid="ignore"):
+        steps = np.abs(values[:, 1:] - values[:, :-1])
+    steps[steps == 0] = np.inf
+    return median_of_finite(steps) if steps.size else np.full(len(steps), np.inf)
 
 
 def unit_for(step: Array, dtype: np.dtype[np.generic]) -> Array:

@@ -67,7 +67,7 @@ class Solution(NamedTuple):
 def _parameters(bands: int, share: float) -> tuple[Array, Array, Array]:
     """The matrix and the offset that take a to the mixes, and a's prior."""
     matrix = np.kron(np.eye(bands), _MIXES_OF_A)
-    return matrix, np.tile([share, 0, 0], bands), share * np.tile(PRIOR, bands)
+    return matrix, np.tile([share, 0, 0], bands)[:, None], share * np.tile(PRIOR, bands)
 
 
 def solve(moments: Moments, band_variance: Array, wavelets: int) -> Solution:
@@ -99,14 +99,16 @@ def _solve(moments: Moments, band_variance: Array, share: float) -> Solution:
     count = np.maximum(moments.samples, 1)
     variance = np.where(moments.variance > 0, moments.variance / count, 1)
 
-    ridge = RIDGE * variance[:, None] * band_variance.repeat(GATES, axis=1)
-    matrices = to_mixes.T @ products @ to_mixes
+    ridge = (band_variance * (RIDGE * variance[:, None])).repeat(GATES, axis=1)
+    half_turned = to_mixes.T @ products
+    matrices = half_turned @ to_mixes
     matrices.reshape(rows, -1)[:, :: len(prior) + 1] += ridge
-    linear = (to_mixes.T @ (divergences - products @ offset[:, None]))[..., 0] + ridge * prior
-    a = prior + np.zeros((rows, 1))
+    linear = (to_mixes.T @ divergences - half_turned @ offset)[..., 0] + ridge * prior
+    a = prior[None].repeat(rows, axis=0)
     quadratic.minimise_in_unit_box(matrices, linear, a, matrices.copy(), np.empty((3, len(prior))))
 
-    mixes = offset[:, None] + to_mixes @ a[..., None]
-    squares = (mixes * (products @ mixes)).sum(axis=(1, 2))
-    divergence = (mixes * divergences).sum(axis=(1, 2))
+    mixes = offset + to_mixes @ a[..., None]
+    across = mixes.swapaxes(1, 2)
+    squares = (across @ products @ mixes).ravel()
+    divergence = (across @ divergences).ravel()
     return Solution(mixes.reshape(rows, bands, GATES), squares / count, divergence / count, variance)

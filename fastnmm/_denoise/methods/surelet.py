@@ -111,7 +111,8 @@ class SureLet(Method[SureLetFit]):
             solution = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
         else:
             solution = Solution(np.empty((len(trusted), len(sizes), GATES)), *np.zeros((3, len(trusted))))
-        solution.mixes[~trusted] = np.divide(mixes.FIXED, len(self.transforms))
+        if not trusted.all():
+            solution.mixes[~trusted] = np.divide(mixes.FIXED, len(self.transforms))
 
         by_channel = (*noise.scale.shape, -1)
         noisy = np.sign(noise.scale)
@@ -148,17 +149,18 @@ class SureLet(Method[SureLetFit]):
     ) -> None:
         tile = conditions.prepare(piece)
         estimate = tile.crop(tile.values).copy()
+        tile_shape = self._tile(shape, fit.mixes.shape[1])
         if fit.rotation is None:
-            self._subtract_noise(fit, shape, tile, tile, estimate)
+            self._subtract_noise(fit, tile_shape, tile, tile, estimate)
         else:
             unflagged = tile._replace(dead=None, constant=None)  # which saves rotating the flags
             components = channels.rotate(unflagged, fit.rotation.forward, conditions.noise.scale)
             change = np.zeros_like(estimate)
-            self._subtract_noise(fit, shape, tile, components, change)
+            self._subtract_noise(fit, tile_shape, tile, components, change)
             channels.mix(fit.rotation.back, change, estimate)
-        conditions.put_back(estimate, piece, tile.dead, out, self._tile(shape, fit.mixes.shape[1]))
+        conditions.put_back(estimate, piece, tile.dead, out, tile_shape)
 
-    def _subtract_noise(self, fit: SureLetFit, shape: Shape, unrotated: Tile, tile: Tile, out: Array) -> None:
+    def _subtract_noise(self, fit: SureLetFit, tile_shape: Shape, unrotated: Tile, tile: Tile, out: Array) -> None:
         rows = gating.Rows(
             values=tile.values,
             scale=fit.noise.scale.ravel(),
@@ -166,7 +168,6 @@ class SureLet(Method[SureLetFit]):
             local_variance=_local_variance(fit.noise, unrotated.values, tile),
         )
         by_row = fit.mixes.reshape(len(out), -1, GATES)
-        tile_shape = self._tile(shape, fit.mixes.shape[1])
         gating.subtract_noise(self.transforms, tile_shape, tile.core, rows, by_row, out)
 
 

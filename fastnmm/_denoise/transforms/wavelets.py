@@ -100,11 +100,11 @@ class Transform:
     wavelet: Wavelet
     depth: Shape
 
-    @property
+    @functools.cached_property
     def ndim(self) -> int:
         return sum(levels > 0 for levels in self.depth)
 
-    @property
+    @functools.cached_property
     def levels(self) -> int:
         return max(self.depth)
 
