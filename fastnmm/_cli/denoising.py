@@ -104,7 +104,9 @@ def _denoise(job: _Prepared, draft: Path, request: Request) -> _Denoised:
     layout = job.layout
     source = job.source
     effort = request.effort
-    sample = request.noise_sample
+    sample = None
+    if request.noise_sample:
+        sample = noise_samples.for_signal(request.noise_sample, source, layout, axes_were_given=bool(request.axes))
     noisy = zarr.staged(source, draft.with_name(f"{draft.name}.staged"), effort).colours()
     denoiser = fit_denoiser(
         noisy,
@@ -113,7 +115,7 @@ def _denoise(job: _Prepared, draft: Path, request: Request) -> _Denoised:
         channel_axis=next(iter(layout.channel), None),
         method=request.method,
         noise=request.noise,
-        noise_sample=sample and noise_samples.for_signal(sample, source, layout, axes_were_given=bool(request.axes)),
+        noise_sample=sample,
         workers=effort.workers,
         progress=effort.progress,
     )

@@ -4,6 +4,7 @@ import json
 import tracemalloc
 from pathlib import Path
 
+import numcodecs
 import numpy as np
 import pytest
 import tifffile
@@ -195,6 +196,13 @@ def test_zarr_keeps_its_layout(run, rng, options):
         assert getattr(result, name) == getattr(source, name)
     assert result.attrs.asdict() == {"unit": "µm"}
     assert result.metadata.encode_chunk_key((1, 2)) == source.metadata.encode_chunk_key((1, 2))
+
+
+def test_a_filter_for_integers_is_not_applied_to_floats(run, rng):
+    x = picture(rng, np.int16)
+    zarr.create_array("x.zarr", data=x, zarr_format=2, filters=numcodecs.Delta("i2"))
+    run("denoise x.zarr y.zarr --dtype float32")
+    assert_array_equal(zarr.load("y.zarr"), nm.denoise(x), strict=True)
 
 
 @pytest.mark.parametrize("command", ["shrink", "denoise"])

@@ -132,6 +132,8 @@ def test_noise_below_a_step(run, rng, dtype, level):
     assert rms(np.load("y.npy") - truth) < 0.25  # which rounding alone would exceed
     if dtype == "u1":
         assert "lost much of the gain" in run("denoise x.npy y.png")["note"]
+        Image.fromarray(np.dstack([x, x.T, x[::-1]])).save("colour.tif")
+        assert run("denoise colour.tif y.tif")["dtype"] == "uint8"
 
 
 def test_ordinary_noise_keeps_its_dtype(run, rng):

@@ -12,6 +12,7 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
+from fastnmm._cli.formats import limits
 from tests.cli.samples import PICTURE, denoised, picture, rms
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -189,6 +190,14 @@ def test_an_absurd_picture_is_refused(run, rng):
             file.pages[0].tags[name].overwrite(10**5, dtype="I")
     for name in "x.png", "x.jpg", "x.tif":
         assert "is 500,000,000" in run.fails(f"denoise {name} y.npy")
+
+
+def test_a_large_file_may_pass_the_limit_if_it_has_the_bytes(run, rng, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_IN_MEMORY", 1000)
+    photograph(rng).save("honest.png")
+    Image.new("RGB", (500, 500)).save("blank.png")
+    run("denoise honest.png y.tif --sigma 0")
+    assert "100 for each byte" in run.fails("denoise blank.png y.tif")
 
 
 @pytest.mark.parametrize("name", ["plain.tif", "lzw.tif", "imagej.tif", "pillow.tif", "x.png", "x.jpg"])

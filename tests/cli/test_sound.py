@@ -105,11 +105,12 @@ def test_flac(run, rng, subtype, bits):
     soundfile.write("x.flac", x << (32 - bits), 44100, subtype)
     whole = Path("x.flac").read_bytes()
     application = b"\x02\0\0\x08testdata"
+    seek_table = b"\x03\0\0\x12" + bytes(18)
     id3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
-    Path("x.flac").write_bytes(id3 + whole[:42] + application + whole[42:])
+    Path("x.flac").write_bytes(id3 + whole[:42] + application + seek_table + whole[42:])
 
     run("denoise x.flac y.flac --sigma 0")
-    assert Path("y.flac").read_bytes() == Path("x.flac").read_bytes()
+    assert Path("y.flac").read_bytes() == Path("x.flac").read_bytes().replace(seek_table, b"")
     run("denoise x.flac y.flac")
     result = Path("y.flac").read_bytes().removeprefix(id3)
     expected = nm.denoise(x.astype("i4" if bits > 16 else "i2"), channel_axis=1).round().astype("<i4")

@@ -185,6 +185,8 @@ def test_the_same_picture_comes_out(run, rng, mode, target):
     run(f"denoise x.tif y.{target} --sigma 0")
     rounding = target == "png" and mode in ("premultiplied", "YCbCr")
     assert_allclose(seen(f"y.{target}"), seen("x.tif"), atol=int(rounding))
+    if target == "tif" and mode in ("jpeg", "1"):
+        assert Image.open("y.tif").info["compression"] == "tiff_adobe_deflate"
 
 
 @pytest.mark.parametrize("mode", MODES)
