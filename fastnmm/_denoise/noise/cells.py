@@ -24,12 +24,12 @@ class Basis(NamedTuple):
     sizes: Array  # the coefficients in each group
 
     @classmethod
-    def of(cls, matrices: Sequence[Array], groups: Array, group_count: int) -> "Basis":
+    def of(cls, matrices: Sequence[Array], groups: Array) -> "Basis":
         shape = tuple(map(len, matrices))
         padded = np.zeros((3, max(shape), max(shape)))
         for axis, matrix in enumerate(matrices):
             padded[axis, : len(matrix), : len(matrix)] = matrix
-        return cls(shape, padded, groups, np.bincount(groups, minlength=group_count))
+        return cls(shape, padded, groups, np.bincount(groups))
 
 
 class Cells(NamedTuple):
@@ -83,7 +83,7 @@ def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap
         cell_powers(tile.values.reshape(rows, -1), starts, offsets, shape, basis.matrices, basis.groups, figures, at)
         at += starts.size
 
-    power = figures[:, :-3] / np.maximum(basis.sizes, 1)[:, None]
+    power = figures[:, :-3] / basis.sizes[:, None]
     mean, least, greatest = figures[:, -3], figures[:, -2], figures[:, -1]
     live = clear = greatest > least
     if any(tile.dead is not None for tile in tiles):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise import records
-from fastnmm._denoise.noise import flat, gaussian, lines, rings, sample, spectra
+from fastnmm._denoise.noise import bounds, flat, gaussian, lines, rings, sample, slopes, spectra
 from fastnmm._denoise.noise.curves import KNOTS, Curves
 from fastnmm._denoise.noise.flat import Flat
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
@@ -25,15 +25,18 @@ NAME = "correlated"
 
 # What "auto" asks for. A rise is the flat cells' lowest ring over their middle one; a fall, the middle over the top.
 FEWEST_CELLS = 24  # side by side: fewer say too little of the low frequencies
-MANY_CELLS = 200  # with fewer, a steep power law may look like plain noise by chance
+MANY_CELLS = 200  # with fewer, a power law may look like plain noise by chance
 LEAST_LAST_STEP = 1.15  # between the last two rings of the small cells, which is the quick test
 LEAST_FALL = 2.5  # white noise under texture has less, and demosaicing leaves 3 to 6
+MILD_FALL = 1.5  # that of neighbours correlated by about 0.15
 FALL_OVER_RISE = 1.3  # a scene under white noise rises more than it falls
 STEEP_FALL = 8.0  # which no white noise allows, whatever the rise
 LEAST_RISE = 0.6  # a spectrum with a hole at low frequencies is a tone's or a chirp's
 LEAST_KURTOSIS = 2.6  # normal noise has 3, and a steady tone 1.5 to 2.25
 LEAST_EDGES = 3.0  # a frame that is all one texture has 1 to 1.5 of `Flat.edges`
 LEAST_SHADING = 4.0  # and 1 to 3 of `Flat.shading`
+STRONG_SHADING = 50.0  # even pink noise has less
+BARELY_WHITE = 0.7  # of the fine power, that passed for white noise
 LEAST_CONFIDENCE = 0.16  # under it the flat cells are mostly texture
 
 # Flat cells are plainly noise if they are as normal, and level off as soon, as blurred white noise.
@@ -41,14 +44,17 @@ NORMAL_KURTOSIS = 3.25
 MOST_EXCESS = 1.6  # of the lowest ring over a Gaussian curve through the next two; a power law has 1.7 or more
 
 # How much is removed, as a factor on the flat cells' power.
-PLAIN_STRENGTH = 1.25  # the measurement errs low wherever it doubts, and SURE suffers more from too low than too high
-USUAL_STRENGTH = 0.75  # this puts the fixed gate's knee at 6; true levels would want 4
+SURE_STRENGTH = 1.15  # the measurement errs low wherever it doubts, and SURE suffers more from too low than too high
+GATE_STRENGTH = 0.75  # this puts the fixed gate's knee at 6: true levels would want 4, but flat places understate them
+CONFIDENCE_IF_TOLD = 0.4  # at least, where the user has named this model
 USUAL_RISE = 4.5  # a steeper one has texture in it, and the strength falls with its square
 # Flat cells that are far from normal have texture in them too. That matters unless the scene's edges tower over them.
 USUAL_KURTOSIS = 3.75
 EDGES_FOR_KURTOSIS = 20.0
-# Cameras and JPEG wipe fine noise from flat places, but leave it beside edges. So the fall is taken to be this at most.
-ASSUMED_FALL = 1.5
+
+# The steepest fall that an image is treated as having.
+GATE_FALL = 1.5  # cameras and JPEG wipe fine noise from flat places, but leave it beside edges
+SURE_FALL = 4.0  # with less fine noise assumed, SURE sharpens its rare peaks into specks
 
 
 class Treatment(NamedTuple):
@@ -86,14 +92,23 @@ def _is_plainly_noise(found: Flat) -> bool:
     return found.kurtosis < NORMAL_KURTOSIS and found.rings.lowest < MOST_EXCESS * extrapolated
 
 
-def _looks_like_noise(found: Flat, cell_count: float) -> bool:
-    is_plain = _is_plainly_noise(found)
+def _is_tone(found: Flat) -> bool:
+    return min(found.rise, found.rings.low / found.rings.middle) < LEAST_RISE or found.kurtosis < LEAST_KURTOSIS
+
+
+def _looks_like_a_cameras(found: Flat, shape: Shape) -> bool:
+    is_plain = _is_plainly_noise(found) and _cell_count(shape) >= MANY_CELLS
     is_concave = found.fall > max(LEAST_FALL, min(FALL_OVER_RISE * found.rise, STEEP_FALL))
-    is_tone = min(found.rise, found.rings.low / found.rings.middle) < LEAST_RISE or found.kurtosis < LEAST_KURTOSIS
     # With no scene beyond it, what fills the frame may as well be a texture that is wanted.
     has_scene = found.edges > LEAST_EDGES or found.shading > LEAST_SHADING * (1 if is_plain else max(found.rise, 1))
-    is_mostly_noise = _confidence(found) > LEAST_CONFIDENCE or (is_plain and cell_count >= MANY_CELLS)
-    return is_concave and is_mostly_noise and has_scene and not is_tone
+    is_mostly_noise = is_plain or _confidence(found) > LEAST_CONFIDENCE
+    return dimensions(shape) > 1 and is_concave and is_mostly_noise and has_scene
+
+
+def _looks_mildly_filtered(found: Flat) -> bool:
+    """As a scanner's or a converter's noise does. Its spectrum need not fall far, so the scene must be unmistakable."""
+    is_mild = found.fall > MILD_FALL and found.rise < USUAL_RISE
+    return is_mild and _is_plainly_noise(found) and found.shading > STRONG_SHADING
 
 
 def _cell_count(shape: Shape) -> float:
@@ -107,11 +122,16 @@ def _confidence(found: Flat) -> float:
     return min(by_rise, by_edges, 1) ** 2
 
 
-def _treatment(found: Sequence[Flat | None]) -> Treatment:
+def _treatment(found: Sequence[Flat | None], shape: Shape, least_confidence: float = 0) -> Treatment:
+    """SURE needs normal noise of a well known spectrum. The colour differences of a camera never have that."""
     measured = [channel for channel in found if channel]
-    if all(map(_is_plainly_noise, measured)):
-        return Treatment(trusted=True, strength=PLAIN_STRENGTH)
-    return Treatment(trusted=False, strength=USUAL_STRENGTH * float(np.median(list(map(_confidence, measured)))))
+    if dimensions(shape) == 1:  # where flat cells are pauses, and noise may rise as steeply as it likes
+        is_normal = all(channel.kurtosis < USUAL_KURTOSIS for channel in measured)
+        return Treatment(trusted=is_normal, strength=SURE_STRENGTH if is_normal else GATE_STRENGTH)
+    if len(found) == 1 and all(map(_is_plainly_noise, measured)):
+        return Treatment(trusted=True, strength=SURE_STRENGTH)
+    confidences = [1.0 if _is_plainly_noise(channel) else _confidence(channel) for channel in measured]
+    return Treatment(trusted=False, strength=GATE_STRENGTH * max(float(np.median(confidences or 1)), least_confidence))
 
 
 def _from_flat(survey: Survey, found: Sequence[Flat | None], treatment: Treatment, guide: Array | None = None) -> Noise:
@@ -120,11 +140,13 @@ def _from_flat(survey: Survey, found: Sequence[Flat | None], treatment: Treatmen
     assumed = np.zeros_like(measured)
     brightness = np.zeros((1, survey.channels, KNOTS))
     levels = np.ones_like(brightness)
-    may_be_wiped = dimensions(survey.shape) == 2 and not treatment.trusted
+    fall = SURE_FALL if treatment.trusted else GATE_FALL
+    if dimensions(survey.shape) != 2:
+        fall = math.inf
     for number, channel in enumerate(found):
         if channel:
             measured[number] = channel.spectrum
-            assumed[number] = np.maximum(channel.spectrum, channel.rings.middle / ASSUMED_FALL * may_be_wiped)
+            assumed[number] = np.maximum(channel.spectrum, channel.rings.middle / fall)
             brightness[0, number] = channel.brightness
             levels[0, number] = channel.levels
 
@@ -141,27 +163,47 @@ def _from_flat(survey: Survey, found: Sequence[Flat | None], treatment: Treatmen
     )
 
 
-def is_suspected(survey: Survey, evidence: Evidence) -> Array:
-    """For each row: whether the power of the quiet cells is still falling at the top.
+def _is_barely_white(evidence: Evidence) -> Array:
+    """For each row: whether the spectrum slopes so much that the white model would leave much of the fine power."""
+    return np.asarray(slopes.is_sloping(evidence.level) & (evidence.variance < BARELY_WHITE * evidence.level.variance))
 
-    In one dimension such noise cannot be told from a signal, and a noise sample that is white has settled the matter.
-    """
-    if survey.sample or dimensions(survey.shape) == 1 or _cell_count(survey.shape) < FEWEST_CELLS:
+
+def is_suspected(survey: Survey, evidence: Evidence) -> Array:
+    """For each row: whether the power of the quiet cells falls. A noise sample that is white has settled the matter."""
+    if survey.sample or _cell_count(survey.shape) < FEWEST_CELLS:
         return np.zeros(survey.unit.size, bool)
+    if dimensions(survey.shape) == 1:
+        return _is_barely_white(evidence)
     high, top = np.einsum("rkn,rn->kr", evidence.cells.power[:, rings.HIGH :], evidence.level.quiet)
-    return np.asarray(high > LEAST_LAST_STEP * top)
+    is_steep = evidence.level.texture > LEAST_FALL * evidence.level.variance
+    return np.asarray((high > LEAST_LAST_STEP * top) | is_steep | _is_barely_white(evidence))
+
+
+def _is_steps(found: Flat, evidence: Evidence) -> bool:
+    """Whether many neighbours in one row differ far less than this noise would have them, even where it is faintest."""
+    spectrum = found.spectrum[None]
+    unshared = spectra.variance(spectrum) * (1 - spectra.neighbour_correlation(spectrum))
+    least = unshared * found.levels.min() / lines.FAR_LESS
+    return bool(bounds.by_neighbours(evidence.patches, least)[0].refutes(least)[0])
+
+
+def _is_clear(found: Flat, evidence: Evidence, shape: Shape) -> bool:
+    """For one row."""
+    if not (_looks_like_a_cameras(found, shape) or (_is_barely_white(evidence)[0] and _looks_mildly_filtered(found))):
+        return False
+    is_lines = lines.explain(evidence.patches, evidence.periodograms[0], found.spectrum)
+    return not (_is_tone(found) or is_lines or _is_steps(found, evidence))
 
 
 def fit_if_clear(survey: Survey, evidence: Evidence) -> Noise | None:
     """Most of the signal's channels must agree."""
     found = _find_flat(survey)
     votes = [
-        _looks_like_noise(channel, _cell_count(survey.shape))
-        and not lines.explain(evidence.patches, power, channel.spectrum)
-        for channel, power in zip(found, evidence.periodograms, strict=True)
+        _is_clear(channel, evidence.rows(slice(row, row + 1)), survey.shape)
+        for row, channel in enumerate(found)
         if channel
     ]
-    return _from_flat(survey, found, _treatment(found)) if 2 * sum(votes) > len(votes) else None
+    return _from_flat(survey, found, _treatment(found, survey.shape)) if 2 * sum(votes) > len(votes) else None
 
 
 def fit(survey: Survey) -> Noise:
@@ -171,7 +213,7 @@ def fit(survey: Survey) -> Noise:
     for signal in np.arange(survey.signals)[:, None]:
         alone = survey.of_signals(signal)
         found = _find_flat(alone)
-        each.append(_from_flat(alone, found, _treatment(found)))
+        each.append(_from_flat(alone, found, _treatment(found, survey.shape, CONFIDENCE_IF_TOLD)))
     return records.joined(each, [1] * survey.signals)
 
 

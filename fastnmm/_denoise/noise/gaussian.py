@@ -1,11 +1,13 @@
 """White noise with one sigma for each channel."""
 
+import math
+
 import numpy as np
 
 from fastnmm._denoise.channels import unit_mean
 from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.noise import sample, white
-from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
+from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, NoiseModel, Survey
 from fastnmm._engine.blocks import Array
 
 NOISE_FREE = 0.05  # data is clean if no more than this share of its live samples are clear of constant patches
@@ -14,6 +16,8 @@ ROUNDING = 1e-2  # of the channels' noise: all that is left in a component when 
 
 
 def _estimate(survey: Survey) -> Array:
+    if math.prod(survey.shape) < FEWEST_SAMPLES:
+        return np.zeros(survey.unit.shape)
     return np.sqrt(white.examine(survey.tiles, survey.shape).variance).reshape(survey.unit.shape)
 
 
@@ -53,7 +57,7 @@ def components_of_known_noise(channels: Survey, noise: Noise, components: Survey
 def fit_components(channels: Survey, noise: Noise, components: Survey, forward: Array) -> Noise:
     if components.sample:
         return of_components(components, fit(components).sigma)
-    if channels.given is None:
+    if channels.given is None and math.prod(channels.shape) >= FEWEST_SAMPLES:
         evidence = white.examine(components.tiles, components.shape)
         # Where texture hides all of a component's noise, the channels have shown that there is some.
         variance = np.where(evidence.variance > 0, evidence.variance, np.minimum(evidence.level.variance, 1))

@@ -46,7 +46,7 @@ def polynomials(cell: Shape) -> Basis:
     matrices = [np.linalg.qr(np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, n), n - 1))[0].T for n in cell]
     degrees = sum(degree / side for degree, side in zip(np.indices(cell), cell, strict=True))
     ranks = np.argsort(np.argsort(np.ravel(degrees), kind="stable"))
-    return Basis.of(matrices, np.digitize(ranks, np.round(np.multiply(RING_ENDS, ranks.size))), TOP + 1)
+    return Basis.of(matrices, np.digitize(ranks, np.round(np.multiply(RING_ENDS, ranks.size))))
 
 
 def measure_cells(tiles: Sequence[Tile], shape: Shape) -> Cells:

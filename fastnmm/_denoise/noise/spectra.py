@@ -20,7 +20,7 @@ def cosines(cell: Shape) -> Basis:
     """The orthonormal cosine transform, with each coefficient a group of its own."""
     matrices = [np.cos(np.pi / side * np.outer(np.arange(side), np.arange(side) + 0.5)) for side in cell]
     unit_rows = [matrix / np.linalg.norm(matrix, axis=1, keepdims=True) for matrix in matrices]
-    return Basis.of(unit_rows, np.arange(math.prod(cell)), math.prod(cell))
+    return Basis.of(unit_rows, np.arange(math.prod(cell)))
 
 
 def _responses(taps: Array, lags: Array, side: int) -> Array:

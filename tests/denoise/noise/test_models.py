@@ -90,6 +90,13 @@ def test_sparse_counts(rng, noise):
     assert gain(x, denoiser(x), truth) > 9
 
 
+def test_sparse_photons_beside_a_bright_texture_are_not_correlated_noise(rng):
+    truth = np.full((128, 128), 3.0)
+    truth[:, 80:] += 150 * ndimage.gaussian_filter(rng.random((128, 48)) < 0.3, 1.5, output=float)
+    x = detector(rng, truth, 20, read_noise=0.5)
+    assert nm.fit_denoiser(x).noise.model == "poisson-gaussian"
+
+
 def test_each_channel_has_its_gain(rng):
     x = detector(rng, COLOUR, np.array([2, 4, 8]), read_noise=2)
     denoiser = nm.fit_denoiser(x, channel_axis=-1)
@@ -122,6 +129,12 @@ def test_blurred_noise_is_correlated(rng, ndim, gaps):
     assert denoiser.noise.correlation == pytest.approx(np.exp(-1 / 4), abs=0.1)
     assert denoiser.mse is None
     assert gain(x, denoiser(x), truth) > 3
+
+
+@every_dimension
+def test_mildly_filtered_noise_is_correlated(rng, ndim):
+    x = scene(ndim) + 8 * autoregressive_noise(rng, scene(ndim).shape, 0.35)
+    assert gain(x, nm.denoise(x), scene(ndim)) > 3
 
 
 def test_correlated_noise_may_grow_with_brightness(rng):
