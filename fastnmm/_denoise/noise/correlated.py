@@ -25,10 +25,12 @@ NAME = "correlated"
 
 # What "auto" asks for. A rise is the flat cells' lowest ring over their middle one; a fall, the middle over the top.
 FEWEST_CELLS = 24  # side by side: fewer say too little of the low frequencies
+SHORTEST_SIGNAL = 2048  # the same in one dimension
 MANY_CELLS = 200  # with fewer, a power law may look like plain noise by chance
 LEAST_LAST_STEP = 1.15  # between the last two rings of the small cells, which is the quick test
 LEAST_FALL = 2.5  # white noise under texture has less, and demosaicing leaves 3 to 6
 MILD_FALL = 1.5  # that of neighbours correlated by about 0.15
+MILD_KURTOSIS = 4.0  # with a little of the scene in the flat cells
 FALL_OVER_RISE = 1.3  # a scene under white noise rises more than it falls
 STEEP_FALL = 8.0  # which no white noise allows, whatever the rise
 LEAST_RISE = 0.6  # a spectrum with a hole at low frequencies is a tone's or a chirp's
@@ -86,10 +88,14 @@ def _find_flat(survey: Survey, guide: int | None = None) -> list[Flat | None]:
     return found
 
 
-def _is_plainly_noise(found: Flat) -> bool:
+def _levels_off(found: Flat) -> bool:
     # The log of a Gaussian curve falls with the frequency squared, so a third as far from the lowest ring to the next.
     extrapolated = found.rings.low * (found.rings.low / found.rings.middle) ** (1 / 3)
-    return found.kurtosis < NORMAL_KURTOSIS and found.rings.lowest < MOST_EXCESS * extrapolated
+    return found.rings.lowest < MOST_EXCESS * extrapolated
+
+
+def _is_plainly_noise(found: Flat) -> bool:
+    return found.kurtosis < NORMAL_KURTOSIS and _levels_off(found)
 
 
 def _is_tone(found: Flat) -> bool:
@@ -107,8 +113,8 @@ def _looks_like_a_cameras(found: Flat, shape: Shape) -> bool:
 
 def _looks_mildly_filtered(found: Flat) -> bool:
     """As a scanner's or a converter's noise does. Its spectrum need not fall far, so the scene must be unmistakable."""
-    is_mild = found.fall > MILD_FALL and found.rise < USUAL_RISE
-    return is_mild and _is_plainly_noise(found) and found.shading > STRONG_SHADING
+    is_mild = found.fall > MILD_FALL and found.rise < USUAL_RISE and found.kurtosis < MILD_KURTOSIS
+    return is_mild and _levels_off(found) and found.shading > STRONG_SHADING
 
 
 def _cell_count(shape: Shape) -> float:
@@ -173,7 +179,7 @@ def is_suspected(survey: Survey, evidence: Evidence) -> Array:
     if survey.sample or _cell_count(survey.shape) < FEWEST_CELLS:
         return np.zeros(survey.unit.size, bool)
     if dimensions(survey.shape) == 1:
-        return _is_barely_white(evidence)
+        return _is_barely_white(evidence) & (max(survey.shape) >= SHORTEST_SIGNAL)
     high, top = np.einsum("rkn,rn->kr", evidence.cells.power[:, rings.HIGH :], evidence.level.quiet)
     is_steep = evidence.level.texture > LEAST_FALL * evidence.level.variance
     return np.asarray((high > LEAST_LAST_STEP * top) | is_steep | _is_barely_white(evidence))

@@ -1,7 +1,5 @@
 """Telling a spectrum of lines, such as a tone's or a grating's, from the broad one that small cells smear it into."""
 
-import itertools
-
 import numpy as np
 
 from fastnmm._denoise.noise import bounds
@@ -10,8 +8,8 @@ from fastnmm._denoise.noise.patches import Patches
 from fastnmm._engine.blocks import Array
 
 # The ends of bands, as shares of the highest frequency.
-LOW_BANDS = 0.02, 0.1, 0.2, 0.3
-MIDDLE_BANDS = 0.12, 0.3, 0.5
+LOW_BANDS = (0.02, 0.1), (0.1, 0.2), (0.2, 0.3), (0.02, 0.35)
+MIDDLE_BANDS = (0.12, 0.3), (0.3, 0.5)
 
 FAR_LESS = 8.0  # than expected: more than brightness or direction explains
 
@@ -25,11 +23,11 @@ def show_floor(patches: Patches, periodograms: Array) -> Array:
     radius = patches.frequencies()
     floor = bounds.at_quantile(periodograms, PERIODOGRAM_QUARTILE, 1 / patches.window.smear).variance
     levels = []
-    for ends in itertools.pairwise(LOW_BANDS):
+    for ends in LOW_BANDS:
         level = bounds.at_quantile(
             periodograms[:, :, _band(radius, ends)], PERIODOGRAM_MEDIAN, 1 / patches.window.smear
         )
-        levels.append(level.variance * np.exp(level.error))
+        levels.append(level.variance * np.exp(level.error / 2))
     return np.asarray(np.min(levels, axis=0) < bounds.TOLERANCE * floor)
 
 
@@ -40,7 +38,7 @@ def explain(patches: Patches, periodograms: Array, spectrum: Array) -> bool:
         plane = plane.mean(axis=0, keepdims=True)
     plane_radius = np.hypot(*np.meshgrid(*(np.arange(side) / side for side in plane.shape), indexing="ij"))
     radius = patches.frequencies()
-    for ends in itertools.pairwise(MIDDLE_BANDS):
+    for ends in MIDDLE_BANDS:
         seen = bounds.at_quantile(periodograms[:, _band(radius, ends)], PERIODOGRAM_QUARTILE, 1.0).variance
         expected = plane[_band(plane_radius, ends)]
         if expected.size and np.isfinite(seen).any() and seen[np.isfinite(seen)].max() < np.median(expected) / FAR_LESS:

@@ -27,6 +27,9 @@ WALK = 0.999  # the least exponent of most scenes
 UNLIKE_A_SCENE = 6.0  # in χ²: the price of a lesser one
 UPPER_DECILE_SCORE = 1.2816
 FIELD_SPREAD = 1.35  # times that of white noise, from the lower quartile of the cells' power to the upper decile
+SHADING = 200.0  # the variance of the cells' means over what white noise gives; rough terrain has under 100
+GENTLE_SLOPE = 2.2  # coarse power over fine; a scene has more, so under this it is noise that is not quite white
+STEEPEST_LAST_STEP = 2.2  # beyond it a signal that is rough along one axis can mimic a floor
 FEW_CELLS = 32
 DOUBT = 1.0  # in χ²
 NO_FLOOR_MISFIT = 2.0  # in χ²: a power law alone must fit worse than this
@@ -80,6 +83,14 @@ def _is_field(measured: Cells, usable: Array) -> Array:
     return np.asarray(spread < FIELD_SPREAD * normal)
 
 
+def _is_shaded(measured: Cells, usable: Array, level: Level) -> Array:
+    """For each row: whether the cells' means vary far more than those of any rough field would, as an image's do."""
+    if dimensions(measured.basis.shape) == 1:
+        return np.zeros(len(usable), bool)
+    spread = (quantile(measured.mean, usable, 0.9) - quantile(measured.mean, usable, 0.1)) / (2 * UPPER_DECILE_SCORE)
+    return np.asarray(spread**2 * measured.basis.groups.size > SHADING * level.texture)
+
+
 def floor_beneath(measured: Cells, usable: Array, level: Level) -> Array:
     """For each row, the variance that is safe to remove."""
     sizes = measured.basis.sizes
@@ -98,8 +109,10 @@ def floor_beneath(measured: Cells, usable: Array, level: Level) -> Array:
     residuals = np.log(power)[:, None, None] - _log_shapes(measured.basis.shape)
     residuals -= (residuals * weights).sum(axis=3, keepdims=True) / weights.sum(axis=3, keepdims=True)
     misfits = (weights * residuals**2).sum(axis=3)
-    is_field = _is_field(measured, usable)
-    misfit = (misfits + UNLIKE_A_SCENE * (~is_field[:, None, None] & (EXPONENTS < WALK))).min(axis=2)
+    is_shaded = _is_shaded(measured, usable, level)
+    is_field = _is_field(measured, usable) & ~is_shaded
+    price = np.where(is_shaded, np.inf, UNLIKE_A_SCENE * ~is_field)
+    misfit = (misfits + np.where(EXPONENTS < WALK, price[:, None, None], 0)).min(axis=2)
     misfit -= misfit.min(axis=1, keepdims=True)
 
     # A field must show its floor. A scene with flat parts gets the benefit of the doubt.
@@ -110,4 +123,8 @@ def floor_beneath(measured: Cells, usable: Array, level: Level) -> Array:
     # The less of the fine power the floor is, the less there is to gain, and the less it is trusted.
     share = np.minimum(SLACK * least / level.variance, 1)
     cautious = np.where(share > LEAST_SHARE, share**2 * level.variance, 0)
-    return np.asarray(np.where(SLACK * found >= level.variance, FLOOR_MARGIN * found, cautious))
+    safe = np.where(SLACK * found >= level.variance, FLOOR_MARGIN * found, cautious)
+    safe[power[:, -2] > STEEPEST_LAST_STEP * power[:, -1]] = 0
+    is_bump = power[:, 0] < power[:, 1]  # it has fallen again by the lowest ring
+    is_gentle = is_shaded & (level.texture < GENTLE_SLOPE * level.variance)
+    return np.asarray(np.where(is_bump | is_gentle, np.maximum(safe, power[:, -1]), safe))
