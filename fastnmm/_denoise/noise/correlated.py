@@ -91,7 +91,7 @@ def _find_flat(survey: Survey, guide: int | None = None) -> list[Flat | None]:
 def _levels_off(found: Flat) -> bool:
     # The log of a Gaussian curve falls with the frequency squared, so a third as far from the lowest ring to the next.
     extrapolated = found.rings.low * (found.rings.low / found.rings.middle) ** (1 / 3)
-    return found.rings.lowest < MOST_EXCESS * extrapolated
+    return bool(found.rings.lowest < MOST_EXCESS * extrapolated)
 
 
 def _is_plainly_noise(found: Flat) -> bool:

@@ -91,8 +91,8 @@ def _is_shaded(measured: Cells, usable: Array, level: Level) -> Array:
     return np.asarray(spread**2 * measured.basis.groups.size > SHADING * level.texture)
 
 
-def floor_beneath(measured: Cells, usable: Array, level: Level) -> Array:
-    """For each row, the variance that is safe to remove."""
+def _fit_laws(measured: Cells, usable: Array, level: Level) -> tuple[Array, Array]:
+    """Each row's power from LOW to TOP, and its χ² for each share of floor and exponent, at the best overall factor."""
     sizes = measured.basis.sizes
     limit = level.texture * chi_square_quantile(sizes[LOW] + sizes[MIDDLE], rings.OUTLIER_SCORE)
     ordinary = usable & (rings.texture_power(measured) <= limit[:, None])
@@ -105,26 +105,35 @@ def floor_beneath(measured: Cells, usable: Array, level: Level) -> Array:
     counts = np.maximum([ordinary.sum(axis=1)] * 2 + [level.quiet.sum(axis=1)] * 2, 1).T
     weights = 1 / (2 / (sizes[LOW:] * measured.independent * counts) + LAW_ERRORS**2)[:, None, None]
 
-    # χ² for each share of floor, with the best exponent and overall factor.
     residuals = np.log(power)[:, None, None] - _log_shapes(measured.basis.shape)
     residuals -= (residuals * weights).sum(axis=3, keepdims=True) / weights.sum(axis=3, keepdims=True)
-    misfits = (weights * residuals**2).sum(axis=3)
+    return power, (weights * residuals**2).sum(axis=3)
+
+
+def _safe_floor(floors: Array, misfit: Array, is_field: Array, fine: Array) -> Array:
+    """From each row's χ² for each floor. A field must show its floor, and a scene gets the benefit of the doubt."""
+    misfit = misfit - misfit.min(axis=1, keepdims=True)
+    shown = np.where(misfit[:, 0] > NO_FLOOR_MISFIT, np.where(misfit == 0, floors, 0).max(axis=1), 0)
+    found = np.where(is_field, shown, np.where(misfit <= DOUBT, floors, 0).max(axis=1))
+
+    # The less of the fine power the floor is, the less there is to gain, and the less it is trusted.
+    least = np.where(misfit <= np.where(is_field, SIGNIFICANT**2, DOUBT)[:, None], floors, np.inf).min(axis=1)
+    share = np.minimum(SLACK * least / fine, 1)
+    cautious = np.where(share > LEAST_SHARE, share**2 * fine, 0)
+    return np.asarray(np.where(SLACK * found >= fine, FLOOR_MARGIN * found, cautious))
+
+
+def floor_beneath(measured: Cells, usable: Array, level: Level) -> Array:
+    """For each row, the variance that is safe to remove."""
+    power, misfits = _fit_laws(measured, usable, level)
+    low, middle, high, top = power.T
     is_shaded = _is_shaded(measured, usable, level)
     is_field = _is_field(measured, usable) & ~is_shaded
     price = np.where(is_shaded, np.inf, UNLIKE_A_SCENE * ~is_field)
     misfit = (misfits + np.where(EXPONENTS < WALK, price[:, None, None], 0)).min(axis=2)
-    misfit -= misfit.min(axis=1, keepdims=True)
 
-    # A field must show its floor. A scene with flat parts gets the benefit of the doubt.
-    floors = FLOOR_SHARES * power[:, -1:]
-    shown = np.where(misfit[:, 0] > NO_FLOOR_MISFIT, np.where(misfit == 0, floors, 0).max(axis=1), 0)
-    found = np.where(is_field, shown, np.where(misfit <= DOUBT, floors, 0).max(axis=1))
-    least = np.where(misfit <= np.where(is_field, SIGNIFICANT**2, DOUBT)[:, None], floors, np.inf).min(axis=1)
-    # The less of the fine power the floor is, the less there is to gain, and the less it is trusted.
-    share = np.minimum(SLACK * least / level.variance, 1)
-    cautious = np.where(share > LEAST_SHARE, share**2 * level.variance, 0)
-    safe = np.where(SLACK * found >= level.variance, FLOOR_MARGIN * found, cautious)
-    safe[power[:, -2] > STEEPEST_LAST_STEP * power[:, -1]] = 0
-    is_bump = power[:, 0] < power[:, 1]  # it has fallen again by the lowest ring
+    safe = _safe_floor(FLOOR_SHARES * top[:, None], misfit, is_field, level.variance)
+    is_bump = low < middle  # and so no slope
     is_gentle = is_shaded & (level.texture < GENTLE_SLOPE * level.variance)
-    return np.asarray(np.where(is_bump | is_gentle, np.maximum(safe, power[:, -1]), safe))
+    safe = np.where(is_bump | is_gentle, np.maximum(safe, top), safe)
+    return np.asarray(np.where(high > STEEPEST_LAST_STEP * top, 0, safe))
