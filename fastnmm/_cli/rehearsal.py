@@ -56,6 +56,7 @@ def _bayes(dtype: FloatType) -> None:
         posterior = nm.empirical_bayes(z, sigma)
         posterior.mean()
         _ = posterior.log_likelihood
+    nm.empirical_bayes(1e4 * z, 1, prior="normal")  # so spread out that its cells must be widened
 
 
 def _denoising(dtype: FloatType) -> None:
