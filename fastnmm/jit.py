@@ -14,8 +14,8 @@ from fastnmm._kernels.crew import ALONE
 from fastnmm._kernels.means import maps, sums, sure
 from fastnmm._kernels.means.james_stein import james_stein_factor
 from fastnmm._kernels.random import words
+from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._means.threshold import SureThreshold
-from fastnmm._means.units import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._random import streams
 from fastnmm._random.for_numba import as_block, fill_with_normals, threshold_block, thresholded
 from fastnmm._random.streams import Seed

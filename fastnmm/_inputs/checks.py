@@ -171,7 +171,7 @@ def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite:
     if is_scale(value):
         return float(value)
     given = value if type(value) is float else unchecked_parameter(value, name, z)
-    if type(given) is float:
+    if isinstance(given, float):
         return number(given, name, signed=signed, infinite=infinite)
     if is_chunked(given):
         return given.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * given.ndim, given.dtype))

@@ -59,6 +59,11 @@ def leaf_helper(function: Function) -> Function:
     return cast(Function, register_jitable(_nrt=False, **_OPTIONS)(function))
 
 
+def allocating(function: Function) -> Function:
+    """`inline`, for a function that allocates though its caller is a leaf, as the loops around maps and sums are."""
+    return cast(Function, register_jitable(forceinline=True, _nrt=True, **_OPTIONS)(function))
+
+
 def by_type(function: Callable[..., Any]) -> Callable[[Function], Function]:
     """Give kernels a `function` whose inlined code the decorated one chooses, from the types of the arguments."""
     return cast(Callable[[Function], Function], overload(function, strict=False, jit_options={"forceinline": True}))

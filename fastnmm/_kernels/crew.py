@@ -101,7 +101,7 @@ def _lead(crew: Crew, count: int, entry: int, arguments: int) -> bool:
     seated = helpers - exchange(board, SEATS, 0)
     while read(board, LEFT) < seated:
         pass
-    failed = exchange(board, FAILED, 0) != 0
+    failed = bool(exchange(board, FAILED, 0))
     exchange(board, IN_USE, 0)
     return failed
 

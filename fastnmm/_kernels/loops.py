@@ -1,6 +1,7 @@
 """The loops around a map or a sum. Each turns serial code for a stretch of one row into a kernel for a whole block.
 
-A stretch is the flat indices start:stop of a block, all in one `row`. A crew shares them out.
+A stretch is the flat indices start:stop of a block, all in one `row`. A crew shares them out. Code for a stretch
+that needs a work array must be marked `allocating`.
 """
 
 from collections.abc import Callable

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled, pairwise
-from fastnmm._means.magnitudes import binary_unit
+from fastnmm._inputs.units import unit_of_largest
 
 # A smoother this close to the identity, in Frobenius norm, leaves residuals that are mostly rounding.
 LEAST_DISTANCE_FROM_IDENTITY = 1e-8
@@ -74,14 +74,14 @@ def experiment_means(table: ArrayLike, *, axis: int | str = 0, pooled: bool = Tr
     counts = np.sum(present, axis=along, keepdims=True)
     _require_measurements(counts.squeeze(along), pooled)
 
-    units = binary_unit(values, along)
+    units = unit_of_largest(values, along)
     values /= units
     means = values.sum(axis=along, keepdims=True) / counts
     squares = np.sum((values - means) ** 2, axis=along, keepdims=True, where=present)
 
     if pooled:
         # The unit comes from the scatter, since a quantity may be huge and yet never vary.
-        common_unit = binary_unit(np.sqrt(squares) * (units / np.sqrt(counts)))
+        common_unit = unit_of_largest(np.sqrt(squares) * (units / np.sqrt(counts)))
         ratios = np.where(squares > 0, units, 0) / common_unit
         variance = np.sum(squares * ratios**2) / np.sum(counts - 1)
         sigma = np.sqrt(variance / counts) * common_unit
@@ -138,6 +138,6 @@ def smoother_sigma(y: ArrayLike, smoother: ArrayLike) -> np.float64:
     if root_of_freedom < LEAST_DISTANCE_FROM_IDENTITY:
         raise ValueError("smoother returns y as it is, which leaves no residuals to show sigma")
 
-    unit = binary_unit(values).item()
+    unit = unit_of_largest(values).item()
     residuals = residual_maker @ (values / unit)
     return np.float64(np.linalg.norm(residuals) / root_of_freedom * unit)

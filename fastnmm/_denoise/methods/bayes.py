@@ -5,7 +5,7 @@ import numpy as np
 from fastnmm._denoise.methods.classic import Classic, Details
 from fastnmm._engine.blocks import Array
 from fastnmm._inputs import checks
-from fastnmm._means.units import squares_in_noise_units
+from fastnmm._means.squares import squares_in_noise_units
 
 
 class BayesShrink(Classic):

@@ -144,7 +144,7 @@ class ChunkedVectors(Vectors):
         result_chunks = (*array.chunks[:axis], (search.results,), *array.chunks[axis + 1 :])
         lazy = _map_chunks(task, array, operands + alongside, dtype=search.dtype, chunks=result_chunks)
         (results,) = chunked.compute(lazy, workers=self.workers)
-        return np.moveaxis(results, axis, -1).reshape(-1, search.results)
+        return np.reshape(np.moveaxis(results, axis, -1), (-1, search.results))
 
     def _pieces(self, operands: tuple[Operand, ...]) -> Array:
         """By vector and piece: a delayed chunk, and then its operands."""

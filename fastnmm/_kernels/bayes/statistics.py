@@ -1,11 +1,9 @@
 """Posterior statistics of a block: from a polynomial where the element's cell has one, and directly elsewhere."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from fastnmm._kernels.bayes.grid import (
     BATCH,
@@ -20,7 +18,7 @@ from fastnmm._kernels.bayes.grid import (
     place_up,
 )
 from fastnmm._kernels.bayes.posterior import PRIOR_FIELDS, WORK_FIELDS, Layout, evaluate, log_density
-from fastnmm._kernels.compiler import Array, Function, inline, kernel, leaf, leaf_helper
+from fastnmm._kernels.compiler import Array, allocating, inline, kernel, leaf, leaf_helper
 from fastnmm._kernels.loops import mapping, summing
 from fastnmm._kernels.simd.elementary import exp, odds
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
@@ -40,11 +38,6 @@ from fastnmm._kernels.simd.operations import (
 TERMS = 4  # of a cubic
 _ALL_TERMS = TERMS * LANES
 _SPARSENESS = 2  # busy cells fill only part of each row, so rows need more slots if they are not to overlap
-
-# The loops around a map or a sum are leaves, and what they call would inherit that. These need a work array.
-_allocating: Callable[[Function], Function] = register_jitable(
-    _nrt=True, forceinline=True, error_model="numpy", no_cfunc_wrapper=True
-)
 
 
 class Priors(NamedTuple):
@@ -153,7 +146,7 @@ def _look_up(table: Table, batch: Batch, length: int) -> bool:
 
 
 @mapping
-@_allocating
+@allocating
 def posterior_statistic(
     z: Array, operands: Operands, constants: tuple[Request], out: Array, row: int, start: int, stop: int
 ) -> None:
@@ -199,7 +192,7 @@ def posterior_statistic(
 
 
 @summing
-@_allocating
+@allocating
 def log_likelihood(z: Array, operands: Operands, constants: tuple[Priors], row: int, start: int, stop: int) -> float:
     """Of the elements that enter the fit. The operands are sigma and the vector's number."""
     sigma, vectors = operands

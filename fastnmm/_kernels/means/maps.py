@@ -42,7 +42,7 @@ def _write(
     """Write a stretch of `formula(values, operands, constants, row, index, count)`, in whole aligned vectors."""
     # An output that is the input has just been read into the cache.
     past_cache = out.size * out.itemsize > PAST_CACHE and out.ctypes.data != z.ctypes.data
-    unaligned = -(np.int64(out.ctypes.data) // out.itemsize + start) % LANES
+    unaligned = int(-(np.int64(out.ctypes.data) // out.itemsize + start) % LANES)
     first = min(start + unaligned, stop)
     last = stop - (stop - first) % LANES
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnmm._inputs import checks
-from fastnmm._means.magnitudes import binary_unit
+from fastnmm._inputs.units import unit_of_largest
 
 Floats = NDArray[np.float64]
 
@@ -27,7 +27,7 @@ class Abscissa:
     @classmethod
     def of(cls, x: NDArray[Any]) -> Self:
         origin = np.zeros(()) if x.dtype.kind in "fb" else np.asarray(x.min())
-        return cls(origin, binary_unit(_offsets(x, origin)).item())
+        return cls(origin, unit_of_largest(_offsets(x, origin)).item())
 
     @classmethod
     def identity(cls) -> Self:

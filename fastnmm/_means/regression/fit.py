@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._means.magnitudes import binary_unit
+from fastnmm._inputs.units import unit_of_largest
 from fastnmm._means.regression import ranks, rules, spline, uniform
 from fastnmm._means.regression.abscissa import Abscissa, read_x
 from fastnmm._means.regression.curves import Curve, Expansion, Noise
@@ -221,7 +221,7 @@ def basis_regression(
     given_sigma = None if sigma is None else checks.number(sigma, "sigma")
 
     abscissa = Abscissa.identity() if design == "uniform" else Abscissa.of(given_x)
-    y_unit = binary_unit(np.append(given_y, given_sigma or 0)).item()
+    y_unit = unit_of_largest(np.append(given_y, given_sigma or 0)).item()
     rows = Rows.of(abscissa.positions(given_x), given_y / y_unit).without_copies()
 
     known_noise = None if given_sigma is None else _known_noise(given_sigma / y_unit)

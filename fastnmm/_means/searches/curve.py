@@ -12,7 +12,7 @@ from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.means import curve
 from fastnmm._kernels.means.windows import COUNT, SQUARES, SQUARES_LOW
 from fastnmm._means.searches.passes import Tally
-from fastnmm._means.units import in_data_units, safe_unit
+from fastnmm._means.squares import in_data_units, safe_unit
 
 BUCKET = 1 << 15  # values that sort within the second-level cache
 MOST_BUCKETS = 1024  # more are too many streams to write to

@@ -18,7 +18,7 @@ from fastnmm._kernels.means.weighted import ALL_VARIANCES, COUNT, SPARE, SQUARES
 from fastnmm._kernels.simd.operands import LANES
 from fastnmm._means.searches.equal import Candidate
 from fastnmm._means.searches.passes import room_to_keep
-from fastnmm._means.units import LEAST_NORMAL
+from fastnmm._means.squares import LEAST_NORMAL
 
 MOST_BINS = 1 << 13  # up to twice as many are used, which fill half of a second-level cache
 TIE = 2.0**-49  # a relative distance: twice that of the narrowest bins

@@ -12,7 +12,7 @@ from fastnmm._inputs.labels import labelled
 from fastnmm._inputs.types import Axis, Estimate, PerVector
 from fastnmm._kernels.means import maps, sums
 from fastnmm._kernels.means.james_stein import james_stein_factor
-from fastnmm._means.units import (
+from fastnmm._means.squares import (
     safe_unit,
     squares_in_noise_units,
     times_variance,

@@ -11,7 +11,7 @@ from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
 from fastnmm._inputs.types import Axis, PerVector
 from fastnmm._kernels.means import sums
-from fastnmm._means.units import in_data_units, largest_in_each, noise_unit, without_overflow
+from fastnmm._means.squares import in_data_units, largest_in_each, noise_unit, without_overflow
 
 
 class OracleFactor(NamedTuple):

@@ -9,8 +9,8 @@ from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
 from fastnmm._inputs.types import Axis, PerVector
 from fastnmm._kernels.means import maps, risks
+from fastnmm._means.squares import without_overflow
 from fastnmm._means.threshold.rules import times_sigma
-from fastnmm._means.units import without_overflow
 
 
 def _risk(means: Vectors, threshold: ArrayLike, sigma: ArrayLike, step: float) -> Any:

@@ -13,7 +13,7 @@ from fastnmm._inputs.labels import labelled, unmatched
 from fastnmm._inputs.types import Axis, PerVector
 from fastnmm._kernels.means import sums
 from fastnmm._means.searches import curve, equal, unequal
-from fastnmm._means.units import (
+from fastnmm._means.squares import (
     largest_in_each,
     without_overflow,
 )

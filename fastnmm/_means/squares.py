@@ -8,6 +8,7 @@ import numpy as np
 
 from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
+from fastnmm._inputs.units import unit_near
 from fastnmm._kernels.means import sums
 
 # Times this, any float can be squared and added up. It is a power of two, so it costs no rounding.
@@ -43,8 +44,7 @@ def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
 
 def noise_unit(sigma: Operand) -> Operand:
     """A power of two near 1/σ."""
-    _, exponent = np.frexp(np.maximum(sigma, LEAST_NORMAL, dtype=float))
-    return as_operand(np.ldexp(1.0, -exponent))
+    return 1 / unit_near(np.maximum(sigma, LEAST_NORMAL, dtype=float))
 
 
 @np.errstate(over="ignore")
