@@ -1,6 +1,5 @@
 import functools
 import time
-import timeit
 import tracemalloc
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from bench.table import ROWS
 
 SECONDS_FOR_A_ROW = 3
-ELEMENTS_A_TURN = 10**6  # smaller calls are repeated up to this, so that the clock can resolve them
+SHORTEST_TURN = 0.005  # seconds; shorter calls are repeated up to this, so that the timer's own cost is lost
 WARM_UP = 0.02  # seconds
 PAUSE = 0.05  # seconds; OpenMP's threads spin after a loop, and would take a core from the next turn
 
@@ -24,41 +23,50 @@ def peak_memory(race):
     return peak
 
 
-def settle(call, seconds_a_call):
+def seconds_of(call, repeats=1):
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return time.perf_counter() - started
+
+
+def settle(call, is_short):
     """Wait for the threads of the last turn to stop spinning. A short call is then repeated, to wake the machine up."""
     time.sleep(PAUSE)
-    timeit.timeit(call, number=int(WARM_UP / seconds_a_call))
-
-
-def seconds_of(call):
-    return timeit.timeit(call, number=1)
+    started = time.perf_counter()
+    while is_short and time.perf_counter() - started < WARM_UP:
+        call()
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_speed(row, benchmark, tiny, results):
     race = row.prepare(min(row.size, 40_000) if tiny else row.size)
-    race.agree(race.ours(), race.peer())
+    ours = race.ours()
+    started = time.perf_counter()
+    theirs = race.peer()
+    peer_guess = time.perf_counter() - started
+    race.agree(ours, theirs)
+    del ours, theirs
     if tiny:
-        benchmark.pedantic(race.ours)
+        benchmark.pedantic(lambda: None)
         return
 
-    # Ours and the peer take turns, so that both meet the same moods of the machine.
-    our_guess = seconds_of(race.ours)
-    peer_guess = seconds_of(race.peer)
-    calls = max(ELEMENTS_A_TURN // row.size, 1) if max(our_guess, peer_guess) < PAUSE else 1
-    one_round = calls * (our_guess + peer_guess) + 2 * PAUSE
+    if peer_guess < 1 + SECONDS_FOR_A_ROW:  # the first call may have compiled
+        peer_guess = seconds_of(race.peer)
+    our_guess = seconds_of(race.ours) if peer_guess < SECONDS_FOR_A_ROW else peer_guess
+    calls = max(int(SHORTEST_TURN / max(our_guess, peer_guess)), 1)
+    one_round = calls * (our_guess + peer_guess) + 2 * (PAUSE + WARM_UP)
+    fewest_rounds = 3 if one_round < 3 * SECONDS_FOR_A_ROW else 1
     peer_times = []
 
+    # Ours and the peer take turns, so that both meet the same moods of the machine.
     def peers_turn():
-        settle(race.peer, peer_guess)
-        peer_times.append(timeit.timeit(race.peer, number=calls))
-        settle(race.ours, our_guess)
+        settle(race.peer, peer_guess < WARM_UP)
+        peer_times.append(seconds_of(race.peer, calls))
+        settle(race.ours, our_guess < WARM_UP)
 
-    benchmark.pedantic(
-        lambda: timeit.timeit(race.ours, number=calls),
-        setup=peers_turn,
-        rounds=int(np.clip(SECONDS_FOR_A_ROW / one_round, 3, 40)),
-    )
+    rounds = max(int(SECONDS_FOR_A_ROW / one_round), fewest_rounds)
+    benchmark.pedantic(lambda: seconds_of(race.ours, calls), setup=peers_turn, rounds=rounds)
     seconds = benchmark.stats["min"] / calls
     peer_seconds = min(peer_times) / calls / race.peer_share
     figures = {"seconds": seconds, "ratio": peer_seconds / seconds, "memory": None}

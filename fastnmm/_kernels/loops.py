@@ -21,9 +21,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 RUN = 2048
 
 # A block is shared out in about so many parts: enough that many threads finish together. Claiming one takes about as
-# long as a hundred elements.
+# long as five hundred elements.
 PARTS = 512
-SHORTEST_PART = 4 * RUN
+SHORTEST_PART = 8 * RUN
 
 
 def _named(original: Callable[..., Any], suffix: str = "") -> Callable[[Function], Function]:

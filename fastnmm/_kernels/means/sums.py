@@ -6,7 +6,7 @@ from typing import Any
 from fastnmm._kernels.compiler import Array, leaf
 from fastnmm._kernels.loops import Constants, summing
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, operand, padded
-from fastnmm._kernels.simd.operations import Vector, magnitude, minimum, muladd, prefetch, splat, total, where
+from fastnmm._kernels.simd.operations import Vector, magnitude, muladd, prefetch, splat, total, where
 
 
 @leaf
@@ -39,8 +39,9 @@ def _sure_term(z: Vector, operands: Operands, constants: tuple[float], row: int,
     threshold = operand(operands[0], row, index, count)
     sigma = operand(operands[1], row, index, count) * unit
     size = magnitude(z)
-    removed = minimum(threshold, size) * unit
-    term = removed * removed + where(size <= threshold, 0.0 - sigma * sigma, sigma * sigma)
+    scaled = size * unit
+    if_kept = (threshold * unit) * (threshold * unit) + sigma * sigma
+    term = where(size <= threshold, scaled * scaled - sigma * sigma, if_kept)
     return muladd(size, 0.0, term)  # NaN unless finite, found by the multipliers, since the adders are the limit
 
 
