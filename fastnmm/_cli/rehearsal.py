@@ -33,6 +33,7 @@ def _maps_and_sums(dtype: FloatType) -> None:
         nm.soft_sure(z, 1, sigma)
         nm.soft_risk(z, 1, sigma)
         nm.james_stein(z, sigma, axis=axis)
+    nm.soft_sure(z[0], 1, 1)
     nm.soft_threshold(_sparse((LONG,), dtype), 1, workers=2)
 
 

@@ -4,6 +4,7 @@ An array is seen in C order as rows of some width, with one vector in each row. 
 either whole rows, or a piece of one. Spans depend on sizes alone, so results do not depend on the number of threads.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +33,7 @@ def aligned(flat: Array) -> Array:
     return flat[-flat.ctypes.data % CACHE_LINE // flat.itemsize :]
 
 
+@functools.lru_cache(64)
 def task_length(size: int) -> int:
     """About 512·√size, so that large calls have both many tasks to share out and little Python between them."""
     root = 1 << size.bit_length() // 2

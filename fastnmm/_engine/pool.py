@@ -23,8 +23,8 @@ from fastnmm._kernels import crew
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
-# Nanoseconds for which a count of the cores is reused. Counting takes a quarter as long as the shortest shared loop.
-REMEMBERED = 1_000_000
+# Seconds for which a count of the cores is reused. Counting takes a quarter as long as the shortest shared loop.
+REMEMBERED = 0.01
 
 
 class _Threads:
@@ -56,6 +56,8 @@ class _Pool:
         self.board = aligned(np.zeros(crew.WORDS + CACHE_LINE, np.int64))
         self.board_address: int = self.board.ctypes.data
         self.crew_threads = _Threads(self._serve)
+        self.default_crew = crew.ALONE
+        self.default_crew_expires = -math.inf
 
     def _take_jobs(self, number: int) -> None:
         while True:
@@ -83,22 +85,23 @@ def submit(job: Callable[[], None], copies: int) -> None:
         _pool.jobs.put(job)
 
 
-@functools.lru_cache(1)
-def _default_count(tick: int) -> int:
-    return thread_count(None)
-
-
-def muster(workers: int | None) -> crew.Crew:
-    """The helpers for a kernel that shares out its own loop."""
-    if workers is None and not _thread.in_task:
-        count = _default_count(time.monotonic_ns() // REMEMBERED)
-    else:
-        count = thread_count(workers)
-    helpers = min(count - 1, crew.MOST_HELPERS)
+def _new_crew(workers: int | None) -> crew.Crew:
+    helpers = min(thread_count(workers) - 1, crew.MOST_HELPERS)
     if helpers > _pool.crew_threads.count:
         crew.serve(_pool.board_address, 0)  # compiled here, where a failure can be reported
         _pool.crew_threads.grow(helpers)
     return _pool.board_address, helpers
+
+
+def muster(workers: int | None) -> crew.Crew:
+    """The helpers for a kernel that shares out its own loop."""
+    if workers is not None or _thread.in_task:
+        return _new_crew(workers)
+    now = time.monotonic()
+    if now > _pool.default_crew_expires:
+        _pool.default_crew = _new_crew(None)
+        _pool.default_crew_expires = now + REMEMBERED
+    return _pool.default_crew
 
 
 def check_workers(workers: Any) -> None:

@@ -65,6 +65,7 @@ def call_the_rest(rng):
         nm.posterior_mean(rng.standard_cauchy(long.size).astype(dtype), 10 ** rng.uniform(-3, 3, long.size))
         for sigma in 1, 1 + abs(long):
             nm.sure_curve(long, sigma)
+            nm.soft_sure(long, 1, sigma)
             nm.hard_threshold(long * 1j, sigma, out=np.empty(long.size, complex))
         for shape in (5000,), (200, 300), (30, 30, 30):
             counts = rng.poisson(50 + 40 * np.sin(np.indices(shape)[-1] / 20)).astype(dtype)

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from fastnmm._engine import pool
-from fastnmm._engine.blocks import FLOAT32, FLOAT64, SHORT, Array, task_length
+from fastnmm._engine.blocks import FLOAT32, FLOAT64, Array, task_length
 from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.crew import ALONE, Crew
 from fastnmm._kernels.loops import Constants
@@ -23,6 +23,14 @@ def is_plain(array: Any) -> TypeGuard[Array]:
     dtype = array.dtype
     flags = array.flags
     return (dtype is FLOAT64 or dtype is FLOAT32) and flags.c_contiguous and flags.aligned
+
+
+def is_vector(array: Any) -> TypeGuard[Array]:
+    """Whether an array is plain, 1-D and writable, so that a kernel with one variant a dtype can take it as it is."""
+    if type(array) is not np.ndarray or array.ndim != 1 or array.size > LONGEST_CALL:
+        return False
+    dtype = array.dtype
+    return (dtype is FLOAT64 or dtype is FLOAT32) and array.flags.carray
 
 
 def as_block(array: Array) -> Array:
@@ -51,6 +59,5 @@ def total(
 ) -> np.float64:
     size = array.size
     totals = np.zeros(1)
-    piece = SHORT if size <= SHORT else task_length(size)
-    kernel(as_block(array), operands, constants, totals, piece, crew_for(size, workers))
+    kernel(as_block(array), operands, constants, totals, task_length(size), crew_for(size, workers))
     return totals[0]  # type: ignore[no-any-return]

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastnmm._kernels.compiler import Array, leaf
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, kernel, leaf
 from fastnmm._kernels.loops import Constants, summing
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, operand, padded
-from fastnmm._kernels.simd.operations import Vector, magnitude, muladd, prefetch, splat, total, where
+from fastnmm._kernels.simd.operations import Vector, magnitude, muladd, prefetch, read_only, splat, total, where
 
 
 @leaf
@@ -48,7 +50,17 @@ def _sure_term(z: Vector, operands: Operands, constants: tuple[float], row: int,
 @summing
 def soft_sure(z: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
     """The operands are the threshold and sigma. Everything is multiplied by the constant before it is squared."""
+    if constants[0] == 1:  # as it nearly always is; a loop without that multiplication is a tenth quicker
+        return _add_up(_sure_term, z, operands, (1.0,), row, start, stop)
     return _add_up(_sure_term, z, operands, constants, row, start, stop)
+
+
+@kernel
+def soft_sure_of_vector(z: Array, threshold: float, sigma: float, piece: int, board: int, helpers: int) -> float:
+    """`soft_sure` for the commonest call. Making blocks and tuples in Python would take as long as 50,000 values do."""
+    totals = np.zeros(1)
+    soft_sure(read_only(z.reshape(1, z.size)), (threshold, sigma), (1.0,), totals, piece, (board, helpers))
+    return float(totals[0])
 
 
 @leaf

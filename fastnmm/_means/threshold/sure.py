@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fastnmm._engine.blocks import task_length
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Vectors, plain
 from fastnmm._inputs import checks
@@ -101,10 +102,11 @@ def soft_sure(
     3.25
     """
     by_default = axis is None and workers is None and not keepdims
-    if by_default and checks.is_scale(threshold) and checks.is_scale(sigma) and plain.is_plain(z):
-        sure = plain.total(sums.soft_sure, z, (float(threshold), float(sigma)), (1.0,), workers)
-        if math.isfinite(sure):
-            return sure
+    if by_default and checks.is_scale(threshold) and checks.is_scale(sigma) and plain.is_vector(z):
+        board, helpers = plain.crew_for(z.size, workers)
+        total = sums.soft_sure_of_vector(z, float(threshold), float(sigma), task_length(z.size), board, helpers)
+        if math.isfinite(total):
+            return np.float64(total)
 
     vectors = checks.vectors(z, axis, workers)
     threshold = checks.parameter(threshold, "threshold", vectors.array, infinite=True)
