@@ -22,6 +22,7 @@ LINES = 8  # side by side in a signal, within those lengths
 MOST_SAMPLES = 1 << 13
 SAMPLES_FOR_BETA = 4  # a steeper window would smear a tone over more than a third of the frequencies
 STEEPEST_WINDOW = 20.0  # Kaiser's β, whose leakage is 10⁻⁸ of a tone's amplitude
+CLIPPED_SHARE = 0.02
 LEAST_PRESENT = 0.25  # of a patch, for its spectrum to count
 
 
@@ -62,6 +63,12 @@ class Patches(NamedTuple):
             present = np.where(self.dead, 0, weights**2).sum(axis=(2, 3), keepdims=True)
             power /= np.where(present > LEAST_PRESENT, present, np.nan)
         return power
+
+    def are_clipped(self) -> Array:
+        """For each row: whether many samples have its least or its greatest value."""
+        values = self.values.reshape(len(self.values), -1)
+        at_ends = (values == values.min(axis=1, keepdims=True)) | (values == values.max(axis=1, keepdims=True))
+        return np.asarray(at_ends.sum(axis=1) > 2 + CLIPPED_SHARE * values.shape[1])
 
     def brightness(self) -> Array:
         """The mean of each patch, weighted as its noise is in the periodogram."""

@@ -13,6 +13,7 @@ from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
 
 SCATTERED_GAPS = 0.02  # from this share of gaps on, the errors of what fills them can pass for white noise
+LEFT_BY_CLIPPING = 0.4  # of the variance, where about half of the samples are cut off
 SEEN_THROUGH = 1 / 4  # of the cells' level: a bound below it has seen through those errors
 
 
@@ -47,7 +48,9 @@ def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
         limits.append(bounds.by_prediction(some, np.flatnonzero(some.gap_share)))
     variance = level.variance.copy()
     for limit in limits:
-        np.minimum(variance, limit.variance, out=variance, where=limit.refutes(level.variance))
+        if limit.refutes(level.variance).any():
+            expected = level.variance * np.where(some.are_clipped(), LEFT_BY_CLIPPING, 1)
+            np.minimum(variance, limit.variance, out=variance, where=limit.refutes(expected))
 
     sloping = np.flatnonzero(slopes.is_sloping(level))
     if sloping.size:

@@ -53,6 +53,13 @@ def test_white_noise_is_gaussian(rng, ndim, gaps):
     assert_array_equal(denoiser(x), nm.denoise(x, noise="gaussian"))
 
 
+@pytest.mark.parametrize("sigma", [15, 25, 40])
+def test_clipping_does_not_hide_the_noise(rng, sigma):
+    truth = pywt.data.camera().astype(float)
+    x = (truth + sigma * rng.standard_normal(truth.shape)).clip(0, 255).round()
+    assert gain(x, nm.denoise(x), truth) > gain(x, nm.denoise(x, sigma), truth) - 0.4
+
+
 @pytest.mark.parametrize("shape", [(16,), (40,), (300,), (4, 4), (5, 7), (2, 60), (3, 3, 3), (5, 20, 20)], ids=str)
 def test_sigma_of_small_signals(rng, shape):
     axes = tuple(range(1, 1 + len(shape)))
