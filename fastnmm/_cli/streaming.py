@@ -26,6 +26,7 @@ Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 
 BLOCK = 1 << 22  # samples: long enough to hide the cost of a task, and 32 MB as float64
+PART = 1 << 27  # bytes of a result that may wait in memory to be written
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,14 @@ def store(values: Any, encode: Callable[[Array], Array], out: Any, effort: Effor
     whole_units = tuple(
         max(length // unit, 1) * unit for length, unit in zip(encoded.chunksize, _unit(out), strict=True)
     )
-    if encoded.size:
-        writes = encoded.rechunk(whole_units).store(_Target(out), lock=False, compute=False)
+    if not encoded.size:
+        return
+    regrouped = encoded.rechunk(whole_units)
+    # Dask may keep any number of chunks waiting to be regrouped, so then it gets one part of the array at a time.
+    is_regrouped = regrouped.chunks != encoded.chunks
+    part = block_shape(out.shape, whole_units, PART // out.dtype.itemsize) if is_regrouped else out.shape
+    for box in boxes(out.shape, part):
+        writes = regrouped[box].store(_Target(out), regions=box, lock=False, compute=False)
         computed(writes, effort, "writing")
 
 

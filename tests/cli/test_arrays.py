@@ -198,6 +198,14 @@ def test_zarr_keeps_its_layout(run, rng, options):
     assert result.metadata.encode_chunk_key((1, 2)) == source.metadata.encode_chunk_key((1, 2))
 
 
+def test_a_result_is_regrouped_into_shards_a_part_at_a_time(run, rng, monkeypatch):
+    monkeypatch.setattr(streaming, "PART", 1000)
+    x = picture(rng, np.float32)
+    zarr.create_array("x.zarr", data=x, chunks=(8, 10), shards=(24, 30))
+    run("denoise x.zarr y.zarr")
+    assert_array_equal(zarr.load("y.zarr"), nm.denoise(x))
+
+
 def test_a_filter_for_integers_is_not_applied_to_floats(run, rng):
     x = picture(rng, np.int16)
     zarr.create_array("x.zarr", data=x, zarr_format=2, filters=numcodecs.Delta("i2"))
