@@ -3,12 +3,15 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BENCH = $(BIN)/python -m pytest bench -q --benchmark-quiet $(if $(REAL),--real=$(REAL))
 
-.PHONY: demo test lint bench bench-avx2 bench-save bench-compare bench-tiny install-check
+.PHONY: demo compile test lint bench bench-avx2 bench-save bench-compare bench-tiny install-check
 
 demo: $(VENV)/has-plot
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/has-test
+compile: $(VENV)/has-plot
+	$(BIN)/python -m fastnmm compile
+
+test: $(VENV)/has-test compile
 	$(BIN)/python -m pytest -q --cov
 
 lint: $(VENV)/has-dev
