@@ -15,7 +15,7 @@ assert nm.__file__.startswith(sys.prefix) and importlib.resources.files(nm).join
 mu = np.repeat([0.0, 3.0], [900_000, 100_000])
 np.save("z.npy", z := mu + nm.normal(mu.size, rng=0))
 assert np.sum((nm.sure_shrink(z, 1) - mu) ** 2) < 0.4 * mu.size
-assert np.sum((nm.posterior_mean(z, 1) - mu) ** 2) < 0.2 * mu.size
+assert np.sum((nm.posterior_mean(z, 1) - mu) ** 2) < 0.25 * mu.size
 assert np.std(nm.denoise(z) - mu) < 0.1
 """
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastnmm._engine import blas
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._inputs import checks
 
@@ -105,7 +106,7 @@ class Noise(NamedTuple):
 
     def colour(self, white: Array) -> Array:
         """Give this covariance to white noise, along its last axis."""
-        return white * self.sigma if self.root is None else white @ self.root.T
+        return white * self.sigma if self.root is None else blas.product(white, self.root.T)
 
     def covariance_with(self, j: int, weights: Array) -> float:
         """Of element j and the weighted sum of all."""

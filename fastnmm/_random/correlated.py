@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastnmm._engine import tasks
+from fastnmm._engine import blas, tasks
 from fastnmm._engine.blocks import SHORT, Array
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Noise
@@ -56,7 +56,7 @@ def _from_autocov(autocov: Any) -> _Sampler:
 def _dense_pieces(factor: Array, white: Array) -> Iterator[Array]:
     step = _rows_in_cache(*white.shape) if factor.dtype != white.dtype else _rows_in_cache(len(white))
     for start in range(0, len(factor), step):
-        yield white @ factor[start : start + step].T
+        yield blas.product(white, factor[start : start + step].T)
 
 
 def _sparse_pieces(factor: Any, white: Array) -> list[Array]:
@@ -213,7 +213,7 @@ def correlated_max(
     count = math.prod(shape)
     key = streams.new_key(rng, count * sampler.normals)
     result = np.empty(count)
-    with tasks.progress_bar(count, "maxima", progress) as advance:
+    with tasks.progress_bar(count, "maxima", progress) as advance, blas.one_thread():
 
         def record(first: int, peaks: Array) -> None:
             result[first : first + peaks.size] = peaks

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastnmm._engine import blas
 from fastnmm._engine.blocks import Array
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
@@ -91,7 +92,7 @@ class Model:
             white = streams.rows_of_normals(self.key, numbers, self.mu.size)
 
         if self.covariance_root is not None:
-            return white @ self.covariance_root.T
+            return blas.product(white, self.covariance_root.T)
         white *= self.sigma
         return white
 

@@ -1,5 +1,6 @@
 """Applying any estimators to batches of replicates, and scoring what they return."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._engine import tasks
+from fastnmm._engine import blas, tasks
 from fastnmm._engine.blocks import FLOAT64, SHORT, Array
 from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.estimators import Estimator
@@ -101,4 +102,6 @@ class Scoring:
         """Pass each batch's first replicate and its `score` to `consume`."""
         if workers is None and self.calls_users_code:
             workers = 1  # it may not be safe on other threads
-        tasks.share_out(self.score, self.batch_starts, consume, workers, client)
+        takes_products = self.model.covariance_root is not None
+        with blas.one_thread() if takes_products else contextlib.nullcontext():
+            tasks.share_out(self.score, self.batch_starts, consume, workers, client)

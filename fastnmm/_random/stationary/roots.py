@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from fastnmm._engine import blas
 from fastnmm._engine.blocks import Array
 
 # The error in a correlation that counts as exact. Were it all white noise, it would move a maximum by a few
@@ -76,7 +77,7 @@ class Matrix:
         return self.basis.shape[1:]
 
     def colour(self, white: Array) -> Array:
-        return np.tensordot(white, self.basis, axes=1)
+        return blas.product(white, self.basis)
 
 
 @dataclass(frozen=True)
