@@ -10,7 +10,8 @@ from bench.table import ROWS
 SECONDS_FOR_A_ROW = 3
 SHORTEST_TURN = 0.005  # seconds; shorter calls are repeated up to this, so that the timer's own cost is lost
 WARM_UP = 0.02  # seconds
-PAUSE = 0.05  # seconds; OpenMP's threads spin after a loop, and would take a core from the next turn
+PAUSE = 0.05  # seconds
+IDLE = 0.5  # of a core, during a pause
 
 
 def peak_memory(race):
@@ -30,9 +31,18 @@ def seconds_of(call, repeats=1):
     return time.perf_counter() - started
 
 
+def wait_until_idle():
+    """OpenMP's threads spin after a loop, Intel's for 200 ms, and would take a core from the next turn."""
+    while True:
+        used_before = time.process_time()
+        time.sleep(PAUSE)
+        if time.process_time() - used_before < IDLE * PAUSE:
+            return
+
+
 def settle(call, is_short):
-    """Wait for the threads of the last turn to stop spinning. A short call is then repeated, to wake the machine up."""
-    time.sleep(PAUSE)
+    """After the pause a short call is repeated, to wake the machine up."""
+    wait_until_idle()
     started = time.perf_counter()
     while is_short and time.perf_counter() - started < WARM_UP:
         call()

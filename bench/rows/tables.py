@@ -1,6 +1,5 @@
 """`fastnmm bayes` on a large CSV, each run in a process of its own."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,13 @@ from bench.table import MB, Race, row
 
 MEMORY_LIMIT = 2000 * MB
 BYTES_IN_RU_MAXRSS = 1 if sys.platform == "darwin" else 1024
+
+# A child's peak memory starts from its parent's, so a small process stands between the benchmarks and the job.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 # The same job on a clean table, all in memory.
 WITH_PYARROW = """
@@ -41,11 +47,8 @@ def write_table(path, rows):
 
 def peak_of_python(arguments, folder):
     """The most bytes that the process held, which counts DuckDB's and Arrow's own."""
-    process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0
-    return usage.ru_maxrss * BYTES_IN_RU_MAXRSS
+    peak = subprocess.check_output([sys.executable, "-c", MEASURE, *arguments], cwd=folder)
+    return int(peak) * BYTES_IN_RU_MAXRSS
 
 
 @row("`fastnmm bayes`, a CSV of 10⁷ rows, in under 2 GB", "PyArrow and `empirical_bayes`, in memory", 10**7, 0.3)

@@ -41,7 +41,8 @@ def _checksum_of_file(path: str) -> bytes:
 def folders() -> list[Path]:
     """Where kernels are looked for. They are saved in the first of these that takes them."""
     if numba.config.CACHE_DIR:
-        return [Path(numba.config.CACHE_DIR, "fastnmm")]
+        # Not the package's own name, under which it could hide the package from `import`.
+        return [Path(numba.config.CACHE_DIR, "fastnmm-kernels")]
     return [KERNELS / "__pycache__", Path(user_cache_dir("fastnmm", appauthor=False))]
 
 

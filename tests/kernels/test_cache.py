@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,11 @@ def test_processes_that_compile_at_once_each_leave_their_variant(tmp_path):
     for process in [start(tmp_path, dtype) for dtype in dtypes]:
         assert output_of(process) in (COMPILED, LOADED)
     assert [output_of(start(tmp_path, dtype)) for dtype in dtypes[:2]] == [LOADED, LOADED]
+
+
+def test_the_cache_is_not_importable_as_the_package(tmp_path):
+    assert output_of(start(tmp_path)) == COMPILED
+    assert PathFinder.find_spec("fastnmm", [str(tmp_path)]) is None
 
 
 def test_an_install_with_nowhere_to_cache(install):

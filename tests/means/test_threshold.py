@@ -51,6 +51,24 @@ def test_large_output_at_any_alignment(rng, dtype, offset):
     assert_array_equal(nm.soft_threshold(z, threshold), out)
 
 
+@pytest.mark.parametrize("threshold", [0, 1e-170, 1e-149, 0.1, 2**0.5, 1.9, 1e149, 1e153])
+@pytest.mark.parametrize("size", [3, 16, 31, 70_001])
+def test_the_shortcut_for_a_plain_vector_has_the_same_bits(rng, threshold, size):
+    near = [np.nextafter(threshold, 0), threshold, np.nextafter(threshold, np.inf), 1e-200, 1e200, 0.7]
+    for choices in near, near[:3]:
+        z = rng.choice(choices, size) * rng.choice([-1, 1], size)
+        assert nm.soft_sure(z, threshold, 1.3) == nm.soft_sure(z, threshold, 1.3, axis=0)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_the_shortcut_finds_a_bad_value_in_any_place(bad):
+    for place in range(29):
+        z = np.zeros(29)
+        z[place] = bad
+        with pytest.raises(ValueError, match=f"index {place}"):
+            nm.soft_sure(z, 1, 1)
+
+
 def test_soft_sure_averages_to_the_true_loss(rng):
     mu, sigma = np.repeat([0.0, 1.0, 4.0], [30, 10, 10]), np.linspace(0.5, 2, 50)[None]
     z = mu + sigma * rng.standard_normal((40_000, 50))

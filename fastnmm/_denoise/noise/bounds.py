@@ -11,6 +11,7 @@ import numpy as np
 
 from fastnmm._denoise.noise.patches import Patches
 from fastnmm._engine.blocks import Array
+from fastnmm._kernels.wavelet.noise import share_below
 
 TOLERANCE = 1.5  # real noise is not quite normal, so a bound counts only when the variance is this far above it
 SIGNIFICANT = 2.5  # standard errors, on top of that
@@ -69,18 +70,14 @@ def at_quantile(squares: Array, quantile: Quantile, independent: float) -> Bound
 def _against(variance: Array | float, squares: Array, quantile: Quantile, independent: float) -> Bound:
     """The same, but only for the rows whose `variance` it might refute. Counting is much quicker than sorting."""
     flat = squares.reshape(len(squares), math.prod(squares.shape[1:]))
-    positive = flat > 0
-    small = positive & (flat < np.reshape(variance, (-1, 1)) * (quantile.value / TOLERANCE))
-    rows = np.flatnonzero(_count(small) > quantile.share * _count(positive))
+    limits = np.full(len(flat), variance * (quantile.value / TOLERANCE))
+    shares = np.empty(len(flat))
+    share_below(np.ascontiguousarray(flat), limits, shares)
+    (rows,) = np.nonzero(shares > quantile.share)
     bound = Bound.none(len(squares))
     if rows.size:
         bound.variance[rows], bound.error[rows] = at_quantile(flat[rows], quantile, independent)
     return bound
-
-
-def _count(flags: Array) -> Array:
-    """In each row. With an axis, `np.count_nonzero` is ten times as slow."""
-    return np.array([np.count_nonzero(row) for row in flags])
 
 
 def by_frequency(patches: Patches, periodograms: Array, variance: Array | float) -> Bound:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastnmm._denoise import channels
 from fastnmm._engine.blocks import Array
+from fastnmm._kernels.wavelet import filters
 
 KNOTS = 6
 
@@ -38,24 +39,15 @@ class Curves:
         if not (self.slope.any() or (self.bends is not None and self.bends.any())):
             return None
 
-        def by_row(figures: Array) -> Array:
-            return figures.reshape(-1, 1, 1, 1).astype(values.dtype)
+        def by_row(figures: Array | None) -> Array:
+            rows = np.empty((len(values), 0)) if figures is None else figures.reshape(len(values), -1)
+            return rows.astype(values.dtype, "C")
 
         if self.guide is not None and self.guide.any():
             unguided = ~self.guide.any(axis=(1, 2), keepdims=True)
             values = channels.mix(self.guide + unguided * np.eye(self.guide.shape[1]), values)
-        brightness = values - by_row(self.origin)
-        variance: Array = brightness * by_row(self.slope)
-        variance += by_row(1 + self.rise)
-        if self.knots is None or self.bends is None:
-            return variance
-
-        # The bends cancel beyond the last knot, but their rounding errors would not.
-        np.minimum(brightness, by_row(self.knots[..., -1]), out=brightness)
-        beyond = np.empty_like(brightness)
-        for knot in range(KNOTS - 1):
-            np.maximum(brightness, by_row(self.knots[..., knot]), out=beyond)
-            beyond -= by_row(self.knots[..., knot])
-            beyond *= by_row(self.bends[..., knot])
-            variance += beyond
-        return variance
+        lines = np.stack([self.origin, self.slope, 1 + self.rise], axis=-1)
+        brightness = values.reshape(len(values), -1)
+        variance = np.empty_like(brightness)
+        filters.broken_lines(brightness, by_row(lines), by_row(self.knots), by_row(self.bends), variance)
+        return variance.reshape(values.shape)

@@ -80,6 +80,7 @@ class _Frequencies(NamedTuple):
     shells: list[Array]  # the coefficients in each narrow range of radius
 
 
+@functools.lru_cache(64)
 def cell_shape(shape: Shape) -> Shape:
     side = SIDE if dimensions(shape) > 1 else min(max(max(shape) // FEWEST_LINES, SIDE), LONGEST_LINE)
     return tuple(min(side, length) for length in shape)

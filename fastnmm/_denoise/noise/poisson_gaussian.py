@@ -12,6 +12,7 @@ from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._engine.blocks import Array
+from fastnmm._kernels.wavelet.noise import log_trend
 
 NAME = "poisson-gaussian"
 
@@ -156,14 +157,12 @@ def is_suspected(survey: Survey, evidence: white.Evidence) -> Array:
     cells = evidence.cells
     fine = rings.fine_power(cells)
     looks_white = cells.live & (rings.texture_power(cells) < LOOKS_WHITE * fine)
-    count = np.maximum(np.count_nonzero(looks_white, axis=1), 1)
-    pairs = np.stack([cells.mean * looks_white, np.log(fine, out=np.zeros_like(fine), where=looks_white)])
-    pairs -= (pairs.sum(axis=2) / count)[..., None]
-    pairs *= looks_white
-
-    (spread, product), (_, scatter) = np.einsum("irn,jrn->ijr", pairs, pairs)
-    is_significant = product * np.sqrt(cells.independent * count) > SUSPICIOUS * np.sqrt(spread * scatter)
-    return np.asarray(is_significant & (product * np.ptp(pairs[0], axis=1) > math.log(SUSPICIOUS_SWING) * spread))
+    suspected = np.empty(len(fine), bool)
+    for row, chosen in enumerate(looks_white):
+        correlation, rise = log_trend(cells.mean[row], fine[row], chosen)
+        score = correlation * math.sqrt(cells.independent * np.count_nonzero(chosen))
+        suspected[row] = score > SUSPICIOUS and rise > math.log(SUSPICIOUS_SWING)
+    return suspected
 
 
 def fit_if_clear(survey: Survey, evidence: white.Evidence) -> Noise | None:

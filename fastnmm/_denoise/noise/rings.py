@@ -28,6 +28,7 @@ FEW_CELLS = 16  # with so few, those with twice the texture of noise are needed 
 FEWEST_UNCLIPPED = 32  # and a quarter of all
 
 
+@functools.lru_cache(64)
 def _cell_shape(shape: Shape) -> Shape:
     """Double the shortest side that has room, until the cell is large enough."""
     cell = [1, 1, 1]

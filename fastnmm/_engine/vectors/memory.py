@@ -180,8 +180,8 @@ class MemoryVectors(Vectors):
         together = operands + alongside
         if search.whole is None or self.length > SHORT:
             self._search_in_passes(search, operands, alongside, results)
-        elif self.axis is None and self._is_plain(together):
-            search.whole(plain.as_block(self.array), together, results)
+        elif self.axis is None and plain.is_plain(self.array) and plain.all_fit(together, self.array.shape):
+            search.whole(plain.as_block(self.array), plain.as_operands(together), results)
         else:
             self._search_whole(search.whole, together, results)
         return results

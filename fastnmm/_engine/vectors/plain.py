@@ -1,4 +1,4 @@
-"""A map or a sum of a plain array in one call: contiguous floats, as one vector, with numbers for operands.
+"""A kernel on a plain array in one call: contiguous floats, as one vector, with operands that need no conversion.
 
 Most calls are of that kind, and a small one would spend longer on a plan than in its kernel.
 """
@@ -9,6 +9,7 @@ import numpy as np
 
 from fastnmm._engine import pool
 from fastnmm._engine.blocks import FLOAT32, FLOAT64, Array, task_length
+from fastnmm._engine.operands import Operand, all_numbers
 from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.crew import ALONE, Crew
 from fastnmm._kernels.loops import Constants
@@ -38,6 +39,23 @@ def as_block(array: Array) -> Array:
     # Read-only, as every kernel's input is. Naming the argument would double the cost.
     block.setflags(False)  # type: ignore[call-arg]
     return block
+
+
+def all_fit(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> bool:
+    """Whether each operand is a number, or is plain with a float64 for each element."""
+    for operand in operands:
+        if type(operand) is float:
+            continue
+        if not is_plain(operand) or operand.dtype is not FLOAT64 or operand.shape != shape:
+            return False
+    return True
+
+
+def as_operands(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    """Those that fit, as kernels take them: all numbers, or all blocks."""
+    if all_numbers(operands):
+        return operands
+    return tuple([as_block(np.asarray(operand)) for operand in operands])
 
 
 def crew_for(size: int, workers: int | None) -> Crew:

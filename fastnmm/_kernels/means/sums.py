@@ -10,6 +10,8 @@ from fastnmm._kernels.loops import Constants, summing
 from fastnmm._kernels.simd.operands import AHEAD, LANES, Operands, doubles, operand, padded
 from fastnmm._kernels.simd.operations import Vector, magnitude, muladd, prefetch, read_only, splat, total, where
 
+SQUARABLE = 1e-150, 1e150  # between these, a square neither overflows nor loses digits to underflow
+
 
 @leaf
 def add_compensated(high: float, low: float, term: float) -> tuple[float, float]:
@@ -55,11 +57,49 @@ def soft_sure(z: Array, operands: Operands, constants: Constants, row: int, star
     return _add_up(_sure_term, z, operands, constants, row, start, stop)
 
 
+@leaf
+def _term_by_square(z: Vector, threshold_squared: float, variance: float) -> Vector:
+    square = z * z
+    return where(square <= threshold_squared, square - variance, threshold_squared + variance)
+
+
+@summing
+def _soft_sure_by_squares(z: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
+    """The bits of `soft_sure` in a quarter fewer instructions, for two numbers, with a threshold in SQUARABLE.
+
+    Rounding never merges the squares of two floats, so they compare as the magnitudes do. The products only find values
+    that are not finite, two vectors at a time. Huge values can spoil them too.
+    """
+    threshold, sigma = operands
+    threshold_squared = threshold * threshold
+    variance = sigma * sigma
+    terms = products = splat(0.0, LANES)
+    last = stop - (stop - start) % (2 * LANES)
+    for i in range(start, last, 2 * LANES):
+        prefetch(z, i + AHEAD)
+        prefetch(z, i + AHEAD + LANES)
+        first = doubles(z, i, LANES)
+        second = doubles(z, i + LANES, LANES)
+        terms = terms + _term_by_square(first, threshold_squared, variance)
+        terms = terms + _term_by_square(second, threshold_squared, variance)
+        products = muladd(first, second, products)
+    for i in range(last, stop, LANES):
+        rest = doubles(z, i, stop - i)
+        terms = terms + padded(_term_by_square(rest, threshold_squared, variance), stop - i, 0.0)
+        products = products + rest
+    return total(terms + products * 0.0)  # type: ignore[no-any-return]
+
+
 @kernel
 def soft_sure_of_vector(z: Array, threshold: float, sigma: float, piece: int, board: int, helpers: int) -> float:
-    """`soft_sure` for the commonest call. Making blocks and tuples in Python would take as long as 50,000 values do."""
+    """`soft_sure` for the commonest call, or NaN where that must take over.
+
+    Making blocks and tuples in Python would take as long as 50,000 values do.
+    """
+    if not SQUARABLE[0] < threshold < SQUARABLE[1]:
+        return np.nan
     totals = np.zeros(1)
-    soft_sure(read_only(z.reshape(1, z.size)), (threshold, sigma), (1.0,), totals, piece, (board, helpers))
+    _soft_sure_by_squares(read_only(z.reshape(1, z.size)), (threshold, sigma), (), totals, piece, (board, helpers))
     return float(totals[0])
 
 

@@ -1,7 +1,17 @@
 """Loops over a whole tile that come before and after a transform, and what the transforms' kernels share."""
 
 from fastnmm._kernels.compiler import Array, inline, kernel
-from fastnmm._kernels.simd.operations import bits, lanes_in, load_some, magnitude, minimum, muladd, store_some, total
+from fastnmm._kernels.simd.operations import (
+    bits,
+    lanes_in,
+    load_some,
+    magnitude,
+    maximum,
+    minimum,
+    muladd,
+    store_some,
+    total,
+)
 
 Corner = tuple[int, int, int]
 
@@ -59,6 +69,26 @@ def mix_channels(matrices: Array, channels: Array, out: Array) -> None:
                     x = load_some(channels, (signal * count + column) * length + i, lanes, length - i)
                     value = muladd(x, matrices[signal, row, column], value)
                 store_some(out, at, value, length - i)
+
+
+@kernel
+def broken_lines(values: Array, lines: Array, knots: Array, bends: Array, out: Array) -> None:
+    """Map each row through its own line, which is (origin, slope, level there), plus a bend at each knot but the last.
+
+    The bends cancel beyond the last knot. Their rounding errors would not, so they stop there.
+    """
+    lanes = lanes_in(values, STRIP)
+    rows, length = values.shape
+    last = knots.shape[1] - 1
+    for row in range(rows):
+        origin, slope, level = lines[row, 0], lines[row, 1], lines[row, 2]
+        for i in range(0, length, lanes):
+            x = load_some(values, row * length + i, lanes, length - i) - origin
+            y = x * slope + level
+            for k in range(last):
+                beyond = maximum(minimum(x, knots[row, last]), knots[row, k]) - knots[row, k]
+                y = y + beyond * bends[row, k]
+            store_some(out, row * length + i, y, length - i)
 
 
 @kernel

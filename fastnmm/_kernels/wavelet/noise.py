@@ -1,4 +1,6 @@
-"""Measuring noise: the power of small cells of a tile, in a separable orthonormal basis."""
+"""Measuring noise: the power of small cells of a tile, and the quick tests that every fit makes."""
+
+import math
 
 import numpy as np
 
@@ -70,3 +72,42 @@ def cell_powers(
             store_some(out, corner + (figures - 3) * width, origin + total * (1 / offsets.size), count)
             store_some(out, corner + (figures - 2) * width, least, count)
             store_some(out, corner + (figures - 1) * width, greatest, count)
+
+
+@kernel
+def share_below(squares: Array, limits: Array, out: Array) -> None:
+    """For each row, the share of its positive squares that lie below its limit."""
+    for row in range(len(squares)):
+        positive = below = 0
+        for i in range(np.uint64(squares.shape[1])):
+            square = squares[np.uint64(row), i]
+            positive += square > 0
+            below += (square > 0) & (square < limits[row])
+        out[row] = below / (positive or 1)
+
+
+@kernel
+def log_trend(mean: Array, power: Array, chosen: Array) -> tuple[float, float]:
+    """Regress the log of the chosen cells' power on their mean: the correlation, and the rise from end to end."""
+    count = 0
+    centre = log_centre = 0.0
+    least, greatest = np.inf, -np.inf
+    for i in range(len(mean)):
+        if chosen[i]:
+            count += 1
+            centre += mean[i]
+            log_centre += math.log(power[i])
+            least = mean[i] if mean[i] < least else least
+            greatest = mean[i] if mean[i] > greatest else greatest
+
+    spread = scatter = product = 0.0
+    for i in range(len(mean)):
+        if chosen[i]:
+            across = mean[i] - centre / count
+            up = math.log(power[i]) - log_centre / count
+            spread += across * across
+            scatter += up * up
+            product += across * up
+    if not spread * scatter > 0:
+        return 0.0, 0.0
+    return product / math.sqrt(spread * scatter), product / spread * (greatest - least)

@@ -7,6 +7,7 @@ from fastnmm._kernels.compiler import Array, kernel, leaf_helper
 from fastnmm._kernels.simd.operations import lanes_in, load, load_some, muladd, store_some, total
 from fastnmm._kernels.wavelet.steps import LINE
 
+HALF_LINE = LINE // 2  # bytes: nine sums of this size fit in the registers of AVX2
 RUN = 2048  # samples summed in the data's precision before they are added to a float64
 ROUNDS = 100  # for each unknown; about one is needed, and the cap guards against cycles of rounding
 NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
@@ -15,7 +16,7 @@ NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
 @leaf_helper
 def gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
     """Add the products of rows that lie `stride` apart to a symmetric `out`, in blocks of three by three."""
-    lanes = lanes_in(work, LINE)
+    lanes = lanes_in(work, HALF_LINE)
     zero = load_some(work, 0, lanes, 0)
     for first in range(0, size, RUN):
         for i in range(0, len(out), 3):
