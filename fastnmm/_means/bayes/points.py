@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fastnmm._kernels.bayes.grid import RESOLUTION
 from fastnmm._kernels.bayes.points import PADDING, Points, split_cells
 from fastnmm._kernels.compiler import Array
 from fastnmm._means.bayes.summary import Summary, thinned
@@ -13,6 +14,7 @@ _CELLS_FOR_ONE_SIGMA = 1536
 _CELLS_FOR_MANY = 6144
 
 _RANGE = 1e70  # in units, and its reciprocal: the square of the ratio of any two such numbers is still a float
+_WIDEST_SIGMA = 1e60  # in units: beyond it, a prior within that range would shrink a real effect away
 _PRECISE_SHARE = 1 / 3  # see typical_sigma
 _LOG_TOLERANCE = 1e-10
 
@@ -39,9 +41,21 @@ def typical_sigma(sigma: Array, weight: Array) -> float:
     return math.exp(brentq(excess, logs.min(), logs.max(), xtol=_LOG_TOLERANCE))
 
 
+def _refuse_too_wide(z: Array, sigma: Array, unit: float) -> None:
+    """A huge sigma does no harm if it only stands for infinity, or for the rounding of a huge z."""
+    is_real = (np.abs(z) > sigma / 10) & (sigma > 2 * RESOLUTION * np.abs(z))
+    is_too_wide = is_real & (sigma / _WIDEST_SIGMA > unit)
+    if is_too_wide.any():
+        raise ValueError(
+            f"sigma ranges from about {unit:.3g} to {sigma[is_too_wide].max():.3g}, and one prior can span a factor of "
+            f"{_WIDEST_SIGMA:g}: fit the groups apart"
+        )
+
+
 def in_units(z: Array, sigma: Array, weight: Array, spread: Array) -> tuple[Points, float]:
     """Points as the kernels take them, and their unit. `spread` comes in units of each point's own σ²."""
     unit = typical_sigma(sigma, weight)
+    _refuse_too_wide(z, sigma, unit)
 
     # A point out of range is drawn in, keeping z/σ. Its place is no longer exact, which a spread tells the fit.
     divisor = np.maximum(np.maximum(np.abs(z), sigma) / _RANGE, unit)

@@ -116,10 +116,17 @@ def test_sigmas_over_ten_orders_of_magnitude(rng, family, n):
     assert 0.85 < np.sqrt(np.mean(standardised_errors**2)) < 1.15
 
 
-def test_useless_elements_do_not_coarsen_the_fit(rng):
+def test_sigmas_that_no_prior_can_span_are_refused(rng):
+    sigma = np.repeat([1e-100, 1], 200)
+    with pytest.raises(ValueError, match=r"sigma ranges from about \de-100 to 1, .* fit the groups apart"):
+        nm.posterior_mean(5 * sigma * rng.standard_normal(400), sigma)
+
+
+@pytest.mark.parametrize("useless", [1e10, 1e300])
+def test_useless_elements_do_not_coarsen_the_fit(rng, useless):
     mu, z, sigma = draw(rng, "sparse", 3000)
     alone = nm.posterior_mean(z, sigma)
-    diluted = nm.posterior_mean(np.append(z, np.zeros(2000)), np.append(sigma, np.full(2000, 1e10)))[:3000]
+    diluted = nm.posterior_mean(np.append(z, np.zeros(2000)), np.append(sigma, np.full(2000, useless)))[:3000]
     assert_allclose(np.sum((diluted - mu) ** 2), np.sum((alone - mu) ** 2), rtol=0.03)
 
 
