@@ -69,6 +69,7 @@ def _denoising(dtype: FloatType) -> None:
     nm.denoise(np.abs(image), channel_axis=-1, noise="poisson", method="universal")
     nm.denoise(image, channel_axis=-1, noise="correlated")
     nm.denoise(_sparse((1024, 1024), dtype))
+    nm.denoise(_sparse((100,), dtype))
 
 
 def _random() -> None:

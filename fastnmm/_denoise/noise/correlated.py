@@ -35,6 +35,7 @@ FALL_OVER_RISE = 1.3  # a scene under white noise rises more than it falls
 STEEP_FALL = 8.0  # which no white noise allows, whatever the rise
 LEAST_RISE = 0.6  # a spectrum with a hole at low frequencies is a tone's or a chirp's
 LEAST_KURTOSIS = 2.6  # normal noise has 3, and a steady tone 1.5 to 2.25
+MOST_PEAKS = 2.5  # JPEG's blocks give under 2 of `Flat.peaks`; more is a pattern that fills even the flat cells
 LEAST_EDGES = 3.0  # a frame that is all one texture has 1 to 1.5 of `Flat.edges`
 LEAST_SHADING = 4.0  # and 1 to 3 of `Flat.shading`
 STRONG_SHADING = 50.0  # even pink noise has less
@@ -44,6 +45,8 @@ LEAST_CONFIDENCE = 0.16  # under it the flat cells are mostly texture
 # Flat cells are plainly noise if they are as normal, and level off as soon, as blurred white noise.
 NORMAL_KURTOSIS = 3.25
 MOST_EXCESS = 1.6  # of the lowest ring over a Gaussian curve through the next two; a power law has 1.7 or more
+STEEP_RISE = 10.0  # beyond it, a field that is smooth and free of noise has little more excess than that
+MOST_EXCESS_IF_STEEP = 1.35
 
 # How much is removed, as a factor on the flat cells' power.
 SURE_STRENGTH = 1.15  # the measurement errs low wherever it doubts, and SURE suffers more from too low than too high
@@ -91,22 +94,27 @@ def _find_flat(survey: Survey, guide: int | None = None) -> list[Flat | None]:
 def _levels_off(found: Flat) -> bool:
     # The log of a Gaussian curve falls with the frequency squared, so a third as far from the lowest ring to the next.
     extrapolated = found.rings.low * (found.rings.low / found.rings.middle) ** (1 / 3)
-    return bool(found.rings.lowest < MOST_EXCESS * extrapolated)
+    most = MOST_EXCESS_IF_STEEP if found.rise > STEEP_RISE else MOST_EXCESS
+    return bool(found.rings.lowest < most * extrapolated)
 
 
 def _is_plainly_noise(found: Flat) -> bool:
     return found.kurtosis < NORMAL_KURTOSIS and _levels_off(found)
 
 
-def _is_tone(found: Flat) -> bool:
-    return min(found.rise, found.rings.low / found.rings.middle) < LEAST_RISE or found.kurtosis < LEAST_KURTOSIS
+def _is_pattern(found: Flat) -> bool:
+    """A tone, a chirp, a grating or stripes."""
+    has_hole = min(found.rise, found.rings.low / found.rings.middle) < LEAST_RISE
+    return has_hole or found.kurtosis < LEAST_KURTOSIS or found.peaks > MOST_PEAKS
 
 
 def _looks_like_a_cameras(found: Flat, shape: Shape) -> bool:
     is_plain = _is_plainly_noise(found) and _cell_count(shape) >= MANY_CELLS
     is_concave = found.fall > max(LEAST_FALL, min(FALL_OVER_RISE * found.rise, STEEP_FALL))
     # With no scene beyond it, what fills the frame may as well be a texture that is wanted.
-    has_scene = found.edges > LEAST_EDGES or found.shading > LEAST_SHADING * (1 if is_plain else max(found.rise, 1))
+    is_shaded = found.shading > LEAST_SHADING * (1 if is_plain else max(found.rise, 1))
+    # Rough terrain is shaded too. Blurred noise falls by about the cube of its rise, and terrain by under the square.
+    has_scene = found.edges > LEAST_EDGES or (is_shaded and found.fall > found.rise**2)
     is_mostly_noise = is_plain or _confidence(found) > LEAST_CONFIDENCE
     return dimensions(shape) > 1 and is_concave and is_mostly_noise and has_scene
 
@@ -198,7 +206,7 @@ def _is_clear(found: Flat, evidence: Evidence, shape: Shape) -> bool:
     if not (_looks_like_a_cameras(found, shape) or (_is_barely_white(evidence)[0] and _looks_mildly_filtered(found))):
         return False
     is_lines = lines.explain(evidence.patches, evidence.periodograms[0], found.spectrum)
-    return not (_is_tone(found) or is_lines or _is_steps(found, evidence))
+    return not (_is_pattern(found) or is_lines or _is_steps(found, evidence))
 
 
 def fit_if_clear(survey: Survey, evidence: Evidence) -> Noise | None:

@@ -60,6 +60,7 @@ class Flat(NamedTuple):
     kurtosis: float  # of their coefficients; 3 for steady normal noise
     edges: float  # the mean power of all cells in the lowest ring, over that of the flat ones
     shading: float  # the variance of the cells' means, over what the noise would give them
+    peaks: float  # the power of a fine ring with its stripes and gratings, over that without; the greatest such
 
     @property
     def rise(self) -> float:
@@ -177,8 +178,10 @@ def fit(power: Array, brightness: Array, cell: Shape, may_vary: bool) -> Flat:
     spectrum *= mean_level * noise_shares[frequencies.ring_numbers]
     edges = rings[0].mean() / (frequencies.rings[0] @ spectrum)
 
+    with_peaks = frequencies.rings @ spectrum
     _cut_peaks(spectrum, cell)
     ring_powers = Rings(*(frequencies.rings @ spectrum).tolist())
+    peaks = Rings(*(with_peaks / ring_powers).tolist())
 
     inner, outer = LEVEL_EDGE
     radius = frequencies.radius
@@ -191,4 +194,5 @@ def fit(power: Array, brightness: Array, cell: Shape, may_vary: bool) -> Flat:
         kurtosis=kurtosis,
         edges=float(edges),
         shading=float(brightness.var() * spectrum.size / ring_powers.lowest),
+        peaks=max(peaks.middle, peaks.high, peaks.top),
     )

@@ -27,6 +27,8 @@ LINE_ERROR = 0.05  # how far real detectors stray from a line
 SIGNIFICANT = 5.0  # standard errors
 LEAST_SWING = 1.5  # of the variance from dark to bright; a smaller one changes the result little
 FEWEST_PHOTONS = 0.5  # in a bright sample; with fewer, a photon cannot be told from a spike of the signal
+MANY_PHOTONS = 4.0  # the same where no scene shows, since evenly scattered spikes also make bright cells rough
+LEAST_SHADING = 8.0  # for a scene to show; such spikes give 1, and up to 5 under correlated noise
 SPARSE = 0.5  # photons in a dark sample, under which runs of equal values are ordinary
 TELLING = 0.05  # photons in a sample, under which chance decides what a patch's spectrum is
 LEAST_FITTED_SWING = 1.05  # a line that is flatter, or falls, is taken as level
@@ -54,13 +56,14 @@ class Line(NamedTuple):
     gain_error: float
     darkest: float  # the variances at the ends of the range that it was fitted on
     brightest: float
+    shading: float  # the variance of the cells' means, over what their texture would give them
 
     def is_clear(self) -> bool:
         """Whether the data rejects a constant variance in its favour."""
         return (
             self.gain > SIGNIFICANT * self.gain_error
             and self.brightest > LEAST_SWING * self.darkest
-            and self.brightest > FEWEST_PHOTONS * self.gain**2
+            and self.brightest > (FEWEST_PHOTONS if self.shading > LEAST_SHADING else MANY_PHOTONS) * self.gain**2
         )
 
 
@@ -105,7 +108,12 @@ def _regress(cells: Cells) -> Line | None:
     fitted = typical + gain * offsets
     misfit = np.sum(weights * (fitted - level.variance) ** 2) / (offsets.size - 2)
     gain_error = np.sqrt(max(misfit, 1) / leverage)
-    return Line(gain, brightness, typical, gain_error, max(fitted[0], 0), fitted[-1])
+    return Line(gain, brightness, typical, gain_error, max(fitted[0], 0), fitted[-1], _shading(cells))
+
+
+def _shading(cells: Cells) -> float:
+    texture = cells.power[0, rings.LOW, cells.live[0]].mean()
+    return float(cells.mean[cells.live].var() * cells.basis.groups.size / max(texture, 1e-100))
 
 
 def _find_line(evidence: white.Evidence) -> Line | None:

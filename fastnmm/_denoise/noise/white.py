@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import bounds, lines, patches, rings, slopes
+from fastnmm._denoise.noise import bounds, lines, patches, rings, short, slopes
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.patches import Patches
 from fastnmm._engine.blocks import Array
@@ -57,6 +57,9 @@ def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
         sloping = sloping[~lines.show_floor(some, periodograms[sloping])]
         floor = slopes.floor_beneath(cells.rows(sloping), usable[sloping], level.rows(sloping))
         variance[sloping] = np.minimum(variance[sloping], floor)
+
+    if short.applies(shape):
+        variance = short.safe_variance(tiles[0], level, variance)
 
     for row in np.flatnonzero(some.gap_share > SCATTERED_GAPS).tolist():
         if variance[row] > SEEN_THROUGH * level.variance[row] and bounds.rises_with_lag(some, row):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, kernel
-from fastnmm._kernels.simd.operations import load, load_some, maximum, minimum, splat, store, store_some
+from fastnmm._kernels.simd.operations import load, load_some, maximum, minimum, splat, store, store_some, total
 
 LANES = 16  # cells that are transformed side by side
 
@@ -49,12 +49,12 @@ def cell_powers(
             # The first sample is taken from all, so that a large offset costs no digits and a constant gives zeros.
             origin = load(cells, 0, LANES)
             least = greatest = origin
-            total = splat(0.0, LANES)
+            summed = splat(0.0, LANES)
             for i in range(0, cells.size, LANES):
                 sample = load(cells, i, LANES)
                 least = minimum(least, sample)
                 greatest = maximum(greatest, sample)
-                total = total + (sample - origin)
+                summed = summed + (sample - origin)
                 store(cells, i, sample - origin)
 
             stride = cells.size
@@ -69,7 +69,7 @@ def cell_powers(
                 coefficient = load(cells, i * LANES, LANES)
                 place = corner + groups[i] * width
                 store_some(out, place, load_some(out, place, LANES, count) + coefficient * coefficient, count)
-            store_some(out, corner + (figures - 3) * width, origin + total * (1 / offsets.size), count)
+            store_some(out, corner + (figures - 3) * width, origin + summed * (1 / offsets.size), count)
             store_some(out, corner + (figures - 2) * width, least, count)
             store_some(out, corner + (figures - 1) * width, greatest, count)
 
@@ -111,3 +111,24 @@ def log_trend(mean: Array, power: Array, chosen: Array) -> tuple[float, float]:
     if not spread * scatter > 0:
         return 0.0, 0.0
     return product / math.sqrt(spread * scatter), product / spread * (greatest - least)
+
+
+@kernel
+def run_products(lines: Array, out: Array) -> None:
+    """For each line, out[row, i, j] adds up the product of the i-th and the j-th sample of every run, for i ≥ j."""
+    length = out.shape[1]
+    runs = lines.shape[1] - length + 1
+    for row in range(len(lines)):
+        start = row * lines.shape[1]
+        for lag in range(length):
+            products = splat(0.0, LANES)
+            for k in range(0, runs, LANES):
+                later = load_some(lines, start + k + lag, LANES, runs - k)
+                products = products + later * load_some(lines, start + k, LANES, runs - k)
+
+            # Each step down the diagonal loses the first run, and gains one at the end.
+            running = total(products)
+            out[row, lag, 0] = running
+            for j in range(length - lag - 1):
+                running += lines[row, runs + j] * lines[row, runs + j + lag] - lines[row, j] * lines[row, j + lag]
+                out[row, j + lag + 1, j + 1] = running

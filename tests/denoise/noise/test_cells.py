@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import fft, ndimage, signal
+from scipy import fft, ndimage, signal, stats
 
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise import cells, sample, spectra
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.transforms import wavelets
+from fastnmm._kernels.wavelet import noise as kernels
 
 
 def whole(stack):
@@ -60,3 +61,27 @@ def test_a_curve_goes_through_its_points_and_is_flat_beyond(rng):
     seen = [*values[:3], *[values[3:].mean(axis=0)] * 3]
     expected = list(map(np.interp, seen, brightness.reshape(6, -1), levels.reshape(6, -1)))
     assert_allclose(Curves.through(brightness, levels, guide).at(values), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("size", "length"), [(32, 5), (100, 16), (777, 24)])
+def test_the_products_within_runs(rng, size, length):
+    lines = rng.standard_normal((3, size))
+    runs = np.lib.stride_tricks.sliding_window_view(lines, length, axis=1)
+    products = np.zeros((3, length, length))
+    kernels.run_products(lines, products)
+    assert_allclose(products, np.tril(runs.swapaxes(1, 2) @ runs), atol=1e-10)
+
+
+def test_the_trend_of_the_log_power(rng):
+    mean = rng.uniform(0, 10, 200)
+    power = (1 + mean) * rng.chisquare(20, 200)
+    chosen = rng.random(200) < 0.7
+    line = stats.linregress(mean[chosen], np.log(power[chosen]))
+    assert_allclose(kernels.log_trend(mean, power, chosen), [line.rvalue, line.slope * np.ptp(mean[chosen])])
+    assert kernels.log_trend(mean, power, np.zeros(200, bool)) == (0, 0)
+
+
+def test_the_share_below_a_limit_leaves_out_zeros_and_gaps():
+    shares = np.empty(2)
+    kernels.share_below(np.array([[0, np.nan, 1, 2, 3, 4], [0, 0, 0, 0, 0, np.nan]]), np.array([2.0, 2.0]), shares)
+    assert shares.tolist() == [0.25, 0]

@@ -12,8 +12,6 @@ from tests.denoise.noise.simulated import blurred_noise, gain
 
 # Where a signal fills every band there is nothing to gain, and chance may then cost this much, in dB.
 CHANCE = 0.25
-# What a rough signal has in its flattest places cannot be told from correlated noise that is as strong.
-CONFOUNDED = {("blurred", 0.3): 1.0}
 SHAPES = (1000,), (8192,), (96, 128), (32, 32, 32)
 
 
@@ -77,9 +75,43 @@ def test_no_signal_is_made_worse(kind, shape):
             noise = draw(rng, truth)
             x = truth + level * noise / noise.std()
             gains[name, level] = gain(x, nm.denoise(x), truth)
-    losses = {case: round(float(found), 2) for case, found in gains.items() if found < -CONFOUNDED.get(case, CHANCE)}
+    losses = {case: round(float(found), 2) for case, found in gains.items() if found < -CHANCE}
     assert losses == {}
     assert gains["normal", 2] > 1  # so leaving everything alone would not pass
+
+
+def gains_over_seeds(kind, shape, noise, level, seeds=12):
+    found = []
+    for seed in range(seeds):
+        rng = np.random.default_rng(seed)
+        truth = SIGNALS[kind](rng, shape)
+        truth /= truth.std()
+        draws = NOISES[noise](rng, truth)
+        x = truth + level * draws / draws.std()
+        found.append(gain(x, nm.denoise(x), truth))
+    return found
+
+
+@pytest.mark.parametrize("length", [256, 512])
+@pytest.mark.parametrize("kind", ["tone", "chord", "square wave", "sawtooth", "chequers", "texture", "walk"])
+def test_short_lines_are_not_made_worse(kind, length):
+    for level in 0.01, 0.3, 0.6:
+        assert min(gains_over_seeds(kind, (length,), "normal", level)) > -CHANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "level"),
+    [
+        ("walk", (128, 128), 0.01),
+        ("walk", (128, 128), 0.1),
+        ("rough terrain", (128, 128), 0.3),
+        ("blurred terrain", (256, 256), 0.003),
+        ("spikes", (256, 256), 0.6),
+    ],
+    ids=str,
+)
+def test_a_pattern_under_correlated_noise_is_not_taken_for_it(kind, shape, level):
+    assert min(gains_over_seeds(kind, shape, "blurred", level)) > -CHANCE
 
 
 @pytest.mark.parametrize("noise", ["auto", "gaussian", "poisson-gaussian"])
