@@ -22,8 +22,6 @@ FAR_ABOVE = 10  # variances: the noise alone seldom gives such a square
 RUN_LENGTHS = 12, 8, 5, 3  # a long run predicts more tones, and a short one fits between more gaps
 RUNS_FOR_A_SAMPLE = 6  # at least, for each sample of a run
 PREDICTION_ERROR = 0.3  # relative, of the variance from so few runs
-LEAST_RISE = 1.2  # of the differences, from neighbours to samples two apart: a random walk has 2, and white noise 1
-SMOOTH_SHARE = 0.8  # of those differences; the larger ones are edges
 
 
 class Quantile(NamedTuple):
@@ -100,7 +98,7 @@ def by_neighbours(patches: Patches, variance: Array) -> list[Bound]:
     return found
 
 
-def _least_variance(runs: Array) -> float | None:
+def least_variance(runs: Array) -> float | None:
     """Of any mix of a run's samples, over the runs that have no gap."""
     length = runs.shape[-1]
     complete = runs[~np.isnan(runs).any(axis=-1)]
@@ -119,7 +117,7 @@ def by_prediction(patches: Patches, rows: Array) -> Bound:
     for row in rows:
         live = _live(patches, row)
         for length in lengths:
-            each = map(_least_variance, np.lib.stride_tricks.sliding_window_view(live, length, axis=-1))
+            each = map(least_variance, np.lib.stride_tricks.sliding_window_view(live, length, axis=-1))
             found = [least for least in each if least is not None]
             if 2 * len(found) > len(live):
                 variance[row] = np.median(found)
@@ -130,19 +128,3 @@ def by_prediction(patches: Patches, rows: Array) -> Bound:
 
 def _live(patches: Patches, row: int) -> Array:
     return np.asarray(np.where(patches.dead is not None and patches.dead[row], np.nan, patches.values[row]))
-
-
-def rises_with_lag(patches: Patches, row: int) -> bool:
-    """Whether live samples two apart differ clearly more than neighbours, as those of white noise do not."""
-    levels = []
-    errors = []
-    for lag in 1, 2:
-        differences = _live(patches, row)
-        for _ in range(3):
-            differences = differences[..., lag:] - differences[..., :-lag]
-        squares = np.sort(differences[np.isfinite(differences)] ** 2)
-        if squares.size < FEWEST_SQUARES:
-            return False
-        levels.append(squares[: int(SMOOTH_SHARE * squares.size)].mean())  # a median would jump about on whole numbers
-        errors.append(2 / math.sqrt(squares.size))
-    return bool(levels[1] > levels[0] * LEAST_RISE * math.exp(SIGNIFICANT * math.hypot(*errors)))

@@ -41,11 +41,12 @@ class Cells(NamedTuple):
     greatest: Array
     live: Array  # whether the cell varies, and has enough samples that are no gaps
     clear: Array  # whether it also lies outside constant patches
+    has_gaps: Array  # (rows,): whether too few cells were complete, so that the live ones have gaps
     basis: Basis
     independent: float  # cells that overlap count for less than 1 each
 
     def rows(self, rows: Array | slice) -> "Cells":
-        by_row = "power", "mean", "least", "greatest", "live", "clear"
+        by_row = "power", "mean", "least", "greatest", "live", "clear", "has_gaps"
         return self._replace(**{name: getattr(self, name)[rows] for name in by_row})
 
 
@@ -86,6 +87,7 @@ def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap
     power = figures[:, :-3] / basis.sizes[:, None]
     mean, least, greatest = figures[:, -3], figures[:, -2], figures[:, -1]
     live = clear = greatest > least
+    has_gaps = np.zeros(rows, bool)
     if any(tile.dead is not None for tile in tiles):
         constant = _shares([tile.constant for tile in tiles], places, rows)
         present = 1 - _shares([tile.dead for tile in tiles], places, rows) + constant
@@ -97,7 +99,9 @@ def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap
         )
         live = np.where(enough, complete, live & (present > present.max(axis=1, keepdims=True) / 2))
         clear = live & (constant == 0)
-    return Cells(power, mean, least, greatest, live, clear, basis, min(samples / (count * basis.groups.size), 1.0))
+        has_gaps = (live & ~complete).any(axis=1)
+    independent = min(samples / (count * basis.groups.size), 1.0)
+    return Cells(power, mean, least, greatest, live, clear, has_gaps, basis, independent)
 
 
 def _shares(flags: Sequence[Array | None], places: Sequence[tuple[Array, Array]], rows: int) -> Array:

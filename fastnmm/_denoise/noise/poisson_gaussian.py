@@ -118,7 +118,7 @@ def _shading(cells: Cells) -> float:
 
 def _find_line(evidence: white.Evidence) -> Line | None:
     """For one row. None too if the spectrum is far emptier than such noise would leave it, as under a swelling tone."""
-    line = _regress(evidence.cells)
+    line = None if evidence.is_hidden[0] else _regress(evidence.cells)
     if line is None or not line.typical > 0 or not line.brightest > LEAST_FITTED_SWING * line.darkest:
         return None
     expected = line.typical + line.gain * (evidence.patches.brightness() - line.brightness)

@@ -6,8 +6,10 @@ These use every sample of the line at once.
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.noise import bounds
 from fastnmm._denoise.noise.rings import Level
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array
@@ -17,11 +19,11 @@ from fastnmm._kernels.wavelet.noise import run_products
 LENGTHS = range(32, 2048)  # a shorter line says too little even so, and a longer one has cells enough
 
 LONGEST_RUN = 24  # samples, which can predict eleven tones
-RUNS_FOR_A_SAMPLE = 6
 ROUNDING = 1e-14  # of the greatest eigenvalue, in the least
 ABOVE_PREDICTION = 1.3  # a variance so many times the least that prediction leaves is seldom noise alone
 
 LONGEST_WALK = 512
+MOST_DEAD = 0.1  # of the samples; their steps count as 0
 WALK_TEXTURE = 1.6  # the coarse power over the fine, at least
 WALK_SPREAD = 3.0  # the same for the whole line's variance
 WALK_STEPS = 10.0  # a typical step's square over the fine power, at most: a walk has about 3, and a steep curve more
@@ -37,7 +39,7 @@ def applies(shape: Shape) -> bool:
 
 def _by_prediction(lines: Array) -> Array:
     """The least variance of any mix of the samples in a run. Tones, and whatever repeats, leave only noise there."""
-    length = min(lines.shape[1] // RUNS_FOR_A_SAMPLE, LONGEST_RUN)
+    length = min(lines.shape[1] // bounds.RUNS_FOR_A_SAMPLE, LONGEST_RUN)
     runs = lines.shape[1] - length + 1
     products = np.zeros((len(lines), length, length))
     run_products(lines - lines.mean(axis=1, keepdims=True), products)
@@ -47,10 +49,19 @@ def _by_prediction(lines: Array) -> Array:
     return np.asarray(least / (math.sqrt(runs) - math.sqrt(length)) ** 2)
 
 
-def _is_walk(lines: Array, level: Level) -> Array:
+def _by_prediction_between_gaps(line: Array) -> float:
+    for length in LONGEST_RUN, *bounds.RUN_LENGTHS:
+        least = bounds.least_variance(sliding_window_view(line, length))
+        if least is not None:
+            return least
+    return math.inf
+
+
+def _is_walk(lines: Array, dead: Array, level: Level) -> Array:
     """White noise makes each step undo the last, with a covariance of −σ². The steps of a walk are independent."""
     steps = np.diff(lines)
     steps -= np.median(steps, axis=1, keepdims=True)
+    steps[dead[:, 1:] | dead[:, :-1]] = 0
     typical = np.quantile(steps**2, WITHIN_ONE_SIGMA, axis=1)
     steps[steps**2 > JUMP * typical[:, None]] = 0
     square = np.mean(steps**2, axis=1)
@@ -67,9 +78,12 @@ def _is_walk(lines: Array, level: Level) -> Array:
 def safe_variance(tile: Tile, level: Level, variance: Array) -> Array:
     """For each row of a tile that holds whole lines: the `variance`, or less."""
     lines = tile.values.reshape(len(tile.values), -1).astype(float)
+    dead = np.zeros(lines.shape, bool) if tile.dead is None else tile.dead.reshape(lines.shape)
     predicted = _by_prediction(lines)
+    for row in np.flatnonzero(dead.any(axis=1)):
+        predicted[row] = _by_prediction_between_gaps(np.where(dead[row], np.nan, lines[row]))
+
     safe = np.where(variance > ABOVE_PREDICTION * predicted, predicted, variance)
     if lines.shape[1] <= LONGEST_WALK:
-        safe[_is_walk(lines, level)] = 0
-    has_dead = np.zeros(len(lines), bool) if tile.dead is None else tile.dead.reshape(lines.shape).any(axis=1)
-    return np.where(has_dead, variance, safe)
+        safe[_is_walk(lines, dead, level) & (dead.mean(axis=1) < MOST_DEAD)] = 0
+    return safe

@@ -6,21 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import bounds, lines, patches, rings, short, slopes
+from fastnmm._denoise.noise import bounds, lines, patches, rings, scattered, short, slopes
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.patches import Patches
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
 
-SCATTERED_GAPS = 0.02  # from this share of gaps on, the errors of what fills them can pass for white noise
 LEFT_BY_CLIPPING = 0.4  # of the variance, where about half of the samples are cut off
-SEEN_THROUGH = 1 / 4  # of the cells' level: a bound below it has seen through those errors
 
 
 class Evidence(NamedTuple):
     """For each row."""
 
     variance: Array  # the most that is safe to remove as white noise
+    is_hidden: Array  # whether scattered gaps hide any noise that there is
     cells: Cells
     level: rings.Level  # of the quiet cells, which fine structure inflates
     patches: Patches
@@ -29,6 +28,7 @@ class Evidence(NamedTuple):
     def rows(self, rows: Array | slice) -> "Evidence":
         return Evidence(
             variance=self.variance[rows],
+            is_hidden=self.is_hidden[rows],
             cells=self.cells.rows(rows),
             level=self.level.rows(rows),
             patches=self.patches.rows(rows),
@@ -54,14 +54,18 @@ def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
 
     sloping = np.flatnonzero(slopes.is_sloping(level))
     if sloping.size:
-        sloping = sloping[~lines.show_floor(some, periodograms[sloping])]
+        # What fills gaps lays a floor of its own under a spectrum.
+        sloping = sloping[~lines.show_floor(some, periodograms[sloping]) | (some.gap_share[sloping] > 0)]
         floor = slopes.floor_beneath(cells.rows(sloping), usable[sloping], level.rows(sloping))
         variance[sloping] = np.minimum(variance[sloping], floor)
 
     if short.applies(shape):
         variance = short.safe_variance(tiles[0], level, variance)
 
-    for row in np.flatnonzero(some.gap_share > SCATTERED_GAPS).tolist():
-        if variance[row] > SEEN_THROUGH * level.variance[row] and bounds.rises_with_lag(some, row):
-            variance[row] = 0
-    return Evidence(variance, cells, level, some, periodograms)
+    is_hidden = np.zeros(len(variance), bool)
+    for row in np.flatnonzero(cells.has_gaps).tolist():
+        if scattered.are_gaps_scattered(tiles, row):
+            most = scattered.most_noise(tiles, shape, row)
+            variance[row] = min(variance[row], most)
+            is_hidden[row] = most == 0
+    return Evidence(variance, is_hidden, cells, level, some, periodograms)

@@ -142,6 +142,28 @@ def test_the_edges_of_gaps_are_not_taken_for_noise(rng, period, missing):
     assert gain(x, denoiser(x), truth) > -CHANCE
 
 
+@pytest.mark.parametrize("shape", [(500,), (8192,), (128, 128)], ids=str)
+@pytest.mark.parametrize("kind", [kind for kind in SIGNALS if kind != "chirp"])  # which is white, if most of it is lost
+def test_no_signal_with_scattered_gaps_is_made_worse(kind, shape):
+    rng = np.random.default_rng(zlib.crc32(f"{kind} {shape} with gaps".encode()))
+    gains = {}
+    for missing in 0.02, 0.1, 0.5, 0.8:
+        for level in 0.001, 0.03, 2:
+            truth = SIGNALS[kind](rng, shape)
+            truth /= truth.std()
+            x = np.where(rng.random(shape) < missing, np.nan, truth + level * rng.standard_normal(shape))
+            gains[missing, level] = gain(x, nm.denoise(x), truth)
+    assert {case: round(float(found), 2) for case, found in gains.items() if found < -CHANCE} == {}
+    assert gains[0.02, 2] > 1
+
+
+@pytest.mark.parametrize("missing", [0.03, 0.1, 0.5, 0.8])
+def test_a_photograph_with_scattered_gaps_is_still_denoised(rng, missing):
+    truth = pywt.data.camera().astype(float)
+    x = np.where(rng.random(truth.shape) < missing, np.nan, truth + 25 * rng.standard_normal(truth.shape))
+    assert gain(x, nm.denoise(x), truth) > 4
+
+
 @pytest.mark.parametrize("width", [0, 1.2])
 @pytest.mark.parametrize("peak", [50, 1000])
 def test_stars_on_black_keep_their_flux(rng, width, peak):
