@@ -48,6 +48,7 @@ def calls(n):
     image = z[: n // 6 // 4096 * 4096].reshape(-1, 4096)
     half = z[: n // 2]
     sigmas = functools.cache(lambda: np.resize(np.random.default_rng(0).uniform(0.5, 2, 10**6), half.size))
+    autocov = 0.9 ** np.arange(10**6)
     one = {"workers": 1}
     return {
         "soft_threshold": lambda: nm.soft_threshold(z, 1, **one),
@@ -59,6 +60,7 @@ def calls(n):
         "estimate_sigma": lambda: nm.estimate_sigma(z, **one),
         "normal": lambda: nm.normal(n, rng=0, dtype=np.float32, **one),
         "gaussian_max, 10n": lambda: nm.gaussian_max(10 * n, rng=0, **one),
+        "correlated_max, n/10": lambda: nm.correlated_max(autocov=autocov, size=n // 10**7, rng=0, **one),
         "simulate_risk, n/10": lambda: nm.simulate_risk(nm.james_stein, z[:1000], 1, replicates=n / 1e4, rng=0, **one),
         "denoise, n/6": lambda: nm.denoise(image, **one),
         "denoise, n/6, sure": lambda: nm.denoise(image, method="sure", **one),

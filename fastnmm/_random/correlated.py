@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastnmm._engine import blas, tasks
+from fastnmm._engine import blas, generate, tasks
 from fastnmm._engine.blocks import SHORT, Array
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Noise
@@ -97,16 +97,23 @@ def _from_factor(factor: Any) -> _Sampler:
     return _Sampler(k, batch, functools.partial(_dense_pieces, factor))
 
 
-def _batch_of_peaks(sampler: _Sampler, key: Array, absolute: bool, count: int, first: int) -> Array:
-    rows = range(first, min(first + sampler.batch, count))
-    peaks = np.full(len(rows), -math.inf)
-    for piece in sampler.pieces(streams.rows_of_normals(key, rows, sampler.normals)):
+def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
+    peaks = np.full(len(white), -math.inf)
+    for piece in sampler.pieces(white):
         within_draw = tuple(range(1, piece.ndim))
         peaks = np.maximum(peaks, piece.max(within_draw))
         if absolute:
             peaks = np.maximum(peaks, np.abs(piece.min(within_draw)))
     peaks *= sampler.scale
     return peaks
+
+
+def _batch_of_peaks(sampler: _Sampler, key: Array, absolute: bool, count: int, spare: list[Array], first: int) -> Array:
+    """Batches reuse the `spare` arrays, since the GIL is held while a large one is freed."""
+    with tasks.borrowed(spare, lambda: np.empty((min(sampler.batch, count), sampler.normals))) as room:
+        white = room[: count - first]
+        generate.fill(streams.writer(key, first * sampler.normals, 1.0), white, white.dtype, None)
+        return _peaks(sampler, white, absolute)
 
 
 # fmt: off
@@ -219,6 +226,6 @@ def correlated_max(
             result[first : first + peaks.size] = peaks
             advance(peaks.size)
 
-        task = functools.partial(_batch_of_peaks, sampler, key, bool(absolute), count)
+        task = functools.partial(_batch_of_peaks, sampler, key, bool(absolute), count, [])
         tasks.share_out(task, range(0, count, sampler.batch), record, workers, client)
     return result.reshape(shape)[()]
