@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastnmm._engine import blas, generate, tasks
+from fastnmm._engine import blas, tasks
 from fastnmm._engine.blocks import SHORT, Array
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Noise
@@ -112,7 +112,8 @@ def _batch_of_peaks(sampler: _Sampler, key: Array, absolute: bool, count: int, s
     """Batches reuse the `spare` arrays, since the GIL is held while a large one is freed."""
     with tasks.borrowed(spare, lambda: np.empty((min(sampler.batch, count), sampler.normals))) as room:
         white = room[: count - first]
-        generate.fill(streams.writer(key, first * sampler.normals, 1.0), white, white.dtype, None)
+        write = streams.writer(key, start=0, sigma=1.0)
+        write(first * sampler.normals, white.reshape(-1))
         return _peaks(sampler, white, absolute)
 
 

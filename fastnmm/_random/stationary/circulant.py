@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnmm._engine.blocks import Array
+from fastnmm._engine.tiles import workspace
 from fastnmm._random.stationary.roots import EXACT, Attempt
 
 NEGLIGIBLE = 1e-14  # a correlation: 10⁸ such lags would not add up to EXACT
@@ -59,10 +60,10 @@ def _hartley(lines: Array, wanted: int) -> None:
 
     With amplitudes that are even, this real transform gives the covariance that the Fourier transform does.
     """
-    from scipy.fft import rfft
-
     period = lines.shape[-1]
-    fourier = rfft(lines)
+    shape = *lines.shape[:-1], period // 2 + 1
+    room = workspace(math.prod(shape), np.dtype(complex))[: math.prod(shape)]  # freeing a new one would hold the GIL
+    fourier = np.fft.rfft(lines, out=room.reshape(shape))
     direct = min(wanted, fourier.shape[-1])
     np.subtract(fourier.real[..., :direct], fourier.imag[..., :direct], out=lines[..., :direct])
     mirrored = fourier[..., period - direct : period - wanted : -1]
