@@ -24,7 +24,7 @@ from fastnmm._kernels.simd.operations import (
     total,
     where,
 )
-from fastnmm._kernels.wavelet.filters import Corner
+from fastnmm._kernels.wavelet.filters import STRIP, Corner
 from fastnmm._kernels.wavelet.quadratic import gram
 from fastnmm._kernels.wavelet.steps import (
     FILTER,
@@ -74,7 +74,7 @@ def _gate(
     step: Array, offsets: Array, plane: int, line: int, variance: float, varies: bool, mix: Array, work: Array
 ) -> None:
     """Fill a box with what a mix of the gates removes from a band. Its other three taps are sums of squares."""
-    lanes = lanes_in(work, LINE)
+    lanes = lanes_in(work, STRIP)
     first = step["first_tap"]
     own, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
     per_square = SHRINK / (step["neighbours"] * variance)
