@@ -4,7 +4,6 @@ import functools
 import importlib.metadata
 import itertools
 import platform
-import re
 from pathlib import Path
 
 import llvmlite.binding
@@ -105,6 +104,8 @@ def write_docs(results):
     page = DOCS / "performance.md"
     text = page.read_text(encoding="utf-8")
     for name, table in tables.items():
-        text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"{table}\n", text)
+        before, start, rest = text.partition(f"<!-- {name} -->\n")
+        _, end, after = rest.partition("<!-- end -->")
+        text = f"{before}{start}{table}\n{end}{after}"
     page.write_text(text, encoding="utf-8")
     _chart(results)
