@@ -69,6 +69,13 @@ def test_the_shortcut_finds_a_bad_value_in_any_place(bad):
             nm.soft_sure(z, 1, 1)
 
 
+@pytest.mark.parametrize("threshold", [0.0, 1.0, np.inf])
+def test_what_is_cut_is_never_minus_zero(threshold):
+    z = np.array([-0.0, 0.0, -1.0, 1.0, -0.5])
+    result = nm.soft_threshold(z, threshold)
+    assert not np.signbit(result[np.abs(z) <= threshold]).any()
+
+
 def test_soft_sure_averages_to_the_true_loss(rng):
     mu, sigma = np.repeat([0.0, 1.0, 4.0], [30, 10, 10]), np.linspace(0.5, 2, 50)[None]
     z = mu + sigma * rng.standard_normal((40_000, 50))

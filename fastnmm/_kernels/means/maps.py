@@ -13,6 +13,7 @@ from fastnmm._kernels.simd.operations import (
     copysign,
     fence,
     magnitude,
+    maximum,
     minimum,
     prefetch,
     store,
@@ -68,10 +69,20 @@ def thresholded(z: Vector, operands: Operands, constants: tuple[float], row: int
     return where(magnitude(z) <= cut, 0.0, z - copysign(cut * step, z))
 
 
+@leaf
+def _soft_thresholded(z: Vector, operands: Operands, constants: Constants, row: int, index: int, count: int) -> Vector:
+    """The bits of `thresholded` with SOFT, in half the instructions. Where z ties or is NaN, it is its own clip."""
+    cut = minimum(operand(operands[0], row, index, count), GREATEST_FLOAT)
+    return z - maximum(cut * -1.0, minimum(cut, z))
+
+
 @mapping
 def threshold(z: Array, operands: Operands, constants: Constants, out: Array, row: int, start: int, stop: int) -> None:
     """The operand is the threshold, and the constant SOFT or HARD."""
-    _write(thresholded, z, operands, constants, out, row, start, stop)
+    if constants[0] == SOFT:
+        _write(_soft_thresholded, z, operands, constants, out, row, start, stop)
+    else:
+        _write(thresholded, z, operands, constants, out, row, start, stop)
 
 
 @leaf
