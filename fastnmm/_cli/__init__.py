@@ -1,21 +1,18 @@
 """The `fastnmm` program."""
 
 import argparse
-import contextlib
 import re
-import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
-from fastnmm._cli import errors, report
+from fastnmm._cli import errors, report, stopping
 from fastnmm._cli.commands import COMMANDS
 
 FAILED = 1
 BAD_USAGE = 2
 INTERRUPTED = 130  # what a shell reports after Ctrl-C
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,25 +43,13 @@ def _with_sigmas_joined(words: Sequence[str]) -> list[str]:
     return joined
 
 
-@contextlib.contextmanager
-def _stopping_cleanly() -> Iterator[None]:
-    """Treat a request to stop like Ctrl-C, so that drafts are removed. One that `nohup` ignores stays ignored."""
-    with contextlib.ExitStack() as handlers:
-        for stop in STOP_SIGNALS:
-            if signal.getsignal(stop) is not signal.SIG_IGN:
-                previous = signal.signal(stop, signal.default_int_handler)
-                handlers.callback(signal.signal, stop, previous)
-        yield
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
     options = _parser().parse_args(_with_sigmas_joined(sys.argv[1:] if argv is None else argv))
     options.progress = sys.stderr.isatty()
     status = 0
     try:
-        with _stopping_cleanly():
-            figures = options.run(options)
+        figures = stopping.run(lambda: options.run(options))
     except errors.PartlyFailed as failure:
         figures = failure.figures
         status = FAILED

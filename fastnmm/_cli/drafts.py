@@ -3,8 +3,9 @@
 import contextlib
 import json
 import os
+import secrets
 import shutil
-import tempfile
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,10 +28,17 @@ def replacing(path: Path, *, is_zarr: bool = False) -> Iterator[Path]:
             f"will not replace {path}, which is not an earlier output of this kind; choose another name"
         )
 
-    with tempfile.TemporaryDirectory(prefix=".fastnmm-", suffix=".partial", dir=target.parent) as folder:
-        draft = Path(folder, path.name)
+    # A TemporaryDirectory would be left behind by a stop that came while it was being made or removed.
+    folder = target.with_name(f".fastnmm-{secrets.token_hex(8)}.partial")
+    try:
+        folder.mkdir(stat.S_IRWXU)
+        draft = folder / path.name
         yield draft
         _publish(draft, target)
+        shutil.rmtree(folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _publish(draft: Path, target: Path) -> None:

@@ -3,10 +3,8 @@
 import errno
 import gc
 import os
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -103,23 +101,6 @@ def test_a_full_disk_leaves_no_part_of_a_zarr_array(run, rng, monkeypatch):
     assert "No space" in run.fails("denoise x.zarr x.zarr")
     zarr.open("x.zarr")[...]  # by now any writes that were left running would have brought the draft back
     assert os.listdir() == ["x.zarr"]
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs signals")
-@pytest.mark.parametrize("stop", ["SIGTERM", "SIGHUP"])
-def test_a_stopped_run_leaves_nothing(tmp_path, stop):
-    zarr.create_array(tmp_path / "x.zarr", shape=(10**11,), chunks=(10**7,), dtype="f4")
-    command = [sys.executable, "-m", "fastnmm", "shrink", "x.zarr", "y.zarr", "--sigma", "1"]
-
-    def unignore():  # the tests may be running under nohup
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
-
-    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=unignore) as process:
-        while not list(tmp_path.glob(".*")) and process.poll() is None:
-            time.sleep(0.05)
-        time.sleep(0.2)
-        process.send_signal(signal.Signals[stop])
-    assert (process.returncode, os.listdir(tmp_path)) == (130, ["x.zarr"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

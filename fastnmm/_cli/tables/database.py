@@ -32,10 +32,6 @@ def connect(scratch: Path, workers: int | None) -> Iterator[Database]:
             yield database
     except duckdb.Error as error:  # a full disk, or a damaged page of Parquet
         raise OSError(str(error)) from error
-    except RuntimeError as error:
-        if str(error) == "Query interrupted":  # what DuckDB makes of Ctrl-C
-            raise KeyboardInterrupt from None
-        raise
 
 
 def literal(text: str) -> str:
