@@ -18,7 +18,6 @@ from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.stabilised import Conditions
 from fastnmm._denoise.transforms import undecimated, wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
-from fastnmm._engine import tasks
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Piece, Shape, Tiling
 from fastnmm._kernels.wavelet.gates import GATES
@@ -134,15 +133,18 @@ class SureLet(Method[SureLetFit]):
         spacings = thinning.line_spacing(survey, noise, varies)
         terms = GATES * len(undecimated.group_sizes(self.transforms))
 
-        def sums(job: tuple[int, Tile]) -> Moments:
-            spacing, tile = job
+        def sums_at(spacing: int) -> Moments:
             transforms = thinning.fitted_transforms(self.transforms, survey, spacing)
             own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
-            rows = gating.Rows(tile.values, scale * (spacings == spacing), own[..., 0], tile.local_variance)
-            return gating.moments(transforms, survey.shape, tile, rows, own, spacing).padded(terms)
+            own_scale = scale * (spacings == spacing)
 
-        jobs = [(spacing, tile) for spacing in set(spacings.tolist()) for tile in tiles]
-        return Moments.total(tasks.collect(sums, jobs, survey.workers))
+            def sums(tile: Tile) -> Moments:
+                rows = gating.Rows(tile.values, own_scale, own[..., 0], tile.local_variance)
+                return gating.moments(transforms, survey.shape, tile, rows, own, spacing)
+
+            return Moments.total(survey.map(sums, tiles)).padded(terms)
+
+        return Moments.total([sums_at(spacing) for spacing in set(spacings.tolist())])
 
     def apply(
         self, fit: SureLetFit, conditions: Conditions, shape: Shape, piece: Piece, out: Array, workers: int | None

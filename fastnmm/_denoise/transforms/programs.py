@@ -120,11 +120,17 @@ class Recipe:
                 needs[tap.source].append(need)
 
     def _share_slots(self, results: Sequence[Step], packed: bool) -> int:
-        """Give each step the slot that was freed last, which is still in the cache. Returns how many there are."""
+        """Give each step the slot that was freed last, which is still in the cache. Returns how many there are.
+
+        A step may overwrite what it reads, since it works forward and no tap lies behind the place that it writes.
+        """
         last_reader = {tap.source: step for step in self.steps for tap in step.reads()}
         free: dict[int, list[int]] = {step.parts: [] for step in self.steps}
         count = 0
         for step in self.steps:
+            for source in dict.fromkeys(tap.source for tap in reversed(step.reads())):
+                if last_reader[source] is step:
+                    free[source.parts].append(source.slot)
             if packed and step in results:
                 step.slot = 0
             elif free[step.parts]:
@@ -132,9 +138,6 @@ class Recipe:
             else:
                 step.slot = count
                 count += step.parts
-            for source in dict.fromkeys(tap.source for tap in step.reads()):
-                if last_reader[source] is step:
-                    free[source.parts].append(source.slot)
         return count
 
 
@@ -202,7 +205,7 @@ class Plan:
     def place(self, tile: Shape, dtype: np.dtype[Any]) -> Placed:
         boxes = self._extras + tile
         depth, height, width = boxes.max(axis=0).tolist()
-        line = _odd_lines(width + VECTOR)  # so that no vector reaches the next line
+        line = _odd_lines(width + VECTOR)  # so that no vector, or strip of two, reaches the next line
         plane = height * line
         slot = _odd_lines(depth * plane + SLACK)
         strides = np.array([slot, plane, line, 1])

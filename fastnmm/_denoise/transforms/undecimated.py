@@ -42,8 +42,8 @@ class _Cascade:
         (tap,) = self._down(self.recipe.variance, level + 1, np.mean(self.pair**2, axis=0))
         return tap.source
 
-    def gate(self, band: Band) -> Step:
-        """What a mix of the gates removes from a band."""
+    def gate(self, band: Band, parts: int = 1, more_taps: Sum = ()) -> Step:
+        """What a mix of the gates removes from a band, or with a part for each, what each does."""
         coefficients = self.coefficients(band)
         lags = self.transform.lags(band.level)
         columns = np.zeros((3, 3), int)  # along a single axis there is nothing to share, and one sum stands thrice
@@ -52,16 +52,12 @@ class _Cascade:
             columns[:, last_axis] = np.unique(lags[:, last_axis])
             lags = lags[lags[:, last_axis] == 0]
         squares = self.recipe.add(Step(steps.SQUARES, _shifted(coefficients, lags)))
-        taps = (Tap(coefficients), *_shifted(squares, columns))
-        return self._gate_step(band, taps, parts=1, neighbours=len(lags) * len(columns))
-
-    def _gate_step(self, band: Band, taps: Sum, parts: int, neighbours: int) -> Step:
         step = Step(
             steps.GATE,
-            taps,
+            (Tap(coefficients), *_shifted(squares, columns), *more_taps),
             parts,
             band=self.first_band + self.transform.bands.index(band),
-            neighbours=neighbours,
+            neighbours=len(lags) * len(columns),
             variance=self.variance(band.level),
             middle=tuple((len(weights) - 1) // 2 for weights in self.transform.filters(band)),
         )
@@ -80,11 +76,8 @@ class _Cascade:
         are kept go before them, since all that come after can skip the other lines.
         """
         level = bands[0].level
-        lags = self.transform.lags(level)[own_first(self.transform, level)]
-        gates = {
-            band: self._gate_step(band, _shifted(self.coefficients(band), lags), parts=GATES, neighbours=len(lags))
-            for band in bands
-        }
+        others = self.transform.lags(level)[own_first(self.transform, level)][1:]
+        gates = {band: self.gate(band, GATES, _shifted(self.coefficients(band), others)) for band in bands}
         between_lines = spacing.bit_length() - 1
         order = sorted(range(level + 1), key=lambda own: own if own < between_lines else between_lines + level - own)
 

@@ -109,13 +109,16 @@ def _gate_terms(
 ) -> None:
     """Fill three slots with what each gate removes from a band.
 
+    Its taps are those of `_gate`, and then the coefficient's other neighbours.
     Each of the `slopes` gains its term's derivative along the noise, over the coefficients that are centred on live
     samples. `covariance` is that of a coefficient's noise with itself, and then with its other neighbours'.
     """
     lanes = lanes_in(work, LINE)
     offsets = program.offsets
-    first = np.uint64(step["first_tap"])
-    stop = np.uint64(step["first_tap"] + step["taps"])
+    first = step["first_tap"]
+    centre, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
+    others = step["taps"] - 4
+    steepness = 8.0 * step["neighbours"] / (1 + others)  # of E⁴, allowing for squares that are counted thrice
     target, local_variance, live_start = step["target"], step["variance"], step["live"]
     variance = covariance[0]
     per_square = SHRINK / (step["neighbours"] * variance)
@@ -127,13 +130,8 @@ def _gate_terms(
             at = i * program.plane + j * program.line
             end = at + step["length"]
             while at < end:
-                own = load(work, offsets[first] + at, lanes)
-                squares = own * own
-                for tap in range(first + np.uint64(1), stop, np.uint64(2)):
-                    one = load(work, at + offsets[tap], lanes)
-                    other = load(work, at + offsets[tap + np.uint64(1)], lanes)
-                    squares = squares + muladd(one, one, other * other)
-
+                own = load(work, centre + at, lanes)
+                squares = load(work, left + at, lanes) + load(work, middle + at, lanes) + load(work, right + at, lanes)
                 energy = squares * per_square
                 weight = load(live, live_start + at, lanes)
                 counts = weight > 0.0
@@ -142,21 +140,19 @@ def _gate_terms(
                     energy = energy / local
                     weight = where(counts, local, 0.0)
                 q = _fourth_power(energy)
-                under0, under1, under2 = q + T0, q + T1, q + T2
-                inverse = 1.0 / (under0 * under1 * under2)  # one division for all three
-                gate0 = (inverse * under1) * (under2 * T0)
-                gate1 = (inverse * under2) * (under0 * T1)
-                gate2 = (inverse * under1) * (under0 * T2)
+                # Three divisions overlap. One that they share would make a longer chain.
+                gate0, gate1, gate2 = T0 / (q + T0), T1 / (q + T1), T2 / (q + T2)
                 store(work, target + at, own * gate0)
                 store(work, target + program.slot + at, own * gate1)
                 store(work, target + 2 * program.slot + at, own * gate2)
 
                 if bits(counts):
                     leaning = own * variance
-                    for tap in range(first + np.uint64(1), stop):
-                        leaning = muladd(load(work, at + offsets[tap], lanes), covariance[tap - first], leaning)
+                    for other in range(others):
+                        neighbour = load(work, at + offsets[np.uint64(first + 4 + other)], lanes)
+                        leaning = muladd(neighbour, covariance[np.uint64(1 + other)], leaning)
                     # The coefficient, times the change that its noise makes in log E⁴.
-                    shutting = where(counts, own * leaning * 8.0 / maximum(squares, TINY), 0.0)
+                    shutting = where(counts, own * leaning * steepness / maximum(squares, TINY), 0.0)
                     slope0 = muladd(weight * gate0, muladd(gate0 - 1.0, shutting, variance), slope0)
                     slope1 = muladd(weight * gate1, muladd(gate1 - 1.0, shutting, variance), slope1)
                     slope2 = muladd(weight * gate2, muladd(gate2 - 1.0, shutting, variance), slope2)
@@ -167,11 +163,13 @@ def _gate_terms(
 
 
 @leaf_helper
-def _linear_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
-    """A reading or a filter, for the tile at `corner`."""
+def _plain_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
+    """Any step but a gate, for the tile at `corner`."""
     kind = step["kind"]
     if kind == FILTER or (kind == FILTER_VARIANCE and stack.varies[row]):
         add_taps(step, program.offsets, program.weights, program.plane, work)
+    elif kind == SQUARES:
+        add_squares(step, program.offsets, program.plane, work)
     elif kind == READ_SAMPLES or (kind == READ_VARIANCE and stack.varies[row]):
         first = corner[0] - program.lead[0], corner[1] - program.lead[1], corner[2] - program.lead[2]
         values, offset, scale = stack.values[row], 0.0, 1.0
@@ -202,10 +200,8 @@ def subtract_noise(stack: Stack, program: Program, mixes: Array, work: Array, ou
                             mix = mixes[row, step["band"]]
                             varies = stack.varies[row]
                             _gate(step, program.offsets, program.plane, program.line, variance, varies, mix, work)
-                        elif step["kind"] == SQUARES:
-                            add_squares(step, program.offsets, program.plane, work)
                         else:
-                            _linear_step(step, stack, row, corner, program, work)
+                            _plain_step(step, stack, row, corner, program, work)
 
                     length = min(tile[2], width - x)
                     for i in range(min(tile[0], depth - z)):
@@ -251,7 +247,7 @@ def moments(
                 band = step["band"]
                 _gate_terms(step, program, covariance[row, band], stack.varies[row], live, work, slopes[row, band])
             else:
-                _linear_step(step, stack, row, stack.corner, program, work)
+                _plain_step(step, stack, row, stack.corner, program, work)
 
         for term in range(products.shape[1] if terms.kept.size else 0):
             start = program.result + term * terms.stride
