@@ -16,6 +16,7 @@ from fastnmm._engine.tiles import Box, Piece, Reading, Shape, Study, even_tile, 
 TILE = {1: (1, 1, 1 << 14), 2: (1, 128, 128), 3: (16, 32, 64)}  # by the number of dimensions
 MOST_TILES = 16
 FEWEST_TILES = 2
+JOINED_TILES = 4  # at least, for the threads to share
 MOST_ROWS = 128  # tiles × channels, which bounds the memory and time of a fit
 STARVED = 1 / 4  # the share of clear samples under which better tiles are looked for
 SEARCHED_AT_ONCE = 1 << 20  # samples
@@ -48,8 +49,13 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(16)
 def plan(shape: Shape, channels: int) -> Plan:
-    tile = even_tile(shape, TILE[dimensions(shape)])
-    return Plan(shape, tile, wanted=min(max(MOST_ROWS // channels, FEWEST_TILES), MOST_TILES))
+    """Where all the tiles of an image are wanted, they are joined into a few, which have less halo and need less Python."""
+    wanted = min(max(MOST_ROWS // channels, FEWEST_TILES), MOST_TILES)
+    small = Plan(shape, even_tile(shape, TILE[dimensions(shape)]), wanted)
+    if small.tile_count > wanted or dimensions(shape) != 2:
+        return small
+    joined = region(shape, small.tile, math.prod(small.tile) * small.tile_count // JOINED_TILES)
+    return Plan(shape, even_tile(shape, joined), wanted)
 
 
 def is_starved(tiles: Sequence[Tile], channels: int) -> Array:
