@@ -49,7 +49,7 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(16)
 def plan(shape: Shape, channels: int) -> Plan:
-    """Where all the tiles of an image are wanted, they are joined into a few, which have less halo and need less Python."""
+    """If all the tiles of an image are wanted, they are joined into a few, with less halo and less Python."""
     wanted = min(max(MOST_ROWS // channels, FEWEST_TILES), MOST_TILES)
     small = Plan(shape, even_tile(shape, TILE[dimensions(shape)]), wanted)
     if small.tile_count > wanted or dimensions(shape) != 2:

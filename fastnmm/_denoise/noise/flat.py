@@ -29,6 +29,10 @@ OUTLIER = 4.0  # times the median roughness: the half that chose this cell has m
 SHELL_RATIO = 1.25  # frequencies that differ less in length have much the same noise
 PEAK = 3.0  # times the median of those; more is a slope or a grating
 
+FEWEST_FRAMES = 3  # which have a middle frequency and a top one
+LEAST_FALL = 0.2  # in the log power from the one to the other, within a frame; chance gives less
+FALL_RATIO = 3.0  # of that over the fall across the frames, to which the scene adds a little
+
 # Frequencies, in steps of a cell's lowest.
 SLOPES = 1.2  # up to here they hold the slope of any shading
 LEVEL_EDGE = 2.0, 3.3  # below this range they are the scene's, and noise is taken to have the power that it has here
@@ -91,10 +95,28 @@ def measure(tiles: Sequence[Tile], shape: Shape) -> Cells:
     return cells.measure(tiles, spectra.cosines(cell_shape(shape)), MOST_SAMPLES, OVERLAP)
 
 
+def _stacking_axis(power: Array, cell: Shape) -> int | None:
+    """The axis of a volume along which the noise alone is white, as it is from one frame of a camera to the next."""
+    if min(cell) < FEWEST_FRAMES:
+        return None
+    typical = np.log(power).mean(axis=1).reshape(cell)
+    falls = []
+    for axis, side in enumerate(cell):
+        profile = np.moveaxis(typical, axis, 0).mean(axis=(1, 2))
+        middle, top = np.array_split(profile[math.ceil(side / 4) :], 2)
+        falls.append(middle.mean() - top.mean())
+    levellest = int(np.argmin(falls))
+    within_frames = min(np.delete(falls, levellest))
+    stands_out = within_frames > max(LEAST_FALL, FALL_RATIO * falls[levellest])
+    return levellest if stands_out and min(np.delete(cell, levellest)) == SIDE else None
+
+
 @functools.lru_cache(16)
-def _frequencies(cell: Shape) -> _Frequencies:
+def _frequencies(cell: Shape, stacking_axis: int | None) -> _Frequencies:
+    """In a stack of frames, only the frequency within a frame counts."""
     indices = np.indices(cell).reshape(3, -1)
-    radius = np.linalg.norm(indices.T * max(cell) / np.array(cell), axis=1)
+    step = [0 if axis == stacking_axis else max(cell) / side for axis, side in enumerate(cell)]
+    radius = np.linalg.norm(indices.T * step, axis=1)
     steps = radius * SIDE / max(cell)
     rings = np.array([(low < steps) & (steps <= high) for low, high in itertools.pairwise([0, *RING_ENDS])], float)
     rings[:, radius < SLOPES] = 0
@@ -151,19 +173,20 @@ def _cross_measure(power: Array, levels: Array, bins: list[Array], frequencies: 
     return spectrum, float(NORMALITY @ frequencies.rings @ kurtosis)
 
 
-def _cut_peaks(spectrum: Array, cell: Shape) -> None:
+def _cut_peaks(spectrum: Array, cell: Shape, frequencies: _Frequencies) -> None:
     """In place. Slopes and straight edges stand out along the axes, and gratings anywhere; noise does not."""
     for axis in np.flatnonzero(np.array(cell) > 1) if dimensions(cell) > 1 else ():
         planes = np.moveaxis(spectrum.reshape(cell), axis, 0)
         np.minimum(planes[0], PEAK * planes[1], out=planes[0])
-    for shell in _frequencies(cell).shells:
+    for shell in frequencies.shells:
         spectrum[shell] = np.minimum(spectrum[shell], PEAK * _median(spectrum[shell]))
 
 
 def fit(power: Array, brightness: Array, cell: Shape, may_vary: bool) -> Flat:
     """`power` has a column for each usable cell of one row, and is overwritten."""
-    frequencies = _frequencies(cell)
     power += 1e-12 * power[1:].mean()  # so that every ratio exists
+    stacking_axis = _stacking_axis(power, cell)
+    frequencies = _frequencies(cell, stacking_axis)
     rings = np.einsum("rk,kn->rn", frequencies.rings, power)
 
     bin_count = KNOTS if may_vary and brightness.size >= KNOTS * CELLS_IN_BIN else 1
@@ -179,13 +202,16 @@ def fit(power: Array, brightness: Array, cell: Shape, may_vary: bool) -> Flat:
     edges = rings[0].mean() / (frequencies.rings[0] @ spectrum)
 
     with_peaks = frequencies.rings @ spectrum
-    _cut_peaks(spectrum, cell)
+    _cut_peaks(spectrum, cell, frequencies)
     ring_powers = Rings(*(frequencies.rings @ spectrum).tolist())
     peaks = Rings(*(with_peaks / ring_powers).tolist())
 
     inner, outer = LEVEL_EDGE
     radius = frequencies.radius
     spectrum[radius < inner] = spectrum[(radius >= min(inner, radius.max())) & (radius < outer)].mean()
+    # A cell that is cut short has too few low frequencies to say what its mean should be.
+    is_whole = all(side == 1 or side >= SIDE or axis == stacking_axis for axis, side in enumerate(cell))
+    shading = brightness.var() * spectrum.size / ring_powers.lowest if is_whole else 0.0
     return Flat(
         spectrum=spectrum.reshape(cell),
         brightness=np.resize(knots, KNOTS),
@@ -193,6 +219,6 @@ def fit(power: Array, brightness: Array, cell: Shape, may_vary: bool) -> Flat:
         rings=ring_powers,
         kurtosis=kurtosis,
         edges=float(edges),
-        shading=float(brightness.var() * spectrum.size / ring_powers.lowest),
+        shading=float(shading),
         peaks=max(peaks.middle, peaks.high, peaks.top),
     )

@@ -29,10 +29,12 @@ UPPER_DECILE_SCORE = 1.2816
 FIELD_SPREAD = 1.35  # times that of white noise, from the lower quartile of the cells' power to the upper decile
 SHADING = 200.0  # the variance of the cells' means over what white noise gives; rough terrain has under 100
 GENTLE_SLOPE = 2.2  # coarse power over fine; a scene has more, so under this it is noise that is not quite white
+STEEP_SLOPE = 3.0  # beyond it a scene has no flat place, as a lawn has none, and there is little to gain
 STEEPEST_LAST_STEP = 2.2  # beyond it a signal that is rough along one axis can mimic a floor
 FEW_CELLS = 32
 DOUBT = 1.0  # in χ²
 NO_FLOOR_MISFIT = 2.0  # in χ²: a power law alone must fit worse than this
+NO_FLOOR_MISFIT_IF_STEEP = 5.0  # which chance gives once in eighty times
 SLACK = 1.6  # removing noise of up to twice the true variance does no harm; this keeps inside that
 LEAST_SHARE = 0.4  # of the fine power; a lower floor could gain half a decibel at most
 FLOOR_MARGIN = 1.25  # real spectra bend down at the top, so a power law finds too low a floor
@@ -110,10 +112,11 @@ def _fit_laws(measured: Cells, usable: Array, level: Level) -> tuple[Array, Arra
     return power, (weights * residuals**2).sum(axis=3)
 
 
-def _safe_floor(floors: Array, misfit: Array, is_field: Array, fine: Array) -> Array:
+def _safe_floor(floors: Array, misfit: Array, is_field: Array, is_steep: Array, fine: Array) -> Array:
     """From each row's χ² for each floor. A field must show its floor, and a scene gets the benefit of the doubt."""
     misfit = misfit - misfit.min(axis=1, keepdims=True)
-    shown = np.where(misfit[:, 0] > NO_FLOOR_MISFIT, np.where(misfit == 0, floors, 0).max(axis=1), 0)
+    needs_floor = misfit[:, 0] > np.where(is_steep, NO_FLOOR_MISFIT_IF_STEEP, NO_FLOOR_MISFIT)
+    shown = np.where(needs_floor, np.where(misfit == 0, floors, 0).max(axis=1), 0)
     found = np.where(is_field, shown, np.where(misfit <= DOUBT, floors, 0).max(axis=1))
 
     # The less of the fine power the floor is, the less there is to gain, and the less it is trusted.
@@ -128,11 +131,12 @@ def floor_beneath(measured: Cells, usable: Array, level: Level) -> Array:
     power, misfits = _fit_laws(measured, usable, level)
     low, middle, high, top = power.T
     is_shaded = _is_shaded(measured, usable, level)
-    is_field = _is_field(measured, usable) & ~is_shaded
+    is_steep = level.texture > STEEP_SLOPE * level.variance
+    is_field = is_steep | (_is_field(measured, usable) & ~is_shaded)
     price = np.where(is_shaded, np.inf, UNLIKE_A_SCENE * ~is_field)
     misfit = (misfits + np.where(EXPONENTS < WALK, price[:, None, None], 0)).min(axis=2)
 
-    safe = _safe_floor(FLOOR_SHARES * top[:, None], misfit, is_field, level.variance)
+    safe = _safe_floor(FLOOR_SHARES * top[:, None], misfit, is_field, is_steep, level.variance)
     is_bump = low < middle  # and so no slope
     is_gentle = is_shaded & (level.texture < GENTLE_SLOPE * level.variance)
     safe = np.where(is_bump | is_gentle, np.maximum(safe, top), safe)

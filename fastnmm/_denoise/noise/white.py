@@ -6,20 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import bounds, lines, patches, rings, scattered, short, slopes
+from fastnmm._denoise.noise import bounds, lines, patches, rings, scattered, slopes, small
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.patches import Patches
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
 
 LEFT_BY_CLIPPING = 0.4  # of the variance, where about half of the samples are cut off
+ABOVE_PREDICTION = 1.3  # a variance so many times the least that prediction leaves is seldom noise alone
+MOSTLY_SIGNAL = 0.5  # of the variance in the cells: if less is left, they cannot show how noise varies either
 
 
 class Evidence(NamedTuple):
     """For each row."""
 
     variance: Array  # the most that is safe to remove as white noise
-    is_hidden: Array  # whether scattered gaps hide any noise that there is
+    is_hidden: Array  # whether the cells show a pattern, or scattered gaps, in place of any noise that there is
     cells: Cells
     level: rings.Level  # of the quiet cells, which fine structure inflates
     patches: Patches
@@ -59,13 +61,15 @@ def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
         floor = slopes.floor_beneath(cells.rows(sloping), usable[sloping], level.rows(sloping))
         variance[sloping] = np.minimum(variance[sloping], floor)
 
-    if short.applies(shape):
-        variance = short.safe_variance(tiles[0], level, variance)
-
     is_hidden = np.zeros(len(variance), bool)
+    if small.applies(shape):
+        allowed = small.most_noise(tiles[0])
+        variance = np.where(variance > ABOVE_PREDICTION * allowed, allowed, variance)
+        is_hidden = allowed < MOSTLY_SIGNAL * level.variance
+
     for row in np.flatnonzero(cells.has_gaps).tolist():
         if scattered.are_gaps_scattered(tiles, row):
             most = scattered.most_noise(tiles, shape, row)
             variance[row] = min(variance[row], most)
-            is_hidden[row] = most == 0
+            is_hidden[row] |= most == 0
     return Evidence(variance, is_hidden, cells, level, some, periodograms)

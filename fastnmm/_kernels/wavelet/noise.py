@@ -114,21 +114,17 @@ def log_trend(mean: Array, power: Array, chosen: Array) -> tuple[float, float]:
 
 
 @kernel
-def run_products(lines: Array, out: Array) -> None:
-    """For each line, out[row, i, j] adds up the product of the i-th and the j-th sample of every run, for i ≥ j."""
-    length = out.shape[1]
-    runs = lines.shape[1] - length + 1
-    for row in range(len(lines)):
-        start = row * lines.shape[1]
-        for lag in range(length):
-            products = splat(0.0, LANES)
-            for k in range(0, runs, LANES):
-                later = load_some(lines, start + k + lag, LANES, runs - k)
-                products = products + later * load_some(lines, start + k, LANES, runs - k)
-
-            # Each step down the diagonal loses the first run, and gains one at the end.
-            running = total(products)
-            out[row, lag, 0] = running
-            for j in range(length - lag - 1):
-                running += lines[row, runs + j] * lines[row, runs + j + lag] - lines[row, j] * lines[row, j + lag]
-                out[row, j + lag + 1, j + 1] = running
+def window_products(values: Array, starts: Array, offsets: Array, out: Array) -> None:
+    """out[row, i, j] adds up the product of the values at offsets i and j, which ascend, from where `starts` is 1."""
+    rows, length = values.shape
+    places = length - offsets[-1]
+    for row in range(rows):
+        for i in range(offsets.size):
+            for j in range(i + 1):
+                products = splat(0.0, LANES)
+                for k in range(0, places, LANES):
+                    at = row * length + k
+                    one = load_some(values, at + offsets[i], LANES, places - k)
+                    other = load_some(values, at + offsets[j], LANES, places - k)
+                    products = products + one * other * load_some(starts, at, LANES, places - k)
+                out[row, i, j] = out[row, j, i] = total(products)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import fft, ndimage, signal, stats
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import cells, sample, spectra
+from fastnmm._denoise.noise import cells, prediction, sample, spectra, walks
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._kernels.wavelet import noise as kernels
@@ -63,13 +63,31 @@ def test_a_curve_goes_through_its_points_and_is_flat_beyond(rng):
     assert_allclose(Curves.through(brightness, levels, guide).at(values), expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize(("size", "length"), [(32, 5), (100, 16), (777, 24)])
-def test_the_products_within_runs(rng, size, length):
-    lines = rng.standard_normal((3, size))
-    runs = np.lib.stride_tricks.sliding_window_view(lines, length, axis=1)
-    products = np.zeros((3, length, length))
-    kernels.run_products(lines, products)
-    assert_allclose(products, np.tril(runs.swapaxes(1, 2) @ runs), atol=1e-10)
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((1, 1, 32), (1, 1, 11)), ((1, 1, 777), (1, 1, 24)), ((1, 13, 20), (1, 5, 5)), ((7, 8, 9), (3, 3, 3))],
+)
+def test_the_products_within_windows(rng, shape, window):
+    stack = rng.standard_normal((3, *shape))
+    live = rng.random(stack.shape) > 0.01
+    products, places = prediction.products(stack, live, window)
+    for row, values in enumerate(np.where(live, stack, np.nan)):
+        windows = np.lib.stride_tricks.sliding_window_view(values, window).reshape(-1, np.prod(window))
+        complete = windows[~np.isnan(windows).any(axis=1)]
+        assert places[row] == len(complete)
+        assert_allclose(products[row], complete.T @ complete, atol=1e-10)
+
+
+@pytest.mark.parametrize("length", [32, 100, 1000])
+def test_few_walks_are_rejected_at_any_length(rng, length):
+    lines = np.cumsum(0.3 + rng.standard_normal((4000, length)), axis=1)
+    assert walks.could_be_walks(lines, np.ones(lines.shape, bool)).mean() > 0.99
+
+
+def test_noise_and_smooth_curves_are_no_walks(rng):
+    noise = rng.standard_normal((1000, 100))
+    for lines in noise, noise + 100 * (np.arange(100) > 50), noise + 100 * np.sin(np.arange(100) / 5):
+        assert walks.could_be_walks(lines, np.ones(lines.shape, bool)).mean() < 0.01
 
 
 def test_the_trend_of_the_log_power(rng):

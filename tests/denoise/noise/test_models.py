@@ -60,13 +60,22 @@ def test_clipping_does_not_hide_the_noise(rng, sigma):
     assert gain(x, nm.denoise(x), truth) > gain(x, nm.denoise(x, sigma), truth) - 0.4
 
 
-@pytest.mark.parametrize("shape", [(16,), (40,), (300,), (4, 4), (5, 7), (2, 60), (3, 3, 3), (5, 20, 20)], ids=str)
+@pytest.mark.parametrize("shape", [(64,), (300,), (10, 12), (2, 60), (5, 5, 5), (5, 20, 20)], ids=str)
 def test_sigma_of_small_signals(rng, shape):
     axes = tuple(range(1, 1 + len(shape)))
     noise = nm.fit_denoiser(rng.standard_normal((200, *shape)), axes=axes).noise
     assert np.median(noise.sigma) == pytest.approx(1, abs=0.1)
     assert np.mean(noise.sigma < 0.3) < 0.1
     assert np.mean(noise.model == "gaussian") > 0.98
+
+
+@pytest.mark.parametrize("shape", [(16,), (31,), (4, 4), (9, 11), (3, 3, 3)], ids=str)
+def test_data_too_small_to_show_its_noise_needs_a_sigma(rng, shape):
+    x = rng.standard_normal((50, *shape))
+    axes = tuple(range(1, 1 + len(shape)))
+    assert_array_equal(nm.denoise(x, axes=axes), x)
+    assert nm.denoise(x, 1, axes=axes).var() < 0.5
+    assert nm.denoise(x, axes=axes, noise_sample=rng.standard_normal([20 * side for side in shape])).var() < 0.5
 
 
 @every_dimension
@@ -136,6 +145,17 @@ def test_blurred_noise_is_correlated(rng, ndim, gaps):
     assert denoiser.noise.correlation == pytest.approx(np.exp(-1 / 4), abs=0.1)
     assert denoiser.mse is None
     assert gain(x, denoiser(x), truth) > 3
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+@pytest.mark.parametrize("frames", [6, 24])
+def test_a_stack_of_frames_is_correlated_within_each(rng, frames, axis):
+    truth = np.stack([PHOTO[shift : shift + 160] for shift in range(frames)], axis)
+    x = truth + 20 * np.stack([blurred_noise(rng, (160, 256)) for _ in range(frames)], axis)
+    denoiser = nm.fit_denoiser(x)
+    assert denoiser.noise.model == "correlated"
+    assert denoiser.sigma == pytest.approx(20, rel=0.2)
+    assert gain(x, denoiser(x), truth) > 5
 
 
 @every_dimension

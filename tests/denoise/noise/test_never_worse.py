@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import pywt
 from scipy import ndimage
+from skimage import data
 
 import fastnmm as nm
 from tests.denoise.noise.simulated import blurred_noise, gain
@@ -92,11 +93,31 @@ def gains_over_seeds(kind, shape, noise, level, seeds=12):
     return found
 
 
-@pytest.mark.parametrize("length", [256, 512])
+@pytest.mark.parametrize("length", [128, 256, 512])
 @pytest.mark.parametrize("kind", ["tone", "chord", "square wave", "sawtooth", "chequers", "texture", "walk"])
 def test_short_lines_are_not_made_worse(kind, length):
     for level in 0.01, 0.3, 0.6:
         assert min(gains_over_seeds(kind, (length,), "normal", level)) > -CHANCE
+
+
+@pytest.mark.parametrize("shape", [(32,), (64,), (6, 6), (12, 12), (5, 100), (8, 8, 8), (15, 15, 30)], ids=str)
+@pytest.mark.parametrize("kind", ["tone", "chord", "chequers"])
+def test_a_small_clear_pattern_is_not_taken_for_noise(kind, shape):
+    assert min(gains_over_seeds(kind, shape, "normal", 0.01)) > -CHANCE
+
+
+@pytest.mark.parametrize("shape", [(8, 4000), (5, 96, 96)], ids=str)
+@pytest.mark.parametrize("kind", ["texture", "smooth terrain", "blurred terrain"])
+def test_a_thin_slice_of_a_field_is_not_taken_for_noise(kind, shape):
+    assert min(gains_over_seeds(kind, shape, "normal", 0.01, seeds=6)) > -CHANCE
+
+
+@pytest.mark.parametrize("side", [64, 128, 256])
+@pytest.mark.parametrize("sigma", [0.5, 2])
+def test_wall_to_wall_grass_is_not_taken_for_noise(rng, side, sigma):
+    crops = data.grass().astype(float).reshape(512 // side, side, -1, side).swapaxes(1, 2).reshape(-1, side, side)
+    x = crops + sigma * rng.standard_normal(crops.shape)
+    assert min(map(gain, x, nm.denoise(x, axes=(1, 2)), crops)) > -CHANCE
 
 
 @pytest.mark.parametrize(
@@ -128,8 +149,8 @@ def test_hot_pixels_are_not_taken_for_noise(rng):
     truth[rng.random(truth.shape) < 0.05] = 4095
     x = truth + 5 * rng.standard_normal(truth.shape)
     denoiser = nm.fit_denoiser(x)
-    assert denoiser.sigma == pytest.approx(5, rel=0.3)
-    assert gain(x, denoiser(x), truth) > 0
+    assert denoiser.sigma == pytest.approx(5, rel=0.5)  # no cell is clear, so some texture counts too
+    assert gain(x, denoiser(x), truth) > 1
 
 
 @pytest.mark.parametrize("missing", [0.02, 0.1, 0.5])
