@@ -16,9 +16,14 @@ ROUNDING = 1e-2  # of the channels' noise: all that is left in a component when 
 
 
 def _estimate(survey: Survey) -> Array:
-    if math.prod(survey.shape) < FEWEST_SAMPLES:
-        return np.zeros(survey.unit.shape)
     return np.sqrt(white.examine(survey.tiles, survey.shape).variance).reshape(survey.unit.shape)
+
+
+def _estimate_components(components: Survey) -> Array:
+    """Where texture hides all of a component's noise, the channels have shown that there is some."""
+    evidence = white.examine(components.tiles, components.shape)
+    variance = np.where(evidence.variance > 0, evidence.variance, np.minimum(evidence.level.variance, 1))
+    return np.sqrt(variance).reshape(components.unit.shape)
 
 
 def with_sigma(survey: Survey, sigma: Array) -> Noise:
@@ -45,9 +50,12 @@ def of_components(components: Survey, sigma: Array) -> Noise:
 
 def components_of_known_noise(channels: Survey, noise: Noise, components: Survey) -> Noise:
     """Their sigmas are 1 unless the channels share noise. Texture only inflates an estimate, so a low one shows it."""
-    seen = _estimate(components)
     noisy = np.count_nonzero(noise.scale, axis=1)
     real = np.arange(components.channels)[::-1] < noisy[:, None]
+    if math.prod(channels.shape) < FEWEST_SAMPLES:
+        return of_components(components, real.astype(float))
+
+    seen = _estimate_components(components)
     seen_over_known = _estimate(channels) / np.where(noise.scale > 0, noise.scale, np.inf)
     usual = seen_over_known.sum(axis=1) / np.maximum(noisy, 1)
     shared = (real & (seen < CLEARLY_LESS * np.minimum(usual, 1)[:, None])).any(axis=1, keepdims=True)
@@ -58,10 +66,7 @@ def fit_components(channels: Survey, noise: Noise, components: Survey, forward: 
     if components.sample:
         return of_components(components, fit(components).sigma)
     if channels.given is None and math.prod(channels.shape) >= FEWEST_SAMPLES:
-        evidence = white.examine(components.tiles, components.shape)
-        # Where texture hides all of a component's noise, the channels have shown that there is some.
-        variance = np.where(evidence.variance > 0, evidence.variance, np.minimum(evidence.level.variance, 1))
-        return of_components(components, np.sqrt(variance))
+        return of_components(components, _estimate_components(components))
     return components_of_known_noise(channels, noise, components)
 
 

@@ -3,6 +3,7 @@
 Some mix cancels a few tones, or whatever repeats, and leaves only the noise.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -35,13 +36,21 @@ def products(stack: Array, live: Array, window: Shape) -> tuple[Array, Array]:
     return sums, complete.sum(SPACE)
 
 
+@functools.lru_cache(16)
+def _even_and_odd(size: int) -> list[Array]:
+    """Orthonormal mixes that read the same backwards, but for their sign. They cancel tones with half the weights."""
+    identity = np.eye(size)
+    even = (identity + identity[::-1])[: pieces_needed(size, 2)]
+    odd = (identity - identity[::-1])[: size // 2]
+    return [mixes / np.linalg.norm(mixes, axis=1, keepdims=True) for mixes in (even, odd)]
+
+
 def _least_in(window: Shape, stack: Array, live: Array) -> Array:
     """It is infinite for a row in which the window has too few places."""
     size = math.prod(window)
-    forwards, places = products(stack, live, window)
-    # Read backwards, tones obey the same mixes. That leaves two kinds, even and odd, with half as many weights to fit.
-    eigenvalues = np.linalg.eigvalsh((forwards + forwards[:, ::-1, ::-1]) / 2)
-    least = eigenvalues[:, 0] + ROUNDING * eigenvalues[:, -1]
+    sums, places = products(stack, live, window)
+    eigenvalues = np.hstack([np.linalg.eigvalsh(mixes @ sums @ mixes.T) for mixes in _even_and_odd(size)])
+    least = eigenvalues.min(axis=1) + ROUNDING * eigenvalues.max(axis=1)
 
     # Marchenko and Pastur's lower edge says how far below the variance chance takes the least.
     edge = (np.sqrt(places) - math.sqrt(size / 2)) ** 2

@@ -120,6 +120,12 @@ def test_each_channel_has_its_gain(rng):
     assert gain(x, denoiser(x), COLOUR) > gain(x, nm.denoise(x, axes=(0, 1)), COLOUR) + 1
 
 
+def test_texture_that_hides_a_given_noise_does_not_move_it_among_channels(rng):
+    truth = data.grass()[:256, :256, None] * np.array([0.6, 1, 0.4])
+    x = truth + 15 * rng.standard_normal(truth.shape)
+    assert gain(x, nm.denoise(x, 15, channel_axis=-1), truth) > 6.5
+
+
 def test_grey_counts_saved_in_colour(rng):
     grey = detector(rng, PHOTO, 5)
     estimate = nm.denoise(np.dstack([grey] * 3), channel_axis=-1)
