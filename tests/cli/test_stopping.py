@@ -76,6 +76,19 @@ MISHAPS = {
                 stop()
         os.mkdir = mkdir
     """,
+    "while Zarr's own thread makes the array": """
+        import asyncio, sys, zarr
+        sys.argv[2] = "x.npy"
+        async def write_late(*arguments, really=zarr.storage.LocalStore.set):
+            os.kill(os.getpid(), signal.SIGTERM)
+            await asyncio.sleep(1)
+            await really(*arguments)
+        zarr.storage.LocalStore.set = write_late
+        def main(really=main):
+            status = really()
+            time.sleep(2)  # for any write that is left to land
+            return status
+    """,
     "between the two renames that replace a folder": """
         def rename(old, new, really=os.rename):
             really(old, new)
@@ -107,10 +120,11 @@ def ending(process):
 def run_with(mishap, folder, ignoring=None):
     """Shrink one array over another. Returns how the run ended, what is in the folder, and the output's values."""
     zarr.create_array(folder / "x.zarr", data=np.zeros(3))
+    np.save(folder / "x.npy", np.zeros(3))
     zarr.create_array(folder / "y.zarr", data=np.ones(3))
     (folder / "program.py").write_text(PROGRAM.format(mishap=textwrap.dedent(mishap)))
     ended = ending(start(folder, "program", ignoring))
-    names = set(os.listdir(folder)) - {"program.py", "__pycache__"}
+    names = set(os.listdir(folder)) - {"program.py", "__pycache__", "x.npy"}
     return ended, names, zarr.open(folder / "y.zarr")[...].tolist()
 
 

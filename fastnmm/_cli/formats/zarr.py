@@ -128,13 +128,14 @@ def adopt(recording: Recording, wanted: Coding | None) -> Recording:
 def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
     (recording,) = recordings
     origin = recording.origin
-    if not isinstance(origin, _Origin):
-        out = _new(path, recording)
-    elif recording.coding is origin.coding:
-        out = _twin(path, origin)
-    else:
-        out = _recoded(path, origin, recording.coding)
-    _fill(out, recording, effort)
+    with _finishing_writes():
+        if not isinstance(origin, _Origin):
+            out = _new(path, recording)
+        elif recording.coding is origin.coding:
+            out = _twin(path, origin)
+        else:
+            out = _recoded(path, origin, recording.coding)
+        streaming.store(recording.values, recording.coding.encode, out, effort)
 
 
 def staged(recording: Recording, scratch: Path, effort: Effort) -> Recording:
@@ -146,15 +147,18 @@ def staged(recording: Recording, scratch: Path, effort: Effort) -> Recording:
     if not isinstance(origin, _Origin) or recording.values is origin.array:
         return recording
     values = recording.values
-    floats = _library().create_array(scratch, shape=values.shape, dtype=values.dtype, chunks=origin.array.chunks)
-    _fill(floats, Recording(values, Coding(values.dtype)), effort)
+    with _finishing_writes():
+        floats = _library().create_array(scratch, shape=values.shape, dtype=values.dtype, chunks=origin.array.chunks)
+        streaming.store(values, Coding(values.dtype).encode, floats, effort)
     return recording.but(values=floats)
 
 
-def _fill(out: Any, recording: Recording, effort: Effort) -> None:
+@contextlib.contextmanager
+def _finishing_writes() -> Iterator[None]:
+    """After an error or a stop, Zarr's own thread goes on writing, and would bring a removed draft back."""
     try:
-        streaming.store(recording.values, recording.coding.encode, out, effort)
-    finally:  # after an error, Zarr's own thread goes on writing, and would bring a removed draft back
+        yield
+    finally:
         _library().core.sync.sync(_other_tasks_ended())
 
 
