@@ -8,7 +8,7 @@ import numpy as np
 from fastnmm._denoise import units
 from fastnmm._denoise.gaps import SPACE, Tile
 from fastnmm._denoise.noise import gaussian
-from fastnmm._denoise.noise.model import Noise, Survey
+from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey
 from fastnmm._engine.blocks import Array
 from fastnmm._means.threshold import NORMAL_QUARTILE
 
@@ -19,7 +19,10 @@ CHANCE = 8  # over √samples: three standard errors of a median, on the quarter
 
 
 def sigma_fits(survey: Survey, noise: Noise) -> Array:
-    """For each signal. A channel that is left as it is fits."""
+    """For each signal. A channel that is left as it is fits, unless that is because it is too short to judge."""
+    if math.prod(survey.shape) < FEWEST_SAMPLES:
+        return np.zeros(survey.signals, bool)
+
     if survey.tiles[0].local_variance is None:
         seen = gaussian.MODEL.fit(dataclasses.replace(survey, given=None)).sigma
     else:

@@ -130,3 +130,16 @@ def test_detail_on_every_fourth_line_is_seen_by_the_fit(rng, side, first):
     x = noisy(rng, truth, 1)
     denoiser = nm.fit_denoiser(x, noise="gaussian")
     assert error(denoiser(x), truth) < error(nm.denoise(x, denoiser.sigma), truth) + 0.1
+
+
+@pytest.mark.parametrize("shape", [(1,), (3,), (15,), (2, 2), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("noise", "sigma"),
+    [("auto", None), ("auto", 2.0), ("poisson", None), ("poisson-gaussian", None), ("correlated", None)],
+)
+def test_a_few_samples_are_left_as_they_are_and_their_error_is_unknown(rng, shape, channels, noise, sigma):
+    x = rng.poisson(20, (*shape, channels)).astype(float)
+    denoiser = nm.fit_denoiser(x, sigma, noise=noise, axes=tuple(range(len(shape))), channel_axis=-1)
+    assert_array_equal(denoiser(x), x)
+    assert denoiser.mse is None

@@ -74,7 +74,7 @@ class SureLet(Method[SureLetFit]):
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> SureLetFit:
         """Channels are rotated to their principal components where SURE says that is better, or cannot say."""
         plain, _ = self._fit_mixes(survey, survey, noise)
-        if not 1 < survey.channels <= math.prod(survey.shape):
+        if not noise.scale.any() or not 1 < survey.channels <= math.prod(survey.shape):
             return plain
 
         rotation = channels.principal_components(survey.tiles, noise.scale)

@@ -1,13 +1,11 @@
 """White noise with one sigma for each channel."""
 
-import math
-
 import numpy as np
 
 from fastnmm._denoise.channels import unit_mean
 from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.noise import sample, white
-from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, NoiseModel, Survey
+from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._engine.blocks import Array
 
 NOISE_FREE = 0.05  # data is clean if no more than this share of its live samples are clear of constant patches
@@ -52,9 +50,6 @@ def components_of_known_noise(channels: Survey, noise: Noise, components: Survey
     """Their sigmas are 1 unless the channels share noise. Texture only inflates an estimate, so a low one shows it."""
     noisy = np.count_nonzero(noise.scale, axis=1)
     real = np.arange(components.channels)[::-1] < noisy[:, None]
-    if math.prod(channels.shape) < FEWEST_SAMPLES:
-        return of_components(components, real.astype(float))
-
     seen = _estimate_components(components)
     seen_over_known = _estimate(channels) / np.where(noise.scale > 0, noise.scale, np.inf)
     usual = seen_over_known.sum(axis=1) / np.maximum(noisy, 1)
@@ -65,7 +60,7 @@ def components_of_known_noise(channels: Survey, noise: Noise, components: Survey
 def fit_components(channels: Survey, noise: Noise, components: Survey, forward: Array) -> Noise:
     if components.sample:
         return of_components(components, fit(components).sigma)
-    if channels.given is None and math.prod(channels.shape) >= FEWEST_SAMPLES:
+    if channels.given is None:
         return of_components(components, _estimate_components(components))
     return components_of_known_noise(channels, noise, components)
 
