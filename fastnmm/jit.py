@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnmm._kernels.compiler import Array, helper, kernel
-from fastnmm._kernels.crew import ALONE
-from fastnmm._kernels.means import maps, sums, sure
-from fastnmm._kernels.means.james_stein import james_stein_factor
-from fastnmm._kernels.random import words
+from fastnmm._kernels.cpu.means import maps, sums, sure
+from fastnmm._kernels.cpu.means.james_stein import james_stein_factor
+from fastnmm._kernels.cpu.random import words
+from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._means.threshold import SureThreshold
 from fastnmm._random import streams

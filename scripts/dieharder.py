@@ -13,7 +13,7 @@ import sys
 import numpy as np
 
 from fastnmm import jit
-from fastnmm._kernels.random import words
+from fastnmm._kernels.cpu.random import words
 
 OPTIONS = "-k 2 -Y 1 -D test_name -D ntuple -D psamples -D pvalues -D assessment"
 BLOCKS = 16  # at a time: of one seed, or the first of so many seeds

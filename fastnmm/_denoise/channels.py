@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnmm._denoise.gaps import SPACE, Tile
 from fastnmm._engine.blocks import Array
-from fastnmm._kernels.wavelet import filters
+from fastnmm._kernels.cpu.wavelet import filters
 
 LAG = 2  # between the samples that are compared: further than demosaicing spreads the noise
 

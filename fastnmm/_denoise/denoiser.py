@@ -11,7 +11,7 @@ from fastnmm._denoise.noise import table as noise_table
 from fastnmm._denoise.noise.report import FittedNoise
 from fastnmm._denoise.pipeline import Pipeline
 from fastnmm._inputs.labels import Labels, labelled, labelled_like_fit, sample
-from fastnmm._inputs.types import Estimate, PerVector
+from fastnmm._types import Estimate, PerVector
 
 METHODS = tuple(method_table.METHODS)
 NOISES = tuple(noise_table.MODELS)

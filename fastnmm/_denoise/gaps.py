@@ -18,7 +18,7 @@ from fastnmm._denoise.boxes import slide
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.tiles import Box, Piece, Shape
-from fastnmm._kernels.wavelet import filters
+from fastnmm._kernels.cpu.wavelet import filters
 
 # By the number of dimensions. Even coarsely quantised noise seldom repeats itself some 25 times.
 PATCH_SIDE = {1: 25, 2: 5, 3: 3}

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine.blocks import CACHE_LINE, aligned
-from fastnmm._kernels import crew
+from fastnmm._kernels.cpu import team
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -53,18 +53,18 @@ class _Pool:
         """Start with no threads, as a forked child does."""
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.job_threads = _Threads(self._take_jobs)
-        self.board = aligned(np.zeros(crew.WORDS + CACHE_LINE, np.int64))
+        self.board = aligned(np.zeros(team.WORDS + CACHE_LINE, np.int64))
         self.board_address: int = self.board.ctypes.data
-        self.crew_threads = _Threads(self._serve)
-        self.default_crew = crew.ALONE
-        self.default_crew_expires = -math.inf
+        self.team_threads = _Threads(self._serve)
+        self.default_team = team.ALONE
+        self.default_team_expires = -math.inf
 
     def _take_jobs(self, number: int) -> None:
         while True:
             self.jobs.get()()
 
     def _serve(self, number: int) -> None:
-        crew.serve(self.board_address, number + 1)
+        team.serve(self.board_address, number + 1)
 
 
 class _Thread(threading.local):
@@ -85,23 +85,23 @@ def submit(job: Callable[[], None], copies: int) -> None:
         _pool.jobs.put(job)
 
 
-def _new_crew(workers: int | None) -> crew.Crew:
-    helpers = min(thread_count(workers) - 1, crew.MOST_HELPERS)
-    if helpers > _pool.crew_threads.count:
-        crew.serve(_pool.board_address, 0)  # compiled here, where a failure can be reported
-        _pool.crew_threads.grow(helpers)
+def _new_team(workers: int | None) -> team.Team:
+    helpers = min(thread_count(workers) - 1, team.MOST_HELPERS)
+    if helpers > _pool.team_threads.count:
+        team.serve(_pool.board_address, 0)  # compiled here, where a failure can be reported
+        _pool.team_threads.grow(helpers)
     return _pool.board_address, helpers
 
 
-def muster(workers: int | None) -> crew.Crew:
+def thread_team(workers: int | None) -> team.Team:
     """The helpers for a kernel that shares out its own loop."""
     if workers is not None or _thread.in_task:
-        return _new_crew(workers)
+        return _new_team(workers)
     now = time.monotonic()
-    if now > _pool.default_crew_expires:
-        _pool.default_crew = _new_crew(None)
-        _pool.default_crew_expires = now + REMEMBERED
-    return _pool.default_crew
+    if now > _pool.default_team_expires:
+        _pool.default_team = _new_team(None)
+        _pool.default_team_expires = now + REMEMBERED
+    return _pool.default_team
 
 
 def check_workers(workers: Any) -> None:

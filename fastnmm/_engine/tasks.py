@@ -12,7 +12,7 @@ from fastnmm._engine.pool import check_workers as check_workers
 from fastnmm._engine.pool import serial as serial
 from fastnmm._engine.pool import thread_count as thread_count
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.crew import Crew
+from fastnmm._kernels.cpu.team import Team
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -122,9 +122,9 @@ def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int 
     return results
 
 
-def crew(workers: int | None) -> Crew:
-    """The threads for a kernel that shares out its own loop, with `_kernels.crew.share`."""
-    return pool.muster(workers)
+def team(workers: int | None) -> Team:
+    """The threads for a kernel that shares out its own loop, with `_kernels.team.share`."""
+    return pool.thread_team(workers)
 
 
 class ByName:

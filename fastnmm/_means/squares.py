@@ -9,7 +9,7 @@ import numpy as np
 from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs.units import unit_near
-from fastnmm._kernels.means import sums
+from fastnmm._kernels.cpu.means import sums
 
 # Times this, any float can be squared and added up. It is a power of two, so it costs no rounding.
 SMALL_UNIT = 2.0**-600

@@ -10,11 +10,11 @@ from numba.np.numpy_support import as_dtype
 
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._kernels.compiler import by_type, helper
-from fastnmm._kernels.crew import ALONE
-from fastnmm._kernels.means import maps
-from fastnmm._kernels.random.normals import normals
-from fastnmm._kernels.simd.operands import LANES
-from fastnmm._kernels.simd.operations import greatest, read_only, splat
+from fastnmm._kernels.cpu.means import maps
+from fastnmm._kernels.cpu.random.normals import normals
+from fastnmm._kernels.cpu.simd.operands import LANES
+from fastnmm._kernels.cpu.simd.operations import greatest, read_only, splat
+from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._random.streams import quantile_table
 
 ONLY_COMPILED = "only compiled code calls this"

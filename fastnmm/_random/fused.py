@@ -12,8 +12,8 @@ from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT, Array
 from fastnmm._inputs.estimators import Estimator
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.means import maps
-from fastnmm._kernels.random import losses
+from fastnmm._kernels.cpu.means import maps
+from fastnmm._kernels.cpu.random import losses
 from fastnmm._means.shrinkage import james_stein
 from fastnmm._means.threshold import hard_threshold, soft_threshold, sure_shrink
 from fastnmm._random import streams
@@ -103,7 +103,7 @@ class Fused:
     def score(self, first: int, workers: int | None = None) -> Array:
         scores = np.empty((1, 1, min(self.batch_starts.step, self.replicates - first)))
         study = losses.Study(self.model.key, streams.quantile_table(), self.model.mu, self.model.sigma, first)
-        self.kernel(study, self.options, scores[0, 0], tasks.crew(workers))
+        self.kernel(study, self.options, scores[0, 0], tasks.team(workers))
         return scores
 
     def run(self, consume: Callable[[int, Array], None], workers: int | None, client: Any) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT, Array, task_length
 from fastnmm._inputs import checks
-from fastnmm._kernels.random import maxima
+from fastnmm._kernels.cpu.random import maxima
 from fastnmm._random import streams
 from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.streams import Seed, Size

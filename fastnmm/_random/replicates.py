@@ -13,7 +13,7 @@ from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.covariance import Noise
 from fastnmm._inputs.labels import Labels, elementwise, pairwise
 from fastnmm._inputs.labels.libraries import is_labelled, labels_of
-from fastnmm._kernels.random import losses
+from fastnmm._kernels.cpu.random import losses
 from fastnmm._random import streams
 
 # Means and noise get generators of their own, so that a study can change the one and keep the other.

@@ -12,7 +12,7 @@ from fastnmm._engine import blas, tasks
 from fastnmm._engine.blocks import FLOAT64, SHORT, Array
 from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.estimators import Estimator
-from fastnmm._kernels.random import losses as kernels
+from fastnmm._kernels.cpu.random import losses as kernels
 from fastnmm._random.replicates import Batch, Model, require_finite_rows
 
 BATCH = SHORT  # values: few enough for the cache, and enough that Python's share is small

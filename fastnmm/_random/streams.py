@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from fastnmm._engine import generate
 from fastnmm._engine.blocks import CACHE_LINE, FLOAT64, Array, aligned
 from fastnmm._inputs import checks
-from fastnmm._kernels.random import normals, quantile, words
-from fastnmm._kernels.simd.tables import COLUMNS
+from fastnmm._kernels.cpu.random import normals, quantile, words
+from fastnmm._kernels.cpu.simd.tables import COLUMNS
 
 Seed = ArrayLike | np.random.SeedSequence | np.random.BitGenerator | np.random.Generator | None
 Size = float | tuple[float, ...] | list[int]

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import fastnmm as nm
-from fastnmm._kernels.random import quantile, words
-from fastnmm._kernels.simd.operations import load, store
+from fastnmm._kernels.cpu.random import quantile, words
+from fastnmm._kernels.cpu.simd.operations import load, store
 from fastnmm._random import streams
 from tests.conftest import figures, output_of, python
 from tests.random import naive

@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from fastnmm._cli import rehearsal
+from fastnmm._cli import warm_up
 from fastnmm._cli.report import Figures
 from fastnmm._engine import tasks
 
@@ -15,13 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Figures:
     # numba compiles on one thread, so the subjects are shared among processes.
-    count = min(tasks.thread_count(options.workers), len(rehearsal.PARTS))
+    count = min(tasks.thread_count(options.workers), len(warm_up.PARTS))
     files = set()
     with (
         ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as processes,
-        tasks.progress_bar(len(rehearsal.PARTS), "parts", options.progress) as advance,
+        tasks.progress_bar(len(warm_up.PARTS), "parts", options.progress) as advance,
     ):
-        for saved in processes.map(rehearsal.rehearse, rehearsal.PARTS):
+        for saved in processes.map(warm_up.warm_up, warm_up.PARTS):
             files |= saved
             advance(1)
     return {

@@ -15,8 +15,8 @@ from fastnmm._denoise.transforms.undecimated import Transforms
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Box, Shape, box_corner, box_shape, even_tile, workspace
-from fastnmm._kernels.wavelet import gates
-from fastnmm._kernels.wavelet.gates import GATES
+from fastnmm._kernels.cpu.wavelet import gates
+from fastnmm._kernels.cpu.wavelet.gates import GATES
 
 LEAST_VARIANCE = 1e-12  # of a band, over the scale²: the kernels divide by it
 

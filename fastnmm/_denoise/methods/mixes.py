@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._engine.blocks import Array
-from fastnmm._kernels.wavelet import quadratic
-from fastnmm._kernels.wavelet.gates import GATES
+from fastnmm._kernels.cpu.wavelet import quadratic
+from fastnmm._kernels.cpu.wavelet.gates import GATES
 
 PRIOR = 0.0, 0.5, 0.5  # of a: the two lower gates in equal parts
 RIDGE = 4.0  # the prior's weight, in samples of pure noise

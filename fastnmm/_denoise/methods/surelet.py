@@ -20,7 +20,7 @@ from fastnmm._denoise.transforms import undecimated, wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Piece, Shape, Tiling
-from fastnmm._kernels.wavelet.gates import GATES
+from fastnmm._kernels.cpu.wavelet.gates import GATES
 
 # By the number of dimensions.
 WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}  # the longest last

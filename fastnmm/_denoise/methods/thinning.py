@@ -14,7 +14,7 @@ from fastnmm._denoise.transforms.undecimated import Transforms
 from fastnmm._denoise.transforms.wavelets import Transform
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import box_corner, box_shape, box_size
-from fastnmm._kernels.wavelet import filters
+from fastnmm._kernels.cpu.wavelet import filters
 
 SPACINGS = 4, 2  # powers of two, which spares the coarse filters the other lines
 FEWEST_LINES = 8

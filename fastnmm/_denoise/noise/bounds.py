@@ -11,7 +11,7 @@ import numpy as np
 
 from fastnmm._denoise.noise.patches import Patches
 from fastnmm._engine.blocks import Array
-from fastnmm._kernels.wavelet.noise import share_below
+from fastnmm._kernels.cpu.wavelet.noise import share_below
 
 TOLERANCE = 1.5  # real noise is not quite normal, so a bound counts only when the variance is this far above it
 SIGNIFICANT = 2.5  # standard errors, on top of that

@@ -10,7 +10,7 @@ import numpy as np
 from fastnmm._denoise.gaps import Tile
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
-from fastnmm._kernels.wavelet.noise import cell_powers
+from fastnmm._kernels.cpu.wavelet.noise import cell_powers
 
 FEWEST_COMPLETE = 24  # with so many cells that have no gaps, the others are not needed
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape, grid
-from fastnmm._kernels.wavelet import counts
+from fastnmm._kernels.cpu.wavelet import counts
 
 LARGEST_ROOT_MEAN = 12  # beyond 144 counts the correction is constant
 LARGEST_COUNT = 300  # that such means give

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnmm._denoise import channels
 from fastnmm._engine.blocks import Array
-from fastnmm._kernels.wavelet import filters
+from fastnmm._kernels.cpu.wavelet import filters
 
 KNOTS = 6
 

@@ -12,7 +12,7 @@ from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._engine.blocks import Array
-from fastnmm._kernels.wavelet.noise import log_trend
+from fastnmm._kernels.cpu.wavelet.noise import log_trend
 
 NAME = "poisson-gaussian"
 

@@ -12,7 +12,7 @@ from fastnmm._denoise.boxes import SPACE, slide
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape, pieces_needed
-from fastnmm._kernels.wavelet.noise import window_products
+from fastnmm._kernels.cpu.wavelet.noise import window_products
 
 # By the number of dimensions. A wide window cancels more tones, and a narrow one fits between more gaps.
 SIDES = {1: (24, 12, 8, 5, 3), 2: (5, 3, 2), 3: (3, 2)}

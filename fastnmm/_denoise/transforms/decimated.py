@@ -24,7 +24,7 @@ from fastnmm._engine.tiles import (
     pieces_needed,
     region,
 )
-from fastnmm._kernels.wavelet import decimated
+from fastnmm._kernels.cpu.wavelet import decimated
 
 ORIGIN = 0, 0, 0
 # The coefficients of each band that one task makes, by the number of dimensions: about half a megabyte.

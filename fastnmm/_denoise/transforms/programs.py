@@ -15,8 +15,8 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Corner, Shape
-from fastnmm._kernels.wavelet import steps
-from fastnmm._kernels.wavelet.steps import FEW_TAPS, Program
+from fastnmm._kernels.cpu.wavelet import steps
+from fastnmm._kernels.cpu.wavelet.steps import FEW_TAPS, Program
 
 HERE = 0, 0, 0
 VECTOR = 16  # float32 in a cache line; lines are padded to a multiple

@@ -14,8 +14,8 @@ from fastnmm._denoise.transforms.programs import Plan, Recipe, Step, Sum, Tap
 from fastnmm._denoise.transforms.wavelets import Band, Transform, filter_pair
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
-from fastnmm._kernels.wavelet import steps
-from fastnmm._kernels.wavelet.gates import GATES
+from fastnmm._kernels.cpu.wavelet import steps
+from fastnmm._kernels.cpu.wavelet.gates import GATES
 
 Transforms = tuple[Transform, ...]
 

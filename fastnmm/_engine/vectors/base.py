@@ -14,7 +14,7 @@ from fastnmm._engine.chunked import Data
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors.reductions import Passes, Reduction, Search
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.loops import Constants
+from fastnmm._kernels.cpu.loops import Constants
 
 Figures = Any  # one for each vector: a float if `axis` is None, and otherwise an array in which that axis has length 1
 

@@ -18,7 +18,7 @@ from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.memory import MemoryVectors, run_pass
 from fastnmm._engine.vectors.reductions import Reduction, Search
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.loops import Constants
+from fastnmm._kernels.cpu.loops import Constants
 
 FAN_IN = 8  # summaries merged by one task
 WHOLE_VECTOR = 1 << 24  # elements of the longest vector that one task searches

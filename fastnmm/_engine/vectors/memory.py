@@ -1,6 +1,6 @@
 """The back end for NumPy arrays and memory maps.
 
-Where kernels can take the arrays as they lie, a map or a sum is a few long calls, which the kernel shares among a crew.
+Where kernels can take the arrays as they lie, a map or a sum is a few long calls, which the kernel shares among a team.
 Otherwise Python tasks convert a block at a time, and each calls the kernel alone.
 """
 
@@ -30,8 +30,8 @@ from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.plain import LONGEST_CALL
 from fastnmm._engine.vectors.reductions import Block, Reduction, Search
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.crew import ALONE
-from fastnmm._kernels.loops import RUN, Constants
+from fastnmm._kernels.cpu.loops import RUN, Constants
+from fastnmm._kernels.cpu.team import ALONE
 
 MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
 NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
@@ -134,9 +134,9 @@ class MemoryVectors(Vectors):
                 sink.write(block, room)
 
         if source.direct and sink.direct and served.direct:
-            crew = plain.crew_for(array.size, self.workers)
+            team = plain.team_for(array.size, self.workers)
             for span in _calls(array.size, width):
-                kernel(source.read(span), served.read(span), constants, sink.room(span), crew)
+                kernel(source.read(span), served.read(span), constants, sink.room(span), team)
         else:
             tasks.run(convert_and_map, task_spans(array.size, width), self.workers)
         return out
@@ -167,10 +167,10 @@ class MemoryVectors(Vectors):
             totals[slice(*rows_of(span, width))] += partial
 
         if source.direct and served.direct:
-            crew = plain.crew_for(size, self.workers)
+            team = plain.team_for(size, self.workers)
             for span in _calls(size, width):
                 rest = totals[span[0] // width :]
-                kernel(source.read(span), served.read(span), constants, rest, task_length(width), crew)
+                kernel(source.read(span), served.read(span), constants, rest, task_length(width), team)
         else:
             tasks.run(convert_and_add, task_spans(size, width), self.workers, merge)
         return totals

@@ -11,8 +11,8 @@ from fastnmm._engine import pool
 from fastnmm._engine.blocks import FLOAT32, FLOAT64, Array, task_length
 from fastnmm._engine.operands import Operand, all_numbers
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.crew import ALONE, Crew
-from fastnmm._kernels.loops import Constants
+from fastnmm._kernels.cpu.loops import Constants
+from fastnmm._kernels.cpu.team import ALONE, Team
 
 WORTH_A_CREW = 1 << 16  # elements, which take about as long as waking a thread
 LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
@@ -58,8 +58,8 @@ def as_operands(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
     return tuple([as_block(np.asarray(operand)) for operand in operands])
 
 
-def crew_for(size: int, workers: int | None) -> Crew:
-    return ALONE if size < WORTH_A_CREW else pool.muster(workers)
+def team_for(size: int, workers: int | None) -> Team:
+    return ALONE if size < WORTH_A_CREW else pool.thread_team(workers)
 
 
 def mapped(
@@ -67,7 +67,7 @@ def mapped(
 ) -> Array:
     block = as_block(array)
     result = np.empty(block.shape, array.dtype)
-    kernel(block, operands, constants, result, crew_for(array.size, workers))
+    kernel(block, operands, constants, result, team_for(array.size, workers))
     result.resize(array.shape, refcheck=False)  # only the shape changes, and unlike a view it still owns its memory
     return result
 
@@ -77,5 +77,5 @@ def total(
 ) -> np.float64:
     size = array.size
     totals = np.zeros(1)
-    kernel(as_block(array), operands, constants, totals, task_length(size), crew_for(size, workers))
+    kernel(as_block(array), operands, constants, totals, task_length(size), team_for(size, workers))
     return totals[0]  # type: ignore[no-any-return]

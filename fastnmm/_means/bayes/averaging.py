@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnmm._kernels.bayes import profiles
-from fastnmm._kernels.bayes.points import Points
+from fastnmm._kernels.cpu.bayes import profiles
+from fastnmm._kernels.cpu.bayes.points import Points
 from fastnmm._means.bayes import families, grids
 from fastnmm._means.bayes.families import Fit, Mixture
 

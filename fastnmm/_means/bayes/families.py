@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.bayes import mixtures, profiles
-from fastnmm._kernels.bayes.points import Points
 from fastnmm._kernels.compiler import Array
+from fastnmm._kernels.cpu.bayes import mixtures, profiles
+from fastnmm._kernels.cpu.bayes.points import Points
 from fastnmm._means.bayes import grids
 from fastnmm._means.bayes.grids import Components
 from fastnmm._means.bayes.weights import best_weights

@@ -12,9 +12,8 @@ from fastnmm._engine.vectors import Block, Vectors, vectors_of
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.labels import labelled
-from fastnmm._inputs.types import Axis, Estimate
-from fastnmm._kernels.bayes.points import Points
-from fastnmm._kernels.bayes.posterior import MEAN
+from fastnmm._kernels.cpu.bayes.points import Points
+from fastnmm._kernels.cpu.bayes.posterior import MEAN
 from fastnmm._means.bayes import averaging, families, summary, tables
 from fastnmm._means.bayes.families import Mixture
 from fastnmm._means.bayes.points import points_of
@@ -23,6 +22,7 @@ from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.statistics import Model, packed
 from fastnmm._means.bayes.summary import Summary
 from fastnmm._means.bayes.tables import BusyCells
+from fastnmm._types import Axis, Estimate
 
 FAMILIES: dict[str, Callable[[Points], Mixture]] = {
     "auto": averaging.average_prior,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.bayes.points import Points
 from fastnmm._kernels.compiler import Array
+from fastnmm._kernels.cpu.bayes.points import Points
 
 _NARROWEST = 0.1  # of the least sigma: a narrower normal cannot be told from an atom
 _SCALE_REACH = 16  # a scale further than this factor from every point's distance cannot be the best for any

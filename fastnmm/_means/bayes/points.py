@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from fastnmm._kernels.bayes.grid import RESOLUTION
-from fastnmm._kernels.bayes.points import PADDING, Points, split_cells
 from fastnmm._kernels.compiler import Array
+from fastnmm._kernels.cpu.bayes.grid import RESOLUTION
+from fastnmm._kernels.cpu.bayes.points import PADDING, Points, split_cells
 from fastnmm._means.bayes.summary import Summary, thinned
 
 # The most cells that a fit is given. Its time, and the size of its likelihood matrix, grow in step with them.

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import Labels, elementwise
-from fastnmm._inputs.types import Estimate, PerVector
-from fastnmm._kernels.bayes.posterior import LOG_LFSR, MEAN, QUANTILE, STD
 from fastnmm._kernels.compiler import Array
+from fastnmm._kernels.cpu.bayes.posterior import LOG_LFSR, MEAN, QUANTILE, STD
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.statistics import Model
+from fastnmm._types import Estimate, PerVector
 
 if TYPE_CHECKING:
     import pandas

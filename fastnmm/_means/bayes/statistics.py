@@ -9,11 +9,11 @@ import numpy as np
 
 from fastnmm._engine.vectors import Vectors, vectors_of
 from fastnmm._inputs.checks import Data, Parameter
-from fastnmm._kernels.bayes import statistics as kernels
-from fastnmm._kernels.bayes.posterior import LOG_LFSR, LOG_WEIGHT, PRIOR_FIELDS, PRIOR_MEAN, PRIOR_SD
-from fastnmm._kernels.bayes.statistics import Priors, Request
 from fastnmm._kernels.compiler import Array
-from fastnmm._kernels.simd.operands import LANES
+from fastnmm._kernels.cpu.bayes import statistics as kernels
+from fastnmm._kernels.cpu.bayes.posterior import LOG_LFSR, LOG_WEIGHT, PRIOR_FIELDS, PRIOR_MEAN, PRIOR_SD
+from fastnmm._kernels.cpu.bayes.statistics import Priors, Request
+from fastnmm._kernels.cpu.simd.operands import LANES
 from fastnmm._means.bayes import tables
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.tables import BusyCells

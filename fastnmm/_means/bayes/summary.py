@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._engine.vectors import Block
-from fastnmm._kernels.bayes import cells as kernels
-from fastnmm._kernels.bayes.cells import COUNT, FIELDS, ROW, Z
 from fastnmm._kernels.compiler import Array
+from fastnmm._kernels.cpu.bayes import cells as kernels
+from fastnmm._kernels.cpu.bayes.cells import COUNT, FIELDS, ROW, Z
 
 MOST_CELLS = 1 << 14  # during the pass; their sums then fit a core's own cache
 

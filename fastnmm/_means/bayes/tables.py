@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.bayes.cells import COLUMN, COUNT, ROW, SIGMA
-from fastnmm._kernels.bayes.grid import COLUMNS_PER_SIGMA, ROW_SHIFT, ROWS
-from fastnmm._kernels.bayes.statistics import TERMS, Table, index_of
 from fastnmm._kernels.compiler import Array
+from fastnmm._kernels.cpu.bayes.cells import COLUMN, COUNT, ROW, SIGMA
+from fastnmm._kernels.cpu.bayes.grid import COLUMNS_PER_SIGMA, ROW_SHIFT, ROWS
+from fastnmm._kernels.cpu.bayes.statistics import TERMS, Table, index_of
 
 TOLERANCE = 4e-5  # in sigmas; or relative, for a statistic that is a logarithm
 

@@ -4,10 +4,10 @@ Each Newton step is a non-negative least squares problem on the components in us
 Wang (2007), "On fast computation of the non-parametric maximum likelihood estimate of a mixing distribution".
 """
 
-from fastnmm._kernels.bayes import mixtures, newton
-from fastnmm._kernels.bayes.mixtures import Likelihoods
-from fastnmm._kernels.bayes.points import Points
 from fastnmm._kernels.compiler import Array
+from fastnmm._kernels.cpu.bayes import mixtures, newton
+from fastnmm._kernels.cpu.bayes.mixtures import Likelihoods
+from fastnmm._kernels.cpu.bayes.points import Points
 
 _TOLERANCE = 1e-6  # of the log-likelihood
 _LEAST_GAIN = 1e-7  # of a step. The gap is a loose bound where components are nearly alike, and this then ends the fit.

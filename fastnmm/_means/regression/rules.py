@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastnmm._kernels.means.james_stein import james_stein_factor
+from fastnmm._kernels.cpu.means.james_stein import james_stein_factor
 from fastnmm._means.threshold import soft_threshold, sure_threshold
 
 Floats = NDArray[np.float64]

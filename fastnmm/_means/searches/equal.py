@@ -11,8 +11,8 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Passes, Search
-from fastnmm._kernels.means import sure
-from fastnmm._kernels.means.windows import COUNT, GREATEST, LEAST
+from fastnmm._kernels.cpu.means import sure
+from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST
 from fastnmm._means.searches.passes import CountEvenly, Tallied, Tally
 
 FIRST_BINS = 1 << 16  # at most: their counts stay in the second-level cache

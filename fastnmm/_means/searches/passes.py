@@ -8,9 +8,9 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Block
-from fastnmm._kernels.loops import RUN
-from fastnmm._kernels.means import ranks, sure, windows
-from fastnmm._kernels.simd.operands import LANES
+from fastnmm._kernels.cpu.loops import RUN
+from fastnmm._kernels.cpu.means import ranks, sure, windows
+from fastnmm._kernels.cpu.simd.operands import LANES
 
 KEPT_SHARE = 16  # a kernel is given room to keep one value in so many, which is usually enough for a whole block
 LARGEST_ROOM = 1 << 20

@@ -7,8 +7,8 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Passes, Search
-from fastnmm._kernels.means import ranks
-from fastnmm._kernels.means.windows import COUNT, GREATEST, LEAST, SQUARES
+from fastnmm._kernels.cpu.means import ranks
+from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST, SQUARES
 from fastnmm._means.searches.passes import CountByBits, Tally
 
 MANTISSA_BITS = 52

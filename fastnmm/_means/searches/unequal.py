@@ -13,9 +13,9 @@ import numpy as np
 
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Block, Passes, Search
-from fastnmm._kernels.means import sure, weighted
-from fastnmm._kernels.means.weighted import ALL_VARIANCES, COUNT, SPARE, SQUARES, SUMS, VARIANCES, WITH_ERRORS
-from fastnmm._kernels.simd.operands import LANES
+from fastnmm._kernels.cpu.means import sure, weighted
+from fastnmm._kernels.cpu.means.weighted import ALL_VARIANCES, COUNT, SPARE, SQUARES, SUMS, VARIANCES, WITH_ERRORS
+from fastnmm._kernels.cpu.simd.operands import LANES
 from fastnmm._means.searches.equal import Candidate
 from fastnmm._means.searches.passes import room_to_keep
 from fastnmm._means.squares import LEAST_NORMAL

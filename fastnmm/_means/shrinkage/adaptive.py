@@ -9,14 +9,14 @@ from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._inputs.types import Axis, Estimate, PerVector
-from fastnmm._kernels.means import maps, sums
-from fastnmm._kernels.means.james_stein import james_stein_factor
+from fastnmm._kernels.cpu.means import maps, sums
+from fastnmm._kernels.cpu.means.james_stein import james_stein_factor
 from fastnmm._means.squares import (
     safe_unit,
     squares_in_noise_units,
     times_variance,
 )
+from fastnmm._types import Axis, Estimate, PerVector
 
 # A Poisson expectation is summed over this many counts either side of the mean, at most a quarter of a standard
 # deviation apart. That reaches past 12 of them, and loses nothing for a smooth function.

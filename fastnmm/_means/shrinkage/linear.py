@@ -9,9 +9,9 @@ from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._inputs.types import Axis, PerVector
-from fastnmm._kernels.means import sums
+from fastnmm._kernels.cpu.means import sums
 from fastnmm._means.squares import in_data_units, largest_in_each, noise_unit, without_overflow
+from fastnmm._types import Axis, PerVector
 
 
 class OracleFactor(NamedTuple):

@@ -10,12 +10,12 @@ from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors, plain
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._inputs.types import Axis, Estimate
-from fastnmm._kernels.means import maps
+from fastnmm._kernels.cpu.means import maps
 from fastnmm._means.squares import (
     squares_in_noise_units,
 )
 from fastnmm._means.threshold.sure import best_threshold
+from fastnmm._types import Axis, Estimate
 
 
 def _thresholded(z: ArrayLike, threshold: ArrayLike, step: float, out: Any, workers: int | None) -> NDArray[Any]:

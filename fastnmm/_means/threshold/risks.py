@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._inputs.types import Axis, PerVector
-from fastnmm._kernels.means import maps, risks
+from fastnmm._kernels.cpu.means import maps, risks
 from fastnmm._means.squares import without_overflow
 from fastnmm._means.threshold.rules import times_sigma
+from fastnmm._types import Axis, PerVector
 
 
 def _risk(means: Vectors, threshold: ArrayLike, sigma: ArrayLike, step: float) -> Any:

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._inputs.types import Axis, PerVector
 from fastnmm._means.searches import ranks
+from fastnmm._types import Axis, PerVector
 
 NORMAL_QUARTILE = 0.6744897501960817  # Φ⁻¹(¾), the median magnitude of a standard normal
 

@@ -11,13 +11,13 @@ from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Vectors, plain
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled, unmatched
-from fastnmm._inputs.types import Axis, PerVector
-from fastnmm._kernels.means import sums
+from fastnmm._kernels.cpu.means import sums
 from fastnmm._means.searches import curve, equal, unequal
 from fastnmm._means.squares import (
     largest_in_each,
     without_overflow,
 )
+from fastnmm._types import Axis, PerVector
 
 
 class SureThreshold(NamedTuple):
@@ -103,7 +103,7 @@ def soft_sure(
     """
     by_default = axis is None and workers is None and not keepdims
     if by_default and checks.is_scale(threshold) and checks.is_scale(sigma) and plain.is_vector(z):
-        board, helpers = plain.crew_for(z.size, workers)
+        board, helpers = plain.team_for(z.size, workers)
         total = sums.soft_sure_of_vector(z, float(threshold), float(sigma), task_length(z.size), board, helpers)
         if math.isfinite(total):
             return np.float64(total)

@@ -9,7 +9,7 @@ from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise import cells, prediction, sample, spectra, walks
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.transforms import wavelets
-from fastnmm._kernels.wavelet import noise as kernels
+from fastnmm._kernels.cpu.wavelet import noise as kernels
 
 
 def whole(stack):

@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import fastnmm as nm
 from fastnmm._kernels.compiler import kernel
-from fastnmm._kernels.simd import elementary
-from fastnmm._kernels.simd.operations import load, store
+from fastnmm._kernels.cpu.simd import elementary
+from fastnmm._kernels.cpu.simd.operations import load, store
 from tests.conftest import figures
 from tests.means.bayes import naive
 from tests.means.bayes.problems import draw, statistics

@@ -1,0 +1,124 @@
+"""Exact order statistics of magnitudes: the median, and the step-up rule of the false discovery rate."""
+
+import math
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.cpu.means.windows import (
+    BATCH,
+    bin_of,
+    count_by_bits,
+    extent,
+    from_bits,
+    shell_sort,
+    sift,
+    to_bits,
+)
+from fastnmm._kernels.cpu.simd.operands import Operand, Operands, row_operand
+from fastnmm._kernels.cpu.simd.operations import highest_bit, read_only
+
+MOST_BINS = 1 << 12  # up to twice as many are used, and they stay in the first-level cache
+FEW = 16  # values that are quicker to sort than to bin again
+
+
+@inline
+def midpoint(low: float, high: float) -> float:
+    return (low + high) / 2 if low + high < np.inf else low / 2 + high / 2
+
+
+@helper
+def _keep_ranks(
+    values: Array, size: int, low: float, high: float, ranks: tuple[int, int], kept: Array, counts: Array
+) -> tuple[int, int, float]:
+    """Keep the bins that hold two neighbouring ranks. Returns how many are kept and dropped below, and a divide.
+
+    If the ranks lie in different bins, the divide is a magnitude that parts them. Otherwise it is 0.
+    """
+    origin, span = to_bits(low), to_bits(high) - to_bits(low)
+    shift = max(highest_bit(span) - highest_bit(min(size // 4 + 4, MOST_BINS)), 0)
+    for j in range((span >> shift) + 1):
+        counts[j] = 0
+    count_by_bits(values, size, origin, shift, counts, counts[-BATCH:])
+    first, seen = 0, int(counts[0])
+    while seen <= ranks[0]:
+        first += 1
+        seen += counts[first]
+    last = first
+    while seen <= ranks[1]:
+        last += 1
+        seen += counts[last]
+    stop = from_bits(origin + min(((last + 1) << shift) - 1, span) + 1)
+    size, below, _ = sift(values, 0, size, from_bits(origin + (first << shift)), stop, 0.0, kept, 0)
+    return size, below, from_bits(origin + (last << shift)) if last > first else 0.0
+
+
+@helper
+def middle(values: Array, lower: int, upper: int, kept: Array, counts: Array) -> float:
+    """The mean of the magnitudes of two equal or neighbouring ranks; NaN unless all values are finite."""
+    low, high = extent(values, 0, values.size)
+    if math.isnan(high) or low == high:
+        return high
+    size, below, divide = _keep_ranks(values, values.size, low, high, (lower, upper), kept, counts)
+    while size > FEW and not divide:
+        low, high = extent(read_only(kept), 0, size)
+        if low == high:
+            return high
+        size, dropped, divide = _keep_ranks(
+            read_only(kept), size, low, high, (lower - below, upper - below), kept, counts
+        )
+        below += dropped
+    if divide:
+        low, high = 0.0, np.inf
+        for i in range(size):
+            low, high = (max(low, kept[i]), high) if kept[i] < divide else (low, min(high, kept[i]))
+        return midpoint(low, high)
+    shell_sort(kept, size)
+    return midpoint(kept[lower - below], kept[upper - below])
+
+
+@inline
+def new_counts() -> Array:
+    return np.empty(2 * MOST_BINS + BATCH, np.uint32)
+
+
+@kernel
+def median_rows(z: Array, operands: Operands, results: Array) -> None:
+    n = z.shape[1]
+    kept, counts = np.empty(n), new_counts()
+    for row in range(len(z)):
+        results[row, 0] = middle(z[row], (n - 1) // 2, n // 2, kept, counts)
+
+
+@kernel
+def middle_of_kept(kept: Array, lower: int, upper: int) -> float:
+    return middle(kept, lower, upper, kept, new_counts())
+
+
+@kernel
+def count_block(values: Array, shift: int, counts: Array) -> None:
+    count_by_bits(values, values.size, 0, shift, counts, np.empty(BATCH, np.uint32))
+
+
+@kernel
+def step_up_rows(z: Array, sigma: Operand, cut_offs: Array, results: Array) -> None:
+    """The least of the increasing cut_offs sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
+    n = z.shape[1]
+    kept = np.empty(n)
+    edges = np.empty(n)
+    counts = np.empty(n + 1, np.int64)
+    scaled_for = -1.0  # the sigma that `edges` has been worked out for
+    for row in range(len(z)):
+        if row_operand(sigma, row) != scaled_for:
+            scaled_for = row_operand(sigma, row)
+            for j in range(n):
+                edges[j] = scaled_for * cut_offs[j]
+        size, _, squares = sift(z[row], 0, n, edges[0], np.inf, 0.0, kept, 0)
+        counts[:] = 0
+        for i in range(size):
+            counts[bin_of(edges, kept[i])] += 1
+        j = 0
+        while j < n - 1 and size < n - j:
+            j += 1
+            size -= counts[j]
+        results[row, 0] = edges[j] + squares

@@ -1,0 +1,318 @@
+"""The exact search for the SURE-optimal soft threshold.
+
+With k magnitudes at or below λ and Q the sum of their squares, SURE(λ) = nσ² + Q + (n − k)λ² − 2σ²k. The kernels
+minimise the *excess* over nσ², in `unit`s. It is 0 at λ = 0 unless some values are zero, rises with λ² at the rate
+n − k, and drops by 2σ² at each magnitude.
+"""
+
+import math
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.cpu.means.sums import add_compensated
+from fastnmm._kernels.cpu.means.windows import (
+    BATCH,
+    COUNT,
+    GREATEST,
+    LEAST,
+    SQUARES,
+    SQUARES_LOW,
+    count_evenly,
+    extent,
+    from_bits,
+    just_above,
+    shell_sort,
+    sift,
+    to_bits,
+)
+from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
+from fastnmm._kernels.cpu.simd.operations import load_some, read_only, splat, store, where
+
+MOST_BINS = 1 << 13  # up to twice as many are used
+FEW = 160  # values that are quicker to rank than to bin again
+STALLED = 7 / 8  # if more than this share survives a round of binning, another will not help
+MARGIN = 1e-11  # of nσ²: more than rounding can move a bound
+VALUES_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
+FEWEST_BINS = 16
+NARROWEST_BIN = 2.0**-50  # of its edges, which must stay distinct floats
+_TINY = 2.0**-1022
+_HUGE = float(np.finfo(np.float64).max)
+
+
+@inline
+def _power_of_two_below(value: float) -> float:
+    return from_bits(to_bits(max(value, _TINY)) >> 52 << 52)
+
+
+@inline
+def unit_for(sigma: float) -> float:
+    return 1.0 / _power_of_two_below(min(sigma, 2.0**1021))
+
+
+@inline
+def search_limit(n: int, sigma: float, max_threshold: float) -> float:
+    """A threshold above all that can win.
+
+    If λ wins, G(s) = ∫ₛ^λ² #{z² > t} dt obeys −2σ²G′ ≥ G and −G′ ≥ 1. So 2nσ² ≥ G(0) ≥ 2σ²·exp(λ²/2σ² − 1), and
+    λ² ≤ 2σ²(1 + log n).
+    """
+    return just_above(min(max_threshold, sigma * math.sqrt(2.001 + 2 * math.log(n))))
+
+
+@inline
+def _bins_for(size: int) -> int:
+    return min(size // VALUES_A_BIN + FEWEST_BINS, MOST_BINS)
+
+
+@inline
+def lay_bins(low: float, high: float, wanted: int) -> tuple[float, float, int]:
+    """The origin, width and number of bins for [low, high]. The width is a power of two, so binning is exact."""
+    high = min(high, _HUGE)
+    width = _power_of_two_below(max((high - low) / wanted, high * NARROWEST_BIN))
+    origin = float(int(low / width))
+    return origin, width, int(high / width - origin) + 1
+
+
+@helper
+def prune(counts: Array, origin: float, width: float, bins: int, above: int, n: int, sigma: float) -> tuple[int, int]:
+    """The first bin that can hold the winner, and the one past the last. `above` values lie past the first edge.
+
+    Counts give SURE's change across a bin to within a little, so errors add up from wherever the sum starts. It starts
+    from the edge that looks best, where it needs to be sharp.
+    """
+    unit = unit_for(sigma)
+    drop = 2 * (sigma * unit) ** 2
+    area = (width * unit) ** 2
+    margin = MARGIN * n * drop
+
+    # Squared edges grow by odd multiples of `area`. Selects, not branches, track the results: noise is unpredictable.
+    height = lowest = 0.0
+    best = 0
+    left = float(above)
+    growth = area * (2 * origin + 1)
+    for j in range(np.uint64(bins - 1)):
+        count = float(counts[j])
+        height += left * growth - drop * count
+        left -= count
+        growth += 2 * area
+        best = max(best, (int(j) + 1) * (height < lowest))
+        lowest = min(lowest, height)
+
+    for j in range(np.uint64(best)):
+        above -= counts[j]
+
+    # From that edge upward,
+    stop = best
+    height = 0.0
+    left = float(above)
+    growth = area * (2 * (origin + best) + 1)
+    for j in range(np.uint64(best), np.uint64(bins)):
+        if height - drop * left > margin:  # not even all that are left could bring it down again
+            break
+        count = float(counts[j])
+        stop = max(stop, (int(j) + 1) * ((count > 0) & (height - drop * count <= margin)))
+        left -= count
+        height += left * growth - drop * count
+        growth += 2 * area
+
+    # and then downward.
+    back = 0
+    height = 0.0
+    left = float(above)
+    growth = area * (2 * (origin + best) - 1)
+    for j in range(1, best + 1):
+        count = float(counts[np.uint64(best - j)])
+        left += count
+        height -= left * growth - drop * count
+        growth -= 2 * area
+        back = max(back, j * ((count > 0) & (height - drop * count <= margin)))
+    first = best - back
+    return first, stop
+
+
+@helper
+def _shrink_window(
+    values: Array, size: int, low: float, high: float, above: int, n: int, sigma: float, kept: Array, counts: Array
+) -> tuple[int, int, float]:
+    """Bin, prune and sift once. Returns what `sift` does."""
+    origin, width, bins = lay_bins(low, high, _bins_for(size))
+    for j in range(bins + LANES):
+        counts[j] = 0
+    count_evenly(values, size, origin, width, bins, counts, counts[-BATCH:])
+    first, stop = prune(counts, origin, width, bins, above, n, sigma)
+    return sift(values, 0, size, (origin + first) * width, min((origin + stop) * width, high), unit_for(sigma), kept, 0)
+
+
+@helper
+def narrow(
+    kept: Array, size: int, below: int, squares: float, n: int, sigma: float, counts: Array
+) -> tuple[int, int, float, bool]:
+    """Thin out the magnitudes of a window for as long as that pays.
+
+    Returns how many are left, the new number and sum of squares below them, and whether they need sorting.
+    """
+    while size > FEW:
+        low, high = extent(kept, 0, size)
+        if low == high:
+            return size, below, squares, False
+        before = size
+        size, dropped, added = _shrink_window(
+            read_only(kept), size, low, just_above(high), n - below, n, sigma, kept, counts
+        )
+        below, squares = below + dropped, squares + added
+        if size > STALLED * before:
+            break
+    return size, below, squares, True
+
+
+@helper
+def sweep(
+    ordered: Array, start: int, stop: int, below: int, squares: float, n: int, sigma: float
+) -> tuple[float, float]:
+    """The least excess at these sorted magnitudes, and the smallest that attains it."""
+    unit = unit_for(sigma)
+    drop = 2 * (sigma * unit) ** 2
+    squares_low = 0.0
+    best, winner = np.inf, 0.0
+    for i in range(start, stop):
+        square = (ordered[i] * unit) * (ordered[i] * unit)
+        squares, squares_low = add_compensated(squares, squares_low, square)
+        below += 1
+        excess = squares + squares_low + (n - below) * square - drop * below
+        if excess < best:  # within a run of equal values the last is lowest, so runs need no care
+            best, winner = excess, ordered[i]
+    return best, winner
+
+
+@helper
+def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
+    """Sort a few magnitudes into the room after them, and return where they start.
+
+    Comparing all pairs in vectors is quicker than any sort that branches.
+    """
+    for i in range(0, size, 16):
+        candidates, rank = load_some(kept, i, 16, size - i), splat(np.uint64(0), 16)
+        for j in range(np.uint64(size)):
+            rank = rank + where(candidates > kept[j], splat(np.uint64(1), 16), 0)
+        store(ranks, i, rank)
+    for i in range(size):
+        kept[np.uint64(size + i)] = 0.0
+    for i in range(np.uint64(size)):
+        kept[np.uint64(size) + ranks[i]] = kept[i]
+    highest = 0.0
+    for i in range(np.uint64(size), np.uint64(2 * size)):  # equal values share a rank, and leave holes after it
+        kept[i] = highest = max(highest, kept[i])
+    return size
+
+
+@inline
+def sure_from(excess: float, n: int, sigma: float) -> float:
+    unit = unit_for(sigma)
+    return (n * (sigma * unit) * (sigma * unit) + excess) / unit / unit
+
+
+@inline
+def new_counts(size: int) -> Array:
+    """Room for the bins of a window of `size` values, the spare counters, and a batch of bin numbers."""
+    return np.empty(2 * _bins_for(size) + FEW + LANES + BATCH, np.uint32)
+
+
+@helper
+def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Array) -> tuple[float, float]:
+    """The best threshold for one vector, and its SURE: NaN unless all values are finite.
+
+    `kept` has room for FEW more values than `z`.
+    """
+    n = z.size
+    size, below, squares = _shrink_window(z, n, 0.0, search_limit(n, sigma, max_threshold), n, n, sigma, kept, counts)
+    if math.isnan(squares):
+        return np.nan, np.nan
+    size, below, squares, unordered = narrow(kept, size, below, squares, n, sigma, counts)
+    start = 0
+    if size <= FEW:
+        start = _sort_by_rank(kept, size, counts)
+    elif unordered:
+        shell_sort(kept, size)
+    excess, winner = sweep(kept, start, start + size, below, squares, n, sigma)
+    return winner if excess < 0 else 0.0, sure_from(min(excess, 0.0), n, sigma)
+
+
+@kernel
+def search_rows(z: Array, operands: Operands, results: Array) -> None:
+    """The best threshold of each row, and its SURE. The operands are sigma and the greatest threshold allowed."""
+    sigma, max_threshold = operands
+    kept = np.empty(z.shape[1] + FEW)
+    counts = new_counts(z.shape[1])
+    for row in range(len(z)):
+        threshold, sure = search(z[row], row_operand(sigma, row), row_operand(max_threshold, row), kept, counts)
+        results[row, 0] = threshold
+        results[row, 1] = sure
+
+
+# The steps of the same search on a vector that is read in blocks.
+
+
+@kernel
+def first_bins(n: int, sigma: float, max_threshold: float, wanted: int) -> tuple[float, float, float, int]:
+    """The unit of squares, the limit of the search, and the width and number of the first bins."""
+    limit = search_limit(n, sigma, max_threshold)
+    _, width, bins = lay_bins(0.0, limit, wanted)
+    return unit_for(sigma), limit, width, bins
+
+
+@kernel
+def lay_window(low: float, high: float, wanted: int) -> tuple[float, float, int]:
+    return lay_bins(low, high, wanted)
+
+
+@kernel
+def count_block(values: Array, width: float, bins: int, counts: Array) -> None:
+    """Count into `bins` bins and LANES spare counters. A last counter notes blocks that are not all finite."""
+    counts[-1] += not count_evenly(values, values.size, 0.0, width, bins, counts, np.empty(BATCH, np.uint32))
+
+
+@kernel
+def prune_first(counts: Array, width: float, bins: int, n: int, sigma: float) -> tuple[int, int]:
+    return prune(counts, 0.0, width, bins, n, n, sigma)
+
+
+@kernel
+def narrow_tally(table: Array, kept: Array, n: int, sigma: float) -> int:
+    """Thin out the values kept from a tally's only window, and correct the tally. Returns how many are left."""
+    size, below, squares, _ = narrow(
+        kept, kept.size, int(table[0, COUNT]), table[0, SQUARES], n, sigma, new_counts(kept.size)
+    )
+    table[0, COUNT], table[0, SQUARES], table[1, COUNT] = below, squares, size
+    return size
+
+
+@kernel
+def judge_tally(table: Array, keep: Array, ordered: Array, n: int, sigma: float, bounds: Array) -> tuple[float, float]:
+    """Sweep the kept bins, and try the greatest value of every other. Returns the least excess and its threshold.
+
+    `bounds` gets a lower bound on the excess at the values of each bin that were not tried.
+    """
+    unit = unit_for(sigma)
+    drop = 2 * (sigma * unit) ** 2
+    best, winner = np.inf, 0.0
+    at = 0  # in `ordered`
+    below, squares, squares_low = int(table[0, COUNT]), table[0, SQUARES], table[0, SQUARES_LOW]
+    for row in range(1, len(table)):
+        count = int(table[row, COUNT])
+        before = squares + squares_low
+        if not count:
+            continue
+        squares, squares_low = add_compensated(squares, squares_low + table[row, SQUARES_LOW], table[row, SQUARES])
+        if keep[row]:
+            excess, candidate = sweep(ordered, at, at + count, below, before, n, sigma)
+            at += count
+        else:
+            candidate, low = table[row, GREATEST], table[row, LEAST]
+            excess = squares + squares_low + (n - below - count) * (candidate * unit) ** 2 - drop * (below + count)
+            if low < candidate:
+                bounds[row] = before + (n - below) * (low * unit) ** 2 - drop * (below + count - 1)
+        below += count
+        if excess < best:
+            best, winner = excess, candidate
+    return best, winner

@@ -1,0 +1,206 @@
+"""The passes that searches are made of: count magnitudes into bins, and sift out those inside a window.
+
+Windows and bins are half-open. Magnitudes are float64 in the data's units; squares are in `unit`s, a power of two near
+1/σ, which keeps them in range and costs no rounding.
+"""
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.cpu.loops import RUN
+from fastnmm._kernels.cpu.means.sums import add_compensated
+from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, magnitudes, padded
+from fastnmm._kernels.cpu.simd.operations import (
+    bits,
+    convert,
+    greatest,
+    lane_numbers,
+    least,
+    lowest_bit,
+    maximum,
+    minimum,
+    prefetch,
+    read_only,
+    reinterpret,
+    splat,
+    store,
+    total,
+    where,
+)
+
+BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
+
+# The columns of a tally, which has a row for each bin.
+COLUMNS = 5
+COUNT, SQUARES, SQUARES_LOW, LEAST, GREATEST = range(COLUMNS)
+
+
+@inline
+def to_bits(value: float) -> int:
+    """An integer that orders as the magnitude does."""
+    return int(reinterpret(value, np.int64))
+
+
+@inline
+def from_bits(word: int) -> float:
+    return float(reinterpret(word, np.float64))
+
+
+@inline
+def just_above(value: float) -> float:
+    return from_bits(to_bits(value) + 1) if value < np.inf else value
+
+
+@inline
+def _count_batch(keys: Array, size: int, counts: Array) -> None:
+    if size >= BATCH:
+        for j in range(BATCH):
+            counts[keys[j]] += 1
+    else:
+        for j in range(size):
+            counts[keys[j]] += 1
+
+
+@helper
+def count_evenly(values: Array, size: int, origin: float, width: float, bins: int, counts: Array, keys: Array) -> bool:
+    """Count magnitudes into bins with edges (origin + j)·width, and say whether all are finite.
+
+    None may lie below the first edge. Those beyond the last are spread over LANES spare counters, since adding to one
+    counter again and again is slow.
+    """
+    scale, beyond, nans = 1.0 / width, lane_numbers(LANES) + bins, splat(0.0, LANES)
+    for start in range(0, size, BATCH):
+        for j in range(0, BATCH, LANES):
+            prefetch(values, start + j + AHEAD)
+            a = magnitudes(values, start + j, size - start - j)
+            nans = nans + (a - a)
+            store(keys, j, reinterpret(convert(minimum(a * scale - origin, beyond), np.int32), np.uint32))
+        _count_batch(keys, size - start, counts)
+    return bool(total(nans) == 0)
+
+
+@helper
+def count_by_bits(values: Array, size: int, origin: int, shift: int, counts: Array, keys: Array) -> None:
+    """Count magnitudes into bins whose edges have the bits origin + j·2^shift. All must lie within the bins."""
+    for start in range(0, size, BATCH):
+        for j in range(0, BATCH, LANES):
+            prefetch(values, start + j + AHEAD)
+            store(keys, j, (reinterpret(magnitudes(values, start + j, size - start - j), np.uint64) - origin) >> shift)
+        _count_batch(keys, size - start, counts)
+
+
+@helper
+def sift(
+    values: Array, start: int, stop: int, low: float, high: float, unit: float, kept: Array, at: int
+) -> tuple[int, int, float]:
+    """Append the magnitudes in [low, high) to `kept`, which may be `values` itself.
+
+    Returns the new end of `kept`, and the number and the sum of squares of the magnitudes below. That sum is NaN unless
+    all values are finite.
+    """
+    below, squares, squares_low = 0, 0.0, 0.0
+    for run in range(start, stop, RUN):
+        count, terms = splat(0.0, LANES), splat(0.0, LANES)
+        for batch in range(run, min(run + RUN, stop), BATCH):
+            inside = 0
+            for j in range(0, BATCH, LANES):
+                prefetch(values, batch + j + AHEAD)
+                a = magnitudes(values, batch + j, stop - batch - j)
+                small = where(a < low, 1.0, 0.0)
+                scaled = a * (small * unit)
+                count, terms = count + small, terms + scaled * scaled
+                inside |= bits((a >= low) & (a < high)) << j
+            padding = max(batch + BATCH - stop, 0)
+            if padding:
+                inside &= (1 << (BATCH - padding)) - 1
+                below -= padding if low > 0 else 0
+            while inside:
+                kept[np.uint64(at)] = abs(values[np.uint64(batch + lowest_bit(inside))])
+                at += 1
+                inside &= inside - 1
+        below += int(total(count))
+        squares, squares_low = add_compensated(squares, squares_low, total(terms))
+    return at, below, squares + squares_low
+
+
+@helper
+def extent(values: Array, start: int, stop: int) -> tuple[float, float]:
+    """The least and the greatest magnitude. The greatest is NaN unless all are finite."""
+    low, high, nans = splat(np.inf, LANES), splat(0.0, LANES), splat(0.0, LANES)
+    for i in range(start, stop, LANES):
+        a = magnitudes(values, i, stop - i)
+        low, high, nans = minimum(padded(a, stop - i, np.inf), low), maximum(a, high), nans + (a - a)
+    return least(low), greatest(high) + total(nans)
+
+
+@helper
+def shell_sort(values: Array, size: int) -> None:
+    """For what a search could not thin out. numba's own sort is no quicker, and takes seconds to compile."""
+    gap = 1
+    while gap < size // 9:
+        gap = 3 * gap + 1
+    while gap:
+        for i in range(gap, size):
+            value, j = values[np.uint64(i)], i
+            while j >= gap and values[np.uint64(j - gap)] > value:
+                values[np.uint64(j)] = values[np.uint64(j - gap)]
+                j -= gap
+            values[np.uint64(j)] = value
+        gap //= 3
+
+
+@inline
+def bin_of(edges: Array, value: float) -> int:
+    """The number of edges at or below `value`, by a search without branches."""
+    first, size = 0, edges.size
+    while size > 1:
+        half = size >> 1
+        first += half * (edges[np.uint64(first + half)] <= value)
+        size -= half
+    return int(first + (edges[first] <= value))
+
+
+@inline
+def _record(table: Array, row: int, count: int, squares: float, low: float, high: float) -> None:
+    table[row, COUNT] += count
+    table[row, SQUARES], table[row, SQUARES_LOW] = add_compensated(
+        table[row, SQUARES], table[row, SQUARES_LOW], squares
+    )
+    table[row, LEAST] = min(table[row, LEAST], low)
+    table[row, GREATEST] = max(table[row, GREATEST], high)
+
+
+@kernel
+def tally(values: Array, edges: Array, keep: Array, unit: float, table: Array, kept: Array) -> tuple[int, int]:
+    """Add magnitudes to a table whose row j is the bin that ends at edges[j], and copy those of the bins to `keep`.
+
+    Row 0 gets no extent. Stops early when `kept` is nearly full, and returns how many values it read and kept.
+    """
+    at = 0
+    for start in range(0, values.size, RUN):
+        if at + RUN > kept.size:
+            return start, at
+        end, below, squares = sift(values, start, min(start + RUN, values.size), edges[0], edges[-1], unit, kept, at)
+        _record(table, 0, below, squares, np.inf, 0.0)
+        if end == at:
+            continue
+        low, high = extent(kept, at, end)
+        row = bin_of(edges, low)
+        if high < edges[row]:  # all in one bin: the usual case, for a narrow window and for heavy ties
+            _record(table, row, end - at, sift(read_only(kept), at, end, np.inf, np.inf, unit, kept, end)[2], low, high)
+            at = end if keep[row] else at
+            continue
+        for i in range(at, end):
+            a = kept[i]
+            row = bin_of(edges, a)
+            _record(table, row, 1, (a * unit) * (a * unit), a, a)
+            kept[at] = a
+            at += keep[row]
+    return values.size, at
+
+
+@kernel
+def merge_tallies(table: Array, other: Array) -> None:
+    for row in range(len(table)):
+        _record(table, row, other[row, COUNT], other[row, SQUARES], other[row, LEAST], other[row, GREATEST])
+        table[row, SQUARES_LOW] += other[row, SQUARES_LOW]

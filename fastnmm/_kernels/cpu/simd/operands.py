@@ -1,0 +1,78 @@
+"""Reading the data and the operands of a block as float64 vectors.
+
+A block is 2-D, with one vector (or a piece of one) in each row. Its operands are all floats, or all 2-D arrays: of
+shape (1, 1) for a number, (rows, 1) for one a row, and the block's own for one an element. So a kernel has two variants
+for each dtype, however many operands it has.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from fastnmm._kernels.compiler import Array, by_type, inline
+from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, load_some, magnitude, splat, where
+
+LANES = 8
+AHEAD = 512  # elements by which a pass over memory prefetches
+Operand = Any
+Operands = tuple[Operand, ...]
+
+
+@inline
+def doubles(values: Array, index: int, count: int) -> Vector:
+    """The next vector of at most `count` values, padded with zeros."""
+    return convert(load_some(values, index, LANES, count), np.float64)
+
+
+@inline
+def magnitudes(values: Array, index: int, count: int) -> Vector:
+    return magnitude(doubles(values, index, count))
+
+
+@inline
+def padded(values: Vector, count: int, padding: float) -> Vector:
+    """Replace all lanes but the first `count`."""
+    return values if count >= LANES else where(lane_numbers(LANES) < count, values, padding)
+
+
+def row_operand(given: Operand, row: int) -> float:
+    """The value of an operand that does not vary along a row."""
+    raise NotImplementedError("only kernels call this")
+
+
+def element_operand(given: Operand, row: int, index: int) -> float:
+    """An operand's value for the element at flat `index`, in `row`."""
+    raise NotImplementedError("only kernels call this")
+
+
+def operand(given: Operand, row: int, index: int, count: int) -> Vector:
+    """An operand's values for at most `count` elements from flat `index` on, in `row`."""
+    raise NotImplementedError("only kernels call this")
+
+
+@by_type(row_operand)
+def _row_operand(given: Any, row: Any) -> Any:
+    if isinstance(given, types.Array):
+        return lambda given, row: given[np.uint64(min(row, len(given) - 1)), 0]
+    return lambda given, row: np.float64(given)
+
+
+@by_type(element_operand)
+def _element_operand(given: Any, row: Any, index: Any) -> Any:
+    if isinstance(given, types.Array):
+        return lambda given, row, index: (
+            given[np.uint64(row), np.uint64(index - row * given.shape[1])]
+            if given.shape[1] > 1
+            else row_operand(given, row)
+        )
+    return lambda given, row, index: np.float64(given)
+
+
+@by_type(operand)
+def _operand(given: Any, row: Any, index: Any, count: Any) -> Any:
+    if isinstance(given, types.Array):
+        return lambda given, row, index, count: (
+            doubles(given, index, count) if given.shape[1] > 1 else splat(row_operand(given, row), LANES)
+        )
+    return lambda given, row, index, count: splat(np.float64(given), LANES)

@@ -1,0 +1,305 @@
+"""Operations on explicit vectors, in portable LLVM IR.
+
+A vector has the lanes that the kernel asks for, whatever the registers hold, and every operation is IEEE-exact. So a
+kernel gives the same bits on every CPU. Scalars mix with vectors, and take their element type. Memory is addressed by
+flat index into a C-contiguous array, unchecked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, common, intrinsic, lowering, suffix
+
+Vector = Any
+
+
+@intrinsic
+def lanes_in(_: Any, array: Any, size: Any) -> Any:
+    """How many of an array's elements fit in `size` bytes, as a constant."""
+    lanes = 8 * size.literal_value // array.dtype.bitwidth
+    return types.literal(lanes)(array, size), lowering(lambda e: e.context.get_constant(types.intp, lanes))
+
+
+@intrinsic
+def read_only(_: Any, array: Any) -> Any:
+    """The same array with the type that inputs have, so that a helper which takes both is compiled once."""
+
+    def emit(e: Emitter) -> Any:
+        e.context.nrt.incref(e.ir, array, e.values[0])
+        return e.values[0]
+
+    return array.copy(readonly=True)(array), lowering(emit)
+
+
+@intrinsic
+def splat(_: Any, value: Any, lanes: Any) -> Any:
+    """A vector with `value` in every lane."""
+    return VectorType(types.unliteral(value), lanes.literal_value)(value, lanes), lowering(
+        lambda e: e.vector(0, e.result)
+    )
+
+
+@intrinsic
+def lane_numbers(_: Any, lanes: Any) -> Any:
+    """0.0, 1.0, 2.0, …"""
+    return VectorType(types.float64, lanes.literal_value)(lanes), lowering(
+        lambda e: e.context.get_value_type(e.result)([float(lane) for lane in range(e.result.lanes)])
+    )
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    def emit(e: Emitter) -> Any:
+        kind = e.context.get_value_type(e.result)
+        return e.ir.load(e.address(kind), align=1, typ=kind)
+
+    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes), lowering(emit)
+
+
+@intrinsic
+def load_some(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
+    """Load at most `count` elements. The other lanes are zero, and their memory is not touched."""
+
+    def emit(e: Emitter) -> Any:
+        kind = e.context.get_value_type(e.result)
+        address, count, result = e.address(kind), e.scalar(3), cgutils.alloca_once(e.ir, kind)
+        with e.ir.if_else(e.ir.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (whole, partial):
+            with whole:
+                e.ir.store(e.ir.load(address, align=1, typ=kind), result)
+            with partial:
+                arguments = address, INT32(1), e.first_lanes(count, kind.count), kind(None)
+                e.ir.store(e.call(f"masked.load.{suffix(e.result)}.p0", kind, *arguments), result)
+        return e.ir.load(result)
+
+    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), lowering(emit)
+
+
+def _stored(e: Emitter) -> Any:
+    return _converted(e, e.values[2], e.kinds[2], e.kinds[0].dtype)
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Store a vector, converted to the array's element type."""
+
+    def emit(e: Emitter) -> None:
+        value = _stored(e)
+        e.ir.store(value, e.address(value.type), align=1)
+
+    return types.void(array, index, vector), lowering(emit)
+
+
+@intrinsic
+def store_some(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
+    """Store at most the first `count` lanes."""
+
+    def emit(e: Emitter) -> None:
+        value, count = _stored(e), e.scalar(3)
+        address = e.address(value.type)
+        with e.ir.if_else(e.ir.icmp_signed(">=", count, count.type(vector.lanes)), likely=True) as (whole, partial):
+            with whole:
+                e.ir.store(value, address, align=1)
+            with partial:
+                name = f"masked.store.{suffix(VectorType(array.dtype, vector.lanes))}.p0"
+                e.call(name, ir.VoidType(), value, address, INT32(1), e.first_lanes(count, vector.lanes))
+
+    return types.void(array, index, vector, count), lowering(emit)
+
+
+@intrinsic
+def store_past_cache(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Store to an address aligned to the vector's size without reading its cache line first. Follow with `fence`."""
+
+    def emit(e: Emitter) -> None:
+        value = _stored(e)
+        written = e.ir.store(value, e.address(value.type), align=vector.lanes * array.dtype.bitwidth // 8)
+        written.set_metadata("nontemporal", e.ir.module.add_metadata([INT32(1)]))
+
+    return types.void(array, index, vector), lowering(emit)
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def emit(e: Emitter) -> None:
+        e.ir.fence("seq_cst")
+
+    return types.void(), lowering(emit)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start fetching an element. It may lie outside the array."""
+
+    def emit(e: Emitter) -> None:
+        e.call("prefetch.p0", ir.VoidType(), e.address(ir.IntType(8)), INT32(0), INT32(3), INT32(1))
+
+    return types.void(array, index), lowering(emit)
+
+
+def _converted(e: Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
+    if kind.dtype == dtype:
+        return value
+    wider = dtype.bitwidth > kind.dtype.bitwidth
+    if not isinstance(kind.dtype, types.Float):
+        instruction = e.ir.zext if wider else e.ir.trunc
+    elif isinstance(dtype, types.Float):
+        instruction = e.ir.fpext if wider else e.ir.fptrunc
+    else:
+        instruction = e.ir.fptosi
+    return instruction(value, e.context.get_value_type(VectorType(dtype, kind.lanes)))
+
+
+@intrinsic
+def convert(_: Any, vector: Any, dtype: Any) -> Any:
+    """Change the element type: between floats, between unsigned integers, or from a float to a signed integer."""
+    return VectorType(dtype.dtype, vector.lanes)(vector, dtype), lowering(
+        lambda e: _converted(e, e.values[0], vector, dtype.dtype)
+    )
+
+
+@intrinsic
+def reinterpret(_: Any, value: Any, dtype: Any) -> Any:
+    """The same bits, of a vector or a scalar, as another element type."""
+    result = dtype.dtype
+    if isinstance(value, VectorType):
+        result = VectorType(result, value.lanes * value.dtype.bitwidth // result.bitwidth)
+    return result(value, dtype), lowering(lambda e: e.ir.bitcast(e.values[0], e.context.get_value_type(result)))
+
+
+def _lanewise(name: str, *operands: Any) -> Any:
+    kind = common(*operands)
+
+    def emit(e: Emitter) -> Any:
+        vectors = [e.vector(position, kind) for position in range(len(operands))]
+        return e.call(f"{name}.{suffix(kind)}", vectors[0].type, *vectors)
+
+    return kind(*operands), lowering(emit)
+
+
+@intrinsic
+def magnitude(_: Any, vector: Any) -> Any:
+    return _lanewise("fabs", vector)
+
+
+@intrinsic
+def copysign(_: Any, size: Any, sign: Any) -> Any:
+    return _lanewise("copysign", size, sign)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c, rounded once. A CPU without the instruction emulates it, slowly."""
+    return _lanewise("fma", a, b, c)
+
+
+@intrinsic
+def muladd(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c, fused where the CPU can: the one operation here whose last bit depends on the CPU."""
+    return _lanewise("fmuladd", a, b, c)
+
+
+@intrinsic
+def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    kind = common(chosen, other) or VectorType(types.float64, mask.lanes)
+    return kind(mask, chosen, other), lowering(lambda e: e.ir.select(e.values[0], e.vector(1, kind), e.vector(2, kind)))
+
+
+def _pick(e: Emitter, symbol: str, dtype: Any, left: Any, right: Any) -> Any:
+    return e.ir.select(e.compare(symbol, dtype, left, right), left, right)
+
+
+def _extreme(symbol: str, left: Any, right: Any) -> Any:
+    kind = common(left, right)
+    return kind(left, right), lowering(lambda e: _pick(e, symbol, kind.dtype, e.vector(0, kind), e.vector(1, kind)))
+
+
+@intrinsic
+def minimum(_: Any, left: Any, right: Any) -> Any:
+    """The lesser of each pair of lanes; `right` if either is NaN."""
+    return _extreme("<", left, right)
+
+
+@intrinsic
+def maximum(_: Any, left: Any, right: Any) -> Any:
+    """The greater of each pair of lanes; `right` if either is NaN."""
+    return _extreme(">", left, right)
+
+
+def _reduction(vector: Any, combine: Callable[[Emitter, Any, Any], Any]) -> Any:
+    def emit(e: Emitter) -> Any:
+        value = e.values[0]
+        while half := value.type.count // 2:
+            value = combine(e, e.shuffle(value, value, range(half)), e.shuffle(value, value, range(half, 2 * half)))
+        return e.ir.extract_element(value, INT32(0))
+
+    return vector.dtype(vector), lowering(emit)
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    return _reduction(vector, lambda e, a, b: e.ir.fadd(a, b))
+
+
+@intrinsic
+def least(_: Any, vector: Any) -> Any:
+    return _reduction(vector, lambda e, a, b: _pick(e, "<", vector.dtype, a, b))
+
+
+@intrinsic
+def greatest(_: Any, vector: Any) -> Any:
+    return _reduction(vector, lambda e, a, b: _pick(e, ">", vector.dtype, a, b))
+
+
+@intrinsic
+def evens(_: Any, vector: Any) -> Any:
+    """Lanes 0, 2, 4, …"""
+    return VectorType(vector.dtype, vector.lanes // 2)(vector), lowering(
+        lambda e: e.shuffle(e.values[0], e.values[0], range(0, vector.lanes, 2))
+    )
+
+
+@intrinsic
+def twice(_: Any, vector: Any) -> Any:
+    """A vector followed by itself."""
+    return VectorType(vector.dtype, 2 * vector.lanes)(vector), lowering(
+        lambda e: e.shuffle(e.values[0], e.values[0], range(2 * vector.lanes))
+    )
+
+
+@intrinsic
+def interleave(_: Any, first: Any, second: Any) -> Any:
+    order = [lane + half for lane in range(first.lanes) for half in (0, first.lanes)]
+    return VectorType(first.dtype, len(order))(first, second), lowering(
+        lambda e: e.shuffle(e.values[0], e.values[1], order)
+    )
+
+
+@intrinsic
+def bits(_: Any, mask: Any) -> Any:
+    """A comparison's result as an integer, with lane 0 in the lowest bit."""
+    return types.int64(mask), lowering(
+        lambda e: e.ir.zext(e.ir.bitcast(e.values[0], ir.IntType(mask.lanes)), ir.IntType(64))
+    )
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    return types.int64(word), lowering(lambda e: e.ir.ctpop(e.scalar(0, types.int64)))
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest set bit of a non-zero integer."""
+    return types.int64(word), lowering(lambda e: e.ir.cttz(e.scalar(0, types.int64), cgutils.true_bit))
+
+
+@intrinsic
+def highest_bit(_: Any, word: Any) -> Any:
+    """The position of the highest set bit of a non-zero integer."""
+    return types.int64(word), lowering(
+        lambda e: e.ir.sub(ir.IntType(64)(63), e.ir.ctlz(e.scalar(0, types.int64), cgutils.true_bit))
+    )

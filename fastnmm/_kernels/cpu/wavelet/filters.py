@@ -1,0 +1,118 @@
+"""Loops over a whole tile that come before and after a transform, and what the transforms' kernels share."""
+
+from fastnmm._kernels.compiler import Array, inline, kernel
+from fastnmm._kernels.cpu.simd.operations import (
+    bits,
+    lanes_in,
+    load_some,
+    magnitude,
+    maximum,
+    minimum,
+    muladd,
+    store_some,
+    total,
+)
+
+Corner = tuple[int, int, int]
+
+ROUGHEST = 30.0**2
+STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers busy
+
+
+@inline
+def mirrored(index: int, length: int) -> int:
+    """The sample that stands at `index` when the edges are extended by half-sample symmetry."""
+    if 0 <= index < length:
+        return index
+    index %= 2 * length
+    return min(index, 2 * length - 1 - index)
+
+
+@kernel
+def screen(values: Array, patch: Array, largest: float, jump: float) -> tuple[bool, bool, bool]:
+    """Whether any value is NaN or above the `largest`, any is a `jump` from the next, and any may start a patch.
+
+    That is one which equals all those at the flat offsets in `patch`.
+    """
+    lanes = lanes_in(values, STRIP)
+    everything = (1 << lanes) - 1
+    patch_length = patch[-1] if patch.size else values.size
+    tame = everything
+    jumps = constant = 0
+    for i in range(0, values.size, lanes):
+        rest = values.size - i
+        x = load_some(values, i, lanes, rest)
+        tame &= bits(magnitude(x) <= largest)
+        step = load_some(values, i + 1, lanes, rest - 1) - load_some(values, i, lanes, rest - 1)
+        jumps |= bits(magnitude(step) > jump)
+
+        starts = rest - patch_length
+        if starts > 0 and not constant:
+            constant = everything if starts >= lanes else (1 << starts) - 1
+            for number in range(patch.size):
+                constant &= bits(x == load_some(values, i + patch[number], lanes, starts))
+                if not constant:
+                    break
+    return tame != everything, jumps != 0, constant != 0
+
+
+@kernel
+def mix_channels(matrices: Array, channels: Array, out: Array) -> None:
+    """out += matrices @ channels, with rounding that does not depend on where a sample lies."""
+    lanes, (signals, count, length) = lanes_in(out, STRIP), out.shape
+    for signal in range(signals):
+        for i in range(0, length, lanes):
+            for row in range(count):
+                at = (signal * count + row) * length + i
+                value = load_some(out, at, lanes, length - i)
+                for column in range(count):
+                    x = load_some(channels, (signal * count + column) * length + i, lanes, length - i)
+                    value = muladd(x, matrices[signal, row, column], value)
+                store_some(out, at, value, length - i)
+
+
+@kernel
+def broken_lines(values: Array, lines: Array, knots: Array, bends: Array, out: Array) -> None:
+    """Map each row through its own line, which is (origin, slope, level there), plus a bend at each knot but the last.
+
+    The bends cancel beyond the last knot. Their rounding errors would not, so they stop there.
+    """
+    lanes = lanes_in(values, STRIP)
+    rows, length = values.shape
+    last = knots.shape[1] - 1
+    for row in range(rows):
+        origin, slope, level = lines[row, 0], lines[row, 1], lines[row, 2]
+        for i in range(0, length, lanes):
+            x = load_some(values, row * length + i, lanes, length - i) - origin
+            y = x * slope + level
+            for k in range(last):
+                beyond = maximum(minimum(x, knots[row, last]), knots[row, k]) - knots[row, k]
+                y = y + beyond * bends[row, k]
+            store_some(out, row * length + i, y, length - i)
+
+
+@kernel
+def add_roughness(values: Array, corner: Corner, size: Corner, scale: Array, out: Array) -> None:
+    """Add the squared Laplacians in each line of a box to out[row, 0, line % phases], and their count to out[row, 1].
+
+    They are in units of each row's `scale`. Beyond ROUGHEST no gate removes anything, so it is their limit.
+    """
+    lanes = lanes_in(values, STRIP)
+    rows, depth, height, width = values.shape
+    first = corner[2] + 1
+    length = size[2] - 2
+    for row in range(rows):
+        per_scale = 1 / scale[row] if scale[row] else 0.0
+        for i in range(size[0]):
+            for j in range(1, size[1] - 1):
+                start = ((row * depth + corner[0] + i) * height + corner[1] + j) * width + first
+                squares = load_some(values, 0, lanes, 0)
+                for k in range(0, length, lanes):
+                    at = start + k
+                    rest = length - k
+                    along = load_some(values, at - 1, lanes, rest) + load_some(values, at + 1, lanes, rest)
+                    across = load_some(values, at - width, lanes, rest) + load_some(values, at + width, lanes, rest)
+                    laplacian = (load_some(values, at, lanes, rest) - (along + across) * 0.25) * per_scale
+                    squares = squares + minimum(laplacian * laplacian, ROUGHEST)
+                out[row, 0, j % out.shape[2]] += total(squares)
+                out[row, 1, j % out.shape[2]] += length

@@ -1,0 +1,257 @@
+"""SURE-LET on tiles of the undecimated transform: applying fitted weights, and the sums that fit them.
+
+Everything works on what is *removed* from a coefficient w, which is w times a mix of gates t⁴/(t⁴ + E⁴). E is the mean
+square of its neighbourhood over the variance V·g of its noise. What is removed is bounded, so strong features pass
+untouched and lose no precision.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, inline, kernel, leaf_helper
+from fastnmm._kernels.cpu.simd.operations import (
+    Vector,
+    bits,
+    lanes_in,
+    load,
+    load_some,
+    maximum,
+    minimum,
+    muladd,
+    store,
+    store_some,
+    total,
+    where,
+)
+from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner
+from fastnmm._kernels.cpu.wavelet.quadratic import gram
+from fastnmm._kernels.cpu.wavelet.steps import (
+    FILTER,
+    FILTER_VARIANCE,
+    GATE,
+    LINE,
+    READ_SAMPLES,
+    READ_VARIANCE,
+    SQUARES,
+    Program,
+    add_squares,
+    add_taps,
+    read,
+    shared_offset,
+)
+
+KNEES = 64.0, 8.0, 3.0  # each gate's t, at which it is half shut
+GATES = len(KNEES)
+
+# E is held within the range over which the gates move, and shrunk, so that its twelfth power fits in a float32.
+SHRINK = 2.0**-10
+LEAST_ENERGY = 1e-3 * SHRINK
+MOST_ENERGY = 1e6 * SHRINK
+T0, T1, T2 = ((knee * SHRINK) ** 4 for knee in KNEES)
+TINY = 1e-20  # stands for a variance, or a sum of squares, that is not above 0
+
+
+class Stack(NamedTuple):
+    """Rows of samples, and their noise."""
+
+    values: Array
+    corner: Corner  # of the core
+    scale: Array  # (rows,): a row with 0 is skipped
+    varies: Array  # (rows,): whether g is needed
+    local_variance: Array  # g, like the values; it may be empty if no row varies
+    band_variance: Array  # (rows, bands): V
+
+
+@inline
+def _fourth_power(energy: Vector) -> Vector:
+    held = maximum(minimum(energy, MOST_ENERGY), LEAST_ENERGY)
+    return (held * held) * (held * held)
+
+
+@leaf_helper
+def _gate(
+    step: Array, offsets: Array, plane: int, line: int, variance: float, varies: bool, mix: Array, work: Array
+) -> None:
+    """Fill a box with what a mix of the gates removes from a band. Its other three taps are sums of squares."""
+    lanes = lanes_in(work, STRIP)
+    first = step["first_tap"]
+    own, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
+    per_square = SHRINK / (step["neighbours"] * variance)
+
+    # The gates go over one denominator, since division is slow.
+    b0, b1, b2 = mix[0] * T0, mix[1] * T1, mix[2] * T2
+    n2 = b0 + b1 + b2
+    n1 = b0 * (T1 + T2) + b1 * (T0 + T2) + b2 * (T0 + T1)
+    n0 = b0 * T1 * T2 + b1 * T0 * T2 + b2 * T0 * T1
+    d2, d1, d0 = T0 + T1 + T2, T0 * T1 + T0 * T2 + T1 * T2, T0 * T1 * T2
+
+    local_variance = step["variance"]
+    target = step["target"]
+    for i in range(step["planes"]):
+        for j in range(step["lines"]):
+            at = i * plane + j * line
+            end = at + step["length"]
+            while at < end:
+                squares = load(work, left + at, lanes) + load(work, middle + at, lanes) + load(work, right + at, lanes)
+                energy = squares * per_square
+                if varies:
+                    energy = energy / maximum(load(work, local_variance + at, lanes), TINY)
+                q = _fourth_power(energy)
+                share = muladd(muladd(q, n2, n1), q, n0) / muladd(muladd(q + d2, q, d1), q, d0)
+                store(work, target + at, load(work, own + at, lanes) * share)
+                at += lanes
+
+
+@leaf_helper
+def _gate_terms(
+    step: Array, program: Program, covariance: Array, varies: bool, live: Array, work: Array, slopes: Array
+) -> None:
+    """Fill three slots with what each gate removes from a band.
+
+    Its taps are those of `_gate`, and then the coefficient's other neighbours.
+    Each of the `slopes` gains its term's derivative along the noise, over the coefficients that are centred on live
+    samples. `covariance` is that of a coefficient's noise with itself, and then with its other neighbours'.
+    """
+    lanes = lanes_in(work, LINE)
+    offsets = program.offsets
+    first = step["first_tap"]
+    centre, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
+    others = step["taps"] - 4
+    steepness = 8.0 * step["neighbours"] / (1 + others)  # of E⁴, allowing for squares that are counted thrice
+    target, local_variance, live_start = step["target"], step["variance"], step["live"]
+    variance = covariance[0]
+    per_square = SHRINK / (step["neighbours"] * variance)
+    zero = load_some(work, 0, lanes, 0)
+
+    for i in range(step["planes"]):
+        slope0 = slope1 = slope2 = zero
+        for j in range(step["lines"]):
+            at = i * program.plane + j * program.line
+            end = at + step["length"]
+            while at < end:
+                own = load(work, centre + at, lanes)
+                squares = load(work, left + at, lanes) + load(work, middle + at, lanes) + load(work, right + at, lanes)
+                energy = squares * per_square
+                weight = load(live, live_start + at, lanes)
+                counts = weight > 0.0
+                if varies:
+                    local = maximum(load(work, local_variance + at, lanes), TINY)
+                    energy = energy / local
+                    weight = where(counts, local, 0.0)
+                q = _fourth_power(energy)
+                # Three divisions overlap. One that they share would make a longer chain.
+                gate0, gate1, gate2 = T0 / (q + T0), T1 / (q + T1), T2 / (q + T2)
+                store(work, target + at, own * gate0)
+                store(work, target + program.slot + at, own * gate1)
+                store(work, target + 2 * program.slot + at, own * gate2)
+
+                if bits(counts):
+                    leaning = own * variance
+                    for other in range(others):
+                        neighbour = load(work, at + offsets[np.uint64(first + 4 + other)], lanes)
+                        leaning = muladd(neighbour, covariance[np.uint64(1 + other)], leaning)
+                    # The coefficient, times the change that its noise makes in log E⁴.
+                    shutting = where(counts, own * leaning * steepness / maximum(squares, TINY), 0.0)
+                    slope0 = muladd(weight * gate0, muladd(gate0 - 1.0, shutting, variance), slope0)
+                    slope1 = muladd(weight * gate1, muladd(gate1 - 1.0, shutting, variance), slope1)
+                    slope2 = muladd(weight * gate2, muladd(gate2 - 1.0, shutting, variance), slope2)
+                at += lanes
+        slopes[0] += total(slope0)
+        slopes[1] += total(slope1)
+        slopes[2] += total(slope2)
+
+
+@leaf_helper
+def _plain_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
+    """Any step but a gate, for the tile at `corner`."""
+    kind = step["kind"]
+    if kind == FILTER or (kind == FILTER_VARIANCE and stack.varies[row]):
+        add_taps(step, program.offsets, program.weights, program.plane, work)
+    elif kind == SQUARES:
+        add_squares(step, program.offsets, program.plane, work)
+    elif kind == READ_SAMPLES or (kind == READ_VARIANCE and stack.varies[row]):
+        first = corner[0] - program.lead[0], corner[1] - program.lead[1], corner[2] - program.lead[2]
+        values, offset, scale = stack.values[row], 0.0, 1.0
+        if kind == READ_SAMPLES:
+            offset = shared_offset(values, corner, program.tile)
+            scale = 1 / stack.scale[row]
+        else:
+            values = stack.local_variance[row]
+        read(values, first, offset, scale, step, work)
+
+
+@kernel
+def subtract_noise(stack: Stack, program: Program, mixes: Array, work: Array, out: Array) -> None:
+    """Subtract from each row of `out` what its mixes[row, band] remove from the stack's core, which has that shape."""
+    lanes = lanes_in(work, LINE)
+    rows, depth, height, width = out.shape
+    tile = program.tile
+    for row in range(rows):
+        scale = stack.scale[row]
+        for z in range(0, depth if scale else 0, tile[0]):
+            for y in range(0, height, tile[1]):
+                for x in range(0, width, tile[2]):
+                    corner = stack.corner[0] + z, stack.corner[1] + y, stack.corner[2] + x
+                    for number in range(len(program.steps)):
+                        step = program.steps[number]
+                        if step["kind"] == GATE:
+                            variance = stack.band_variance[row, step["band"]]
+                            mix = mixes[row, step["band"]]
+                            varies = stack.varies[row]
+                            _gate(step, program.offsets, program.plane, program.line, variance, varies, mix, work)
+                        else:
+                            _plain_step(step, stack, row, corner, program, work)
+
+                    length = min(tile[2], width - x)
+                    for i in range(min(tile[0], depth - z)):
+                        for j in range(min(tile[1], height - y)):
+                            removed = program.result + i * program.plane + j * program.line
+                            at = ((row * depth + z + i) * height + y + j) * width + x
+                            for k in range(0, length, lanes):
+                                left = (
+                                    load_some(out, at + k, lanes, length - k) - load(work, removed + k, lanes) * scale
+                                )
+                                store_some(out, at + k, left, length - k)
+
+
+class Terms(NamedTuple):
+    """Where a fit's program puts what each gate of each band removes: in the workspace, from its `result` on."""
+
+    size: int  # of one term, whose lines are padded to whole vectors
+    stride: int
+    live: Array  # (rows, slot): 1 at the samples that count, and otherwise 0; a single row serves all
+    kept: Array  # (rows, size): the same as they lie in a term; it is empty if all of a term counts
+
+
+@kernel
+def moments(
+    stack: Stack,
+    program: Program,
+    terms: Terms,
+    covariance: Array,
+    work: Array,
+    products: Array,
+    slopes: Array,
+) -> None:
+    """For each row of one tile, add the terms' Gram matrix to `products`, and their slopes to slopes[row, band]."""
+    lanes = lanes_in(work, LINE)
+    for row in range(len(products)):
+        if not stack.scale[row]:
+            continue
+        own = row % len(terms.live)
+        for number in range(len(program.steps)):
+            step = program.steps[number]
+            if step["kind"] == GATE:
+                live = terms.live[own]
+                band = step["band"]
+                _gate_terms(step, program, covariance[row, band], stack.varies[row], live, work, slopes[row, band])
+            else:
+                _plain_step(step, stack, row, stack.corner, program, work)
+
+        for term in range(products.shape[1] if terms.kept.size else 0):
+            start = program.result + term * terms.stride
+            for k in range(0, terms.size, lanes):
+                kept = load(terms.kept, own * terms.size + k, lanes) > 0.0
+                store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
+        gram(work, program.result, terms.stride, terms.size, products[row])

@@ -1,0 +1,151 @@
+"""The steps that every undecimated transform here is made of.
+
+A tile lies flat in a *slot* of a workspace, so a filter along any axis is a sum of shifted copies. A step fills a box
+of one slot from others. Python plans the steps (`_denoise/transforms/programs.py`), which leaves little to compile.
+Loops run past the end of a line by up to a strip: what they write there is never used.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Array, leaf_helper
+from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, maximum, minimum, muladd, store
+from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner, mirrored
+
+LINE = 64  # bytes in a cache line, and in the vectors of most steps
+FEW_TAPS = 4  # a filter with so many keeps its weights in registers; shorter ones are padded to it
+LOUDEST = 1e15  # in noise units; squares of anything louder could overflow float32
+PROBES = 8  # along each axis of a tile, to find its offset
+
+# The kinds of step. The variance of the noise is carried down the levels only for tiles in which it varies.
+READ_SAMPLES, READ_VARIANCE, FILTER, FILTER_VARIANCE, SQUARES, GATE = range(6)
+
+STEP = np.dtype(
+    [
+        ("kind", np.int64),
+        ("planes", np.int64),  # the box to fill
+        ("lines", np.int64),
+        ("length", np.int64),
+        ("source_line", np.int64),  # from one of its lines to the next, in what it reads
+        ("target", np.int64),  # where it starts in the workspace
+        ("target_plane", np.int64),  # its strides
+        ("target_line", np.int64),
+        ("first_tap", np.int64),  # in `Program.offsets` and `Program.weights`
+        ("taps", np.int64),
+        ("band", np.int64),  # the rest is for a gate, whose first tap is its own coefficient
+        ("neighbours", np.int64),  # whose squares it adds up
+        ("variance", np.int64),  # where the g of its coefficients starts
+        ("live", np.int64),  # where the samples that they are centred on start, within a slot
+    ]
+)
+
+
+class Program(NamedTuple):
+    """Steps for tiles of one shape."""
+
+    steps: Array
+    offsets: Array  # for each tap, where it starts in the workspace
+    weights: Array
+    tile: Corner
+    lead: Corner  # how far before a tile the box that is read starts
+    plane: int  # the strides of a slot
+    line: int
+    slot: int
+    result: int  # where what the steps have made starts
+
+
+@leaf_helper
+def shared_offset(values: Array, corner: Corner, tile: Corner) -> float:
+    """An offset that a lattice of a tile's samples shares. Taking it away gains digits, and can lose none."""
+    low = high = values[corner]
+    for i in range(corner[0], min(corner[0] + tile[0], values.shape[0]), 1 + tile[0] // PROBES):
+        for j in range(corner[1], min(corner[1] + tile[1], values.shape[1]), 1 + tile[1] // PROBES):
+            for k in range(corner[2], min(corner[2] + tile[2], values.shape[2]), 1 + tile[2] // PROBES):
+                low = values[i, j, k] if values[i, j, k] < low else low
+                high = values[i, j, k] if values[i, j, k] > high else high
+    return float(low if low > 0 else high if high < 0 else 0.0)
+
+
+@leaf_helper
+def read(values: Array, first: Corner, offset: float, scale: float, step: Array, work: Array) -> None:
+    """Fill a box with (values − offset)·scale, from the sample `first` on, with mirrored edges."""
+    lanes = lanes_in(work, LINE)
+    depth, height, width = values.shape
+    left = first[2]
+    inside = max(-left, 0)
+    length = step["length"]
+    outside = min(width - left, length)
+    stride = step["target_line"]
+    for i in range(step["planes"]):
+        plane = mirrored(first[0] + i, depth) * height
+        start = step["target"] + i * step["target_plane"]
+        end = start + step["lines"] * stride
+        for j in range(step["lines"]):
+            source = (plane + mirrored(first[1] + j, height)) * width + left
+            for k in range(inside, outside, lanes):
+                scaled = (load_some(values, source + k, lanes, width - left - k) - offset) * scale
+                store(work, start + j * stride + k, maximum(minimum(scaled, LOUDEST), -LOUDEST))
+
+        # Column by column, since finding a mirror image takes a division.
+        for number in range(inside + length - outside):
+            k = number if number < inside else outside + number - inside
+            image = max(mirrored(left + k, width) - left, inside)
+            at = start
+            while at < end:
+                work[np.uint64(at + k)] = work[np.uint64(at + image)]
+                at += stride
+
+
+@leaf_helper
+def add_taps(step: Array, offsets: Array, weights: Array, plane: int, work: Array) -> None:
+    """Fill a box with a weighted sum of shifted copies."""
+    first = step["first_tap"]
+    length = step["length"]
+    o0, o1, o2, o3 = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
+    w0, w1, w2, w3 = weights[first], weights[first + 1], weights[first + 2], weights[first + 3]
+    lanes = lanes_in(work, LINE)
+    strip = lanes_in(work, STRIP)
+    for i in range(step["planes"]):
+        for j in range(step["lines"]):
+            source = i * plane + j * step["source_line"]
+            target = step["target"] + i * step["target_plane"] + j * step["target_line"]
+            k = 0
+            if step["taps"] == FEW_TAPS:
+                while k < length:
+                    at = source + k
+                    value = muladd(load(work, at + o1, lanes), w1, load(work, at + o0, lanes) * w0)
+                    value = muladd(load(work, at + o2, lanes), w2, value)
+                    store(work, target + k, muladd(load(work, at + o3, lanes), w3, value))
+                    k += lanes
+            while k < length:
+                total = load(work, source + k + o0, strip) * w0
+                for tap in range(np.uint64(first + 1), np.uint64(first + step["taps"])):
+                    total = muladd(load(work, source + k + offsets[tap], strip), weights[tap], total)
+                store(work, target + k, total)
+                k += strip
+
+
+@leaf_helper
+def add_squares(step: Array, offsets: Array, plane: int, work: Array) -> None:
+    """Fill a box with the sum of the squares of an odd number of shifted copies, at least three."""
+    lanes = lanes_in(work, LINE)
+    first = step["first_tap"]
+    stop = first + step["taps"]
+    o0, o1, o2 = offsets[first], offsets[first + 1], offsets[first + 2]
+    target = step["target"]
+    for i in range(step["planes"]):
+        for j in range(step["lines"]):
+            at = i * plane + j * step["source_line"]
+            end = at + step["length"]
+            while at < end:
+                a, b, c = load(work, at + o0, lanes), load(work, at + o1, lanes), load(work, at + o2, lanes)
+                squares = muladd(a, a, muladd(b, b, c * c))
+                tap = first + 3
+                while tap < stop:
+                    a = load(work, at + offsets[np.uint64(tap)], lanes)
+                    b = load(work, at + offsets[np.uint64(tap + 1)], lanes)
+                    squares = muladd(a, a, muladd(b, b, squares))
+                    tap += 2
+                store(work, target + at, squares)
+                at += lanes
