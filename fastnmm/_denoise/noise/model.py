@@ -162,6 +162,12 @@ class Noise:
             return None
         return BandNoise(*spectra.of_bands(self.spectrum.reshape(-1, *self.spectrum.shape[2:]), transform))
 
+    def power(self, count: int) -> Array | None:
+        """Return V for each row of 1-D signals in `count` equal bands of frequency, or None if all are white."""
+        if self.spectrum is None or not self.spectrum.any():
+            return None
+        return spectra.in_equal_bands(self.spectrum.reshape(self.scale.size, -1), count)
+
     def local_variance(self, values: Array) -> Array | None:
         """g for each sample of a stabilised stack of channels, or None if it is 1 everywhere.
 

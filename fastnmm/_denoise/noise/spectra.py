@@ -62,6 +62,17 @@ def of_bands(spectra: Array, transform: Transform) -> tuple[Array, Array]:
     return covariances[:, :, 0], covariances[:, :, 1:]
 
 
+def in_equal_bands(spectra: Array, count: int) -> Array:
+    """Return the mean of each row of 1-D spectra over `count` equal bands of frequency. Rows of zeros are white."""
+    side = spectra.shape[1]
+    ends = np.append(0, np.append(np.arange(side - 1) + 0.5, side)) / side
+    integrals = np.pad(np.cumsum(spectra * np.diff(ends), axis=1), [(0, 0), (1, 0)])
+    place = np.interp(np.arange(count + 1) / count, ends, np.arange(side + 1))
+    below = np.minimum(place.astype(np.intp), side - 1)
+    at_ends = integrals[:, below] + (place - below) * np.diff(integrals)[:, below]
+    return np.where(spectra.any(axis=1, keepdims=True), np.maximum(np.diff(at_ends), 0) * count, 1.0)
+
+
 @functools.lru_cache(16)
 def _sample_responses(cell: Shape) -> list[Array]:
     """For the lag 0, and then for a lag of 1 along each axis."""
