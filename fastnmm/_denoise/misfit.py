@@ -7,8 +7,8 @@ import numpy as np
 
 from fastnmm._denoise import units
 from fastnmm._denoise.gaps import SPACE, Tile
-from fastnmm._denoise.noise import gaussian
 from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey
+from fastnmm._denoise.noise.table import MODELS
 from fastnmm._engine.blocks import Array
 from fastnmm._means.threshold import NORMAL_QUARTILE
 
@@ -24,7 +24,7 @@ def sigma_fits(survey: Survey, noise: Noise) -> Array:
         return np.zeros(survey.signals, bool)
 
     if survey.tiles[0].local_variance is None:
-        seen = gaussian.MODEL.fit(dataclasses.replace(survey, given=None)).sigma
+        seen = MODELS["gaussian"].fit(dataclasses.replace(survey, given=None)).sigma
     else:
         details = np.concatenate([_whitened_details(tile) for tile in survey.tiles], axis=1)
         seen = units.median_of_finite(details).reshape(noise.scale.shape) / NORMAL_QUARTILE

@@ -104,14 +104,14 @@ class SureLet(Method[SureLetFit]):
         covariance = gating.covariances(self.transforms, noise)
         band_variance = covariance[..., 0]
         sizes = undecimated.group_sizes(self.transforms)
-        trusted = noise.trusted.repeat(survey.channels)
+        trusted = np.asarray(noise.trusted, float).repeat(survey.channels)
         if trusted.any():
             moments = self._moments(unrotated, survey, noise, covariance)
             solution = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
         else:
-            solution = Solution(np.empty((len(trusted), len(sizes), GATES)), *np.zeros((3, len(trusted))))
-        if not trusted.all():
-            solution.mixes[~trusted] = np.divide(mixes.FIXED, len(self.transforms))
+            solution = Solution(np.zeros((len(trusted), len(sizes), GATES)), *np.zeros((3, len(trusted))))
+        weight = trusted[:, None, None]
+        solution.mixes[...] = weight * solution.mixes + (1 - weight) * np.divide(mixes.FIXED, len(self.transforms))
 
         by_channel = (*noise.scale.shape, -1)
         noisy = np.sign(noise.scale)
@@ -124,7 +124,7 @@ class SureLet(Method[SureLetFit]):
         return fit, solution
 
     def _moments(self, unrotated: Survey, survey: Survey, noise: Noise, covariance: Array) -> Moments:
-        scale = (noise.scale * noise.trusted[:, None]).ravel()  # the kernel skips a row whose scale is 0
+        scale = (noise.scale * (noise.trusted[:, None] > 0)).ravel()  # the kernel skips a row whose scale is 0
         tiles = [
             tile._replace(local_variance=_local_variance(noise, own.values, tile))
             for own, tile in zip(unrotated.tiles, survey.tiles, strict=True)
@@ -181,4 +181,4 @@ def _local_variance(noise: Noise, unrotated: Array, tile: Tile) -> Array | None:
 def _sure(solution: Solution, noise: Noise, assumed: Array, actual: Array) -> Array:
     """The error of a sample, if the gates took its noise to have one variance and it has another."""
     squares, divergence, mean_g = (figure.reshape(assumed.shape) for figure in solution[1:])
-    return np.where(noise.trusted[:, None], assumed * squares + actual * (mean_g - 2 * divergence), np.nan)
+    return np.where(noise.trusted[:, None] == 1, assumed * squares + actual * (mean_g - 2 * divergence), np.nan)
