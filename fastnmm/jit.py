@@ -9,15 +9,16 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from fastnmm._for_numba import as_block, fill_with_normals, thresholding
 from fastnmm._kernels.compiler import Array, helper, kernel
-from fastnmm._kernels.cpu.means import maps, sums, sure
-from fastnmm._kernels.cpu.means.james_stein import james_stein_factor
+from fastnmm._kernels.cpu.loops import map_kernel, sum_kernel
+from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.random import words
 from fastnmm._kernels.cpu.team import ALONE
+from fastnmm._kernels.formulas import shrinkage, thresholds
 from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._means.threshold import SureThreshold
 from fastnmm._random import streams
-from fastnmm._random.for_numba import as_block, fill_with_normals, threshold_block, thresholded
 from fastnmm._random.streams import Seed
 
 __all__ = [
@@ -33,6 +34,12 @@ __all__ = [
 
 _IN_ONE_PIECE = 1 << 62  # the elements that a sum adds up at a time
 _LONGEST_SEARCH = (1 << 32) - 1  # the search counts in 32 bits
+
+_soft_thresholded = thresholding(thresholds.soft_threshold)
+_hard_thresholded = thresholding(thresholds.hard_threshold)
+_add_sure_terms = sum_kernel(thresholds.sure_term)
+_add_squares = sum_kernel(shrinkage.squared_deviation)
+_blend = map_kernel(shrinkage.blend)
 
 
 @helper
@@ -69,7 +76,7 @@ def soft_threshold(z: float | Array, threshold: float) -> float | Array:
     >>> soft_threshold(-3.0, 1.0)
     -2.0
     """
-    return thresholded(z, threshold, maps.SOFT)  # type: ignore[no-any-return]
+    return _soft_thresholded(z, threshold)  # type: ignore[no-any-return]
 
 
 @kernel
@@ -93,7 +100,7 @@ def hard_threshold(z: float | Array, threshold: float) -> float | Array:
     >>> hard_threshold(np.array([-3.0, 1.0, 2.0]), 1.0)
     array([-3.,  0.,  2.])
     """
-    return thresholded(z, threshold, maps.HARD)  # type: ignore[no-any-return]
+    return _hard_thresholded(z, threshold)  # type: ignore[no-any-return]
 
 
 @kernel
@@ -124,7 +131,7 @@ def soft_sure(z: Array, threshold: float, sigma: float) -> float:
     block = as_block(z)
     for unit in 1.0, SMALL_UNIT:  # the second if a square has overflowed
         total = np.zeros(1)
-        sums.soft_sure(block, (np.float64(threshold), np.float64(sigma)), (unit,), total, _IN_ONE_PIECE, ALONE)
+        _add_sure_terms(block, (np.float64(threshold), np.float64(sigma)), (unit,), total, _IN_ONE_PIECE, ALONE)
         if math.isfinite(total[0]):
             return float(total[0] / unit / unit)
     return math.nan
@@ -184,8 +191,7 @@ def sure_shrink(z: Array, sigma: float) -> Array:
     >>> sure_shrink(np.array([0.25, -0.5, 4.0, 0.125]), 1.0)
     array([0. , 0. , 3.5, 0. ])
     """
-    block = as_block(z)
-    return threshold_block(block, float(_search(block, sigma).threshold), maps.SOFT)
+    return _soft_thresholded(z, float(_search(as_block(z), sigma).threshold))  # type: ignore[no-any-return]
 
 
 @kernel
@@ -211,14 +217,14 @@ def james_stein(z: Array, sigma: float) -> Array:
     """
     block = as_block(z)
     distance = np.zeros(1)
-    sums.powers(block, (0.0, 1 / max(np.float64(sigma), LEAST_NORMAL)), (2,), distance, _IN_ONE_PIECE, ALONE)
+    _add_squares(block, (0.0, 1 / max(np.float64(sigma), LEAST_NORMAL)), (), distance, _IN_ONE_PIECE, ALONE)
 
     if not _is_sigma(sigma) or not (math.isfinite(distance[0]) or _is_finite(block[0])):
         factor = math.nan
     else:
-        factor = james_stein_factor(block.size - 2.0, distance[0]) if sigma else 1.0
+        factor = shrinkage.james_stein_factor(distance[0], block.size - 2.0, True) if sigma else 1.0
     out = np.empty(block.shape, block.dtype)
-    maps.blend(block, (factor, 0.0), (), out, ALONE)
+    _blend(block, (factor, 0.0), (), out, ALONE)
     return out.reshape(block.size)
 
 

@@ -29,11 +29,11 @@ def _maps_and_sums(dtype: FloatType) -> None:
     for sigma in 1.0, np.array([[1.0], [2.0]]):
         axis = None if isinstance(sigma, float) else 1
         nm.soft_threshold(z, sigma)
+        nm.hard_threshold(z, sigma)
         nm.soft_threshold(1j * z, sigma)
         nm.soft_sure(z, 1, sigma)
         nm.soft_risk(z, 1, sigma)
-        nm.james_stein(z, sigma, axis=axis)
-    nm.soft_sure(z[0], 1, 1)
+        nm.james_stein(z, sigma, axis=axis, target="mean")
     nm.soft_threshold(_sparse((LONG,), dtype), 1, workers=2)
 
 

@@ -11,18 +11,20 @@ import numba
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import overload, register_jitable
-from numpy.typing import NDArray
 
 from fastnmm._kernels.cache import KernelCache
+from fastnmm._types import Array as Array
 
-Array = NDArray[Any]
 Kernel = Callable[..., Any]
+Formula = Callable[..., Any]
+Constants = tuple[Any, ...]  # what a formula takes after its operands: numbers, tables, and records of them
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # NumPy's error model gives infinity for a division by zero, where Python's would test every divisor.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 KERNELS: list[Any] = []  # every kernel's dispatcher
+FORMULAS: dict[Formula, bool] = {}  # every formula, and whether it takes vectors
 
 
 def _refuse_without_compiler(*arguments: Any) -> NoReturn:
@@ -54,6 +56,18 @@ def leaf(function: Function) -> Function:
     return cast(Function, register_jitable(forceinline=True, _nrt=False, **_OPTIONS)(function))
 
 
+def formula(function: Function) -> Function:
+    """Mark a function of values that each back end may build its loops from. See `formulas` for what it may do."""
+    FORMULAS[function] = True
+    return leaf(function)
+
+
+def scalar_formula(function: Function) -> Function:
+    """Mark a formula that branches or loops on its values, and so takes them one at a time."""
+    FORMULAS[function] = False
+    return leaf(function)
+
+
 def leaf_helper(function: Function) -> Function:
     """A `leaf` that is called, and not inlined."""
     return cast(Function, register_jitable(_nrt=False, **_OPTIONS)(function))
@@ -67,6 +81,17 @@ def allocating(function: Function) -> Function:
 def by_type(function: Callable[..., Any]) -> Callable[[Function], Function]:
     """Give kernels a `function` whose inlined code the decorated one chooses, from the types of the arguments."""
     return cast(Callable[[Function], Function], overload(function, strict=False, jit_options={"forceinline": True}))
+
+
+def named(original: Formula, suffix: str) -> Callable[[Function], Function]:
+    """Name a closure after its formula. Compiled code is linked and cached by name, so each needs its own."""
+
+    def rename(function: Function) -> Function:
+        function.__module__ = original.__module__
+        function.__name__ = function.__qualname__ = original.__name__ + suffix
+        return function
+
+    return rename
 
 
 def cached_files() -> set[Path]:

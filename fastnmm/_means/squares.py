@@ -9,7 +9,7 @@ import numpy as np
 from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs.units import unit_near
-from fastnmm._kernels.cpu.means import sums
+from fastnmm._kernels.formulas.shrinkage import squared_deviation
 
 # Times this, any float can be squared and added up. It is a power of two, so it costs no rounding.
 SMALL_UNIT = 2.0**-600
@@ -61,5 +61,5 @@ def times_variance(figures: Any, sigma: Operand) -> Any:
 def squares_in_noise_units(vectors: Vectors, centre: Operand, sigma: Operand) -> Any:
     """‖z − centre‖²/σ² of each vector, and infinity where σ is 0."""
     weight = 1 / np.maximum(sigma, LEAST_NORMAL, dtype=float)
-    squares = vectors.total(sums.powers, centre, as_operand(weight), constants=(2,))
+    squares = vectors.total(squared_deviation, centre, as_operand(weight))
     return np.where(np.asarray(sigma) > 0, squares, np.inf)

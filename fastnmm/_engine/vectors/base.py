@@ -13,8 +13,7 @@ from fastnmm._engine.blocks import Array
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors.reductions import Passes, Reduction, Search
-from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.cpu.loops import Constants
+from fastnmm._kernels.compiler import Constants, Formula
 
 Figures = Any  # one for each vector: a float if `axis` is None, and otherwise an array in which that axis has length 1
 
@@ -95,17 +94,17 @@ class Vectors(abc.ABC):
     @abc.abstractmethod
     def map(
         self,
-        kernel: Kernel,
+        formula: Formula,
         *operands: Operand,
         constants: Constants = (),
         out: Any = None,
         dtype: np.dtype[Any] | None = None,
     ) -> Array:
-        """What a `mapping` kernel makes of each element, by default in the working dtype. It is lazy if the data is."""
+        """Return the formula of each element, by default in the working dtype. It is lazy if the data is."""
 
-    def total(self, kernel: Kernel, *operands: Operand, constants: Constants = ()) -> Figures:
-        """What a `summing` kernel makes of each vector, whose values must be finite."""
-        totals = self._totals(kernel, operands, constants)
+    def total(self, formula: Formula, *operands: Operand, constants: Constants = ()) -> Figures:
+        """Return the sum of the formula over each vector, whose values must be finite."""
+        totals = self._totals(formula, operands, constants)
         if self.axis is None:
             figures = totals[0]
             finite = math.isfinite(figures)
@@ -149,7 +148,7 @@ class Vectors(abc.ABC):
     def _first_not_finite(self) -> tuple[int, ...] | None: ...
 
     @abc.abstractmethod
-    def _totals(self, kernel: Kernel, operands: tuple[Operand, ...], constants: Constants) -> Array:
+    def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
         """A flat array."""
 
     @abc.abstractmethod

@@ -17,8 +17,7 @@ from fastnmm._engine.vectors import reductions
 from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.memory import MemoryVectors, run_pass
 from fastnmm._engine.vectors.reductions import Reduction, Search
-from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.cpu.loops import Constants
+from fastnmm._kernels.compiler import Constants, Formula
 
 FAN_IN = 8  # summaries merged by one task
 WHOLE_VECTOR = 1 << 24  # elements of the longest vector that one task searches
@@ -31,16 +30,16 @@ def _in_chunk(chunk: Any, axis: int | None, name: str) -> MemoryVectors:
 
 
 def _map_chunk(
-    kernel: Kernel, constants: Constants, dtype: np.dtype[Any], name: str, chunk: Array, *operands: Operand
+    formula: Formula, constants: Constants, dtype: np.dtype[Any], name: str, chunk: Array, *operands: Operand
 ) -> Any:
-    return _in_chunk(chunk, None, name).map(kernel, *operands, constants=constants, dtype=dtype)
+    return _in_chunk(chunk, None, name).map(formula, *operands, constants=constants, dtype=dtype)
 
 
 def _total_chunk(
-    kernel: Kernel, constants: Constants, axis: int | None, name: str, chunk: Array, *operands: Operand
+    formula: Formula, constants: Constants, axis: int | None, name: str, chunk: Array, *operands: Operand
 ) -> Array:
     vectors = _in_chunk(chunk, axis, name)
-    return vectors._totals(kernel, operands, constants).reshape(vectors.kept_shape)
+    return vectors._totals(formula, operands, constants).reshape(vectors.kept_shape)
 
 
 def _search_chunk(search: Search, per_vector: int, axis: int, name: str, chunk: Array, *operands: Operand) -> Array:
@@ -104,7 +103,7 @@ class ChunkedVectors(Vectors):
 
     def map(
         self,
-        kernel: Kernel,
+        formula: Formula,
         *operands: Operand,
         constants: Constants = (),
         out: Any = None,
@@ -112,15 +111,15 @@ class ChunkedVectors(Vectors):
     ) -> Data:
         self.check_out(out)
         dtype = dtype or working_dtype(self.array.dtype)
-        task = functools.partial(_map_chunk, ByName(kernel), constants, dtype, self.name)
+        task = functools.partial(_map_chunk, formula, constants, dtype, self.name)
         return _map_chunks(task, self.array, operands, dtype=dtype)
 
-    def _totals(self, kernel: Kernel, operands: tuple[Operand, ...], constants: Constants) -> Array:
+    def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
         chunks = tuple(
             (1,) * len(lengths) if self.axis in (None, axis) else lengths
             for axis, lengths in enumerate(self.array.chunks)
         )
-        task = functools.partial(_total_chunk, ByName(kernel), constants, self.axis, self.name)
+        task = functools.partial(_total_chunk, formula, constants, self.axis, self.name)
         partial = _map_chunks(task, self.array, operands, dtype=float, chunks=chunks)
         (totals,) = chunked.compute(partial.sum(self.axis), workers=self.workers)
         return np.ravel(totals)

@@ -29,8 +29,8 @@ from fastnmm._engine.vectors import plain, reductions
 from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.plain import LONGEST_CALL
 from fastnmm._engine.vectors.reductions import Block, Reduction, Search
-from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.cpu.loops import RUN, Constants
+from fastnmm._kernels.compiler import Constants, Formula, Kernel
+from fastnmm._kernels.cpu.loops import RUN, map_kernel, sum_kernel
 from fastnmm._kernels.cpu.team import ALONE
 
 MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
@@ -99,12 +99,13 @@ class MemoryVectors(Vectors):
 
     def map(
         self,
-        kernel: Kernel,
+        formula: Formula,
         *operands: Operand,
         constants: Constants = (),
         out: Any = None,
         dtype: np.dtype[Any] | None = None,
     ) -> Any:
+        kernel = map_kernel(formula)
         array = self.array
         if out is None and dtype is None and self._is_plain(operands):
             return plain.mapped(kernel, array, operands, constants, self.workers)
@@ -141,8 +142,9 @@ class MemoryVectors(Vectors):
             tasks.run(convert_and_map, task_spans(array.size, width), self.workers)
         return out
 
-    def _totals(self, kernel: Kernel, operands: tuple[Operand, ...], constants: Constants) -> Array:
+    def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
         """On every path, a row's runs are added in order within each task's length, and then those sums in order."""
+        kernel = sum_kernel(formula)
         if self.axis is None and self._is_plain(operands):
             return np.array([plain.total(kernel, self.array, operands, constants, self.workers)])
 

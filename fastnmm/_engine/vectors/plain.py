@@ -14,7 +14,7 @@ from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.cpu.loops import Constants
 from fastnmm._kernels.cpu.team import ALONE, Team
 
-WORTH_A_CREW = 1 << 16  # elements, which take about as long as waking a thread
+WORTH_A_TEAM = 1 << 16  # elements, which take about as long as waking a thread
 LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
 
 
@@ -24,14 +24,6 @@ def is_plain(array: Any) -> TypeGuard[Array]:
     dtype = array.dtype
     flags = array.flags
     return (dtype is FLOAT64 or dtype is FLOAT32) and flags.c_contiguous and flags.aligned
-
-
-def is_vector(array: Any) -> TypeGuard[Array]:
-    """Whether an array is plain, 1-D and writable, so that a kernel with one variant a dtype can take it as it is."""
-    if type(array) is not np.ndarray or array.ndim != 1 or array.size > LONGEST_CALL:
-        return False
-    dtype = array.dtype
-    return (dtype is FLOAT64 or dtype is FLOAT32) and array.flags.carray
 
 
 def as_block(array: Array) -> Array:
@@ -59,7 +51,7 @@ def as_operands(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
 
 
 def team_for(size: int, workers: int | None) -> Team:
-    return ALONE if size < WORTH_A_CREW else pool.thread_team(workers)
+    return ALONE if size < WORTH_A_TEAM else pool.thread_team(workers)
 
 
 def mapped(

@@ -1,19 +1,22 @@
-"""The loops around a map or a sum. Each turns serial code for a stretch of one row into a kernel for a whole block.
+"""The kernels for maps and sums: a team of threads shares out the stretches of a block.
 
-A stretch is the flat indices start:stop of a block, all in one `row`. A team shares them out. Code for a stretch
-that needs a work array must be marked `allocating`.
+`map_kernel` and `sum_kernel` build one from a formula. Where a formula has a much quicker form that works on many
+elements at once, `tuned_map` or `tuned_sum` gives its own code for a stretch. That code must be marked `allocating` if
+it needs a work array.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, Kernel, inline, kernel, leaf, leaf_helper
+from fastnmm._kernels.compiler import Array, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
+from fastnmm._kernels.compiler import Constants as Constants
+from fastnmm._kernels.cpu import stretches
 from fastnmm._kernels.cpu.simd.operands import Operands
 from fastnmm._kernels.cpu.team import Team, share
 
-Constants = tuple[Any, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums restart this often, which bounds their rounding error. Blocks start at multiples of it, so it also makes the
@@ -25,17 +28,26 @@ RUN = 2048
 PARTS = 512
 SHORTEST_PART = 8 * RUN
 
+_TUNED_MAPS: dict[Formula, stretches.MapStretch] = {}
+_TUNED_SUMS: dict[Formula, stretches.SumStretch] = {}
 
-def _named(original: Callable[..., Any], suffix: str = "") -> Callable[[Function], Function]:
-    """Compiled code is linked and cached by name, so each closure needs one of its own."""
 
-    def rename(function: Function) -> Function:
-        function.__module__ = original.__module__
-        function.__name__ = function.__qualname__ = original.__name__ + suffix
-        function.__doc__ = original.__doc__
-        return function
+def tuned_map(formula: Formula) -> Callable[[Function], Function]:
+    """Make the decorated `stretch(z, operands, constants, out, row, start, stop)` the CPU's map of a formula."""
+    return functools.partial(_TUNED_MAPS.setdefault, formula)  # type: ignore[return-value]
 
-    return rename
+
+def tuned_sum(formula: Formula) -> Callable[[Function], Function]:
+    """Make the decorated `stretch(z, operands, constants, row, start, stop)` the CPU's sum of a formula."""
+    return functools.partial(_TUNED_SUMS.setdefault, formula)  # type: ignore[return-value]
+
+
+def mapping(stretch: Function) -> Function:
+    return tuned_map(stretch)(stretch)
+
+
+def summing(stretch: Function) -> Function:
+    return tuned_sum(stretch)(stretch)
 
 
 @leaf
@@ -62,12 +74,13 @@ def _part(z: Array, index: int) -> tuple[int, int, int]:
     return row, run, min(_runs_in_part(z), len(z) * _runs_in_row(z) - first)
 
 
-def mapping(stretch: Callable[[Array, Operands, Any, Array, int, int, int], None]) -> Kernel:
-    """From `stretch(z, operands, constants, out, row, start, stop)`, which writes that stretch of `out`."""
-    inline(stretch)
+@functools.cache
+def map_kernel(formula: Formula) -> Kernel:
+    """Return the kernel that writes the formula of each element of a block to `out`."""
+    stretch = inline(_TUNED_MAPS.get(formula) or named(formula, "_mapped")(stretches.mapped(formula)))
 
     @leaf_helper
-    @_named(stretch, "_part")
+    @named(formula, "_map_part")
     def map_part(arguments: tuple[Array, Operands, Constants, Array], index: int) -> None:
         z, operands, constants, out = arguments
         width = z.shape[1]
@@ -79,7 +92,7 @@ def mapping(stretch: Callable[[Array, Operands, Any, Array, int, int, int], None
             row, run = row + 1, 0
 
     @kernel
-    @_named(stretch)
+    @named(formula, "_map")
     def map_block(z: Array, operands: Operands, constants: Constants, out: Array, team: Team) -> None:
         share(team, _parts(z), map_part, (z, operands, constants, out))
 
@@ -97,16 +110,17 @@ def _add_in_order(sums: Array, runs: int, piece: int, totals: Array) -> None:
             totals[row] += partial
 
 
-def summing(stretch: Callable[[Array, Operands, Any, int, int, int], float]) -> Kernel:
-    """From `stretch(z, operands, constants, row, start, stop)`, which returns the sum over that stretch.
+@functools.cache
+def sum_kernel(formula: Formula) -> Kernel:
+    """Return the kernel that adds each row's sum of the formula to `totals`.
 
-    The kernel adds each row's sum to `totals`, in pieces of `piece` elements, so that the order of the additions is the
-    engine's to fix. The sum must not be finite if an element is not.
+    It adds in pieces of `piece` elements, so that the order of the additions is the engine's to fix. The formula must
+    not be finite where an element is not.
     """
-    inline(stretch)
+    stretch = inline(_TUNED_SUMS.get(formula) or named(formula, "_summed")(stretches.summed(formula)))
 
     @leaf_helper
-    @_named(stretch, "_part")
+    @named(formula, "_sum_part")
     def sum_part(arguments: tuple[Array, Operands, Constants, Array], index: int) -> None:
         z, operands, constants, sums = arguments
         width = z.shape[1]
@@ -120,7 +134,7 @@ def summing(stretch: Callable[[Array, Operands, Any, int, int, int], float]) -> 
                 row, run = row + 1, 0
 
     @kernel
-    @_named(stretch)
+    @named(formula, "_sum")
     def sum_block(z: Array, operands: Operands, constants: Constants, totals: Array, piece: int, team: Team) -> None:
         sums = np.empty(len(z) * _runs_in_row(z))
         share(team, _parts(z), sum_part, (z, operands, constants, sums))

@@ -9,13 +9,8 @@ from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._kernels.cpu.means import maps, sums
-from fastnmm._kernels.cpu.means.james_stein import james_stein_factor
-from fastnmm._means.squares import (
-    safe_unit,
-    squares_in_noise_units,
-    times_variance,
-)
+from fastnmm._kernels.formulas.shrinkage import blend, deviation, james_stein_factor
+from fastnmm._means.squares import safe_unit, squares_in_noise_units, times_variance
 from fastnmm._types import Axis, Estimate, PerVector
 
 # A Poisson expectation is summed over this many counts either side of the mean, at most a quarter of a standard
@@ -42,7 +37,7 @@ class _Spread(NamedTuple):
 
 def _mean(vectors: Vectors, sigma: Operand) -> Operand:
     unit = safe_unit(sigma)
-    total = vectors.total(sums.powers, 0.0, as_operand(unit), constants=(1,))
+    total = vectors.total(deviation, 0.0, as_operand(unit))
     return as_operand(total / max(vectors.length, 1) / unit)
 
 
@@ -118,9 +113,9 @@ def james_stein(
     vectors.check_out(out)
     spread = _spread(vectors, sigma, target)
 
-    factor = james_stein_factor(spread.pull, spread.distance, positive)
+    factor = james_stein_factor(spread.distance, spread.pull, positive)
     at_target = (spread.distance == 0) & (spread.pull > 0)  # where a huge factor would only magnify rounding
-    return vectors.map(maps.blend, as_operand(np.where(at_target, 0.0, factor)), spread.centre, out=out)
+    return vectors.map(blend, as_operand(np.where(at_target, 0.0, factor)), spread.centre, out=out)
 
 
 @labelled("reduction")

@@ -9,7 +9,7 @@ from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._kernels.cpu.means import sums
+from fastnmm._kernels.formulas.shrinkage import squared_deviation
 from fastnmm._means.squares import in_data_units, largest_in_each, noise_unit, without_overflow
 from fastnmm._types import Axis, PerVector
 
@@ -54,7 +54,7 @@ def _squares_removed_plus_noise(vectors: Vectors, factor: Operand, sigma: Operan
 
     @np.errstate(over="ignore", invalid="ignore")
     def in_units(unit: float) -> Any:
-        removed = vectors.total(sums.powers, 0.0, (1 - factor) * unit, constants=(2,))
+        removed = vectors.total(squared_deviation, 0.0, (1 - factor) * unit)
         return removed + _add_up(noise_share * (sigma * unit) * (sigma * unit), vectors)
 
     return without_overflow(in_units)
@@ -191,7 +191,7 @@ def oracle_factor(
     noise = _in_doubles(sigma, "sigma", means)
     unit = noise_unit(largest_in_each(means, noise))
 
-    signal = means.total(sums.powers, 0.0, unit, constants=(2,))
+    signal = means.total(squared_deviation, 0.0, unit)
     variance = _add_up((noise * unit) * (noise * unit), means)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         factor = np.where(variance > 0, 1 / (1 + variance / signal), 1.0)

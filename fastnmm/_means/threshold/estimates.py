@@ -7,25 +7,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._engine.operands import Operand, as_operand
-from fastnmm._engine.vectors import Vectors, plain
+from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._kernels.cpu.means import maps
-from fastnmm._means.squares import (
-    squares_in_noise_units,
-)
+from fastnmm._kernels.formulas import thresholds
+from fastnmm._means.squares import squares_in_noise_units
 from fastnmm._means.threshold.sure import best_threshold
 from fastnmm._types import Axis, Estimate
 
 
-def _thresholded(z: ArrayLike, threshold: ArrayLike, step: float, out: Any, workers: int | None) -> NDArray[Any]:
-    if out is None and workers is None and checks.is_scale(threshold) and plain.is_plain(z):
-        return plain.mapped(maps.threshold, z, (float(threshold),), (step,), workers)
-
+def _thresholded(z: ArrayLike, threshold: ArrayLike, soft: bool, out: Any, workers: int | None) -> NDArray[Any]:
     vectors = checks.vectors(z, None, workers, complex_ok=True)
     threshold = checks.parameter(threshold, "threshold", vectors.array, infinite=True)
-    kernel = maps.threshold_complex if vectors.array.dtype.kind == "c" else maps.threshold
-    return vectors.map(kernel, threshold, constants=(step,), out=out)
+    if vectors.array.dtype.kind == "c":
+        return vectors.map(thresholds.complex_threshold, threshold, constants=(soft,), out=out)
+    return vectors.map(thresholds.soft_threshold if soft else thresholds.hard_threshold, threshold, out=out)
 
 
 @labelled("estimate")
@@ -60,7 +56,7 @@ def soft_threshold(
     >>> nm.soft_threshold([-3.0, 0.5, 2.0], 1)
     array([-2.,  0.,  1.])
     """
-    return _thresholded(z, threshold, maps.SOFT, out, workers)
+    return _thresholded(z, threshold, soft=True, out=out, workers=workers)
 
 
 @labelled("estimate")
@@ -95,7 +91,7 @@ def hard_threshold(
     >>> nm.hard_threshold([-3.0, 1.0, 2.0], 1)
     array([-3.,  0.,  2.])
     """
-    return _thresholded(z, threshold, maps.HARD, out, workers)
+    return _thresholded(z, threshold, soft=False, out=out, workers=workers)
 
 
 def _hybrid_threshold(vectors: Vectors, sigma: Operand) -> Any:
@@ -165,4 +161,4 @@ def sure_shrink(
     vectors.check_out(out)
 
     threshold = _hybrid_threshold(vectors, sigma) if hybrid else best_threshold(vectors, sigma, math.inf).threshold
-    return vectors.map(maps.threshold, as_operand(threshold), constants=(maps.SOFT,), out=out)
+    return vectors.map(thresholds.soft_threshold, as_operand(threshold), out=out)

@@ -7,16 +7,16 @@ from numpy.typing import ArrayLike
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._kernels.cpu.means import maps, risks
+from fastnmm._kernels.formulas import risks
 from fastnmm._means.squares import without_overflow
 from fastnmm._means.threshold.rules import times_sigma
 from fastnmm._types import Axis, PerVector
 
 
-def _risk(means: Vectors, threshold: ArrayLike, sigma: ArrayLike, step: float) -> Any:
+def _risk(means: Vectors, threshold: ArrayLike, sigma: ArrayLike, soft: bool) -> Any:
     threshold = checks.parameter(threshold, "threshold", means.array, infinite=True)
     sigma = checks.parameter(sigma, "sigma", means.array)
-    return without_overflow(lambda unit: means.total(risks.threshold_risk, threshold, sigma, constants=(step, unit)))
+    return without_overflow(lambda unit: means.total(risks.threshold_risk, threshold, sigma, constants=(soft, unit)))
 
 
 @labelled("reduction")
@@ -64,7 +64,7 @@ def soft_risk(
     5.0115
     """
     means = checks.vectors(mu, axis, workers, "mu")
-    return means.shaped(_risk(means, threshold, sigma, maps.SOFT), keepdims)
+    return means.shaped(_risk(means, threshold, sigma, soft=True), keepdims)
 
 
 @labelled("reduction")
@@ -112,7 +112,7 @@ def hard_risk(
     1.2615
     """
     means = checks.vectors(mu, axis, workers, "mu")
-    return means.shaped(_risk(means, threshold, sigma, maps.HARD), keepdims)
+    return means.shaped(_risk(means, threshold, sigma, soft=False), keepdims)
 
 
 @labelled("estimate", data="sigma")

@@ -6,17 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastnmm._engine.blocks import task_length
 from fastnmm._engine.operands import Operand
-from fastnmm._engine.vectors import Vectors, plain
+from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled, unmatched
-from fastnmm._kernels.cpu.means import sums
+from fastnmm._kernels.formulas.thresholds import sure_term
 from fastnmm._means.searches import curve, equal, unequal
-from fastnmm._means.squares import (
-    largest_in_each,
-    without_overflow,
-)
+from fastnmm._means.squares import largest_in_each, without_overflow
 from fastnmm._types import Axis, PerVector
 
 
@@ -101,18 +97,11 @@ def soft_sure(
     >>> float(nm.soft_sure([-3.0, 0.5, 2.0], 1, sigma=1))
     3.25
     """
-    by_default = axis is None and workers is None and not keepdims
-    if by_default and checks.is_scale(threshold) and checks.is_scale(sigma) and plain.is_vector(z):
-        board, helpers = plain.team_for(z.size, workers)
-        total = sums.soft_sure_of_vector(z, float(threshold), float(sigma), task_length(z.size), board, helpers)
-        if math.isfinite(total):
-            return np.float64(total)
-
     vectors = checks.vectors(z, axis, workers)
     threshold = checks.parameter(threshold, "threshold", vectors.array, infinite=True)
     sigma = checks.parameter(sigma, "sigma", vectors.array)
 
-    sure = without_overflow(lambda unit: vectors.total(sums.soft_sure, threshold, sigma, constants=(unit,)))
+    sure = without_overflow(lambda unit: vectors.total(sure_term, threshold, sigma, constants=(unit,)))
     return vectors.shaped(sure, keepdims)
 
 

@@ -10,7 +10,6 @@ import math
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
-from fastnmm._kernels.cpu.means.sums import add_compensated
 from fastnmm._kernels.cpu.means.windows import (
     BATCH,
     COUNT,
@@ -28,6 +27,7 @@ from fastnmm._kernels.cpu.means.windows import (
 )
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import load_some, read_only, splat, store, where
+from fastnmm._kernels.formulas.elementary import add_compensated
 
 MOST_BINS = 1 << 13  # up to twice as many are used
 FEW = 160  # values that are quicker to rank than to bin again

@@ -9,7 +9,6 @@ import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
 from fastnmm._kernels.cpu.loops import RUN
-from fastnmm._kernels.cpu.means.sums import add_compensated
 from fastnmm._kernels.cpu.means.sure import STALLED, VALUES_A_BIN, lay_bins, search_limit, unit_for
 from fastnmm._kernels.cpu.means.windows import BATCH, extent, just_above
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, magnitudes, padded, row_operand
@@ -31,6 +30,7 @@ from fastnmm._kernels.cpu.simd.operations import (
     total,
     where,
 )
+from fastnmm._kernels.formulas.elementary import add_compensated
 
 # The sums of a bin, or of all that lies `below` a window. In a bin the last is unused, and makes them one vector.
 SUMS = 4

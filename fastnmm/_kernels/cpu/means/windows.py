@@ -8,7 +8,6 @@ import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
 from fastnmm._kernels.cpu.loops import RUN
-from fastnmm._kernels.cpu.means.sums import add_compensated
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, magnitudes, padded
 from fastnmm._kernels.cpu.simd.operations import (
     bits,
@@ -27,6 +26,7 @@ from fastnmm._kernels.cpu.simd.operations import (
     total,
     where,
 )
+from fastnmm._kernels.formulas.elementary import add_compensated
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
 

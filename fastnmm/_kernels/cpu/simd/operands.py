@@ -36,6 +36,11 @@ def padded(values: Vector, count: int, padding: float) -> Vector:
     return values if count >= LANES else where(lane_numbers(LANES) < count, values, padding)
 
 
+def in_double_precision(value: Any) -> Any:
+    """Return a real or complex number as a float64 or a complex128."""
+    raise NotImplementedError("only kernels call this")
+
+
 def row_operand(given: Operand, row: int) -> float:
     """The value of an operand that does not vary along a row."""
     raise NotImplementedError("only kernels call this")
@@ -49,6 +54,22 @@ def element_operand(given: Operand, row: int, index: int) -> float:
 def operand(given: Operand, row: int, index: int, count: int) -> Vector:
     """An operand's values for at most `count` elements from flat `index` on, in `row`."""
     raise NotImplementedError("only kernels call this")
+
+
+def vectors_at(operands: Operands, row: int, index: int, count: int) -> tuple[Vector, ...]:
+    """Return the `operand` of each."""
+    raise NotImplementedError("only kernels call this")
+
+
+def numbers_at(operands: Operands, row: int, index: int) -> tuple[float, ...]:
+    """Return the `element_operand` of each."""
+    raise NotImplementedError("only kernels call this")
+
+
+@by_type(in_double_precision)
+def _in_double_precision(value: Any) -> Any:
+    wide = np.complex128 if isinstance(value, types.Complex) else np.float64
+    return lambda value: wide(value)
 
 
 @by_type(row_operand)
@@ -76,3 +97,21 @@ def _operand(given: Any, row: Any, index: Any, count: Any) -> Any:
             doubles(given, index, count) if given.shape[1] > 1 else splat(row_operand(given, row), LANES)
         )
     return lambda given, row, index, count: splat(np.float64(given), LANES)
+
+
+@by_type(vectors_at)
+def _vectors_at(operands: Any, row: Any, index: Any, count: Any) -> Any:
+    if not len(operands):
+        return lambda operands, row, index, count: ()
+    return lambda operands, row, index, count: (
+        (operand(operands[0], row, index, count),) + vectors_at(operands[1:], row, index, count)  # noqa: RUF005
+    )
+
+
+@by_type(numbers_at)
+def _numbers_at(operands: Any, row: Any, index: Any) -> Any:
+    if not len(operands):
+        return lambda operands, row, index: ()
+    return lambda operands, row, index: (
+        (element_operand(operands[0], row, index),) + numbers_at(operands[1:], row, index)  # noqa: RUF005
+    )

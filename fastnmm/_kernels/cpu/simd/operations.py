@@ -1,8 +1,8 @@
 """Operations on explicit vectors, in portable LLVM IR.
 
-A vector has the lanes that the kernel asks for, whatever the registers hold, and every operation is IEEE-exact. So a
-kernel gives the same bits on every CPU. Scalars mix with vectors, and take their element type. Memory is addressed by
-flat index into a C-contiguous array, unchecked.
+A vector has the lanes that the kernel asks for, whatever the registers hold. So a kernel gives the same bits on every
+CPU, unless it uses `muladd`, whose rounding depends on whether the CPU can fuse it. Scalars mix with vectors, and take
+their element type. Memory is addressed by flat index into a C-contiguous array, unchecked.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,15 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, common, intrinsic, lowering, suffix
+from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, intrinsic, lowering, suffix
+from fastnmm._kernels.formulas.primitives import copysign as copysign
+from fastnmm._kernels.formulas.primitives import fma as fma
+from fastnmm._kernels.formulas.primitives import magnitude as magnitude
+from fastnmm._kernels.formulas.primitives import maximum as maximum
+from fastnmm._kernels.formulas.primitives import minimum as minimum
+from fastnmm._kernels.formulas.primitives import muladd as muladd
+from fastnmm._kernels.formulas.primitives import reinterpret as reinterpret
+from fastnmm._kernels.formulas.primitives import where as where
 
 Vector = Any
 
@@ -47,14 +55,14 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
 def lane_numbers(_: Any, lanes: Any) -> Any:
     """0.0, 1.0, 2.0, …"""
     return VectorType(types.float64, lanes.literal_value)(lanes), lowering(
-        lambda e: e.context.get_value_type(e.result)([float(lane) for lane in range(e.result.lanes)])
+        lambda e: e.llvm_type(e.result)([float(lane) for lane in range(e.result.lanes)])
     )
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     def emit(e: Emitter) -> Any:
-        kind = e.context.get_value_type(e.result)
+        kind = e.llvm_type(e.result)
         return e.ir.load(e.address(kind), align=1, typ=kind)
 
     return VectorType(array.dtype, lanes.literal_value)(array, index, lanes), lowering(emit)
@@ -65,7 +73,7 @@ def load_some(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
     """Load at most `count` elements. The other lanes are zero, and their memory is not touched."""
 
     def emit(e: Emitter) -> Any:
-        kind = e.context.get_value_type(e.result)
+        kind = e.llvm_type(e.result)
         address, count, result = e.address(kind), e.scalar(3), cgutils.alloca_once(e.ir, kind)
         with e.ir.if_else(e.ir.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (whole, partial):
             with whole:
@@ -150,7 +158,7 @@ def _converted(e: Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
         instruction = e.ir.fpext if wider else e.ir.fptrunc
     else:
         instruction = e.ir.fptosi
-    return instruction(value, e.context.get_value_type(VectorType(dtype, kind.lanes)))
+    return instruction(value, e.llvm_type(VectorType(dtype, kind.lanes)))
 
 
 @intrinsic
@@ -159,74 +167,6 @@ def convert(_: Any, vector: Any, dtype: Any) -> Any:
     return VectorType(dtype.dtype, vector.lanes)(vector, dtype), lowering(
         lambda e: _converted(e, e.values[0], vector, dtype.dtype)
     )
-
-
-@intrinsic
-def reinterpret(_: Any, value: Any, dtype: Any) -> Any:
-    """The same bits, of a vector or a scalar, as another element type."""
-    result = dtype.dtype
-    if isinstance(value, VectorType):
-        result = VectorType(result, value.lanes * value.dtype.bitwidth // result.bitwidth)
-    return result(value, dtype), lowering(lambda e: e.ir.bitcast(e.values[0], e.context.get_value_type(result)))
-
-
-def _lanewise(name: str, *operands: Any) -> Any:
-    kind = common(*operands)
-
-    def emit(e: Emitter) -> Any:
-        vectors = [e.vector(position, kind) for position in range(len(operands))]
-        return e.call(f"{name}.{suffix(kind)}", vectors[0].type, *vectors)
-
-    return kind(*operands), lowering(emit)
-
-
-@intrinsic
-def magnitude(_: Any, vector: Any) -> Any:
-    return _lanewise("fabs", vector)
-
-
-@intrinsic
-def copysign(_: Any, size: Any, sign: Any) -> Any:
-    return _lanewise("copysign", size, sign)
-
-
-@intrinsic
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a·b + c, rounded once. A CPU without the instruction emulates it, slowly."""
-    return _lanewise("fma", a, b, c)
-
-
-@intrinsic
-def muladd(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a·b + c, fused where the CPU can: the one operation here whose last bit depends on the CPU."""
-    return _lanewise("fmuladd", a, b, c)
-
-
-@intrinsic
-def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    kind = common(chosen, other) or VectorType(types.float64, mask.lanes)
-    return kind(mask, chosen, other), lowering(lambda e: e.ir.select(e.values[0], e.vector(1, kind), e.vector(2, kind)))
-
-
-def _pick(e: Emitter, symbol: str, dtype: Any, left: Any, right: Any) -> Any:
-    return e.ir.select(e.compare(symbol, dtype, left, right), left, right)
-
-
-def _extreme(symbol: str, left: Any, right: Any) -> Any:
-    kind = common(left, right)
-    return kind(left, right), lowering(lambda e: _pick(e, symbol, kind.dtype, e.vector(0, kind), e.vector(1, kind)))
-
-
-@intrinsic
-def minimum(_: Any, left: Any, right: Any) -> Any:
-    """The lesser of each pair of lanes; `right` if either is NaN."""
-    return _extreme("<", left, right)
-
-
-@intrinsic
-def maximum(_: Any, left: Any, right: Any) -> Any:
-    """The greater of each pair of lanes; `right` if either is NaN."""
-    return _extreme(">", left, right)
 
 
 def _reduction(vector: Any, combine: Callable[[Emitter, Any, Any], Any]) -> Any:
@@ -246,20 +186,29 @@ def total(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def least(_: Any, vector: Any) -> Any:
-    return _reduction(vector, lambda e, a, b: _pick(e, "<", vector.dtype, a, b))
+    return _reduction(vector, lambda e, a, b: e.pick("<", vector.dtype, a, b))
 
 
 @intrinsic
 def greatest(_: Any, vector: Any) -> Any:
-    return _reduction(vector, lambda e, a, b: _pick(e, ">", vector.dtype, a, b))
+    return _reduction(vector, lambda e, a, b: e.pick(">", vector.dtype, a, b))
+
+
+def _alternate_lanes(vector: Any, first: int) -> Any:
+    order = range(first, vector.lanes, 2)
+    return VectorType(vector.dtype, len(order))(vector), lowering(lambda e: e.shuffle(e.values[0], e.values[0], order))
 
 
 @intrinsic
 def evens(_: Any, vector: Any) -> Any:
-    """Lanes 0, 2, 4, …"""
-    return VectorType(vector.dtype, vector.lanes // 2)(vector), lowering(
-        lambda e: e.shuffle(e.values[0], e.values[0], range(0, vector.lanes, 2))
-    )
+    """Return lanes 0, 2, 4, …"""
+    return _alternate_lanes(vector, 0)
+
+
+@intrinsic
+def odds(_: Any, vector: Any) -> Any:
+    """Return lanes 1, 3, 5, …"""
+    return _alternate_lanes(vector, 1)
 
 
 @intrinsic

@@ -26,7 +26,7 @@ def load_columns(_: Any, table: Any, starts: Any, first: Any) -> Any:
     """
 
     def emit(e: Emitter) -> Any:
-        row_type = e.context.get_value_type(VectorType(table.dtype, COLUMNS))
+        row_type = e.llvm_type(VectorType(table.dtype, COLUMNS))
         indices = e.context.make_array(starts)(e.context, e.ir, e.values[1]).data
         offset = e.scalar(2)
         rows = []

@@ -45,6 +45,12 @@ class Emitter:
             return self.values[position]
         return self.repeat(self.scalar(position, kind.dtype), kind.lanes)
 
+    def cast(self, position: int, kind: Any) -> Any:
+        return self.vector(position, kind) if isinstance(kind, VectorType) else self.scalar(position, kind)
+
+    def llvm_type(self, kind: Any) -> Any:
+        return self.context.get_value_type(kind)
+
     def repeat(self, scalar: Any, lanes: int) -> Any:
         single = self.ir.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, INT32(0))
         return self.shuffle(single, single, [0] * lanes)
@@ -72,6 +78,10 @@ class Emitter:
             return self.ir.fcmp_ordered(symbol, left, right)
         return (self.ir.icmp_signed if dtype.signed else self.ir.icmp_unsigned)(symbol, left, right)
 
+    def pick(self, symbol: str, dtype: Any, left: Any, right: Any) -> Any:
+        """Return `left` where the comparison holds, and `right` elsewhere."""
+        return self.ir.select(self.compare(symbol, dtype, left, right), left, right)
+
 
 def lowering(emit: Callable[[Emitter], Any]) -> Callable[..., Any]:
     return lambda *call: emit(Emitter(*call))
@@ -83,8 +93,15 @@ def common(*kinds: Any) -> Any:
     return vectors.pop() if len(vectors) == 1 and all(isinstance(kind, VectorType) for kind in vectors) else None
 
 
-def suffix(kind: VectorType) -> str:
-    return f"v{kind.lanes}{'f' if isinstance(kind.dtype, types.Float) else 'i'}{kind.dtype.bitwidth}"
+def element_type(kind: Any) -> Any:
+    return kind.dtype if isinstance(kind, VectorType) else kind
+
+
+def suffix(kind: Any) -> str:
+    """Return the part of an LLVM function's name that says which type it takes."""
+    element = element_type(kind)
+    lanes = f"v{kind.lanes}" if isinstance(kind, VectorType) else ""
+    return f"{lanes}{'f' if isinstance(element, types.Float) else 'i'}{element.bitwidth}"
 
 
 def _operator(function: Any, on_floats: str, on_integers: str) -> None:
