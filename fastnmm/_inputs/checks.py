@@ -9,18 +9,20 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from fastnmm._engine import chunked
-from fastnmm._engine.blocks import FLOAT32, FLOAT64, Array, working_dtype
+from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.blocks import first_not_finite as first_not_finite
 from fastnmm._engine.chunked import Data as Data
 from fastnmm._engine.chunked import is_chunked as is_chunked
 from fastnmm._engine.outputs import output as output
 from fastnmm._engine.tasks import check_workers
 from fastnmm._engine.vectors import Vectors, vectors_of
+from fastnmm._inputs import foreign
 
 Parameter = Any  # a float, or an array with as many dimensions as the data
 
 
 def numeric_dtype(dtype: np.dtype[Any], name: str, complex_ok: bool = False) -> None:
+    """Raise unless a dtype holds numbers that we can work on without losing digits."""
     if dtype.kind == "c" and not complex_ok:
         raise TypeError(f"{name} must be real, not complex")
     if dtype.kind not in "biufc":
@@ -29,40 +31,20 @@ def numeric_dtype(dtype: np.dtype[Any], name: str, complex_ok: bool = False) -> 
         raise TypeError(f"{name} is long double, which would lose digits here; convert it to double precision first")
 
 
-def _holds_masked(value: Any) -> bool:
-    """Whether lists have a masked array at any depth. `numpy.asarray` would use the values under its mask."""
-    if not isinstance(value, list | tuple):
-        return False
-    kinds = set(map(type, value))
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
-        return True
-    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(_holds_masked, value))
-
-
-def _with_masks(value: Any) -> Any:
-    return np.ma.stack([_with_masks(item) for item in value]) if _holds_masked(value) else np.asanyarray(value)
-
-
-def _as_array(value: Any, name: str) -> Array:
-    try:
-        return _with_masks(value)  # type: ignore[no-any-return]
-    except ValueError as error:
-        raise ValueError(f"{name} is not an array: {error}") from None
-
-
 def split_mask(value: Any, name: str) -> tuple[Array, Array | None]:
-    """The values as a plain array, and their mask if any is masked."""
-    array = _as_array(value, name)
+    """Return the values as a plain array, and their mask if any is masked."""
+    array = foreign.as_numpy(value, name)
     masked = isinstance(array, np.ma.MaskedArray) and np.ma.getmask(array).any()
     return np.asarray(array), np.ma.getmaskarray(array) if masked else None
 
 
 def _filled_with_nan(array: Array) -> Array:
+    """Return floats, with NaN for masked entries."""
     return np.ma.filled(array.astype(working_dtype(array.dtype), copy=False), np.nan)
 
 
 def masked_as_nan(value: Any, name: str) -> Data:
-    """`data`, with NaN for masked entries. Only an array that has some is copied."""
+    """Return `data`, with NaN for masked entries. Only an array that has some is copied."""
     if not is_chunked(value):
         values, mask = split_mask(value, name)
         array = data(values, name)
@@ -72,20 +54,19 @@ def masked_as_nan(value: Any, name: str) -> Data:
 
 
 def data(value: Any, name: str = "z", complex_ok: bool = False) -> Data:
-    """A NumPy array of numbers, or a Dask array if the value is chunked. Never a copy of an array."""
-    if type(value) is np.ndarray:
-        if value.dtype is FLOAT64 or value.dtype is FLOAT32:
-            return value
-    elif is_chunked(value):
-        value = chunked.as_dask(value, name)
-    else:
-        value = chunked.unmasked(_as_array(value, name), name)
+    """Return a NumPy array of numbers, or a Dask array if the value is chunked. A NumPy array is never copied."""
+    if type(value) is not np.ndarray:
+        value = foreign.read(value, name)
+        if is_chunked(value):
+            value = chunked.as_dask(value, name)
+        else:
+            value = chunked.unmasked(foreign.as_numpy(value, name), name)
     numeric_dtype(value.dtype, name, complex_ok)
     return value
 
 
 def vectors(value: Any, along: Any, workers: Any, name: str = "z", complex_ok: bool = False) -> Vectors:
-    """The data of a call, as vectors along an axis, on the back end that suits it."""
+    """Return the data of a call as vectors along an axis, on the back end that suits it."""
     array = data(value, name, complex_ok)
     if along is not None:
         along = axis(along, array.ndim)
@@ -95,6 +76,7 @@ def vectors(value: Any, along: Any, workers: Any, name: str = "z", complex_ok: b
 
 
 def in_memory(value: Any, name: str) -> Array:
+    """Return a NumPy array of numbers, and refuse a chunked one."""
     if is_chunked(value):
         raise TypeError(f"{name} is chunked, and this needs all of it at once; if it fits, pass numpy.asarray({name})")
     array: Array = data(value, name)
@@ -102,7 +84,7 @@ def in_memory(value: Any, name: str) -> Array:
 
 
 def finite_floats(value: Any, name: str, ndim: int | None = None) -> Array:
-    """A float64 array, for the functions that work on small data."""
+    """Return a finite float64 array, for the functions that work on small data."""
     array = in_memory(value, name).astype(np.float64, copy=False)
     if ndim is not None and array.ndim != ndim:
         raise ValueError(f"{name} must be {ndim}-D, not of shape {array.shape}")
@@ -111,11 +93,12 @@ def finite_floats(value: Any, name: str, ndim: int | None = None) -> Array:
 
 
 def require_finite(array: Data, name: str = "z") -> None:
+    """Raise if any value is NaN or infinite, and say where the first is."""
     vectors_of(array if is_chunked(array) else np.asarray(array), None, None, name).require_finite()
 
 
 def _within(low: float, high: float, name: str, signed: bool, infinite: bool) -> None:
-    """NaN fails either comparison."""
+    """Raise unless the least and the greatest of some values are allowed. NaN fails either comparison."""
     low_enough = infinite or high < math.inf
     high_enough = low > -math.inf if signed else low >= 0
     if not (low_enough and high_enough):
@@ -124,11 +107,12 @@ def _within(low: float, high: float, name: str, signed: bool, infinite: bool) ->
 
 
 def number(value: Any, name: str, *, signed: bool = False, infinite: bool = False) -> float:
-    """A float that is at least 0 and finite, unless it may be `signed` or `infinite`."""
+    """Return a float that is at least 0 and finite, unless it may be `signed` or `infinite`."""
     if type(value) is not float and type(value) is not int:
         array = np.asarray(data(value, name))
         if array.ndim:
             raise ValueError(f"{name} must be one number, not an array of shape {array.shape}")
+        value = array
     result = float(value)
     if not 0 <= result < math.inf:
         _within(result, result, name, signed, infinite)
@@ -136,12 +120,12 @@ def number(value: Any, name: str, *, signed: bool = False, infinite: bool = Fals
 
 
 def is_scale(value: Any) -> TypeGuard[float]:
-    """Whether a value is plainly a valid sigma or threshold. If not, `parameter` may still take it."""
+    """Return whether a value is plainly a valid sigma or threshold. If not, `parameter` may still take it."""
     return (type(value) is float or type(value) is int) and 0 <= value < math.inf
 
 
 def values(array: Any, name: str, signed: bool = False, infinite: bool = False) -> Array:
-    """An array whose entries would all pass `number`."""
+    """Return an array whose entries would all pass `number`."""
     checked = in_memory(array, name)
     if checked.size:
         _within(float(checked.min()), float(checked.max()), name, signed, infinite)
@@ -149,7 +133,7 @@ def values(array: Any, name: str, signed: bool = False, infinite: bool = False) 
 
 
 def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
-    """A float, or an array that broadcasts against `z` and is chunked only if `z` is. Its values are not looked at."""
+    """Return a float, or an array that broadcasts against `z` and is chunked only if `z` is, whatever its values."""
     array = data(value, name)
     if not array.ndim:
         return float(array)
@@ -167,7 +151,7 @@ def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
 
 
 def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Parameter:
-    """A `number`, or an array of them that broadcasts against `z`. A chunked one is checked as it is computed."""
+    """Return a `number`, or an array of them that broadcasts against `z`. Chunks are checked as they are computed."""
     if is_scale(value):
         return float(value)
     given = value if type(value) is float else unchecked_parameter(value, name, z)
@@ -179,12 +163,12 @@ def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite:
 
 
 def varies_along(value: Parameter, axis: int | None) -> bool:
-    """Whether a parameter has more than one entry for some vector."""
+    """Return whether a parameter has more than one entry for some vector."""
     return type(value) is not float and (axis is None or value.shape[axis] != 1)
 
 
 def per_vector(value: Parameter, name: str, axis: int | None, user: str, workers: int | None = None) -> Parameter:
-    """A parameter in memory with one entry for each vector, from one whose entries are equal along each."""
+    """Return a parameter in memory with one entry for each vector, from one whose entries are equal along each."""
     if type(value) is float:
         return value
     if not varies_along(value, axis):
@@ -199,7 +183,7 @@ def per_vector(value: Parameter, name: str, axis: int | None, user: str, workers
 
 
 def axis(value: Any, ndim: int, name: str = "axis") -> int | None:
-    """An axis counted from 0, or None."""
+    """Return an axis counted from 0, or None."""
     if value is None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -210,7 +194,7 @@ def axis(value: Any, ndim: int, name: str = "axis") -> int | None:
 
 
 def count(value: Any, name: str, least: int = 0) -> int:
-    """A whole number, which may be written as a float."""
+    """Return a whole number, which may be written as a float."""
     if type(value) is int and value >= least:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -221,6 +205,7 @@ def count(value: Any, name: str, least: int = 0) -> int:
 
 
 def shape(size: Any) -> tuple[int, ...]:
+    """Return the shape that a `size` argument asks for."""
     if size is None:
         return ()
     if type(size) is int:
@@ -229,13 +214,13 @@ def shape(size: Any) -> tuple[int, ...]:
 
 
 def choice(value: Any, name: str, choices: Collection[str]) -> None:
+    """Raise unless a value is one of the choices."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def generator(rng: Any) -> np.random.Generator:
-    if type(rng) is np.random.Generator:
-        return rng
+    """Return the generator that an `rng` argument stands for."""
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:

@@ -8,12 +8,12 @@ from fastnmm._engine.blocks import Array
 
 
 def unit_near(size: Any) -> Any:
-    """The greatest power of two that is at most `size`, which may be an array."""
+    """Return the greatest power of two that is at most `size`, which may be an array."""
     _, exponent = np.frexp(size)
     unit = np.ldexp(0.5, exponent)
     return unit if unit.ndim else float(unit)
 
 
 def unit_of_largest(values: Array, axis: int | None = None) -> Array:
-    """The unit near the largest magnitude along `axis`, which is kept."""
+    """Return the unit near the largest magnitude along `axis`, which is kept."""
     return np.asarray(unit_near(np.abs(values).max(axis=axis, keepdims=True, initial=0)))

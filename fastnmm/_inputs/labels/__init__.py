@@ -1,12 +1,12 @@
 """xarray and pandas in and out: names become axis numbers, arguments are aligned, and results get their labels back.
 
-A public function is written for plain arrays, and decorated with `labelled`. Neither library is imported here before
-the user has imported it.
+A public function is written for plain arrays, and decorated with `labelled`.
 """
 
-from fastnmm._inputs.labels.decorators import labelled, labelled_like_fit
+from fastnmm._inputs.labels.decorators import labelled
+from fastnmm._inputs.labels.libraries import Labels, labels_of
 from fastnmm._inputs.labels.matching import elementwise, estimators, in_order, pairwise, sample, unmatched
-from fastnmm._inputs.labels.records import Labels
+from fastnmm._inputs.labels.signals import labelled_like_fit
 
 __all__ = [
     "Labels",
@@ -15,6 +15,7 @@ __all__ = [
     "in_order",
     "labelled",
     "labelled_like_fit",
+    "labels_of",
     "pairwise",
     "sample",
     "unmatched",

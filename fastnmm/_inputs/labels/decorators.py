@@ -1,21 +1,18 @@
-"""The decorators that let a function of plain arrays take and return labelled ones."""
+"""The decorator that lets a function of plain arrays take and return labelled ones."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 
-from fastnmm._inputs import checks
-from fastnmm._inputs.labels import for_pandas, matching
-from fastnmm._inputs.labels.libraries import is_labelled, is_labelled_list, labels_of, require_one_order, values_of
-from fastnmm._inputs.labels.matching import Matcher
-from fastnmm._inputs.labels.outputs import LabelledOut
-from fastnmm._inputs.labels.records import Labels
-from fastnmm._inputs.labels.shortcut import PLAIN_TYPES, with_shortcut
-from fastnmm._inputs.labels.signals import Arrangement, with_signal_axes
+from fastnmm._inputs import checks, foreign
+from fastnmm._inputs.foreign import is_labelled, kind_of
+from fastnmm._inputs.labels import matching
+from fastnmm._inputs.labels.libraries import Labels, labels_of, require_one_order
+from fastnmm._inputs.labels.matching import Matcher, Positions, data_axes, permutation, reordered
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Returns = Literal["estimate", "pointwise", "reduction", "fitted", "other"]
@@ -40,23 +37,31 @@ def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) 
     """
 
     def decorate(function: Function) -> Function:
-        data_name = data or next(name for name in inspect.signature(function).parameters if name != "self")
-        return cast(Function, with_shortcut(function, _LabelledCall(function, returns, data_name, matchers)))
+        signature = inspect.signature(function)
+        data_name = data or next(name for name in signature.parameters if name != "self")
+        call = _LabelledCall(function, returns, data_name, matchers)
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not any(map(_is_foreign, (*args, *kwargs.values()))):
+                return function(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return call(bound.arguments)
+
+        return cast(Function, wrapper)
 
     return decorate
 
 
-def _needs_unwrapping(value: Any) -> bool:
-    if type(value) in PLAIN_TYPES:
-        return False
-    if isinstance(value, list | tuple):
-        return is_labelled_list(value)
-    return is_labelled(value) or for_pandas.is_bare_array(value)
+def _is_foreign(value: Any) -> bool:
+    """Return whether an argument is another library's array, or a list of labelled ones."""
+    return kind_of(value) is not None or matching.is_labelled_list(value)
 
 
 @dataclass(frozen=True)
 class _LabelledCall:
-    """A decorated function, as it is called when some argument may be labelled."""
+    """A decorated function, as it is called when some argument is a foreign array."""
 
     function: Callable[..., Any]
     returns: Returns
@@ -64,9 +69,7 @@ class _LabelledCall:
     matchers: Mapping[str, Matcher]
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
-        if not any(map(_needs_unwrapping, arguments.values())):
-            return self.function(**arguments)
-
+        self._drop_shared_unit(arguments)
         labels = self._read_labels(arguments)
         out = LabelledOut.of(arguments["out"], labels) if is_labelled(arguments.get("out")) else None
         for name, value in arguments.items():
@@ -82,8 +85,22 @@ class _LabelledCall:
             return out.array
         return result if labels is None else self._relabel(result, labels, arguments.get("axis"))
 
+    def _drop_shared_unit(self, arguments: dict[str, Any]) -> None:
+        """Take the data's physical unit off each argument that has it. Any other unit is refused when it is read.
+
+        A method's arguments keep theirs, since the unit that its object was fitted in is not known.
+        """
+        unit = foreign.unit_of(arguments[self.data_name])
+        if unit is None or "self" in arguments:
+            return
+        for name, value in arguments.items():
+            if name != "out" and foreign.unit_of(value) == unit:
+                arguments[name] = foreign.without_unit(value)
+        if foreign.unit_of(arguments.get("out")) not in (None, unit):
+            raise TypeError(f"out must be in the data's units of {unit}")
+
     def _read_labels(self, arguments: dict[str, Any]) -> Labels | None:
-        """The data's labels. This also turns the names of axes among the arguments into numbers."""
+        """Return the data's labels, and turn the names of axes among the arguments into numbers."""
         data = arguments[self.data_name]
         if not is_labelled(data):
             unrelated = [name for name, matcher in self.matchers.items() if matcher in UNRELATED]
@@ -95,17 +112,20 @@ class _LabelledCall:
             if name in arguments:
                 arguments[name] = _axis_numbers(arguments[name], name, labels)
         if "axes" in arguments:
-            labels = with_signal_axes(labels, arguments["axes"], arguments.get("channel_axis"))
+            labels = _with_signal_axes(labels, arguments["axes"], arguments.get("channel_axis"))
         return labels
 
     def _plain(self, value: Any, name: str, labels: Labels | None) -> Any:
+        """Return an argument's values, in the data's order."""
         if name == self.data_name:
             return self.matchers.get(name, matching.unmatched)(value, name, None)
         if name == "out":
-            return value
+            # A mask must come in the form that the check of `out` knows to refuse.
+            return foreign.without_unit(value) if isinstance(value, np.ndarray) and hasattr(value, "mask") else value
         return self.matchers.get(name, matching.elementwise)(value, name, labels)
 
     def _relabel(self, result: Any, labels: Labels, axis: int | None) -> Any:
+        """Return a result with the labels that suit it."""
         if self.returns == "estimate":
             return labels.wrap(result)
         if self.returns == "pointwise":
@@ -121,37 +141,77 @@ class _LabelledCall:
 
 
 def _axis_numbers(value: Any, name: str, labels: Labels) -> Any:
+    """Return an axis, or several, with numbers for names."""
     if isinstance(value, list | tuple):
         return tuple(_axis_numbers(item, name, labels) for item in value)
     return labels.axis_number(value, name) if isinstance(value, str) else value
 
 
-def labelled_like_fit(method: Function) -> Function:
-    """`labelled("estimate")` for `method(self, x, *, out=None, ...)` of something "fitted" by the denoiser.
+def _with_signal_axes(labels: Labels, axes: Any, channel_axis: Any) -> Labels:
+    """Return the labels, with the axes that a denoiser with these options smooths."""
+    if axes is not None:
+        given = axes if np.iterable(axes) else [axes]
+        numbers = [checks.axis(axis, labels.ndim, "axes") for axis in given]
+        return replace(labels, signal_axes=tuple(number for number in numbers if number is not None))
 
-    If both are labelled, the method sees `x` with its axes, channels and signals in the order of the fit's data.
-    """
-    as_given = labelled("estimate")(method)
+    channel = checks.axis(channel_axis, labels.ndim, "channel_axis")
+    smoothed = tuple(number for number, axis in enumerate(labels.axes) if axis.length > 1 and number != channel)
+    if len(smoothed) == 2 and not labels.goes_by_name:
+        raise ValueError(
+            "x is a table, and its columns are ambiguous: pass channel_axis=1 if they are channels, axes=0 if they "
+            "are separate signals, or axes=(0, 1) to transform across them too"
+        )
+    return replace(labels, signal_axes=smoothed)
 
-    @functools.wraps(method)
-    def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
-        if self._labels is None or not is_labelled(x):
-            return as_given(self, x, out=out, **options)
 
-        labels = labels_of(x)
-        arrangement = Arrangement.of(labels, self._labels, "x")
-        if arrangement.changes_nothing:
-            return as_given(self, x, out=out, **options)
+@dataclass(frozen=True)
+class LabelledOut:
+    """A labelled `out`, which may have the data's dimensions and labels in any order."""
 
-        values = values_of(x, "x")
-        if out is not None and not is_labelled(out):
-            out = labels.wrap(checks.output(out, values.shape, np.result_type(values.dtype, np.float32)))
-        labelled_out = None if out is None else LabelledOut.of(out, labels)
+    array: Any
+    along: list[int]  # for each of its axes, the data's
+    orders: list[Positions | None]  # for each of its axes, where it has the data's labels
 
-        estimate = arrangement.undo(method(self, arrangement.apply(values), **options))
-        if labelled_out is None:
-            return labels.wrap(estimate)
-        labelled_out.write(estimate)
-        return out
+    @classmethod
+    def of(cls, out: Any, data: Labels | None) -> Self:
+        """Match `out` with the data. This comes before the work, so that a refusal finds nothing written."""
+        own = labels_of(out)
+        if own.goes_by_name:
+            if out.chunks is not None:
+                raise TypeError("out must be in memory or a memory map, not chunked")
+            out.load()  # otherwise each look at its data may read a fresh copy
+        if data is None:
+            return cls(out, list(range(own.ndim)), [None] * own.ndim)
 
-    return cast(Function, wrapper)
+        if own.ndim != data.ndim:
+            raise ValueError(f"out has {own.ndim} dimensions, but the data has {data.ndim}")
+        along = data_axes(own, data, "out")
+        orders = [permutation(axis, data, number, "out") for axis, number in zip(own.axes, along, strict=True)]
+        return cls(out, along, orders)
+
+    def view(self) -> Any | None:
+        """Return an array that a kernel can write straight into, if there is one. pandas lends none."""
+        if kind_of(self.array) != "xarray.DataArray" or any(order is not None for order in self.orders):
+            return None
+        return self.array.data.transpose(np.argsort(self.along))
+
+    def write(self, result: Any) -> None:
+        """Store a result that is in the data's order."""
+        values = np.asarray(result)
+        if values.ndim == self.array.ndim:
+            values = values.transpose(self.along)
+        if values.shape != self.array.shape:
+            raise ValueError(f"out has shape {self.array.shape}, but the result has shape {values.shape}")
+
+        is_frame = kind_of(self.array) == "pandas.DataFrame"
+        for dtype in set(self.array.dtypes) if is_frame else {self.array.dtype}:
+            held = foreign.numpy_dtype(dtype)
+            if held.kind == "O" or not np.can_cast(values.dtype, held):
+                raise TypeError(f"out has dtype {dtype}, which cannot hold the result's {values.dtype}")
+
+        for axis, order in enumerate(self.orders):
+            values = reordered(values, None if order is None else np.argsort(order), axis)
+        if kind_of(self.array) == "xarray.DataArray":
+            self.array.data[...] = values
+        else:
+            self.array.iloc[:] = values

@@ -9,20 +9,37 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastnmm._inputs.labels.libraries import is_labelled, labels_of, values_of
-from fastnmm._inputs.labels.positions import BY_POSITION, Positions, data_axes, permutation, positions
-from fastnmm._inputs.labels.records import Labels
+from fastnmm._inputs import foreign
+from fastnmm._inputs.foreign import is_labelled
+from fastnmm._inputs.labels.libraries import Dimension, Index, Labels, labels_of, require_one_order
 
 Matcher = Callable[[Any, str, Labels | None], Any]
+Positions = NDArray[np.intp]
+
+BY_POSITION = "to match by position, pass its .to_numpy()"
+
+
+def values_of(value: Any, name: str) -> Any:
+    """Return an argument without its labels. The items of a list must agree in theirs."""
+    if is_labelled_list(value):
+        require_one_order({f"{name}[{number}]": item for number, item in enumerate(value)})
+    return foreign.read(value, name)
+
+
+def is_labelled_list(value: Any) -> bool:
+    """Return whether this is a list of Series, say, judging by its ends: most lists are long runs of numbers."""
+    return isinstance(value, list | tuple) and bool(value) and (is_labelled(value[0]) or is_labelled(value[-1]))
 
 
 def reordered(values: Any, order: Positions | None, axis: int) -> Any:
+    """Return the values taken in `order` along an axis, or as they are if there is no order."""
     return values if order is None else np.take(values, order, axis=axis)
 
 
 def elementwise(value: Any, name: str, labels: Labels | None) -> Any:
-    """A parameter that broadcasts against the data, such as sigma."""
+    """Return a parameter, such as sigma, so that it broadcasts against the data."""
     values = values_of(value, name)
     if labels is None or not is_labelled(value):
         return values
@@ -41,7 +58,7 @@ def elementwise(value: Any, name: str, labels: Labels | None) -> Any:
 
 
 def pairwise(value: Any, name: str, labels: Labels | None) -> Any:
-    """A matrix with a row and a column for each element, or just its diagonal, or a function that returns either."""
+    """Return a matrix with rows and columns in the data's order. It may be a diagonal, or a function giving either."""
     if callable(value) and labels is not None:
         return functools.partial(_pairwise_result, value, name, labels)
     if not is_labelled(value):
@@ -64,10 +81,12 @@ def pairwise(value: Any, name: str, labels: Labels | None) -> Any:
 
 
 def _pairwise_result(function: Callable[..., Any], name: str, labels: Labels, *args: Any) -> Any:
+    """Return what a user's function gives, matched `pairwise`."""
     return pairwise(function(*args), name, labels)
 
 
 def _columns_like_rows(matrix: Labels, name: str) -> Positions | None:
+    """Return the order that puts a matrix's columns like its rows, or None to leave them."""
     rows, columns = matrix.axes
     if rows.index is None or columns.index is None or rows.length != columns.length:
         return None
@@ -78,7 +97,7 @@ def _columns_like_rows(matrix: Labels, name: str) -> Positions | None:
 
 
 def sample(value: Any, name: str, labels: Labels | None) -> Any:
-    """More data of the kind being denoised: it has the same channels, and any extent along the signal's axes."""
+    """Return more data of the kind being denoised, with the same channels and any extent along the signal's axes."""
     values = values_of(value, name)
     if labels is None or not is_labelled(value):
         return values
@@ -95,7 +114,7 @@ def sample(value: Any, name: str, labels: Labels | None) -> Any:
 
 
 def estimators(value: Any, name: str, labels: Labels | None) -> Any:
-    """An estimator, or a dict of them. They get plain arrays, so what `functools.partial` has bound is aligned here."""
+    """Return an estimator, or a dict of them, with the keywords that `functools.partial` bound in the data's order."""
     if isinstance(value, Mapping):
         return {key: estimators(estimator, name, labels) for key, estimator in value.items()}
     if not isinstance(value, functools.partial) or not any(map(is_labelled, value.keywords.values())):
@@ -105,7 +124,7 @@ def estimators(value: Any, name: str, labels: Labels | None) -> Any:
 
 
 def in_order(value: Any, name: str, labels: Labels | None) -> Any:
-    """Values at lags 0, 1, 2 and so on, which may be labelled by their lags."""
+    """Return values in the order of lags 0, 1, 2 and so on, if they are labelled by their lags."""
     values = values_of(value, name)
     if not is_labelled(value):
         return values
@@ -120,5 +139,101 @@ def in_order(value: Any, name: str, labels: Labels | None) -> Any:
 
 
 def unmatched(value: Any, name: str, labels: Labels | None) -> Any:
-    """An array whose labels have nothing to do with the data's, such as a grid of thresholds."""
+    """Return an array whose labels have nothing to do with the data's, such as a grid of thresholds."""
     return values_of(value, name)
+
+
+def data_axes(argument: Labels, data: Labels, name: str) -> list[int]:
+    """Return, for each of an argument's axes, the data's axis that it lies along."""
+    by_name = [data.named(axis.name) for axis in argument.axes]
+    if argument.goes_by_name and data.goes_by_name and None in by_name:
+        extra = [str(dimension) for dimension in argument.names if dimension not in data.names]
+        raise ValueError(f"{name} has dimensions {extra} that the data lacks")
+    if argument.ndim > data.ndim:
+        raise ValueError(f"{name} has {argument.ndim} dimensions, but the data has {data.ndim}")
+
+    if None not in by_name:
+        return [number for number in by_name if number is not None]
+    if argument.ndim == data.ndim == 1:
+        return [0]
+    if argument.ndim == data.ndim and not argument.goes_by_name and not data.goes_by_name:
+        crossed = by_name[0] == 1 or by_name[1] == 0
+        return [1, 0] if crossed else [0, 1]
+
+    numbers = [
+        _axis_with_labels(axis, data, name) if number is None else number
+        for axis, number in zip(argument.axes, by_name, strict=True)
+    ]
+    if len(set(numbers)) < len(numbers):
+        raise ValueError(f"two axes of {name} have the labels of one axis of the data; {BY_POSITION}")
+    return numbers
+
+
+def _axis_with_labels(axis: Dimension, data: Labels, name: str) -> int:
+    """Return the one axis of the data that has these labels, or failing that, the one that has any of them."""
+    if axis.index is None:
+        raise ValueError(f"{name} has a dimension {axis.name!r} that the data lacks")
+
+    same, overlapping = [], []
+    for number, candidate in enumerate(data.axes):
+        if candidate.index is None:
+            continue
+        wanted = _comparable(candidate.index, axis.index).to_flat_index()
+        found = wanted.isin(axis.index.to_flat_index())
+        if found.any() or not (len(wanted) or axis.length):
+            overlapping.append(number)
+            if found.all() and wanted.nunique(dropna=False) == axis.index.nunique(dropna=False):
+                same.append(number)
+
+    candidates = same or overlapping
+    if not candidates:
+        raise ValueError(f"{name} has labels that are on none of the data's axes; {BY_POSITION}")
+    if len(candidates) > 1:
+        first, second = (data.describe(number) for number in candidates[:2])
+        raise ValueError(
+            f"{name} has labels that could lie along {first} or along {second}: give its index and that axis one name "
+            "with rename_axis, or pass an array with as many dimensions as the data"
+        )
+    return candidates[0]
+
+
+def _comparable(wanted: Index, held: Index) -> Index:
+    """Return the wanted labels in the terms of those held, which may be some of a MultiIndex's levels, in any order."""
+    if wanted.nlevels == 1 or None in held.names or not set(held.names) <= set(wanted.names):
+        return wanted
+    if held.nlevels == 1:
+        return wanted.get_level_values(held.name)
+    others = [number for number, level in enumerate(wanted.names) if level not in held.names]
+    return wanted.droplevel(others).reorder_levels(held.names)
+
+
+def positions(held: Dimension, data: Labels, axis: int, name: str) -> Positions | None:
+    """Return where `held` has each of the data's labels along `axis`. None says to leave it as it is.
+
+    It may hold more labels than the data. An axis with no index can only be matched by position.
+    """
+    wanted = data.axes[axis].index
+    if wanted is None or held.index is None:
+        return None
+    wanted = _comparable(wanted, held.index)
+    if wanted.equals(held.index):
+        return None
+
+    problem = f"{name} does not have one value for each of the data's labels along {data.describe(axis)}"
+    if not held.index.is_unique:
+        repeated = held.index[held.index.duplicated()].tolist()[0]
+        raise ValueError(f"{problem}: it repeats {repeated!r}; {BY_POSITION}")
+
+    found: Positions = held.index.get_indexer(wanted) if wanted.nlevels == held.index.nlevels else np.full(1, -1)
+    if (found < 0).any():
+        lacking = wanted[: len(found)][found < 0][:1].tolist()
+        raise ValueError(f"{problem}: it lacks {', '.join(map(repr, lacking))}; {BY_POSITION}")
+    return found
+
+
+def permutation(held: Dimension, data: Labels, axis: int, name: str) -> Positions | None:
+    """Return `positions` for an array that must have each of the data's labels once, and no others."""
+    found = positions(held, data, axis, name)
+    if found is not None and not np.array_equal(np.sort(found), np.arange(held.length)):
+        raise ValueError(f"{name} must have just the data's labels along {data.describe(axis)}; {BY_POSITION}")
+    return found

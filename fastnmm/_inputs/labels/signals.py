@@ -1,31 +1,47 @@
-"""Labels for the denoiser: which axes it smooths, and how more data is arranged like the data that it was fitted on."""
+"""How more data is arranged like the data that a denoiser was fitted on."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+import functools
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
 import numpy as np
 
 from fastnmm._inputs import checks
-from fastnmm._inputs.labels.matching import reordered
-from fastnmm._inputs.labels.positions import Positions, permutation
-from fastnmm._inputs.labels.records import Labels
+from fastnmm._inputs.foreign import is_labelled
+from fastnmm._inputs.labels.decorators import Function, LabelledOut, labelled
+from fastnmm._inputs.labels.libraries import Labels, labels_of
+from fastnmm._inputs.labels.matching import Positions, permutation, reordered, values_of
 
 
-def with_signal_axes(labels: Labels, axes: Any, channel_axis: Any) -> Labels:
-    """The labels, with the axes that a denoiser with these options smooths."""
-    if axes is not None:
-        given = axes if np.iterable(axes) else [axes]
-        numbers = [checks.axis(axis, labels.ndim, "axes") for axis in given]
-        return replace(labels, signal_axes=tuple(number for number in numbers if number is not None))
+def labelled_like_fit(method: Function) -> Function:
+    """Do as `labelled("estimate")` does, for `method(self, x, *, out=None, ...)` of something "fitted" by the denoiser.
 
-    channel = checks.axis(channel_axis, labels.ndim, "channel_axis")
-    smoothed = tuple(number for number, axis in enumerate(labels.axes) if axis.length > 1 and number != channel)
-    if len(smoothed) == 2 and not labels.goes_by_name:
-        raise ValueError(
-            "x is a table, and its columns are ambiguous: pass channel_axis=1 if they are channels, axes=0 if they "
-            "are separate signals, or axes=(0, 1) to transform across them too"
-        )
-    return replace(labels, signal_axes=smoothed)
+    If both are labelled, the method sees `x` with its axes, channels and signals in the order of the fit's data.
+    """
+    as_given = labelled("estimate")(method)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
+        if self._labels is None or not is_labelled(x):
+            return as_given(self, x, out=out, **options)
+
+        labels = labels_of(x)
+        arrangement = Arrangement.of(labels, self._labels, "x")
+        if arrangement.changes_nothing:
+            return as_given(self, x, out=out, **options)
+
+        values = values_of(x, "x")
+        if out is not None and not is_labelled(out):
+            out = labels.wrap(checks.output(out, values.shape, np.result_type(values.dtype, np.float32)))
+        labelled_out = None if out is None else LabelledOut.of(out, labels)
+
+        estimate = arrangement.undo(method(self, arrangement.apply(values), **options))
+        if labelled_out is None:
+            return labels.wrap(estimate)
+        labelled_out.write(estimate)
+        return out
+
+    return cast(Function, wrapper)
 
 
 @dataclass(frozen=True)
@@ -69,7 +85,7 @@ class Arrangement:
 
 
 def _counterpart(axis: int, fitted: Labels, data: Labels, name: str) -> int:
-    """The data's axis that stands for this one of the fit."""
+    """Return the data's axis that stands for this one of the fit."""
     by_name = data.named(fitted.names[axis])
     if by_name is not None:
         return by_name

@@ -1,0 +1,247 @@
+"""The one place that recognises other libraries' arrays, and reads their values.
+
+`numpy.asarray` takes them all, but drops masks and units, and gets some nulls and dates wrong, in silence. A class is
+known by its name, so no library is imported before the user has imported it. To add one, write a reader and list it in
+`READERS`.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fastnmm._engine.blocks import Array
+
+Reader = Callable[[Any, str], Any]  # takes an argument and its name
+
+LABELLED = ("pandas.Series", "pandas.DataFrame", "xarray.DataArray")
+
+
+@functools.cache
+def _kind_of_class(cls: type) -> str | None:
+    """Return the key in `READERS` for a class or its nearest base, or None."""
+    names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return next((name for name in names if name in READERS), None)
+
+
+def kind_of(value: Any) -> str | None:
+    """Return the name of a foreign array's class, such as "pandas.Series", or None for any other value."""
+    return _kind_of_class(value.__class__)
+
+
+def is_labelled(value: object) -> bool:
+    """Return whether a value has labels along its axes."""
+    return kind_of(value) in LABELLED
+
+
+def read(value: Any, name: str) -> Any:
+    """Return a foreign array as a NumPy array, with NaN for nulls, and without a copy if that can be done.
+
+    What has a mask gives a `numpy.ma` array, and what is chunked stays so. Lists that hold foreign arrays are stacked.
+    Any other value comes back as it is.
+    """
+    if kind := kind_of(value):
+        if unit := unit_of(value):
+            raise TypeError(
+                f"{name} is in units of {unit}, which would be ignored here: pass plain numbers, with one unit for the "
+                "data and all that is measured like it"
+            )
+        return READERS[kind](value, name)
+    if not _holds_foreign_arrays(value):
+        return value
+
+    items = [as_numpy(item, name) for item in value]
+    if len({item.shape for item in items}) > 1:
+        raise ValueError(f"{name} is not an array: its items have different shapes")
+    has_mask = any(isinstance(item, np.ma.MaskedArray) for item in items)
+    return np.ma.stack(items) if has_mask else np.stack(items)
+
+
+def as_numpy(value: Any, name: str) -> Array:
+    """Return any array-like as a NumPy array, which may be masked."""
+    values = read(value, name)
+    try:
+        array: Array = np.asanyarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
+    return array
+
+
+def _holds_foreign_arrays(value: Any) -> bool:
+    """Return whether a value is a list or a tuple with a foreign array at any depth."""
+    if not isinstance(value, list | tuple):
+        return False
+    classes = set(map(type, value))
+    if any(map(_kind_of_class, classes)):
+        return True
+    is_nested = any(issubclass(cls, list | tuple) for cls in classes)
+    return is_nested and any(map(_holds_foreign_arrays, value))
+
+
+def unit_of(value: Any) -> Any:
+    """Return a quantity's physical unit, or None if the value is plain numbers."""
+    kind = kind_of(value)
+    if kind == "pint.PlainQuantity":
+        return value.units if dict(value.unit_items()) else None
+    if kind and kind.startswith("astropy."):
+        unit = getattr(value, "unit", None)
+        return unit if str(unit or "") else None
+    return None
+
+
+def without_unit(value: Any) -> Any:
+    """Return a quantity's numbers, in its own unit and with any mask."""
+    return READERS[str(kind_of(value))](value, "")
+
+
+def _read_as_it_is(array: Any, name: str) -> Any:
+    """Return an array that the checks and the engine understand."""
+    return array
+
+
+def _read_dask(array: Any, name: str) -> Any:
+    """Return a Dask array whose chunks are NumPy's."""
+    if kind_of(array._meta) in (None, "numpy.MaskedArray"):
+        return array
+    return array.map_blocks(read, name, meta=read(array._meta, name))
+
+
+def _read_xarray(array: Any, name: str) -> Any:
+    """Return a DataArray's values. Those in a chunked store stay there, if Dask is installed to read them."""
+    is_in_store = array.chunks is None and not array.variable._in_memory and array.encoding.get("preferred_chunks")
+    if is_in_store and importlib.util.find_spec("dask"):
+        array = array.chunk(dict.fromkeys(array.dims, "auto"))
+    return read(array.data, name)
+
+
+def _read_astropy(array: Any, name: str) -> Array:
+    """Return the values of a Quantity, a Masked array, a table's column or an NDData, with any mask."""
+    values = np.asarray(array.data if kind_of(array) == "astropy.NDData" else array)
+    mask = getattr(array, "mask", None)
+    return values if mask is None else np.ma.masked_array(values, mask)
+
+
+def _read_pint(quantity: Any, name: str) -> Any:
+    """Return a quantity's magnitude, which may be any kind of array."""
+    return read(quantity.magnitude, name)
+
+
+def _read_arrow(column: Any, name: str) -> Array:
+    """Return an Arrow column's values."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(column.type):  # left to Arrow, a null in a chunked one takes another row's value
+        column = column.cast(column.type.value_type)
+    if pa.types.is_decimal(column.type) or (pa.types.is_boolean(column.type) and column.null_count):
+        column = column.cast(pa.float64())
+    return np.asarray(column)
+
+
+def _read_polars(column: Any, name: str) -> Array:
+    """Return a Polars Series' values."""
+    import polars as pl
+
+    if column.dtype in (pl.Decimal, pl.Int128) or (column.dtype == pl.Boolean and column.null_count()):
+        column = column.cast(pl.Float64)
+    return np.asarray(column)
+
+
+def _read_arrow_table(table: Any, name: str) -> Array:
+    """Return an Arrow table as a matrix."""
+    return _stack_columns(table.column_names, table.columns, len(table), name)
+
+
+def _read_polars_frame(frame: Any, name: str) -> Array:
+    """Return a Polars frame as a matrix. Left to Polars, dates beside numbers would become numbers."""
+    return _stack_columns(frame.columns, frame.get_columns(), len(frame), name)
+
+
+def _stack_columns(titles: Iterable[str], columns: Iterable[Any], length: int, name: str) -> Array:
+    """Return columns of numbers side by side."""
+    arrays = [read(column, name) for column in columns]
+    _require_numbers(zip(titles, (array.dtype for array in arrays), strict=True), name)
+    return np.column_stack(arrays) if arrays else np.empty((length, 0))
+
+
+def _require_numbers(columns: Iterable[tuple[Any, Any]], name: str) -> None:
+    """Raise unless each column, given by its title and dtype, holds numbers."""
+    for title, dtype in columns:
+        if numpy_dtype(dtype).kind not in "biufc":
+            raise TypeError(f"{name} must hold numbers, but its column {title!r} holds {dtype}")
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """Return the NumPy dtype for one of pandas', NA aside. It is `object` for what is neither a number nor a time."""
+    if isinstance(dtype, np.dtype):
+        return dtype
+
+    import pandas as pd
+
+    if isinstance(dtype, pd.CategoricalDtype):
+        return numpy_dtype(dtype.categories.dtype)
+    if isinstance(dtype, pd.SparseDtype):
+        return numpy_dtype(dtype.subtype)
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return numpy_dtype(dtype.base)
+    if isinstance(dtype, pd.ArrowDtype):
+        dtype = _decoded(dtype)
+
+    plain: np.dtype[Any] = np.dtype(getattr(dtype, "numpy_dtype", object))
+    is_decimal = plain.kind == "O" and pd.api.types.is_numeric_dtype(dtype)
+    return np.dtype(np.float64) if is_decimal else plain
+
+
+def _decoded(dtype: Any) -> Any:
+    """Return the dtype of the values that one of pandas' Arrow dtypes holds, if it is dictionary-encoded."""
+    import pandas as pd
+    import pyarrow as pa
+
+    return pd.ArrowDtype(dtype.pyarrow_dtype.value_type) if pa.types.is_dictionary(dtype.pyarrow_dtype) else dtype
+
+
+def _read_pandas(column: Any, name: str) -> Array:
+    """Return the values of a Series, an Index or an extension array."""
+    import pandas as pd
+
+    dtype = numpy_dtype(column.dtype)
+    if isinstance(column.dtype, pd.ArrowDtype):
+        column = column.astype(_decoded(column.dtype))
+    if dtype.kind in "mM":
+        return np.asarray(column.to_numpy(dtype, na_value=dtype.type("NaT")))
+    if dtype.kind == "O" or isinstance(column.dtype, np.dtype) or not np.any(pd.isna(column)):
+        return np.asarray(column.to_numpy(dtype))
+    return np.asarray(column.astype(np.result_type(dtype, np.float32)))
+
+
+def _read_pandas_frame(frame: Any, name: str) -> Array:
+    """Return a pandas frame as a matrix, which is a view if its columns share one NumPy dtype."""
+    dtypes = set(frame.dtypes)
+    if dtypes and all(isinstance(dtype, np.dtype) and dtype.kind in "biufc" for dtype in dtypes):
+        return np.asarray(frame.to_numpy(np.result_type(*dtypes)))
+    _require_numbers(frame.dtypes.items(), name)
+    return _stack_columns(frame.columns, (column for _, column in frame.items()), len(frame), name)
+
+
+READERS: dict[str, Reader] = {
+    "numpy.MaskedArray": _read_as_it_is,
+    "zarr.Array": _read_as_it_is,
+    "dask.Array": _read_dask,
+    "xarray.DataArray": _read_xarray,
+    "pandas.Series": _read_pandas,
+    "pandas.Index": _read_pandas,
+    "pandas.ExtensionArray": _read_pandas,
+    "pandas.DataFrame": _read_pandas_frame,
+    "pyarrow.Array": _read_arrow,
+    "pyarrow.ChunkedArray": _read_arrow,
+    "pyarrow.RecordBatch": _read_arrow_table,
+    "pyarrow.Table": _read_arrow_table,
+    "polars.Series": _read_polars,
+    "polars.DataFrame": _read_polars_frame,
+    "astropy.Quantity": _read_astropy,
+    "astropy.Masked": _read_astropy,
+    "astropy.BaseColumn": _read_astropy,
+    "astropy.NDData": _read_astropy,
+    "pint.PlainQuantity": _read_pint,
+}
