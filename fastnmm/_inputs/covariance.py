@@ -21,7 +21,7 @@ WORST_EIGENVALUE = -0.1  # that rounding excuses: two decimals reach it, by chan
 
 
 def evident_rounding(values: Array) -> float:
-    """Half a unit in the last decimal that any of the values uses, or 0 if they show no sign of having been rounded."""
+    """Return half a unit in the last decimal that any of the values uses, or 0 if they do not look rounded."""
     slack = 2 * float(np.finfo(np.float32).eps) * np.abs(values)  # they may have been stored as float32 since
     with np.errstate(over="ignore", invalid="ignore"):
         for decimals in range(MOST_DECIMALS + 1):
@@ -52,6 +52,8 @@ def _require_rounding_to_explain(
 
 
 class Noise(NamedTuple):
+    """Normal noise: its standard deviations, and its covariance unless it is independent."""
+
     sigma: Array  # flat
     covariance: Array | None = None
     root: Array | None = None  # root @ root.T is the covariance
@@ -61,8 +63,9 @@ class Noise(NamedTuple):
         return cls(np.broadcast_to(sigma, shape).astype(np.float64).ravel())
 
     @classmethod
+    @blas.one_thread()
     def correlated(cls, cov: Any, n: int | None = None, name: str = "cov") -> Self:
-        """`cov` must be symmetric, and positive semi-definite within its rounding."""
+        """Return the noise with covariance `cov`, which must be positive semi-definite within its rounding."""
         covariance = checks.finite_floats(cov, name, ndim=2)
         if not covariance.size or covariance.shape != (n or len(covariance),) * 2:
             wanted = (n, n) if n else "square and not empty"
@@ -95,7 +98,7 @@ class Noise(NamedTuple):
         return float(self.sigma.max())
 
     def sigma_argument(self, shape: tuple[int, ...]) -> checks.Parameter:
-        """What an estimator is told: one number, if that will do."""
+        """Return the sigma that an estimator is given: one number, if that will do."""
         all_alike = self.sigma.min() >= (1 - SAME_SIGMA) * self.greatest_sigma
         return self.greatest_sigma if all_alike else self.sigma.reshape(shape)
 
@@ -105,9 +108,9 @@ class Noise(NamedTuple):
         return type(self)(self.sigma / unit, self.covariance / unit / unit, self.root / unit)
 
     def colour(self, white: Array) -> Array:
-        """Give this covariance to white noise, along its last axis."""
+        """Return white noise with this covariance given to it, along its last axis."""
         return white * self.sigma if self.root is None else blas.product(white, self.root.T)
 
     def covariance_with(self, j: int, weights: Array) -> float:
-        """Of element j and the weighted sum of all."""
+        """Return the covariance of element j with the weighted sum of all the elements."""
         return float(self.sigma[j] ** 2 * weights[j] if self.covariance is None else self.covariance[j] @ weights)

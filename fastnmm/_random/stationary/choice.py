@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnmm._engine import blas
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._inputs import checks
 from fastnmm._inputs.covariance import COARSEST_ROUNDING, WORST_EIGENVALUE, Noise, evident_rounding
@@ -56,7 +57,7 @@ def _checked(autocov: Any) -> Array:
 
 
 def _rounding(autocorrelation: Array, autocovariance: Array, precision: float) -> float:
-    """How far rounding may have moved each correlation."""
+    """Return how far rounding may have moved each correlation."""
     before_scaling = evident_rounding(autocovariance) / float(autocovariance.flat[0])
     return min(max(evident_rounding(autocorrelation), before_scaling, precision), COARSEST_ROUNDING)
 
@@ -81,13 +82,14 @@ def _require_no_negative_wave(autocorrelation: Array, rounding: float) -> None:
 
 
 def _dense(autocovariance: Array) -> Root:
-    """Judged as `cov` would be."""
+    """Return the root of the whole matrix, which is checked as `cov` would be."""
     matrix = matrix_between(autocovariance, [np.arange(n) for n in autocovariance.shape])
     noise = Noise.correlated(matrix, name="autocov")
     return Matrix(noise.colour(np.eye(len(matrix))).reshape(-1, *autocovariance.shape) / noise.greatest_sigma)
 
 
 def _separable(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
+    """Yield the product of a root for each axis, if the correlation is such a product."""
     profiles = [profile(autocorrelation, axis) for axis in range(autocorrelation.ndim)]
     error = float(np.abs(outer_product(profiles) - autocorrelation).max())
     if error <= tolerance:
@@ -95,7 +97,7 @@ def _separable(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
 
 
 def _searches(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
-    """In order of the memory that they may take."""
+    """Yield the roots that need a search, in order of the memory that they may take."""
     if autocorrelation.ndim > 1:
         yield from _separable(autocorrelation, tolerance)
         yield from mixtures.without_wide_kernels(autocorrelation)
@@ -109,15 +111,16 @@ def _searches(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
 
 
 def _improved(best: Attempt, attempts: Iterator[Attempt], tolerance: float) -> Attempt:
-    """The best attempt so far, once one is within the tolerance or there are no more."""
+    """Return the best attempt so far, once one is within the tolerance or there are no more."""
     while best.error > tolerance and (attempt := next(attempts, None)):
         if attempt.error < best.error:
             best = attempt
     return best
 
 
+@blas.one_thread()
 def root_of(autocov: Any) -> tuple[Root, float]:
-    """A root of the correlations, and the standard deviation. Axes of length 1 are dropped."""
+    """Return a root of the correlations, and the standard deviation. Axes of length 1 are dropped."""
     autocovariance = np.atleast_1d(_checked(autocov).squeeze())
     variance = float(autocovariance.flat[0])
     sigma = math.sqrt(variance)
