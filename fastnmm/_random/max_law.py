@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from fastnmm._engine.blocks import Array
 from fastnmm._inputs import checks
 from fastnmm._inputs.units import unit_near
 from fastnmm._random.streams import Seed, Size
+from fastnmm._types import Floats
 
-Values = np.float64 | NDArray[np.float64]
+Values = np.float64 | Floats
 
 # Below these, 1 − (1 − p)ⁿ is np, and log(1 − p) is −p, to every digit.
 LOG_NEGLIGIBLE = -500
@@ -26,11 +25,11 @@ GUMBEL_NODES = np.linspace(-5, 50, 881)
 _quietly = np.errstate(all="ignore")  # the ends of the support are infinities, and both sides of a `where` are computed
 
 
-def _floats(values: ArrayLike, name: str) -> Array:
+def _floats(values: ArrayLike, name: str) -> Floats:
     return checks.in_memory(values, name).astype(np.float64)
 
 
-def _result(values: Any) -> Values:
+def _result(values: ArrayLike) -> Values:
     return np.asarray(values)[()]
 
 
@@ -52,8 +51,11 @@ class MaxDistribution:
     Examples
     --------
     >>> from fastnmm import max_distribution
-    >>> max_distribution(100)
+    >>> law = max_distribution(100)
+    >>> law
     MaxDistribution(n=100.0, sigma=1.0, absolute=False)
+    >>> np.round([law.mean(), law.std(), law.sf(2.5), law.isf(0.05)], 4)
+    array([2.5076, 0.4294, 0.4636, 3.2834])
     """
 
     n: float
@@ -64,17 +66,17 @@ class MaxDistribution:
     def _tails(self) -> int:
         return 2 if self.absolute else 1
 
-    def _standardised(self, x: ArrayLike) -> Array:
+    def _standardised(self, x: ArrayLike) -> Floats:
         values = _floats(x, "x")
         return np.where((values == 0) & (self.sigma == 0), math.inf, values / self.sigma)
 
-    def _log_tail(self, u: Array) -> Array:
-        """Of the chance that one standard normal, or its magnitude, exceeds u."""
+    def _log_tail(self, u: Floats) -> Floats:
+        """Return the log probability that one standard normal, or its magnitude, exceeds u."""
         from scipy.special import log_ndtr
 
         return np.asarray(log_ndtr(-u) + math.log(self._tails))
 
-    def _log_cdf(self, u: Array, n: float) -> Array:
+    def _log_cdf(self, u: Floats, n: float) -> Floats:
         from scipy.special import erf, log_ndtr
 
         log_cdf_of_one = np.log(erf(np.maximum(u, 0) / math.sqrt(2))) if self.absolute else log_ndtr(u)
@@ -82,7 +84,7 @@ class MaxDistribution:
         upper = np.where(log_tail < LOG_NEGLIGIBLE, -np.exp(log_tail + math.log(n)), n * np.log1p(-np.exp(log_tail)))
         return np.where(u < 1, n * log_cdf_of_one, upper)
 
-    def _log_standard_pdf(self, x: ArrayLike) -> Array:
+    def _log_standard_pdf(self, x: ArrayLike) -> Floats:
         if not self.sigma:
             raise ValueError("with sigma=0 the maximum is always 0, and has no density")
         u = self._standardised(x)
@@ -90,7 +92,7 @@ class MaxDistribution:
         log_pdf = others_are_lower - u * u / 2 + math.log(self.n / math.sqrt(2 * math.pi) * self._tails)
         return np.where(self.absolute & (u < 0), -math.inf, log_pdf)
 
-    def _quantile(self, log_cdf: Array) -> Array:
+    def _quantile(self, log_cdf: Floats) -> Floats:
         from scipy.special import erfinv, ndtri_exp
 
         log_cdf_of_one = log_cdf / self.n
@@ -104,7 +106,7 @@ class MaxDistribution:
 
     @_quietly
     def _moments(self) -> tuple[float, float, float]:
-        """The mean and the variance, in a unit near sigma, and that unit."""
+        """Return the mean and the variance, in a unit near sigma, and that unit."""
         unit = unit_near(self.sigma)
         law = MaxDistribution(self.n, self.sigma / unit, self.absolute)
         x = law._quantile(-np.exp(-GUMBEL_NODES))
@@ -114,23 +116,7 @@ class MaxDistribution:
 
     @_quietly
     def pdf(self, x: ArrayLike) -> Values:
-        """Compute the density.
-
-        Parameters
-        ----------
-        x : array_like
-            Values of the maximum.
-
-        Returns
-        -------
-        float or ndarray
-            The density at each.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).pdf(2.5)), 4)
-        0.9461
-        """
+        """Return the density at each value `x` of the maximum."""
         log_standard_pdf = self._log_standard_pdf(x)
         standard_pdf = np.exp(log_standard_pdf)
         rescued = np.exp(log_standard_pdf - math.log(self.sigma))  # a tiny sigma can make up for an underflow
@@ -138,107 +124,27 @@ class MaxDistribution:
 
     @_quietly
     def logpdf(self, x: ArrayLike) -> Values:
-        """Compute the logarithm of the density.
-
-        Parameters
-        ----------
-        x : array_like
-            Values of the maximum.
-
-        Returns
-        -------
-        float or ndarray
-            The log density at each.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).logpdf(50)), 1)
-        -1246.3
-        """
+        """Return the logarithm of `pdf`."""
         return _result(self._log_standard_pdf(x) - math.log(self.sigma))
 
     @_quietly
     def cdf(self, x: ArrayLike) -> Values:
-        """Compute the distribution function.
-
-        Parameters
-        ----------
-        x : array_like
-            Values of the maximum.
-
-        Returns
-        -------
-        float or ndarray
-            The probability that the maximum is at most each.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).cdf(2.5)), 4)
-        0.5364
-        """
+        """Return the probability that the maximum is at most `x`."""
         return _result(np.exp(self.logcdf(x)))
 
     @_quietly
     def logcdf(self, x: ArrayLike) -> Values:
-        """Compute the logarithm of the distribution function.
-
-        Parameters
-        ----------
-        x : array_like
-            Values of the maximum.
-
-        Returns
-        -------
-        float or ndarray
-            The log probability that the maximum is at most each.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).logcdf(0)), 1)
-        -69.3
-        """
+        """Return the logarithm of `cdf`."""
         return _result(self._log_cdf(self._standardised(x), self.n))
 
     @_quietly
     def sf(self, x: ArrayLike) -> Values:
-        """Compute the survival function.
-
-        Parameters
-        ----------
-        x : array_like
-            Values of the maximum.
-
-        Returns
-        -------
-        float or ndarray
-            The probability that the maximum exceeds each.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).sf(2.5)), 4)
-        0.4636
-        """
+        """Return the probability that the maximum exceeds `x`."""
         return _result(-np.expm1(self.logcdf(x)))
 
     @_quietly
     def logsf(self, x: ArrayLike) -> Values:
-        """Compute the logarithm of the survival function.
-
-        Parameters
-        ----------
-        x : array_like
-            Values of the maximum.
-
-        Returns
-        -------
-        float or ndarray
-            The log probability that the maximum exceeds each.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).logsf(50)), 1)
-        -1250.2
-        """
+        """Return the logarithm of `sf`."""
         u = self._standardised(x)
         log_cdf = self._log_cdf(u, self.n)
         log_sf = np.where(log_cdf < -1, np.log1p(-np.exp(log_cdf)), np.log(-np.expm1(log_cdf)))
@@ -247,66 +153,16 @@ class MaxDistribution:
 
     @_quietly
     def ppf(self, q: ArrayLike) -> Values:
-        """Compute quantiles.
-
-        Parameters
-        ----------
-        q : array_like
-            Probabilities.
-
-        Returns
-        -------
-        float or ndarray
-            The value that the maximum stays below with each probability.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).ppf(0.95)), 4)
-        3.2834
-        """
+        """Return the value that the maximum stays below with probability `q`."""
         return _result(self._quantile(np.log(_floats(q, "q"))))
 
     @_quietly
     def isf(self, q: ArrayLike) -> Values:
-        """Compute upper quantiles, such as critical values.
-
-        Parameters
-        ----------
-        q : array_like
-            Probabilities.
-
-        Returns
-        -------
-        float or ndarray
-            The value that the maximum exceeds with each probability.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).isf(0.05)), 4)
-        3.2834
-        """
+        """Return the value that the maximum exceeds with probability `q`, such as a critical value."""
         return _result(self._quantile(np.log1p(-_floats(q, "q"))))
 
     def interval(self, confidence: ArrayLike = 0.95) -> tuple[Values, Values]:
-        """Compute the interval that leaves equal probability on each side.
-
-        Parameters
-        ----------
-        confidence : array_like, default 0.95
-            The probability within it, from 0 to 1.
-
-        Returns
-        -------
-        lower : float or ndarray
-            Its lower end.
-        upper : float or ndarray
-            Its upper end.
-
-        Examples
-        --------
-        >>> np.round(MaxDistribution(100).interval(0.9), 2)
-        array([1.89, 3.28])
-        """
+        """Return the ends of the interval that holds this probability, and leaves the same on each side."""
         inside = _floats(confidence, "confidence")
         if ((inside < 0) | (inside > 1)).any():  # as in SciPy, this one is an error: 95 is an easy slip for 0.95
             raise ValueError(f"confidence must be from 0 to 1, not {confidence!r}")
@@ -314,89 +170,25 @@ class MaxDistribution:
 
     @_quietly
     def rvs(self, size: Size | None = None, random_state: Seed = None, *, rng: Seed = None) -> Values:
-        """Draw from the law, at no cost in n.
-
-        Parameters
-        ----------
-        size : int or tuple of int, optional
-            The shape of the result. By default it is one number.
-        random_state : int, Generator or None, optional
-            SciPy's older name for `rng`.
-        rng : int, Generator or None, optional
-            Anything that `numpy.random.default_rng` takes.
-
-        Returns
-        -------
-        float or ndarray
-            The draws.
-
-        Examples
-        --------
-        >>> MaxDistribution(1e18).rvs(3, rng=0).round()
-        array([9., 9., 9.])
-        """
+        """Return draws of the shape `size`, at no cost in n. `random_state` is SciPy's older name for `rng`."""
         generator = checks.generator(random_state if rng is None else rng)
         return _result(self._quantile(-generator.standard_exponential(checks.shape(size))))
 
     def median(self) -> np.float64:
-        """Compute the median.
-
-        Returns
-        -------
-        float
-            The value that the maximum exceeds half the time.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).median()), 4)
-        2.462
-        """
+        """Return the value that the maximum exceeds half the time."""
         return np.float64(self.ppf(0.5))
 
     def mean(self) -> np.float64:
-        """Compute the mean.
-
-        Returns
-        -------
-        float
-            The expected maximum.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).mean()), 4)
-        2.5076
-        """
+        """Return the expected maximum."""
         mean, _, unit = self._moments()
         return np.float64(mean * unit)
 
     def var(self) -> np.float64:
-        """Compute the variance.
-
-        Returns
-        -------
-        float
-            The variance of the maximum.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).var()), 4)
-        0.1844
-        """
+        """Return the variance of the maximum."""
         _, variance, unit = self._moments()
         return np.float64(variance * unit * unit)
 
     def std(self) -> np.float64:
-        """Compute the standard deviation.
-
-        Returns
-        -------
-        float
-            The standard deviation of the maximum.
-
-        Examples
-        --------
-        >>> round(float(MaxDistribution(100).std()), 4)
-        0.4294
-        """
+        """Return the standard deviation of the maximum."""
         _, variance, unit = self._moments()
         return np.float64(math.sqrt(variance) * unit)

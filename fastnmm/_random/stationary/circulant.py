@@ -42,14 +42,14 @@ def covariance_of(spectrum: Array) -> Array:
 
 
 def fast_half(least_lag: float) -> int:
-    """The length of a half that reaches this lag, and whose period the FFT is quick at."""
+    """Return the length of a half that reaches this lag, and whose period the FFT is quick at."""
     from scipy.fft import next_fast_len
 
     return int(next_fast_len(math.ceil(least_lag), real=True)) + 1
 
 
 def resized(values: Array, shape: Sequence[int], hold: bool = False) -> Array:
-    """Cut, or else extended with zeros, or with the last values if `hold`."""
+    """Return the values cut or extended to this shape. They are extended with zeros, or the last values if `hold`."""
     kept = values[corner(shape)]
     widths = [(0, wanted - length) for wanted, length in zip(shape, kept.shape, strict=True)]
     return np.pad(kept, widths, mode="edge" if hold else "constant")
@@ -81,7 +81,7 @@ class Circulant:
 
     @functools.cached_property
     def amplitudes(self) -> Array:
-        """Over the whole torus, which is too large to make for an embedding that is only tried."""
+        """Return the amplitudes over the whole torus, which are too many to make until the embedding is chosen."""
         mirror = [(0, length - 2) for length in self.spectrum.shape]
         return np.pad(np.sqrt(self.spectrum / self.normals), mirror, mode="reflect")
 
@@ -100,7 +100,7 @@ class Circulant:
 
 
 def clipped(half: Array, autocorrelation: Array) -> Attempt:
-    """The embedding with this half, less the negative part of its spectrum."""
+    """Return the embedding with this half, less the negative part of its spectrum."""
     spectrum = np.maximum(spectrum_of(half), 0)
     achieved = covariance_of(spectrum)
     mirror = [(0, max(wanted - length, 0)) for wanted, length in zip(autocorrelation.shape, half.shape, strict=True)]
@@ -109,20 +109,20 @@ def clipped(half: Array, autocorrelation: Array) -> Attempt:
 
 
 def _reaches(autocorrelation: Array, negligible: float) -> list[int]:
-    """Along each axis, the last lag at which a correlation matters."""
+    """Return the last lag along each axis at which a correlation matters."""
     matters = np.abs(autocorrelation) > negligible
     axes = range(matters.ndim)
     return [int(np.flatnonzero(matters.any(tuple(set(axes) - {axis})))[-1]) for axis in axes]
 
 
 def _shortest_half(autocorrelation: Array) -> list[int]:
-    """The period must keep the ends of the field out of each other's reach, the other way round the torus."""
+    """Return the least shape of a half that keeps the ends of the field uncorrelated the other way round the torus."""
     reaches = _reaches(autocorrelation, NEGLIGIBLE)
     return [fast_half(min((n + reach) / 2, n - 1)) for n, reach in zip(autocorrelation.shape, reaches, strict=True)]
 
 
 def direct(autocorrelation: Array) -> Iterator[Attempt]:
-    """The embeddings that need no search."""
+    """Yield the embeddings that need no search."""
     shape = _shortest_half(autocorrelation)
     yield clipped(resized(autocorrelation, shape, hold=True), autocorrelation)  # valid for a convex series
     yield clipped(autocorrelation, autocorrelation)  # the classical one, whatever the FFT makes of its period
@@ -131,7 +131,7 @@ def direct(autocorrelation: Array) -> Iterator[Attempt]:
 
 
 def _filled_in(autocorrelation: Array, shape: Sequence[int]) -> Array:
-    """A half of this shape whose added lags make it as nearly valid as can be found.
+    """Return a half of this shape whose added lags make it as nearly valid as can be found.
 
     It is projected in turn on the valid covariances and on those with the given lags, with Nesterov's momentum.
     """
@@ -155,7 +155,7 @@ def _filled_in(autocorrelation: Array, shape: Sequence[int]) -> Array:
 
 
 def padded(autocorrelation: Array, growths: Sequence[float]) -> Iterator[Attempt]:
-    """Ever longer embeddings. Only the axes along which the correlation has not died out grow."""
+    """Yield ever longer embeddings. Only the axes along which the correlation has not died out grow."""
     reaches = _reaches(autocorrelation, EXACT)
     for growth in growths:
         shape = [

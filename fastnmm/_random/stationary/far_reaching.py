@@ -46,7 +46,7 @@ def _taper(shape: tuple[int, ...]) -> Array:
 
 
 def _smooth_part(autocorrelation: Array) -> Array:
-    """Half the spectrum of the part that dies out."""
+    """Return half the spectrum of the part that dies out."""
     from scipy.ndimage import gaussian_filter, maximum_filter
 
     shape = [fast_half(length) for length in autocorrelation.shape]
@@ -67,7 +67,7 @@ class Basis(NamedTuple):
 
 
 def pivoted_cholesky(autocovariance: Array, most_nodes: int) -> Basis | None:
-    """None if too many nodes are needed."""
+    """Return the pivoted Cholesky factor of a series' covariance, or None if it needs too many nodes."""
     n = autocovariance.size
     both_ways = np.concatenate([autocovariance[:0:-1], autocovariance])
     unexplained = np.full(n, autocovariance[0])
@@ -90,7 +90,7 @@ def pivoted_cholesky(autocovariance: Array, most_nodes: int) -> Basis | None:
 
 
 def _root_at_nodes(covariance: Array, nodes: list[Array]) -> Array:
-    """A matrix B, with as few rows as will do, for which BᵀB is the covariance between the nodes."""
+    """Return a matrix B, with as few rows as will do, for which BᵀB is the covariance between the nodes."""
     from scipy.linalg.lapack import dpstrf
 
     triangle, order, rank, _ = dpstrf(matrix_between(covariance, nodes).T, tol=UNEXPLAINED, overwrite_a=True)
@@ -118,7 +118,7 @@ class LowRank:
 
 
 def _error_from_corner(root: LowRank, bases: list[Basis], covariance: Array) -> float:
-    """The greatest error in the covariances of the first point, which reach every lag."""
+    """Return the greatest error in the covariances of the first point, which reach every lag."""
     loadings = root.weights.basis
     for basis in reversed(bases):
         loadings = loadings @ basis.rows[:, 0]
@@ -126,7 +126,7 @@ def _error_from_corner(root: LowRank, bases: list[Basis], covariance: Array) -> 
 
 
 def _error_in_variances(root: LowRank, bases: list[Basis], variance: float) -> float:
-    """The greatest at scattered points. Whatever the root misses or magnifies shows in a variance."""
+    """Return the greatest error in the variances at scattered points, where whatever the root misses shows."""
     from scipy.linalg import khatri_rao
 
     generator = np.random.default_rng(0)
@@ -161,7 +161,7 @@ def _low_rank(covariance: Array, limits: Limits) -> Attempt | None:
 
 
 def split(autocorrelation: Array, limits: Limits) -> Iterator[Attempt]:
-    """An embedding plus a field of low rank, and then low rank alone, if those ranks are within the limits."""
+    """Yield an embedding plus a field of low rank, and then low rank alone, if those ranks are within the limits."""
     spectrum = _smooth_part(autocorrelation)
     near = covariance_of(spectrum)[corner(autocorrelation.shape)]
     if near.flat[0] > UNEXPLAINED:

@@ -37,7 +37,7 @@ class _Mixture(NamedTuple):
 
 
 def _rough_stretches(autocorrelation: Array) -> Array:
-    """From the lag at which each axis's correlation falls to a value that all of them reach."""
+    """Guess the scale of each axis, from the lag at which its correlation falls to a value that all of them reach."""
     profiles = [profile(autocorrelation, axis) for axis in range(autocorrelation.ndim)]
     common = max(max(each[-1] for each in profiles), min(each[1] for each in profiles) / 2)
     lags = [np.interp(-common, -np.minimum.accumulate(each), np.arange(each.size) ** 2) for each in profiles]
@@ -73,14 +73,14 @@ def _fit(autocorrelation: Array) -> _Mixture:
 
 
 def _gaussian_root(exponents: Array) -> Root:
-    """Of the series whose correlations are exp(−exponents)."""
+    """Return a root of the series whose correlations are exp(−exponents)."""
     correlations = np.exp(-exponents)
     basis = far_reaching.pivoted_cholesky(correlations, MOST_NODES) if exponents[-1] < DEAD else None
     return next(circulant.direct(correlations)).root if basis is None else Matrix(basis.rows)
 
 
 def without_wide_kernels(autocorrelation: Array) -> Iterator[Attempt]:
-    """An embedding, plus a product for each wide kernel. The error is small only if the mixture fits."""
+    """Yield an embedding, plus a product for each wide kernel. The error is small only if the mixture fits."""
     mixture = _fit(autocorrelation)
     rest = autocorrelation.copy()
     parts: list[Root] = []

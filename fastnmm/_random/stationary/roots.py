@@ -21,23 +21,25 @@ class Root(Protocol):
 
     @property
     def normals(self) -> int:
-        """How many a field takes."""
+        """Return how many normals one field takes."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The field's."""
+        """Return the shape of the field."""
 
     def colour(self, white: Array) -> Array:
-        """A field from each row of `white`, which may be overwritten."""
+        """Return a field for each row of `white`, which may be overwritten."""
 
 
 class Attempt(NamedTuple):
+    """A root, and how nearly it reproduces the correlations."""
+
     root: Root
     error: float  # the greatest in a correlation
 
 
 def along_axis(values: Array, axis: int, ndim: int) -> Array:
-    """A vector, shaped to broadcast along one axis."""
+    """Return a vector reshaped to broadcast along one axis."""
     return values.reshape([-1 if each == axis else 1 for each in range(ndim)])
 
 
@@ -46,12 +48,12 @@ def outer_product(vectors: Sequence[Array]) -> Array:
 
 
 def profile(autocorrelation: Array, axis: int) -> Array:
-    """At the lags along one axis."""
+    """Return the correlations at the lags along one axis."""
     return autocorrelation[tuple(slice(None) if each == axis else 0 for each in range(autocorrelation.ndim))]
 
 
 def matrix_between(autocorrelation: Array, nodes: Sequence[Array]) -> Array:
-    """The correlations between the points of a grid, which has these positions along each axis."""
+    """Return the correlations between the points of a grid, which has these positions along each axis."""
     ndim = len(nodes)
     lags = tuple(
         np.abs(along_axis(positions, axis, 2 * ndim) - along_axis(positions, ndim + axis, 2 * ndim))
