@@ -132,6 +132,11 @@ class Noise:
         )
 
     @property
+    def assumed_scale(self) -> Array:
+        """Return the scale that the methods shrink by."""
+        return self.scale
+
+    @property
     def stabilises(self) -> bool:
         """Whether `stabilise` changes anything."""
         return self.stabiliser is not None and self.stabiliser.changes_values
