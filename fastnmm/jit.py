@@ -4,6 +4,8 @@ They run on the calling thread, and give the results of the functions of the sam
 value, these return NaN and never raise, since `prange` loses exceptions.
 """
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

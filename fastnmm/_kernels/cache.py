@@ -6,12 +6,13 @@ after all that it depends on, carries a checksum, and appears whole or not at al
 """
 
 import contextlib
-import functools
 import hashlib
 import pickle
 import sys
 import uuid
 from collections.abc import Callable
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from numba.core import caching, serialize
 from numba.core.compiler import CompileResult
 from numba.misc.appdirs import user_cache_dir
 
-KERNELS = Path(__file__).parent
+KERNEL_SOURCES = "_kernels", "_for_numba.py", "jit.py"  # all that is compiled
 CHECKSUM_BYTES = 16
 
 
@@ -28,22 +29,25 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:CHECKSUM_BYTES]
 
 
-@functools.cache
-def _checksum_of_kernels() -> bytes:
-    return _checksum(b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.py"))))
+def _checksum_of_sources(source: Traversable) -> bytes:
+    """Return the checksum of a Python file, or of all those in a folder. Either may lie in a zip archive."""
+    if source.is_file():
+        return _checksum(source.read_bytes())
+    members = [member for member in source.iterdir() if member.name.endswith(".py") or member.name.isidentifier()]
+    members = sorted((member for member in members if member.name != "__pycache__"), key=lambda member: member.name)
+    return _checksum(b"".join(map(_checksum_of_sources, members)))
 
 
-@functools.cache
-def _checksum_of_file(path: str) -> bytes:
-    return _checksum(Path(path).read_bytes())
+# Taken at import: a file that is edited while this process runs is no longer what it compiles.
+SOURCES = b"".join(_checksum_of_sources(resources.files("fastnmm") / name) for name in KERNEL_SOURCES)
 
 
 def folders() -> list[Path]:
-    """Where kernels are looked for. They are saved in the first of these that takes them."""
+    """Return the folders in which kernels are looked for. They are saved in the first of these that takes them."""
     if numba.config.CACHE_DIR:
         # Not the package's own name, under which it could hide the package from `import`.
         return [Path(numba.config.CACHE_DIR, "fastnmm-kernels")]
-    return [KERNELS / "__pycache__", Path(user_cache_dir("fastnmm", appauthor=False))]
+    return [Path(__file__).with_name("__pycache__"), Path(user_cache_dir("fastnmm", appauthor=False))]
 
 
 def _write_whole(path: Path, content: bytes) -> None:
@@ -61,16 +65,14 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = f"{function.__module__}.{function.__qualname__}"
-        # Taken now: a file that is edited while this process runs is no longer what it compiles.
-        self.sources = _checksum_of_kernels() + _checksum_of_file(function.__code__.co_filename)
         self.files: set[Path] = set()
         self.failure: OSError | None = None
 
     def paths(self, signature: Any, codegen: Any) -> list[Path]:
-        """Where a variant may be."""
+        """Return the paths at which a variant may lie."""
         versions = sys.implementation.cache_tag, numba.__version__
         options = str(numba.config.OPT), numba.config.BOUNDSCHECK
-        key = str((self.sources, str(signature), codegen.magic_tuple(), versions, options))
+        key = str((SOURCES, str(signature), codegen.magic_tuple(), versions, options))
         return [folder / f"{self.name}-{_checksum(key.encode()).hex()}.nbc" for folder in folders()]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -85,7 +87,7 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        """With nowhere to write, or a full disk, the next process compiles again."""
+        """Write a variant. With nowhere to write, or a full disk, the next process compiles again."""
         code = serialize.dumps(compiled._reduce())
         for path in self.paths(signature, compiled.codegen):
             try:

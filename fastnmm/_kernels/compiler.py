@@ -3,7 +3,9 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -31,12 +33,44 @@ def _refuse_without_compiler(*arguments: Any) -> NoReturn:
     raise RuntimeError("fastnmm's kernels exist only as compiled code: unset NUMBA_DISABLE_JIT to call them")
 
 
+def shielded(compile_for: Callable[..., Any], *arguments: Any) -> Any:
+    """Compile on another thread if this is the main one, where Python runs signal handlers.
+
+    LLVM calls back into Python, and an exception that is raised there, as Ctrl-C's is, is lost or breaks the compiler.
+    Raised here, it ends the wait, and the compilation finishes by itself.
+    """
+    if threading.current_thread() is not threading.main_thread() or global_compiler_lock.is_locked():
+        return compile_for(*arguments)
+    outcome: Future[Any] = Future()
+
+    def compile_and_report() -> None:
+        try:
+            outcome.set_result(compile_for(*arguments))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    compiler = threading.Thread(target=compile_and_report, name="fastnmm compiler")
+    try:
+        compiler.start()
+    except RuntimeError:  # the system, or an interpreter that is exiting, refuses a thread
+        compile_and_report()
+    else:
+        outcome.exception()  # waits; an interrupted `join` would leave Python thinking that the thread had ended
+        compiler.join()
+    return outcome.result()
+
+
 def kernel(function: Function) -> Function:
-    """Compile an entry point on first use, and cache it on disk."""
+    """Compile an entry point on first use, and cache it on disk.
+
+    One that Python calls must return only numbers. To hand back an array or a record, numba runs Python code and does
+    not check whether Ctrl-C has struck there, which can crash the interpreter.
+    """
     if numba.config.DISABLE_JIT:
         return cast(Function, functools.wraps(function)(functools.partial(_refuse_without_compiler)))
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = KernelCache(function)
+    dispatcher._compile_for_args = functools.partial(shielded, dispatcher._compile_for_args)
     KERNELS.append(dispatcher)
     return cast(Function, dispatcher)
 
@@ -52,7 +86,7 @@ def inline(function: Function) -> Function:
 
 
 def leaf(function: Function) -> Function:
-    """`inline`, for a function that allocates nothing. numba then does not count references to its arrays."""
+    """Inline a function that allocates nothing. numba then does not count references to its arrays."""
     return cast(Function, register_jitable(forceinline=True, _nrt=False, **_OPTIONS)(function))
 
 
@@ -69,12 +103,12 @@ def scalar_formula(function: Function) -> Function:
 
 
 def leaf_helper(function: Function) -> Function:
-    """A `leaf` that is called, and not inlined."""
+    """Make a function that allocates nothing callable from kernels, without inlining it."""
     return cast(Function, register_jitable(_nrt=False, **_OPTIONS)(function))
 
 
 def allocating(function: Function) -> Function:
-    """`inline`, for a function that allocates though its caller is a leaf, as the loops around maps and sums are."""
+    """Inline a function that allocates though its caller is a leaf, as the loops around maps and sums are."""
     return cast(Function, register_jitable(forceinline=True, _nrt=True, **_OPTIONS)(function))
 
 
@@ -95,7 +129,7 @@ def named(original: Formula, suffix: str) -> Callable[[Function], Function]:
 
 
 def cached_files() -> set[Path]:
-    """The file of each variant that this process has compiled or loaded. It is an error if one could not be saved."""
+    """Return the file of each variant that this process has compiled or loaded, or raise if one was not saved."""
     files = set()
     for dispatcher in KERNELS:
         if dispatcher._cache.failure is not None:

@@ -9,6 +9,7 @@ from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Passes, Search
 from fastnmm._kernels.cpu.means import ranks
 from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST, SQUARES
+from fastnmm._kernels.formulas.searches import midpoint
 from fastnmm._means.searches.passes import CountByBits, Tally
 
 MANTISSA_BITS = 52
@@ -35,7 +36,7 @@ def _median_in_passes(n: int, capacity: int) -> Passes:
         table, _ = yield Tally.keeping_none(edges.view(np.float64))
         first, last = np.searchsorted(np.cumsum(table[:, COUNT]), middle_ranks, "right")
         if first < last or table[first, LEAST] == table[first, GREATEST]:
-            return (ranks.midpoint(float(table[first, GREATEST]), float(table[last, LEAST])),)
+            return (midpoint(float(table[first, GREATEST]), float(table[last, LEAST])),)
         low = int(table[first, LEAST].view(np.int64))
         high = int(table[first, GREATEST].view(np.int64)) + 1
         size = table[first, COUNT]

@@ -1,5 +1,7 @@
 """James–Stein shrinkage: by a factor that is estimated from the vector itself."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

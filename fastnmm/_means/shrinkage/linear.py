@@ -1,5 +1,7 @@
 """Shrinkage by a given factor."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

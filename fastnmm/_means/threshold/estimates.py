@@ -1,5 +1,7 @@
 """Estimates of the means by thresholding."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The exact risk of thresholding, and the threshold that is best in the worst case."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from numpy.typing import ArrayLike

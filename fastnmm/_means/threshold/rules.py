@@ -1,5 +1,7 @@
 """Thresholds that do not come from SURE, and a sigma for sparse means."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

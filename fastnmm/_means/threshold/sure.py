@@ -1,5 +1,7 @@
 """Stein's unbiased risk estimate (SURE) for the soft threshold, and its exact minimum."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

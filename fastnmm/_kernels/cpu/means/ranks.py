@@ -5,26 +5,13 @@ import math
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
-from fastnmm._kernels.cpu.means.windows import (
-    BATCH,
-    bin_of,
-    count_by_bits,
-    extent,
-    from_bits,
-    shell_sort,
-    sift,
-    to_bits,
-)
+from fastnmm._kernels.cpu.means.windows import BATCH, bin_of, count_by_bits, extent, shell_sort, sift
 from fastnmm._kernels.cpu.simd.operands import Operand, Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import highest_bit, read_only
+from fastnmm._kernels.formulas.searches import from_bits, midpoint, to_bits
 
 MOST_BINS = 1 << 12  # up to twice as many are used, and they stay in the first-level cache
 FEW = 16  # values that are quicker to sort than to bin again
-
-
-@inline
-def midpoint(low: float, high: float) -> float:
-    return (low + high) / 2 if low + high < np.inf else low / 2 + high / 2
 
 
 @helper

@@ -1,8 +1,7 @@
 """The exact search for the SURE-optimal soft threshold.
 
-With k magnitudes at or below λ and Q the sum of their squares, SURE(λ) = nσ² + Q + (n − k)λ² − 2σ²k. The kernels
-minimise the *excess* over nσ², in `unit`s. It is 0 at λ = 0 unless some values are zero, rises with λ² at the rate
-n − k, and drops by 2σ² at each magnitude.
+Magnitudes are counted into bins, the counts bound SURE's excess (see `formulas.searches`) within each, and only the few
+bins that can hold the least are sorted and swept.
 """
 
 import math
@@ -19,15 +18,22 @@ from fastnmm._kernels.cpu.means.windows import (
     SQUARES_LOW,
     count_evenly,
     extent,
-    from_bits,
-    just_above,
     shell_sort,
     sift,
-    to_bits,
 )
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
-from fastnmm._kernels.cpu.simd.operations import load_some, read_only, splat, store, where
+from fastnmm._kernels.cpu.simd.operations import load_some, read_only, splat, store
 from fastnmm._kernels.formulas.elementary import add_compensated
+from fastnmm._kernels.formulas.primitives import where
+from fastnmm._kernels.formulas.searches import (
+    just_above,
+    power_of_two_below,
+    search_limit,
+    sweep,
+    threshold_and_sure,
+    unit_for,
+)
+from fastnmm._kernels.formulas.thresholds import GREATEST_FLOAT
 
 MOST_BINS = 1 << 13  # up to twice as many are used
 FEW = 160  # values that are quicker to rank than to bin again
@@ -36,28 +42,6 @@ MARGIN = 1e-11  # of nσ²: more than rounding can move a bound
 VALUES_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
 FEWEST_BINS = 16
 NARROWEST_BIN = 2.0**-50  # of its edges, which must stay distinct floats
-_TINY = 2.0**-1022
-_HUGE = float(np.finfo(np.float64).max)
-
-
-@inline
-def _power_of_two_below(value: float) -> float:
-    return from_bits(to_bits(max(value, _TINY)) >> 52 << 52)
-
-
-@inline
-def unit_for(sigma: float) -> float:
-    return 1.0 / _power_of_two_below(min(sigma, 2.0**1021))
-
-
-@inline
-def search_limit(n: int, sigma: float, max_threshold: float) -> float:
-    """A threshold above all that can win.
-
-    If λ wins, G(s) = ∫ₛ^λ² #{z² > t} dt obeys −2σ²G′ ≥ G and −G′ ≥ 1. So 2nσ² ≥ G(0) ≥ 2σ²·exp(λ²/2σ² − 1), and
-    λ² ≤ 2σ²(1 + log n).
-    """
-    return just_above(min(max_threshold, sigma * math.sqrt(2.001 + 2 * math.log(n))))
 
 
 @inline
@@ -68,8 +52,8 @@ def _bins_for(size: int) -> int:
 @inline
 def lay_bins(low: float, high: float, wanted: int) -> tuple[float, float, int]:
     """The origin, width and number of bins for [low, high]. The width is a power of two, so binning is exact."""
-    high = min(high, _HUGE)
-    width = _power_of_two_below(max((high - low) / wanted, high * NARROWEST_BIN))
+    high = min(high, GREATEST_FLOAT)
+    width = power_of_two_below(max((high - low) / wanted, high * NARROWEST_BIN))
     origin = float(int(low / width))
     return origin, width, int(high / width - origin) + 1
 
@@ -167,25 +151,6 @@ def narrow(
 
 
 @helper
-def sweep(
-    ordered: Array, start: int, stop: int, below: int, squares: float, n: int, sigma: float
-) -> tuple[float, float]:
-    """The least excess at these sorted magnitudes, and the smallest that attains it."""
-    unit = unit_for(sigma)
-    drop = 2 * (sigma * unit) ** 2
-    squares_low = 0.0
-    best, winner = np.inf, 0.0
-    for i in range(start, stop):
-        square = (ordered[i] * unit) * (ordered[i] * unit)
-        squares, squares_low = add_compensated(squares, squares_low, square)
-        below += 1
-        excess = squares + squares_low + (n - below) * square - drop * below
-        if excess < best:  # within a run of equal values the last is lowest, so runs need no care
-            best, winner = excess, ordered[i]
-    return best, winner
-
-
-@helper
 def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
     """Sort a few magnitudes into the room after them, and return where they start.
 
@@ -204,12 +169,6 @@ def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
     for i in range(np.uint64(size), np.uint64(2 * size)):  # equal values share a rank, and leave holes after it
         kept[i] = highest = max(highest, kept[i])
     return size
-
-
-@inline
-def sure_from(excess: float, n: int, sigma: float) -> float:
-    unit = unit_for(sigma)
-    return (n * (sigma * unit) * (sigma * unit) + excess) / unit / unit
 
 
 @inline
@@ -235,7 +194,8 @@ def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Ar
     elif unordered:
         shell_sort(kept, size)
     excess, winner = sweep(kept, start, start + size, below, squares, n, sigma)
-    return winner if excess < 0 else 0.0, sure_from(min(excess, 0.0), n, sigma)
+    unit = unit_for(sigma)
+    return threshold_and_sure(excess, winner, n * (sigma * unit) * (sigma * unit), unit)
 
 
 @kernel

@@ -1,16 +1,15 @@
 """The exact search for the SURE-optimal soft threshold, with a sigma for each element.
 
-With k magnitudes at or below λ, Q the sum of their squares and V that of their variances, SURE(λ) = Σσ² + excess, where
-excess = Q + (n − k)λ² − 2V. So k, Q and V at the edges of bins bound it within each, which rules out most of them.
-Squares are in `unit`s, as in `sure`, taken from the largest sigma.
+The count, the sum of squares and the sum of variances at the edges of bins bound SURE's excess within each (see
+`formulas.searches`), which rules out most of them. The unit of squares is taken from the largest sigma.
 """
 
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, helper, inline, kernel
 from fastnmm._kernels.cpu.loops import RUN
-from fastnmm._kernels.cpu.means.sure import STALLED, VALUES_A_BIN, lay_bins, search_limit, unit_for
-from fastnmm._kernels.cpu.means.windows import BATCH, extent, just_above
+from fastnmm._kernels.cpu.means.sure import STALLED, VALUES_A_BIN, lay_bins
+from fastnmm._kernels.cpu.means.windows import BATCH, extent
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, magnitudes, padded, row_operand
 from fastnmm._kernels.cpu.simd.operations import (
     bits,
@@ -21,16 +20,15 @@ from fastnmm._kernels.cpu.simd.operations import (
     least,
     load,
     lowest_bit,
-    maximum,
-    minimum,
     prefetch,
     read_only,
     splat,
     store,
     total,
-    where,
 )
 from fastnmm._kernels.formulas.elementary import add_compensated
+from fastnmm._kernels.formulas.primitives import maximum, minimum, where
+from fastnmm._kernels.formulas.searches import just_above, search_limit, threshold_and_sure, unit_for, weighted_sweep
 
 # The sums of a bin, or of all that lies `below` a window. In a bin the last is unused, and makes them one vector.
 SUMS = 4
@@ -193,20 +191,7 @@ def narrow(kept: Array, size: int, n: int, unit: float, below: Array) -> int:
 @kernel
 def sweep(ordered: Array, size: int, n: int, unit: float, below: Array) -> tuple[float, float]:
     """The least excess at these sorted pairs, and the smallest magnitude that attains it."""
-    above = n - below[COUNT]
-    height = below[SQUARES] - 2 * below[VARIANCES]
-    height_low = 0.0
-    best = np.inf
-    winner = 0.0
-    for i in range(size):
-        square = (ordered[0, i] * unit) ** 2
-        height, height_low = add_compensated(height, height_low, square - 2 * (ordered[1, i] * unit) ** 2)
-        above -= 1
-        excess = height + height_low + above * square
-        if excess < best:  # within a run of equal values the last is lowest, so runs need no care
-            best = excess
-            winner = ordered[0, i]
-    return best, winner
+    return weighted_sweep(ordered[0], ordered[1], size, n - below[COUNT], below[SQUARES] - 2 * below[VARIANCES], unit)
 
 
 @helper
@@ -243,5 +228,6 @@ def search_rows(z: Array, operands: Operands, results: Array) -> None:
         size = narrow(kept, size, n, unit, below)
         _sort_pairs(kept, size)
         excess, winner = sweep(kept, size, n, unit, below)
-        results[row, 0] = (winner if excess < 0 else 0.0) + (variance - variance)
-        results[row, 1] = (variance + min(excess, 0.0)) / unit / unit
+        threshold, sure = threshold_and_sure(excess, winner, variance, unit)
+        results[row, 0] = threshold + (variance - variance)  # NaN unless all values are finite
+        results[row, 1] = sure

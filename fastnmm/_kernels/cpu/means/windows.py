@@ -16,39 +16,20 @@ from fastnmm._kernels.cpu.simd.operations import (
     lane_numbers,
     least,
     lowest_bit,
-    maximum,
-    minimum,
     prefetch,
     read_only,
-    reinterpret,
     splat,
     store,
     total,
-    where,
 )
 from fastnmm._kernels.formulas.elementary import add_compensated
+from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret, where
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
 
 # The columns of a tally, which has a row for each bin.
 COLUMNS = 5
 COUNT, SQUARES, SQUARES_LOW, LEAST, GREATEST = range(COLUMNS)
-
-
-@inline
-def to_bits(value: float) -> int:
-    """An integer that orders as the magnitude does."""
-    return int(reinterpret(value, np.int64))
-
-
-@inline
-def from_bits(word: int) -> float:
-    return float(reinterpret(word, np.float64))
-
-
-@inline
-def just_above(value: float) -> float:
-    return from_bits(to_bits(value) + 1) if value < np.inf else value
 
 
 @inline

@@ -1,33 +1,20 @@
-"""The maxima of runs of the stream. Every word is made, but only those that may win are turned into draws.
-
-A word's *height* is its top half, folded about the middle for the maximum of magnitudes. Of two words whose heights
-differ by 2, the higher gives the greater draw.
-"""
+"""The maxima of runs of the stream. Every word is made, but only those that may win are turned into draws."""
 
 import math
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, kernel, leaf, leaf_helper
-from fastnmm._kernels.cpu.random.quantile import quantile
-from fastnmm._kernels.cpu.random.words import BLOCK, LANES, fill, seed, seek, step
-from fastnmm._kernels.cpu.simd.operations import greatest, least, maximum, minimum, reinterpret, splat
+from fastnmm._kernels.compiler import Array, kernel, leaf_helper
+from fastnmm._kernels.cpu.random.quantile import draw
+from fastnmm._kernels.cpu.random.words import fill, seed, seek, step
+from fastnmm._kernels.cpu.simd.operations import greatest, least, splat
+from fastnmm._kernels.formulas.generator import BLOCK, LANES
+from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret
+from fastnmm._kernels.formulas.quantile import HIGHEST, height_of, may_win
 
 PIECE = 1 << 10  # words made at a time: they stay in the first-level cache until they are used
 HALF_WORDS = 2 * LANES
-HIGHEST = 0xFFFFFFFF
 UNROLLED = 2  # steps
-
-
-@leaf
-def _height(word: np.uint64, absolute: bool) -> int:
-    top = int(word >> np.uint64(32))
-    return max(top, HIGHEST - top) if absolute else top
-
-
-@leaf
-def _may_win(height: int, greatest_height: int) -> bool:
-    return height + 1 >= greatest_height
 
 
 @leaf_helper
@@ -43,32 +30,32 @@ def _block_height(key: Array, block: int, absolute: bool) -> int:
             if absolute:
                 low = minimum(low, reinterpret(words, np.uint32))
 
-    height = _height(greatest(reinterpret(high, np.uint64)), absolute)
-    return max(height, _height(least(reinterpret(low, np.uint64)), True)) if absolute else height
+    height = height_of(greatest(reinterpret(high, np.uint64)), absolute)
+    return max(height, height_of(least(reinterpret(low, np.uint64)), True)) if absolute else height
 
 
 @leaf_helper
 def _raise_maximum(
     words: Array, start: int, stop: int, absolute: bool, height: int, peak: float, table: Array
 ) -> tuple[int, float]:
-    """Fold words[start:stop] into the greatest height and the greatest draw so far."""
+    """Return the greatest height and the greatest draw so far, with words[start:stop] taken in."""
     own_height = 0
     for i in range(np.uint64(start), np.uint64(stop)):
-        own_height = max(own_height, _height(words[i], absolute))
-    if not _may_win(own_height, height):
+        own_height = max(own_height, height_of(words[i], absolute))
+    if not may_win(own_height, height):
         return height, peak
 
     height = max(own_height, height)
     for i in range(np.uint64(start), np.uint64(stop)):
-        if _may_win(_height(words[i], absolute), height):
-            draw = quantile(words[i], table)
-            peak = max(peak, abs(draw) if absolute else draw)
+        if may_win(height_of(words[i], absolute), height):
+            value = draw(words[i], table)
+            peak = max(peak, abs(value) if absolute else value)
     return height, peak
 
 
 @kernel
 def maxima(key: Array, start: int, n: int, absolute: bool, table: Array, out: Array) -> None:
-    """The maximum of each of `out.size` consecutive runs of n draws."""
+    """Write the maximum of each of `out.size` consecutive runs of n draws."""
     words = np.empty(PIECE, np.uint64)
     block_heights = np.empty(n // BLOCK, np.int64)
     state = seek(key, start - start % PIECE)
@@ -87,7 +74,7 @@ def maxima(key: Array, start: int, n: int, absolute: bool, table: Array, out: Ar
         peak = -math.inf
         while position < stop:  # through the ends of the run, and again through the few blocks that may hold its peak
             block = position // BLOCK
-            if first_block <= block < end_block and not _may_win(block_heights[block - first_block], height):
+            if first_block <= block < end_block and not may_win(block_heights[block - first_block], height):
                 position += BLOCK
                 continue
             piece = position - position % PIECE

@@ -3,16 +3,17 @@
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, inline, kernel, leaf_helper
-from fastnmm._kernels.cpu.random.quantile import quantile, quantiles, table_indices
-from fastnmm._kernels.cpu.random.words import BLOCK, LANES, State, seed, seek, step
+from fastnmm._kernels.cpu.random.quantile import draw, quantiles, table_indices
+from fastnmm._kernels.cpu.random.words import State, seed, seek, step
 from fastnmm._kernels.cpu.simd.operations import store
+from fastnmm._kernels.formulas.generator import BLOCK, LANES
 
 PIECE = 256  # words made at a time: few enough to leave the first-level cache to the table
 
 
 @inline
 def aligned_empty(size: int, dtype: type) -> Array:
-    """Room for 8-byte values that starts on a cache line, so that no vector straddles two."""
+    """Return room for 8-byte values that starts on a cache line, so that no vector straddles two."""
     room: Array = np.empty(size + LANES, dtype)
     first = -(np.int64(room.ctypes.data) // 8) % LANES
     return room[first : first + size]
@@ -20,7 +21,7 @@ def aligned_empty(size: int, dtype: type) -> Array:
 
 @inline
 def new_workspace() -> Array:
-    """Room for a piece of words, and for their indices in the table."""
+    """Return room for a piece of words, and for their indices in the table."""
     return aligned_empty(2 * PIECE, np.uint64)
 
 
@@ -28,7 +29,7 @@ def new_workspace() -> Array:
 def continue_normals(
     state: State, key: Array, start: int, sigma: float, table: Array, workspace: Array, out: Array
 ) -> State:
-    """Fill `out` with sigma times the draws from `start` on.
+    """Fill `out` with sigma times the draws from `start` on, and return the state after them.
 
     `state` is what `seek` gives for `start`, or what this returned after the draws before it.
     """
@@ -47,7 +48,7 @@ def continue_normals(
             next_state, vector = step(state)
             store(words, 0, vector)
             for i in range(count):
-                out[done + i] = sigma * quantile(words[lane + i], table)
+                out[done + i] = sigma * draw(words[lane + i], table)
             if lane + count == LANES:
                 state = next_state
         else:

@@ -1,22 +1,11 @@
-"""The 64-bit words of the random stream, one for each draw.
-
-The stream is cut into blocks. Each block interleaves LANES SFC64 generators, seeded from (key, block, lane), so a step
-of the generators makes the next LANES words.
-"""
+"""The words of the random stream, made a vector at a time: one lane for each generator of a block."""
 
 import numpy as np
 
 from fastnmm._kernels.compiler import Array, kernel, leaf
-from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, reinterpret, splat, store, twice
-
-# These define the stream: to change one is to change every draw.
-KEY_WORDS = 3
-LANES = 8
-BLOCK = 1 << 14
-WARM_UP = 12  # outputs discarded after seeding, as NumPy does
-GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment
-
-END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels look a little ahead
+from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, splat, store, twice
+from fastnmm._kernels.formulas.generator import BLOCK, END, FIRST_COUNT, KEY_WORDS, LANES, seeded, sfc64  # noqa: F401
+from fastnmm._kernels.formulas.primitives import reinterpret
 
 # SFC64's a, b, c and counter. The lanes all count alike, so a counter of half as many saves a register with AVX2.
 State = tuple[Vector, Vector, Vector, Vector]
@@ -24,48 +13,33 @@ _COUNTER_LANES = LANES // 2
 
 
 @leaf
-def _mix(x: Vector) -> Vector:
-    """SplitMix64's output function, a bijection."""
-    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> 31)
-
-
-@leaf
 def step(state: State) -> tuple[State, Vector]:
-    """SFC64's next state, and its words."""
+    """Return the next state, and its words."""
     a, b, c, counter = state
-    words = a + b + twice(counter)
-    rotated = (c << 24) | (c >> 40)
-    return (b ^ (b >> 11), c + (c << 3), rotated + words, counter + 1), words
+    a, b, c, words = sfc64(a, b, c, twice(counter))
+    return (a, b, c, counter + 1), words
 
 
 @leaf
-def _skip(state: State, steps: int) -> State:
-    for _ in range(steps):
+def seed(key: Array, block: int) -> State:
+    """Return the state at the start of a block."""
+    lane = convert(reinterpret(convert(lane_numbers(LANES), np.int32), np.uint32), np.uint64)
+    a, b, c = seeded(key, lane + block * LANES)
+    return a, b, c, splat(FIRST_COUNT, _COUNTER_LANES)
+
+
+@leaf
+def seek(key: Array, position: int) -> State:
+    """Return the state whose next step makes the word at `position`."""
+    state = seed(key, position // BLOCK)
+    for _ in range(position % BLOCK // LANES):
         state, _words = step(state)
     return state
 
 
 @leaf
-def seed(key: Array, block: int) -> State:
-    """The state at the start of a block."""
-    lane = convert(reinterpret(convert(lane_numbers(LANES), np.int32), np.uint32), np.uint64)
-    a = _mix(_mix((lane + block * LANES) * GOLDEN_GAMMA + key[0]) + key[1])
-    b = _mix(a + key[2])
-    c = _mix(b + key[0])
-    return _skip((a, b, c, splat(np.uint64(1), _COUNTER_LANES)), WARM_UP)
-
-
-@leaf
-def seek(key: Array, position: int) -> State:
-    """The state whose next step makes the word at `position`."""
-    return _skip(seed(key, position // BLOCK), position % BLOCK // LANES)
-
-
-@leaf
 def fill(state: State, key: Array, position: int, words: Array) -> State:
-    """Make the words from `position` on, in whole steps within a block, from the state after the word before."""
+    """Make the words from `position` on, in whole steps within a block, and return the state after them."""
     if position % BLOCK == 0:
         state = seed(key, position // BLOCK)
     for i in range(0, words.size, LANES):

@@ -11,7 +11,8 @@ import numpy as np
 from numba import types
 
 from fastnmm._kernels.compiler import Array, by_type, inline
-from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, load_some, magnitude, splat, where
+from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, load_some, splat
+from fastnmm._kernels.formulas.primitives import magnitude, where
 
 LANES = 8
 AHEAD = 512  # elements by which a pass over memory prefetches
