@@ -27,13 +27,13 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--workers", type=int, metavar="W", help="threads to use (default: every core)")
-        command.add_argument("--json", action="store_true", help="print the figures as JSON")
+        command.add_argument("--json", action="store_true", help="print the results as JSON")
         command.set_defaults(run=module.run)
     return parser
 
 
 def _with_sigmas_joined(words: Sequence[str]) -> list[str]:
-    """Make one word of the numbers after --sigma. argparse would take the file names that follow them too."""
+    """Return the words with the numbers after --sigma joined, since argparse would take the file names too."""
     joined: list[str] = []
     for word in words:
         if joined[-2:-1] == ["--sigma"] and NUMBER.fullmatch(word):
@@ -49,9 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.progress = sys.stderr.isatty()
     status = 0
     try:
-        figures = stopping.run(lambda: options.run(options))
+        with errors.printing_warnings():
+            figures = stopping.run(lambda: options.run(options))
     except errors.PartlyFailed as failure:
-        figures = failure.figures
+        (figures,) = failure.args
         status = FAILED
     except KeyboardInterrupt:
         print("fastnmm: interrupted", file=sys.stderr)

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from fastnmm import fit_denoiser
-from fastnmm._cli import formats, glimpse, noise_samples, outputs, rounding, streaming
+from fastnmm._cli import formats, noise_samples, preview, rounding, streaming
 from fastnmm._cli.axes import layout_of
 from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.formats import Format, npy, tiff, zarr
-from fastnmm._cli.formats.coding import Coding
-from fastnmm._cli.formats.recording import Recording, Space
+from fastnmm._cli.formats import Format, npy, zarr
+from fastnmm._cli.formats.encoding import Encoding
+from fastnmm._cli.formats.recording import ColourSpace, Recording
 from fastnmm._cli.report import Figures
 from fastnmm._cli.rounding import Harm
-from fastnmm._cli.streaming import Effort
+from fastnmm._cli.streaming import Execution
 from fastnmm._denoise.layout import Layout
 from fastnmm._inputs import checks
 
@@ -34,16 +34,16 @@ class Request:
     method: str
     noise: str
     noise_sample: Recording | None
-    coding: Coding | None
+    encoding: Encoding | None
     plot: Path | None
-    effort: Effort
+    execution: Execution
 
 
 @dataclass(frozen=True)
 class _Prepared:
     layout: Layout
     source: Recording
-    adopted: Recording  # the source, as the output's format holds it
+    converted: Recording  # the source, as the output's format holds it
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def denoise_file(request: Request, path: Path, output: Path) -> Figures:
     target = formats.format_of(output)
     with contextlib.ExitStack() as drafts:
         picture = drafts.enter_context(replacing(request.plot)) if request.plot else None
-        draft = drafts.enter_context(outputs.drafting(output))
+        draft = drafts.enter_context(formats.drafting(output))
         return _denoise_into(draft, picture, target, path, request)
 
 
@@ -67,27 +67,27 @@ def _denoise_into(draft: Path, picture: Path | None, target: Format, path: Path,
         if len(recordings) > 1 and not target.HOLDS_SEVERAL:
             raise Unsupported(f"{path} holds images of different sizes or kinds, and {target.NAME} one; write a TIFF")
         for recording in recordings:
-            _check_numbers(recording, path, request.effort)
+            _check_numbers(recording, path, request.execution)
         jobs = [_prepare(recording, target, request) for recording in recordings]
         results = [_denoise(job, draft, request) for job in jobs]
 
         stored, note = _as_stored(results, target, request)
-        target.write(draft, stored, request.effort)
+        target.write(draft, stored, request.execution)
         if picture:
             first = results[0]
-            glimpse.draw(picture, first.job.source.values, first.estimate.values, first.job.layout)
+            preview.draw(picture, first.job.source.values, first.estimate.values, first.job.layout)
 
-    each = [result.figures | {"dtype": kept.coding.name} for result, kept in zip(results, stored, strict=True)]
+    each = [result.figures | {"dtype": kept.encoding.name} for result, kept in zip(results, stored, strict=True)]
     return (each[0] if len(each) == 1 else {"images": each}) | ({"note": note} if note else {})
 
 
-def _check_numbers(recording: Recording, path: Path, effort: Effort) -> None:
-    coding = recording.coding
-    checks.numeric_dtype(coding.dtype, str(path))
-    if coding.is_float or coding.highest <= EXACT_IN_FLOAT64 or not recording.values.size:
+def _check_numbers(recording: Recording, path: Path, execution: Execution) -> None:
+    encoding = recording.encoding
+    checks.numeric_dtype(encoding.dtype, str(path), complex_ok=True)
+    if encoding.is_float or encoding.highest <= EXACT_IN_FLOAT64 or not recording.values.size:
         return
     values = streaming.computable(recording.values)
-    extremes = streaming.computed(np.stack([np.nanmin(values), np.nanmax(values)]), effort)
+    extremes = streaming.computed(np.stack([np.nanmin(values), np.nanmax(values)]), execution)
     if any(abs(extreme) >= EXACT_IN_FLOAT64 for extreme in extremes.tolist()):
         raise Unsupported(f"{path} has integers of 2⁵³ or more, which would lose digits; subtract an offset first")
 
@@ -96,18 +96,18 @@ def _prepare(source: Recording, target: Format, request: Request) -> _Prepared:
     """Everything that can be refused before the work begins."""
     layout = layout_of(source, request.axes, request.channel_axis)
     if source.axes is None:
-        source = source.but(channel_axis=next(iter(layout.channel), None))
-    return _Prepared(layout, source, target.adopt(source, request.coding))
+        source = source.replace(channel_axis=next(iter(layout.channel), None))
+    return _Prepared(layout, source, target.convert(source, request.encoding))
 
 
 def _denoise(job: _Prepared, draft: Path, request: Request) -> _Denoised:
     layout = job.layout
     source = job.source
-    effort = request.effort
+    execution = request.execution
     sample = None
     if request.noise_sample:
         sample = noise_samples.for_signal(request.noise_sample, source, layout, axes_were_given=bool(request.axes))
-    noisy = zarr.staged(source, draft.with_name(f"{draft.name}.staged"), effort).colours()
+    noisy = zarr.staged(source, draft.with_name(f"{draft.name}.staged"), execution).colours()
     denoiser = fit_denoiser(
         noisy,
         request.sigma,
@@ -116,41 +116,41 @@ def _denoise(job: _Prepared, draft: Path, request: Request) -> _Denoised:
         method=request.method,
         noise=request.noise,
         noise_sample=sample,
-        workers=effort.workers,
-        progress=effort.progress,
+        workers=execution.workers,
+        progress=execution.progress,
     )
-    room = npy.room_for_floats(source, job.adopted.coding, draft)
-    estimate = denoiser(noisy, out=room, workers=effort.workers, progress=effort.progress)
+    room = npy.mapped_output(source, job.converted.encoding, draft)
+    estimate = denoiser(noisy, out=room, workers=execution.workers, progress=execution.progress)
 
     figures: Figures = {"noise": denoiser.noise, "sigma": denoiser.sigma, "mse": denoiser.mse}
-    if source.coding.is_packed:
-        figures["scale"] = np.squeeze(source.coding.scale)
+    if source.encoding.is_packed:
+        figures["scale"] = np.squeeze(source.encoding.scale)
     return _Denoised(job, source.with_colours(estimate), figures)
 
 
 def _as_stored(results: list[_Denoised], target: Format, request: Request) -> tuple[list[Recording], str | None]:
     """The estimates as the output's format holds them, and a note if rounding was a problem."""
-    stored = [target.adopt(result.estimate, request.coding) for result in results]
-    if request.coding:
+    stored = [target.convert(result.estimate, request.encoding) for result in results]
+    if request.encoding:
         return stored, None
 
     note = None
     for number, result in enumerate(results):
         rounded = stored[number]
-        harm = rounding.harm(result.job.adopted, rounded, request.effort)
+        harm = rounding.harm(result.job.converted, rounded, request.execution)
         if harm is Harm.NONE:
             continue
-        dtype = rounded.coding.name
-        finer = rounding.finer(rounded, request.effort)
+        dtype = rounded.encoding.name
+        finer = rounding.finer(rounded, request.execution)
         try:
             # Metadata such as OME's cannot tell apart images of one dtype, so they all change.
             stored = [
-                _in_floats(other.estimate, finer, target) if kept.coding.name == dtype else kept
+                _in_floats(other.estimate, finer, target) if kept.encoding.name == dtype else kept
                 for other, kept in zip(results, stored, strict=True)
             ]
             note = f"written as {finer.name}, since rounding to {dtype} would undo the result"
         except Unsupported:
-            others = "a WAV file" if rounded.sound else "Zarr" if target is tiff else "a TIFF"
+            others = "a WAV file" if rounded.sound else "Zarr" if target.NAME == "TIFF" else "a TIFF"
             advice = f"this {target.NAME} cannot hold {finer.name}; write .npy or {others}"
             if harm is Harm.DESTROYS:
                 raise Unsupported(
@@ -160,8 +160,8 @@ def _as_stored(results: list[_Denoised], target: Format, request: Request) -> tu
     return stored, note
 
 
-def _in_floats(estimate: Recording, floats: Coding, target: Format) -> Recording:
-    adopted = target.adopt(estimate, floats)
-    if adopted.look and adopted.look.space is Space.INVERTED:
+def _in_floats(estimate: Recording, floats: Encoding, target: Format) -> Recording:
+    converted = target.convert(estimate, floats)
+    if converted.appearance and converted.appearance.space is ColourSpace.INVERTED:
         raise Unsupported("floats have no value for black, so some viewers would show a negative")
-    return adopted
+    return converted

@@ -19,6 +19,8 @@ def replacing(path: Path, *, is_zarr: bool = False) -> Iterator[Path]:
 
     The draft has the name of `path`, in a hidden folder beside it. Scratch files may go in that folder too.
     """
+    with contextlib.suppress(FileNotFoundError):
+        path.stat()  # a loop of links gets its own error here, and a RuntimeError from `resolve`
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
@@ -42,7 +44,7 @@ def replacing(path: Path, *, is_zarr: bool = False) -> Iterator[Path]:
 
 
 def _publish(draft: Path, target: Path) -> None:
-    # What is replaced may be the only copy, so the draft must be on the disk first.
+    """Rename a draft to its target. That may be the only copy of the data, so the draft goes to the disk first."""
     parts = [draft] if draft.is_file() else draft.rglob("*") if target.exists() else []
     for part in filter(Path.is_file, parts):
         with part.open("r+b") as file:

@@ -1,10 +1,16 @@
-"""Errors that name the file and the cause, in one line."""
+"""Errors and warnings that name the file and the cause, in one line."""
 
 import contextlib
 import importlib
+import logging
+import re
+import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 # What bad input or a lack of resources raises. Anything else is a fault of ours, and keeps its traceback.
 EXPECTED = ValueError, TypeError, OSError, ImportError, MemoryError
@@ -15,18 +21,15 @@ class Unsupported(ValueError):
 
 
 class PartlyFailed(Exception):
-    """Some of a command's inputs failed, and were reported. It has the figures of the whole run."""
-
-    def __init__(self, figures: dict[str, Any]) -> None:
-        self.figures = figures
+    """Some of a command's inputs failed, and were reported. Its argument is the summary of the whole run."""
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
-    """Import an optional package, or say which extra has it."""
+    """Return an optional package, or raise an error that says which extra has it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -45,3 +48,36 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
         raise ValueError(
             f"cannot read {path} as {kind} ({error}); if it is truncated or damaged, copy or save it again"
         ) from error
+
+
+@contextlib.contextmanager
+def heeding_log(library: str, *, fatal: str, harmless: str) -> Iterator[None]:
+    """Turn what a decoder logs into an error if it matches `fatal`, and otherwise a warning unless it is `harmless`.
+
+    Decoders log that data is missing, and go on with what they have.
+    """
+    messages = []
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    logging.getLogger(library).addFilter(hold_back)
+    try:
+        yield
+    finally:
+        logging.getLogger(library).removeFilter(hold_back)
+    for message in messages:
+        if re.search(fatal, message):
+            raise ValueError(message)
+        if not re.search(harmless, message):
+            warnings.warn(message, stacklevel=1)
+
+
+@contextlib.contextmanager
+def printing_warnings(prefix: str = "") -> Iterator[None]:
+    """Print each distinct warning of a block in one line, when the block has succeeded."""
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        yield
+    for message in dict.fromkeys(one_line(warning.message) for warning in caught):
+        tqdm.write(f"fastnmm: {prefix}warning: {message}", sys.stderr)

@@ -15,8 +15,8 @@ def is_plain_folder(path: Path) -> bool:
     return path.is_dir() and not zarr.is_node(path)
 
 
-def files_in(inputs: Sequence[Path]) -> list[Path]:
-    """The inputs, with each folder replaced by the files in it that we know."""
+def _files_in(inputs: Sequence[Path]) -> list[Path]:
+    """Return the inputs, with each folder replaced by the files in it that we know."""
     files = []
     for path in inputs:
         if not is_plain_folder(path):
@@ -30,8 +30,8 @@ def files_in(inputs: Sequence[Path]) -> list[Path]:
     return files
 
 
-def outputs_in(folder: Path, inputs: Sequence[Path]) -> dict[Path, Path]:
-    """The input for each output. Names that differ only in case are one name on many disks."""
+def _outputs_in(folder: Path, inputs: Sequence[Path]) -> dict[Path, Path]:
+    """Return the input for each output. Names that differ only in case are one name on many disks."""
     if not folder.is_dir() and (folder.exists() or folder.suffix.lower() in formats.FORMATS):
         raise ValueError(f"with several inputs OUT must be a folder, and {folder} is the name of a file")
     if zarr.is_node(folder) and not zarr.is_group(folder):
@@ -55,13 +55,15 @@ def outputs_in(folder: Path, inputs: Sequence[Path]) -> dict[Path, Path]:
 def run_each(
     job: Callable[[Path, Path], Figures], inputs: Sequence[Path], folder: Path, *, progress: bool, print_lines: bool
 ) -> Figures:
-    """A file that fails is reported, and the rest go on."""
-    jobs = outputs_in(folder, files_in(inputs))
+    """Run a job on each file, and return a summary. A file that fails is reported, and the rest go on."""
+    jobs = _outputs_in(folder, _files_in(inputs))
+    is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     results = []
     for output, path in tqdm(jobs.items(), unit=" files", leave=False, disable=not progress):
         try:
-            figures = job(path, output)
+            with errors.printing_warnings(f"{path}: "):
+                figures = job(path, output)
         except Exception as error:  # even one that we did not foresee must not stop a night's work
             results.append({"input": str(path), "error": errors.one_line(error)})
             tqdm.write(f"fastnmm: {path}: {errors.one_line(error)}", sys.stderr)
@@ -71,6 +73,8 @@ def run_each(
             tqdm.write(f"{path}: {report.as_line(figures)}")
 
     failed = sum("error" in result for result in results)
+    if is_new and failed == len(results):
+        folder.rmdir()
     summary: Figures = {"written": len(results) - failed, "failed": failed}
     if not print_lines:
         summary["files"] = results

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnmm._cli import formats
 from fastnmm._cli.axes import layout_of
-from fastnmm._cli.formats import limits, sounds
+from fastnmm._cli.formats import limits
 from fastnmm._cli.formats.recording import Recording
 from fastnmm._cli.streaming import Array
 from fastnmm._denoise.layout import Layout
@@ -16,9 +16,9 @@ from fastnmm._inputs import checks
 def read(path: Path) -> Recording:
     """It is copied to memory, since an output may replace its file."""
     with formats.format_of(path).read(path) as (recording, *_):
-        checks.numeric_dtype(recording.coding.dtype, str(path))
-        limits.check_noise_sample(path, recording.values.size)
-        return recording.but(values=np.array(recording.values), origin=None)
+        checks.numeric_dtype(recording.encoding.dtype, str(path), complex_ok=True)
+        limits.check(path, recording.values.size, "samples", limits.MOST_IN_MEMORY, "give a part of it")
+        return recording.replace(values=np.array(recording.values), original=None)
 
 
 def for_signal(sample: Recording, source: Recording, layout: Layout, *, axes_were_given: bool) -> Array:
@@ -49,7 +49,7 @@ def _in_units_of(source: Recording, sample: Recording) -> Array:
             raise ValueError(
                 f"the noise sample is at {sample.sound.rate} Hz, and the input at {source.sound.rate}; resample it"
             )
-        values = values * (sounds.full_scale(source.coding) / sounds.full_scale(sample.coding))
-    elif sample.coding.is_packed or source.coding.is_packed:
-        values = (sample.coding.meaning(values) - source.coding.offset) / source.coding.scale
+        values = values * (source.encoding.full_scale / sample.encoding.full_scale)
+    elif sample.encoding.is_packed or source.encoding.is_packed:
+        values = (sample.encoding.meaning(values) - source.encoding.offset) / source.encoding.scale
     return np.asarray(values)

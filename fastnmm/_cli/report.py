@@ -1,4 +1,4 @@
-"""The figures that a command prints."""
+"""Printing what a command found."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ def as_text(figures: Figures) -> str:
 
 
 def as_line(figures: Figures) -> str:
-    """A record describes itself, and stands for the figures that it has too."""
+    """Return the figures in one line. A record describes itself, and stands for any figure that it has as a field."""
     records = {name: figure for name, figure in figures.items() if dataclasses.is_dataclass(figure)}
     covered = {*records, *(name for record in records.values() for name in vars(record))}
     others = [

@@ -6,13 +6,13 @@ import math
 import numpy as np
 
 from fastnmm._cli import streaming
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
-from fastnmm._cli.streaming import Array, Effort
+from fastnmm._cli.streaming import Array, Execution
 
 # We judge by a few blocks from all over the result, since a lazy one is computed again for it.
-BLOCKS = 8
-BLOCK = 1 << 18  # samples
+SAMPLED_BLOCKS = 8
+SAMPLED_BLOCK_SIZE = 1 << 18
 
 COARSE_NOISE = 2  # steps of the dtype. If more than this was removed, rounding puts back under 2% of its power.
 SLIGHT_NOISE = 0.1  # steps. If less was removed, there is no result to lose.
@@ -30,59 +30,62 @@ class Harm(enum.IntEnum):
     DESTROYS = 2
 
 
-def harm(before: Recording, after: Recording, effort: Effort) -> Harm:
-    """The worst that rounding does to any channel. The colours of a picture are judged together."""
-    coding = after.coding
-    if coding.dtype.name in ("float32", "float64") or not after.values.size:
+def harm(before: Recording, after: Recording, execution: Execution) -> Harm:
+    """Return the worst that rounding does to any channel. The colours of a picture are judged together."""
+    encoding = after.encoding
+    if encoding.dtype.name in ("float32", "float64") or encoding.is_complex or not after.values.size:
         return Harm.NONE
-    noisy = _sample(before, effort)
-    estimate = _sample(after, effort)
-    is_colour_picture = after.look is not None and len(estimate) >= 3 and "C" not in after.axis_names
+    noisy = _sample(before, execution)
+    estimate = _sample(after, execution)
+    is_colour_picture = after.appearance is not None and len(estimate) >= 3 and "C" not in after.axis_names
     if not is_colour_picture:
-        return max(_harm(*channel, coding) for channel in zip(noisy, estimate, strict=True))
+        return max(_harm(*channel, encoding) for channel in zip(noisy, estimate, strict=True))
     # Viewers do not show colours in floats, which is worse than a weaker result.
-    return Harm.DESTROYS if _harm(noisy, estimate, coding) is Harm.DESTROYS else Harm.NONE
+    return Harm.DESTROYS if _harm(noisy, estimate, encoding) is Harm.DESTROYS else Harm.NONE
 
 
-def finer(recording: Recording, effort: Effort) -> Coding:
-    """float32, unless the values or the mark of their gaps need more."""
-    single = Coding.named("float32")
-    coding = recording.coding
-    if coding.float_dtype == single.dtype:
+def finer(recording: Recording, execution: Execution) -> Encoding:
+    """Return float32, or float64 if the values or the mark of their gaps need it."""
+    single = Encoding.named("float32")
+    encoding = recording.encoding
+    if encoding.float_dtype == single.dtype:
         return single
-    largest = np.nanmax(np.abs(_sample(recording, effort)), initial=0)
-    return single if largest < EXACT_IN_FLOAT32 and all(map(single.holds, coding.markers)) else Coding.named("float64")
+    largest = np.nanmax(np.abs(_sample(recording, execution)), initial=0)
+    return (
+        single if largest < EXACT_IN_FLOAT32 and all(map(single.holds, encoding.markers)) else Encoding.named("float64")
+    )
 
 
-def _sample(recording: Recording, effort: Effort) -> Array:
-    """A row of samples for each channel but alpha."""
+def _sample(recording: Recording, execution: Execution) -> Array:
+    """Return a row of samples for each channel but alpha."""
     values = streaming.computable(recording.values)
     values = values[None] if recording.channel_axis is None else np.moveaxis(values, recording.channel_axis, 0)
-    block = streaming.block_shape(values.shape, (len(values),) + (1,) * (values.ndim - 1), BLOCK)
+    block = streaming.block_shape(values.shape, (len(values),) + (1,) * (values.ndim - 1), SAMPLED_BLOCK_SIZE)
     grid = [math.ceil(length / step) for length, step in zip(values.shape, block, strict=True)]
-    chosen = np.unique((np.arange(BLOCKS) + 0.5) * math.prod(grid) // BLOCKS).astype(int)
+    chosen = np.unique((np.arange(SAMPLED_BLOCKS) + 0.5) * math.prod(grid) // SAMPLED_BLOCKS).astype(int)
 
     parts = []
     for place in zip(*np.unravel_index(chosen, grid), strict=True):
         box = tuple(slice(at * step, (at + 1) * step) for at, step in zip(place, block, strict=True))
         parts.append(values[box].reshape(len(values), -1))
-    rows = streaming.computed(np.concatenate(parts, axis=1), effort)
+    rows = streaming.computed(np.concatenate(parts, axis=1), execution)
     return np.delete(np.asarray(rows, float), recording.alpha, axis=0)
 
 
-def _harm(noisy: Array, estimate: Array, coding: Coding) -> Harm:
+def _harm(noisy: Array, estimate: Array, encoding: Encoding) -> Harm:
+    """Return what rounding does to one channel."""
     is_known = np.isfinite(estimate)
     noisy = noisy[is_known]
     estimate = estimate[is_known]
     if not estimate.size:
         return Harm.NONE
-    if coding.is_float:
-        estimate = estimate.clip(np.finfo(coding.dtype).min, np.finfo(coding.dtype).max)
-        rounded = estimate.astype(coding.dtype)
-        step = _rms(estimate) * float(np.finfo(coding.dtype).eps)
+    if encoding.is_float:
+        estimate = estimate.clip(np.finfo(encoding.dtype).min, np.finfo(encoding.dtype).max)
+        rounded = estimate.astype(encoding.dtype)
+        step = _rms(estimate) * float(np.finfo(encoding.dtype).eps)
     else:
-        rounded = np.rint(estimate)
-        step = 1.0
+        step = encoding.step
+        rounded = step * np.rint(estimate / step)
 
     error = rounded - estimate
     removed = _rms(noisy - estimate)

@@ -20,10 +20,10 @@ REPEAT_AFTER = 0.1  # seconds: too short for a person to notice
 
 
 class Stopped(KeyboardInterrupt):
-    """Not the base class itself: once that has left an `exec`, Python kills itself at exit, even if it was caught."""
+    """A request to stop. Once a plain KeyboardInterrupt has left an `exec`, Python kills itself at exit."""
 
 
-class _Request:
+class _StopRequest:
     """Whether a running command has been asked to stop."""
 
     def __init__(self) -> None:
@@ -60,8 +60,8 @@ def _report_unless_stopped(dropped: "sys.UnraisableHookArgs") -> None:
 
 
 def run(command: Callable[[], Result]) -> Result:
-    """The command's result, or `Stopped`. A signal that is ignored, as under `nohup`, stays ignored."""
-    request = _Request()
+    """Return the command's result, or raise `Stopped`. A signal that is ignored, as under `nohup`, stays ignored."""
+    request = _StopRequest()
     heeded = [stop for stop in SIGNALS if signal.getsignal(stop) is not signal.SIG_IGN]
     earlier_handlers = {stop: signal.signal(stop, request.handle) for stop in heeded}
     earlier_hook = sys.unraisablehook

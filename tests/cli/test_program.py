@@ -66,7 +66,7 @@ def test_a_missing_extra_is_named(run, monkeypatch):
 
 
 def test_the_program_starts_without_any_extra():
-    extras = ["tifffile", "imagecodecs", "PIL", "soundfile", "zarr", "dask", "matplotlib", "duckdb"]
+    extras = ["tifffile", "imagecodecs", "PIL", "soundfile", "zarr", "dask", "matplotlib", "pyarrow"]
     code = f"import sys, fastnmm._cli; print(sys.modules.keys() & {extras})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

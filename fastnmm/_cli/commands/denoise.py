@@ -2,15 +2,16 @@
 
 import argparse
 import functools
+import os
 from pathlib import Path
 
 from fastnmm._cli import folders, noise_samples
 from fastnmm._cli.denoising import Request, denoise_file
 from fastnmm._cli.errors import require
 from fastnmm._cli.formats import FORMATS
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.report import Figures
-from fastnmm._cli.streaming import Effort
+from fastnmm._cli.streaming import Execution
 from fastnmm._denoise.denoiser import METHODS, NOISES
 
 INTEGERS = "uint8", "int8", "uint16", "int16", "int24", "uint32", "int32", "uint64", "int64"
@@ -59,9 +60,9 @@ def run(options: argparse.Namespace) -> Figures:
         method=options.method,
         noise=options.noise,
         noise_sample=options.noise_sample and noise_samples.read(options.noise_sample),
-        coding=options.dtype and Coding.named(options.dtype),
+        encoding=options.dtype and Encoding.named(options.dtype),
         plot=options.plot,
-        effort=Effort(options.workers, options.progress),
+        execution=Execution(options.workers, options.progress),
     )
     job = functools.partial(denoise_file, request)
     if to_folder:
@@ -81,6 +82,6 @@ def _check_plot(plot: Path, taken: list[Path | None], to_folder: bool) -> None:
     require("matplotlib", "plot", "--plot")
     if to_folder:
         raise ValueError("--plot draws one file, so OUT cannot be a folder")
-    is_taken = any(str(plot.resolve()).casefold() == str(path.resolve()).casefold() for path in taken if path)
+    is_taken = any(os.path.realpath(plot).casefold() == os.path.realpath(path).casefold() for path in taken if path)
     if plot.suffix.lower() != ".png" or is_taken:
         raise ValueError("--plot needs a name that ends in .png, and is not that of an input or of OUT")

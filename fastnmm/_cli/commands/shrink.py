@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from fastnmm import estimate_sigma, soft_threshold, sure_threshold
-from fastnmm._cli import formats, outputs, streaming
+from fastnmm._cli import formats, streaming
 from fastnmm._cli.errors import require
 from fastnmm._cli.formats import Format, npy
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
 from fastnmm._cli.report import Figures
-from fastnmm._cli.streaming import Array, Effort
+from fastnmm._cli.streaming import Array, Execution
 from fastnmm._inputs import checks
 
 SUFFIXES = ".npy", ".zarr"
@@ -33,36 +33,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Figures:
     target = formats.format_of(options.output, SUFFIXES)
-    with outputs.drafting(options.output) as draft:
+    with formats.drafting(options.output) as draft:
         return _shrink_into(draft, target, options)
 
 
 def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Figures:
-    effort = Effort(options.workers, options.progress)
+    execution = Execution(options.workers, options.progress)
     with formats.format_of(options.input, SUFFIXES).read(options.input) as (stored,):
-        checks.numeric_dtype(stored.coding.dtype, str(options.input))
+        checks.numeric_dtype(stored.encoding.dtype, str(options.input))
         source = _in_floats(stored)
-        unit = abs(stored.coding.scale)
+        unit = abs(stored.encoding.scale)
         sigma = None if options.estimate_sigma else options.sigma * unit
         axis = checks.axis(options.axis, source.values.ndim)
         z = source.values
         if axis is not None and not isinstance(z, np.ndarray) and z.shape[axis] <= LONGEST_WHOLE_VECTOR:
-            z = streaming.in_whole_vectors(z, axis, draft.with_name(f"{draft.name}.vectors"), effort)
-        gaps = _count_gaps(source.but(values=z), axis, effort)
-        sigma, threshold, sure = _choose_threshold(z, sigma, gaps, axis, effort)
+            z = streaming.in_whole_vectors(z, axis, draft.with_name(f"{draft.name}.vectors"), execution)
+        gaps = _count_gaps(source.replace(values=z), axis, execution)
+        sigma, threshold, sure = _choose_threshold(z, sigma, gaps, axis, execution)
 
-        room = npy.room_for_floats(source, source.coding, draft)
-        shrunk = soft_threshold(source.values, threshold, out=room, workers=effort.workers)
-        target.write(draft, [target.adopt(source.but(values=shrunk), None)], effort)
+        out = npy.mapped_output(source, source.encoding, draft)
+        shrunk = soft_threshold(source.values, threshold, out=out, workers=execution.workers)
+        target.write(draft, [target.convert(source.replace(values=shrunk), None)], execution)
 
     with target.read(draft) as (written,):
         values = streaming.computable(written.values)
-        nonzero = int(streaming.computed(np.count_nonzero(values), effort))
+        nonzero = int(streaming.computed(np.count_nonzero(values), execution))
 
     in_stored_units = {"sigma": sigma / unit, "threshold": threshold / unit, "sure": sure / unit**2}
     figures = {name: _without_axis(figure, options.axis) for name, figure in in_stored_units.items()}
     figures |= {"kept": nonzero - int(gaps.sum()), "size": int(values.size - gaps.sum())}
-    return figures | ({"scale": stored.coding.scale} if stored.coding.is_packed else {})
+    return figures | ({"scale": stored.encoding.scale} if stored.encoding.is_packed else {})
 
 
 def _without_axis(figure: Any, axis: int | None) -> Any:
@@ -70,63 +70,61 @@ def _without_axis(figure: Any, axis: int | None) -> Any:
 
 
 def _in_floats(stored: Recording) -> Recording:
-    """Packed values are unpacked, since it is the zero of what they mean that we shrink towards."""
-    recording = stored.unpacked() if stored.coding.is_packed else stored
-    coding = recording.coding
-    coding = coding.retyped(Coding(coding.float_dtype))
-    if 0 in coding.missing:  # most of the result is zeros, and they are data
-        coding = dataclasses.replace(coding, missing=(math.nan,))
-    return recording.but(coding=coding)
+    """Return a recording as floats, and unpacked, since we shrink towards the zero of what the values mean."""
+    recording = stored.unpacked() if stored.encoding.is_packed else stored
+    encoding = recording.encoding
+    encoding = encoding.retyped(Encoding(encoding.float_dtype))
+    if 0 in encoding.missing:  # most of the result is zeros, and they are data
+        encoding = dataclasses.replace(encoding, missing=(math.nan,))
+    return recording.replace(encoding=encoding)
 
 
-def _count_gaps(recording: Recording, axis: int | None, effort: Effort) -> Array:
-    """In each vector. NaN is a gap only in a file that has a mark for gaps, and otherwise an error."""
-    if not recording.coding.missing:
+def _count_gaps(recording: Recording, axis: int | None, execution: Execution) -> Array:
+    """Return the number of gaps in each vector. NaN is one only if the file marks gaps, and otherwise an error."""
+    if not recording.encoding.missing:
         return np.zeros((), int)
     is_gap = np.isnan(streaming.computable(recording.values))
-    return np.asarray(streaming.computed(is_gap.sum(axis, keepdims=True), effort))
+    return np.asarray(streaming.computed(is_gap.sum(axis, keepdims=True), execution))
 
 
-def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, effort: Effort) -> tuple[Any, Any, Any]:
-    """Sigma, the threshold and its SURE, from the entries that are not gaps."""
+def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, execution: Execution) -> tuple[Any, Any, Any]:
+    """Return sigma, the threshold and its SURE, from the entries that are not gaps."""
     if sigma is None and gaps.any():
-        sigma = _sigma_between_gaps(streaming.computable(z), axis, effort)
+        sigma = _sigma_between_gaps(streaming.computable(z), axis, execution)
     elif sigma is None:
-        sigma = estimate_sigma(z, axis=axis, keepdims=True, workers=effort.workers)
+        sigma = estimate_sigma(z, axis=axis, keepdims=True, workers=execution.workers)
 
     # A zero adds −σ² to SURE at every threshold. So zeros in the gaps do not move the minimum.
     if gaps.any():
         z = streaming.each_block(lambda block: np.where(np.isnan(block), 0, block), z, z.dtype)
-    threshold, sure = sure_threshold(z, sigma, axis=axis, keepdims=True, workers=effort.workers)
+    threshold, sure = sure_threshold(z, sigma, axis=axis, keepdims=True, workers=execution.workers)
     return sigma, threshold, sure + gaps * np.square(sigma)
 
 
-def _sigma_between_gaps(z: Any, axis: int | None, effort: Effort) -> Any:
-    """`z` is a Dask array."""
-    dask_array = require("dask.array", "scale", "Zarr")
+def _sigma_between_gaps(z: Any, axis: int | None, execution: Execution) -> Any:
+    """Return the sigma of each vector of a Dask array, from its entries that are not NaN."""
     if axis is None:
-        return _sigma_of_long_vector(z, effort)
+        return _sigma_of_long_vector(z, execution)
     if z.numblocks[axis] == 1:
-        return streaming.computed(
-            dask_array.apply_along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), effort
-        )
+        along_axis = require("dask.array", "scale", "Zarr").apply_along_axis
+        return streaming.computed(along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), execution)
     vectors = np.moveaxis(z, axis, -1)
-    sigmas = [_sigma_of_long_vector(vectors[index], effort) for index in np.ndindex(vectors.shape[:-1])]
+    sigmas = [_sigma_of_long_vector(vectors[index], execution) for index in np.ndindex(vectors.shape[:-1])]
     return np.expand_dims(np.reshape(sigmas, vectors.shape[:-1]), axis)
 
 
-def _sigma_of_long_vector(z: Any, effort: Effort) -> Any:
+def _sigma_of_long_vector(z: Any, execution: Execution) -> Any:
     dask_array = require("dask.array", "scale", "Zarr")
     # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
     delayed = require("dask", "scale", "Zarr").delayed
     chunks = [delayed(_known)(chunk) for chunk in z.to_delayed().flat]
-    lengths = streaming.computed(delayed([chunk.size for chunk in chunks]), effort)
+    lengths = streaming.computed(delayed([chunk.size for chunk in chunks]), execution)
     pieces = [
         dask_array.from_delayed(chunk, (length,), z.dtype)
         for chunk, length in zip(chunks, lengths, strict=True)
         if length
     ]
-    return estimate_sigma(dask_array.concatenate(pieces), workers=effort.workers) if pieces else 0.0
+    return estimate_sigma(dask_array.concatenate(pieces), workers=execution.workers) if pieces else 0.0
 
 
 def _known(values: Array) -> Array:

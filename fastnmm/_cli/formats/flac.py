@@ -4,23 +4,23 @@ import contextlib
 import io
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import soundfile
+
 from fastnmm._cli.errors import Unsupported, decoding
 from fastnmm._cli.formats import sounds
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording, Sound
-from fastnmm._cli.streaming import Effort
+from fastnmm._cli.streaming import Execution
 
 NAME = "FLAC"
 HOLDS_SEVERAL = False
 
 SUBTYPES = {"int8": "PCM_S8", "int16": "PCM_16", "int24": "PCM_24"}
 MOST_CHANNELS = 8
-HIGHEST_RATE = 655_350
-MOST_FRAMES = 1 << 36  # that the header can give; libsndfile reports more for an unknown length
+HIGHEST_RATE = 65_535  # that a frame's header can give, in hertz or in tens of hertz
 SIGNATURE = b"fLaC"
 STREAM_INFO, SEEK_TABLE, COMMENTS = 0, 3, 4  # kinds of block
 LAST_BLOCK = 0x80  # a flag beside the kind
@@ -28,6 +28,7 @@ BLOCK_HEAD = 4  # bytes of a block's kind and length
 ID3_HEAD = 10  # bytes; the last four give the tag's length, seven bits in each
 COUNT = struct.Struct("<I")
 SPEAKERS_TAG = "WAVEFORMATEXTENSIBLE_CHANNEL_MASK"
+USUAL_SPEAKERS = {3: 0x7, 4: 0x33, 5: 0x607, 6: 0x60F, 7: 0x70F, 8: 0x63F}  # without that tag, by channels (§9.1.3)
 
 
 class _Block(NamedTuple):
@@ -35,14 +36,13 @@ class _Block(NamedTuple):
     body: bytes
 
 
-@dataclass(frozen=True)
-class _Metadata:
+class _Metadata(NamedTuple):
     id3: bytes  # a tag that some programs put before the signature
     blocks: list[_Block]
 
 
 def _parse(file: BinaryIO) -> _Metadata:
-    """Leaves the file at its first frame of sound."""
+    """Return a file's metadata, and leave the file at its first frame of sound."""
     id3 = file.read(ID3_HEAD)
     if id3.startswith(b"ID3"):
         id3 += file.read(sum(digit << (7 * place) for place, digit in enumerate(reversed(id3[-4:]))))
@@ -62,21 +62,26 @@ def _parse(file: BinaryIO) -> _Metadata:
 
 @contextlib.contextmanager
 def read(path: Path) -> Iterator[list[Recording]]:
-    soundfile = sounds.library()
     with decoding(path, NAME):
         with path.open("rb") as file:
             metadata = _parse(file)
+        (fields,) = struct.unpack_from(">10xQ", metadata.blocks[0].body)  # ends in 5 bits of depth and 36 of length
+        fields, length = divmod(fields, 1 << 36)
+        depth = fields % 32 + 1
+        if f"int{depth}" not in SUBTYPES:
+            raise Unsupported(f"{path} has {depth} bits a sample, and we read FLAC of 8, 16 or 24; decode it to WAV")
+        if not length:
+            raise Unsupported(f"{path} does not give its length, as when written to a pipe; encode it again")
+
         tags = _tags(dict(metadata.blocks).get(COMMENTS, b""))
-        speakers = int(tags.pop(SPEAKERS_TAG), 16) if SPEAKERS_TAG in tags else None
         with soundfile.SoundFile(path) as file:
-            if file.frames > MOST_FRAMES:
-                raise Unsupported(f"{path} does not give its length, as when written to a pipe; encode it again")
+            speakers = int(tags.pop(SPEAKERS_TAG), 16) if SPEAKERS_TAG in tags else USUAL_SPEAKERS.get(file.channels)
             recording = sounds.decode(path, file, Sound(file.samplerate, speakers, tags), metadata)
     yield [recording]
 
 
 def _tags(body: bytes) -> dict[str, str]:
-    """Vorbis comments: the encoder's name, a count, and texts of the form NAME=value, each after its length."""
+    """Return the Vorbis comments in a block: after the encoder's name and a count, texts of the form NAME=value."""
     comments = io.BytesIO(body)
 
     def count() -> int:
@@ -91,39 +96,46 @@ def _tags(body: bytes) -> dict[str, str]:
     return tags
 
 
-def _comments(sound: Sound) -> _Block:
+def _comments(sound: Sound, channels: int) -> _Block:
+    """Return the block of tags for a new file."""
     tags = dict(sound.tags)
-    if sound.speakers is not None:
-        tags[SPEAKERS_TAG] = f"0x{sound.speakers:04X}"
+    if sound.speakers is not None or channels in USUAL_SPEAKERS:  # a mask of 0 says that channels are not speakers
+        tags[SPEAKERS_TAG] = f"0x{sound.speakers or 0:04X}"
     texts = [f"{name}={value}".encode() for name, value in tags.items()]
     no_encoder_name = COUNT.pack(0)
     listed = b"".join(COUNT.pack(len(text)) + text for text in texts)
     return _Block(COMMENTS, no_encoder_name + COUNT.pack(len(texts)) + listed)
 
 
-def adopt(recording: Recording, wanted: Coding | None) -> Recording:
-    recording = sounds.adopt(recording, wanted, SUBTYPES, NAME)
-    if recording.channels > MOST_CHANNELS or (recording.sound and recording.sound.rate > HIGHEST_RATE):
-        raise Unsupported(f"FLAC holds {MOST_CHANNELS} channels at {HIGHEST_RATE} Hz at most; write a WAV file")
-    if not recording.values.size:
-        raise Unsupported("FLAC cannot hold a recording with no samples; write a WAV file")
+def convert(recording: Recording, wanted: Encoding | None) -> Recording:
+    recording = sounds.convert(recording, wanted, SUBTYPES, NAME)
+    assert recording.sound is not None
+    rate = recording.sound.rate
+    if (rate if rate % 10 else rate // 10) > HIGHEST_RATE:
+        raise Unsupported(
+            f"we write FLAC at up to {HIGHEST_RATE} Hz, or ten times any such rate, and not at {rate}; write a WAV file"
+        )
+    if recording.channels > MOST_CHANNELS or not recording.values.size:
+        raise Unsupported(f"FLAC holds {MOST_CHANNELS} channels at most, and one sample at least; write a WAV file")
     return recording
 
 
-def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
+def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
     (recording,) = recordings
     sound = recording.sound
-    assert sound is not None  # `adopt` saw to that
+    assert sound is not None  # `convert` saw to that
     fresh = io.BytesIO()
-    sounds.library().write(fresh, sounds.frames(recording), sound.rate, SUBTYPES[recording.coding.name], format=NAME)
+    soundfile.write(fresh, sounds.stored_frames(recording), sound.rate, SUBTYPES[recording.encoding.name], format=NAME)
     fresh.seek(0)
     stream_info = _parse(fresh).blocks[0]
 
-    kept = recording.origin if isinstance(recording.origin, _Metadata) else _Metadata(b"", [_comments(sound)])
+    original = recording.original
+    if not isinstance(original, _Metadata):
+        original = _Metadata(b"", [_comments(sound, recording.channels)])
     # A seek table holds offsets into the old frames. Players do without one.
-    blocks = [stream_info, *(block for block in kept.blocks if block.kind not in (STREAM_INFO, SEEK_TABLE))]
+    blocks = [stream_info, *(block for block in original.blocks if block.kind not in (STREAM_INFO, SEEK_TABLE))]
     with path.open("wb") as file:
-        file.write(kept.id3 + SIGNATURE)
+        file.write(original.id3 + SIGNATURE)
         for number, (kind, body) in enumerate(blocks, start=1):
             flag = LAST_BLOCK if number == len(blocks) else 0
             file.write(bytes([kind | flag]) + len(body).to_bytes(BLOCK_HEAD - 1, "big") + body)

@@ -9,9 +9,9 @@ import numpy as np
 from fastnmm._cli import streaming
 from fastnmm._cli.errors import decoding
 from fastnmm._cli.formats import colours
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
-from fastnmm._cli.streaming import Array, Effort
+from fastnmm._cli.streaming import Array, Execution
 
 NAME = ".npy"
 HOLDS_SEVERAL = False
@@ -21,18 +21,18 @@ HOLDS_SEVERAL = False
 def read(path: Path) -> Iterator[list[Recording]]:
     with decoding(path, "a .npy array"):
         values = np.lib.format.open_memmap(path, "r")
-    yield [Recording(values, Coding(values.dtype))]
+    yield [Recording(values, Encoding(values.dtype))]
 
 
-def adopt(recording: Recording, wanted: Coding | None) -> Recording:
+def convert(recording: Recording, wanted: Encoding | None) -> Recording:
     return colours.standard(recording).unpacked().retyped(wanted)
 
 
-def room_for_floats(source: Recording, stored_as: Coding, draft: Path) -> Array | None:
-    """Where to put an estimate of a mapped file, since it may not fit in memory: in the draft itself if that can be."""
+def mapped_output(source: Recording, stored_as: Encoding, draft: Path) -> Array | None:
+    """Return a mapped array for the estimate of a mapped file, or else None. It is the draft itself if that can be."""
     if not isinstance(source.values, np.memmap):
         return None
-    dtype = source.coding.float_dtype
+    dtype = source.encoding.float_dtype
     is_final = draft.suffix.lower() == NAME and stored_as.dtype == dtype
     path = draft if is_final else draft.with_name(f"{draft.name}.floats")
     return streaming.new_npy(path, source.values.shape, dtype, fortran=_is_fortran(source))
@@ -42,9 +42,9 @@ def _is_fortran(recording: Recording) -> bool:
     return isinstance(recording.values, np.memmap) and bool(np.isfortran(recording.values))
 
 
-def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
+def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
     (recording,) = recordings
-    if path.exists():  # it was the room for the floats
+    if path.exists():  # `mapped_output` put the estimate there
         return
-    out = streaming.new_npy(path, recording.values.shape, recording.coding.dtype, fortran=_is_fortran(recording))
-    streaming.store(recording.values, recording.coding.encode, out, effort)
+    out = streaming.new_npy(path, recording.values.shape, recording.encoding.dtype, fortran=_is_fortran(recording))
+    streaming.store(recording.values, recording.encoding.encode, out, execution)

@@ -1,37 +1,62 @@
 """What the picture formats share."""
 
-import contextlib
 import math
 import struct
 import warnings
 from collections.abc import Collection
 
 import numpy as np
+from PIL import Image
 
-from fastnmm._cli.errors import Unsupported, require
+from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats import limits
-from fastnmm._cli.formats.coding import Coding
-from fastnmm._cli.formats.recording import Look, Recording
+from fastnmm._cli.formats.encoding import Encoding
+from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
 from fastnmm._cli.streaming import Array
 
 ORIENTATION_TAG = 274
 TURNED = range(2, 9)  # the orientations other than upright
-PILLOWS_DAMAGE = SyntaxError, struct.error, ValueError, OSError  # what it raises for bad metadata
+BAD_METADATA = SyntaxError, struct.error, ValueError, OSError  # what Pillow raises for it
 EXIF_PREFIX = b"Exif\0\0"  # JPEG has it before the TIFF structure, and PNG does not
 
 
-def picture(pixels: Array, look: Look, origin: object, *, has_alpha: bool = False) -> Recording:
-    """A recording of one page, with any channels last."""
+def recording_of(pixels: Array, appearance: Appearance, original: object, *, has_alpha: bool = False) -> Recording:
+    """Return the recording of one page, which has any channels last."""
     return Recording(
         pixels,
-        Coding(pixels.dtype),
+        Encoding(pixels.dtype),
         axis_names=tuple("YXS"[: pixels.ndim]),
         axes=(0, 1),
         channel_axis=2 if pixels.ndim == 3 else None,
         alpha=(pixels.shape[2] - 1,) if has_alpha else (),
-        look=look,
-        origin=origin,
+        appearance=appearance,
+        original=original,
     )
+
+
+def appearance_of(image: Image.Image) -> Appearance:
+    """Return what Pillow has found in the header of a PNG or JPEG file."""
+    exif = None
+    try:
+        tags = Image.Image.getexif(image)  # PNG's own method would decode the picture
+        if tags:  # they may come from XMP or a PNG's text, and then have no bytes yet
+            exif = (image.info.get("exif") or tags.tobytes()).removeprefix(EXIF_PREFIX)
+    except BAD_METADATA as error:
+        warnings.warn(f"damaged Exif is not carried to another format ({error})", stacklevel=1)
+    dpi = image.info.get("dpi")
+    return Appearance(
+        space=ColourSpace.CMYK if image.mode == "CMYK" else ColourSpace.LIGHT,
+        profile=image.info.get("icc_profile"),
+        exif=exif,
+        dpi=(float(dpi[0]), float(dpi[1])) if dpi and min(dpi) > 0 else None,
+    )
+
+
+def exif_tags(encoded: bytes | None) -> Image.Exif:
+    """Return the tags of an Exif block, or of any other small TIFF structure."""
+    tags = Image.Exif()
+    tags.load(encoded or b"")
+    return tags
 
 
 def page_count(recording: Recording, format_name: str) -> int:
@@ -48,65 +73,46 @@ def check_one_page(recording: Recording, format_name: str) -> None:
     pages = page_count(recording, format_name)
     if pages > 1:
         raise Unsupported(f"{format_name} holds one page, and the input has {pages}; write a TIFF")
-    limits.check_written_whole(recording.values.size, format_name)
+    limits.check(f"this {format_name}", recording.values.size, "samples", limits.MOST_IN_MEMORY, "write a TIFF")
 
 
-def check_dtype(coding: Coding, names: Collection[str], format_name: str) -> None:
-    if coding.dtype.name not in names:
-        raise Unsupported(
-            f"{format_name} cannot hold {coding.name}; write a TIFF, "
-            f"or pass --dtype {' or '.join(names)} to round and clip"
-        )
+def check_dtype(encoding: Encoding, names: Collection[str], format_name: str) -> None:
+    if encoding.dtype.name not in names:
+        rounding = "" if encoding.is_complex else f", or pass --dtype {' or '.join(names)} to round and clip"
+        raise Unsupported(f"{format_name} cannot hold {encoding.name}; write a TIFF{rounding}")
 
 
 def gaps_as_alpha(recording: Recording) -> Recording:
-    """Make the pixels that a picture masks, or marks as missing, transparent, as a map viewer shows them."""
-    coding = recording.coding
-    look = recording.look
-    if look is None or coding.dtype.kind != "u" or coding.is_packed or (not coding.markers and look.shown is None):
+    """Return a picture whose masked and missing pixels are transparent, as a map viewer shows them."""
+    encoding = recording.encoding
+    if recording.appearance is None or encoding.dtype.kind != "u" or encoding.is_packed:
         return recording
-    values = channels_last(recording)
+    mask = recording.appearance.mask
+    if not encoding.markers and mask is None:
+        return recording
+
+    values = _channels_last(recording)
     is_gap = np.isnan(values)
     is_hidden = is_gap.all(axis=-1)
-    if look.shown is not None:
-        is_hidden |= ~look.shown
-    values = np.where(is_gap, next(iter(coding.markers), 0), values)
+    if mask is not None:
+        is_hidden |= ~mask
+    values = np.where(is_gap, next(iter(encoding.markers), 0), values)
     alpha = recording.alpha
     if not alpha:
         alpha = (recording.channels,)
-        values = np.concatenate([values, np.full_like(values[..., :1], coding.highest)], axis=-1)
+        values = np.concatenate([values, np.full_like(values[..., :1], encoding.highest)], axis=-1)
     values[is_hidden, alpha[0]] = 0
-    unmarked = Coding(coding.dtype, coding.bits)
-    return recording.but(values=values, coding=unmarked, channel_axis=values.ndim - 1, alpha=alpha)
+    unmarked = Encoding(encoding.dtype, encoding.bits)
+    return recording.replace(values=values, encoding=unmarked, channel_axis=values.ndim - 1, alpha=alpha)
 
 
-def channels_last(recording: Recording) -> Array:
+def _channels_last(recording: Recording) -> Array:
     values = np.asarray(recording.values)
     return values[..., None] if recording.channel_axis is None else np.moveaxis(values, recording.channel_axis, -1)
 
 
-def pixels(recording: Recording) -> Array:
-    """The stored samples of a single page, as rows, columns and channels."""
-    values = channels_last(recording)
-    stored = recording.coding.encode_whole(values.reshape(values.shape[-3:]))
-    return stored.astype(stored.dtype.name, copy=False)  # in native byte order
-
-
-def exif_with(orientation: int) -> bytes:
-    exif = require("PIL.Image", "io", "Exif").Exif()
-    exif[ORIENTATION_TAG] = orientation
-    return bytes(exif.tobytes()).removeprefix(EXIF_PREFIX)
-
-
-def tags_in(exif: bytes | None) -> dict[int, object]:
-    """Those of its first directory; none if it is damaged, as viewers take it."""
-    tags = require("PIL.Image", "io", "Exif").Exif()
-    with contextlib.suppress(*PILLOWS_DAMAGE), warnings.catch_warnings(action="ignore"):
-        tags.load(exif or b"")
-        return dict(tags)
-    return {}
-
-
-def readable(exif: bytes) -> bytes | None:
-    """Exif that is fit to carry to another format, without its prefix."""
-    return exif.removeprefix(EXIF_PREFIX) if tags_in(exif) else None
+def stored_pixels(recording: Recording) -> Array:
+    """Return the rounded samples of a single page, as rows, columns and channels, in native byte order."""
+    values = _channels_last(recording)
+    stored = recording.encoding.encode_whole(values.reshape(values.shape[-3:]))
+    return stored.astype(stored.dtype.name, copy=False)

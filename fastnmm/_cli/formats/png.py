@@ -1,20 +1,22 @@
-"""PNG files, at their full depth."""
+"""PNG files, at their full depth. libpng codes the samples, and the other chunks are copied as they are."""
 
 import contextlib
 import io
-import logging
 import struct
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fastnmm._cli.errors import Unsupported, decoding, require
+import imagecodecs
+from PIL.PngImagePlugin import PngImageFile
+
+from fastnmm._cli.errors import Unsupported, decoding, heeding_log
 from fastnmm._cli.formats import colours, limits, pictures
-from fastnmm._cli.formats.coding import Coding
-from fastnmm._cli.formats.recording import Look, Recording
-from fastnmm._cli.streaming import Effort
+from fastnmm._cli.formats.encoding import Encoding
+from fastnmm._cli.formats.recording import Appearance, Recording
+from fastnmm._cli.streaming import Execution
 
 NAME = "PNG"
 HOLDS_SEVERAL = False
@@ -29,9 +31,6 @@ INCH = 0.0254  # metres
 CHANNELS_BY_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 OF_THE_SAMPLES = {b"IHDR", b"IDAT", b"iDOT"}  # the last is Apple's index of the pixel data
 OF_THE_PIXEL_TYPE = {b"PLTE", b"tRNS", b"bKGD", b"sBIT", b"hIST"}  # these have no meaning with another one
-TEXT = {b"tEXt", b"zTXt", b"iTXt"}
-EXIF_KEYWORDS = b"Raw profile type exif\0", b"XML:com.adobe.xmp\0"
-LARGEST_PROFILE = 1 << 26  # bytes; far beyond any real profile
 
 
 class _Chunk(NamedTuple):
@@ -39,14 +38,12 @@ class _Chunk(NamedTuple):
     body: bytes
 
 
-@dataclass(frozen=True)
-class _Origin:
-    chunks: list[_Chunk]  # in order, with one empty IDAT in place of the samples
-    trailer: bytes  # what follows the end
+class _Container(NamedTuple):
+    chunks: list[_Chunk]  # in order; an original has one empty IDAT in place of its samples
+    trailer: bytes = b""  # what follows the end
 
 
-def _parse(encoded: bytes) -> tuple[list[_Chunk], bytes]:
-    """A file's chunks, and what follows them."""
+def _parse(encoded: bytes) -> _Container:
     if not encoded.startswith(SIGNATURE):
         raise ValueError("it does not begin like one")
     chunks: list[_Chunk] = []
@@ -58,102 +55,84 @@ def _parse(encoded: bytes) -> tuple[list[_Chunk], bytes]:
         at += CHUNK_HEAD.size
         chunks.append(_Chunk(kind, encoded[at : at + size]))
         at += size + CHECKSUM.size
-    return chunks, encoded[at:]
+    return _Container(chunks, encoded[at:])
 
 
 @contextlib.contextmanager
 def read(path: Path) -> Iterator[list[Recording]]:
-    with decoding(path, NAME):
-        recording = _decode(path)
-    yield [recording]
+    with (
+        decoding(path, NAME),
+        heeding_log("imagecodecs", fatal="IDAT: incorrect", harmless="Interlace|known incorrect"),
+    ):
+        encoded = path.read_bytes()
+        chunks, trailer = _parse(encoded)
+        if b"acTL" in dict(chunks):
+            raise Unsupported(f"{path} is an animated PNG; save its frames as a multi-page TIFF")
+        width, height, _, colour_type = HEADER.unpack_from(chunks[0].body)
+        limits.check_read_whole(path, width * height * CHANNELS_BY_COLOUR_TYPE[colour_type])
+        pixels = imagecodecs.png_decode(encoded)
 
-
-def _decode(path: Path) -> Recording:
-    codecs = require("imagecodecs", "io", NAME)
-    encoded = path.read_bytes()
-    chunks, trailer = _parse(encoded)
-    if b"acTL" in dict(chunks):
-        raise Unsupported(f"{path} is an animated PNG; save its frames as a multi-page TIFF")
-    width, height, _, colour_type = HEADER.unpack_from(chunks[0].body)
-    limits.check_read_whole(path, width * height * CHANNELS_BY_COLOUR_TYPE[colour_type])
-
-    logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # libpng warns of harmless things, such as interlacing
-    pixels = codecs.png_decode(encoded)
     samples_at = [chunk.kind for chunk in chunks].index(b"IDAT")
     others = [chunk for chunk in chunks if chunk.kind != b"IDAT"]
+    appearance = _appearance(others)
     others.insert(samples_at, _Chunk(b"IDAT", b""))
     has_alpha = pixels.ndim == 3 and pixels.shape[2] in (2, 4)
-    return pictures.picture(pixels, _look(chunks, encoded), _Origin(others, trailer), has_alpha=has_alpha)
+    yield [pictures.recording_of(pixels, appearance, _Container(others, trailer), has_alpha=has_alpha)]
 
 
-def _look(chunks: list[_Chunk], encoded: bytes) -> Look:
-    bodies = dict(chunks)
-    profile = dpi = None
-    if b"iCCP" in bodies:
-        _name, _, method_and_profile = bodies[b"iCCP"].partition(b"\0")
-        with contextlib.suppress(zlib.error):  # viewers pass over a damaged profile too
-            profile = zlib.decompressobj().decompress(method_and_profile[1:], LARGEST_PROFILE)
-    if len(bodies.get(b"pHYs", b"")) == DENSITY.size:
-        across, down, unit = DENSITY.unpack(bodies[b"pHYs"])
-        dpi = (across * INCH, down * INCH) if unit == PER_METRE and across and down else None
-    exif = bodies.get(b"eXIf") or _exif_in_text(chunks, encoded)
-    return Look(profile=profile, exif=pictures.readable(exif), dpi=dpi)
+def _appearance(chunks: list[_Chunk]) -> Appearance:
+    """Return what Pillow makes of a file's other chunks. With the samples left out, it reads those after them too."""
+    try:
+        return pictures.appearance_of(PngImageFile(io.BytesIO(SIGNATURE + b"".join(map(_encoded, chunks)))))
+    except pictures.BAD_METADATA as error:
+        warnings.warn(f"damaged metadata is not carried to another format ({error})", stacklevel=1)
+        return Appearance()
 
 
-def _exif_in_text(chunks: list[_Chunk], encoded: bytes) -> bytes:
-    """Where programs put Exif and the orientation before PNG had a chunk for them."""
-    if any(kind in TEXT and body.startswith(EXIF_KEYWORDS) for kind, body in chunks):
-        plugin = require("PIL.PngImagePlugin", "io", NAME)
-        with contextlib.suppress(*pictures.PILLOWS_DAMAGE):
-            return bytes(plugin.PngImageFile(io.BytesIO(encoded)).getexif().tobytes())
-    return b""
-
-
-def adopt(recording: Recording, wanted: Coding | None) -> Recording:
-    require("imagecodecs", "io", NAME)
+def convert(recording: Recording, wanted: Encoding | None) -> Recording:
     pictures.check_one_page(recording, NAME)
     recording = colours.displayed(pictures.gaps_as_alpha(recording)).unpacked().retyped(wanted)
 
     # An array does not say what its channels are, so a second or fourth is taken for alpha.
-    allowed = (1, 2, 3, 4) if recording.look is None else (2, 4) if recording.alpha else (1, 3)
+    allowed = (1, 2, 3, 4) if recording.appearance is None else (2, 4) if recording.alpha else (1, 3)
     if recording.channels not in allowed or len(recording.alpha) > 1:
         raise Unsupported(
             f"PNG holds grey or RGB, with or without alpha, and not these {recording.channels} channels; write a TIFF"
         )
-    pictures.check_dtype(recording.coding, ("uint8", "uint16"), NAME)
+    pictures.check_dtype(recording.encoding, ("uint8", "uint16"), NAME)
     return recording
 
 
-def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
+def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
     (recording,) = recordings
-    encoded = require("imagecodecs", "io", NAME).png_encode(pictures.pixels(recording))
-    fresh, _ = _parse(bytes(encoded))
+    fresh, _ = _parse(bytes(imagecodecs.png_encode(pictures.stored_pixels(recording))))
     header = fresh[0]
-    origin = recording.origin
-    if not isinstance(origin, _Origin):
-        described = _described(recording.look or Look())
-        origin = _Origin([header, *described, _Chunk(b"IDAT", b""), fresh[-1]], b"")
+    original = recording.original
+    if not isinstance(original, _Container):
+        described = _describing(recording.appearance or Appearance())
+        original = _Container([header, *described, _Chunk(b"IDAT", b""), fresh[-1]])
 
-    same_pixel_type = HEADER.unpack_from(origin.chunks[0].body) == HEADER.unpack_from(header.body)
+    same_pixel_type = HEADER.unpack_from(original.chunks[0].body) == HEADER.unpack_from(header.body)
     with path.open("wb") as file:
         file.write(SIGNATURE)
-        for chunk in origin.chunks:
+        for chunk in original.chunks:
             if chunk.kind in OF_THE_SAMPLES:
                 file.writelines(_encoded(new) for new in fresh if new.kind == chunk.kind)
             elif same_pixel_type or chunk.kind not in OF_THE_PIXEL_TYPE:
                 file.write(_encoded(chunk))
-        file.write(origin.trailer)
+        file.write(original.trailer)
 
 
-def _described(look: Look) -> Iterator[_Chunk]:
-    if look.profile:
-        yield _Chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(look.profile))
-    if look.dpi:
-        across, down = (round(dots / INCH) for dots in look.dpi)
+def _describing(appearance: Appearance) -> Iterator[_Chunk]:
+    """Yield the chunks that give a new file its profile, resolution and Exif."""
+    if appearance.profile:
+        yield _Chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(appearance.profile))
+    if appearance.dpi:
+        across, down = (round(dots / INCH) for dots in appearance.dpi)
         if 0 < min(across, down) <= max(across, down) < 1 << 31:  # the range of PNG's integers
             yield _Chunk(b"pHYs", DENSITY.pack(across, down, PER_METRE))
-    if look.exif:
-        yield _Chunk(b"eXIf", look.exif)
+    if appearance.exif:
+        yield _Chunk(b"eXIf", appearance.exif)
 
 
 def _encoded(chunk: _Chunk) -> bytes:

@@ -1,14 +1,14 @@
 """What the sound formats share. libsndfile codes the samples."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from soundfile import SoundFile
 
-from fastnmm._cli.errors import Unsupported, require
+from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats import limits
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording, Sound
 from fastnmm._cli.streaming import Array
 
@@ -22,56 +22,52 @@ DTYPES = {
     "FLOAT": "float32",
     "DOUBLE": "float64",
 }
-WORD = 32  # libsndfile passes integers in the top bits of a word of this many
 
 
-def library() -> Any:
-    return require("soundfile", "io", "sound")
+def _word(encoding: Encoding) -> tuple[str, int]:
+    """Return the dtype in which libsndfile passes samples, and how many bits up in it they lie."""
+    if encoding.is_float:
+        return encoding.name, 0
+    bits = 16 if encoding.depth <= 16 else 32
+    return f"int{bits}", bits - encoding.depth
 
 
-def decode(path: Path, file: Any, sound: Sound, origin: object) -> Recording:
-    """Read an open `SoundFile`, with the integers that it stores."""
+def decode(path: Path, file: SoundFile, sound: Sound, original: object) -> Recording:
+    """Return the recording in an open file, with the integers that it stores."""
     limits.check_read_whole(path, file.frames * file.channels)
-    coding = Coding.named(DTYPES.get(file.subtype, "int16"))
-    if coding.is_float:
-        values = file.read(file.frames, coding.name)
-    else:
-        values = (file.read(file.frames, "int32") >> (WORD - coding.depth)).astype(coding.dtype)
+    encoding = Encoding.named(DTYPES.get(file.subtype, "int16"))
+    dtype, shift = _word(encoding)
+    values = file.read(file.frames, dtype)
     if len(values) < file.frames:
         raise ValueError(f"it has {len(values)} of its {file.frames} frames")
     return Recording(
-        values,
-        coding,
+        (values >> shift).astype(encoding.dtype, copy=False) if shift else values,
+        encoding,
         axis_names=("time", "channel")[: values.ndim],
         axes=(0,),
         channel_axis=1 if values.ndim == 2 else None,
         sound=sound,
-        origin=origin,
+        original=original,
     )
 
 
-def full_scale(coding: Coding) -> float:
-    return 1.0 if coding.is_float else -coding.lowest
-
-
-def adopt(recording: Recording, wanted: Coding | None, subtypes: Mapping[str, str], format_name: str) -> Recording:
-    """A recording in one of the dtypes of `subtypes`, as loud as it was."""
-    library()
+def convert(recording: Recording, wanted: Encoding | None, dtypes: Collection[str], format_name: str) -> Recording:
+    """Return a recording in one of `dtypes`, as loud as it was."""
     if recording.sound is None:
         raise Unsupported(f"only sound has the sample rate that {format_name} needs; write .npy or the input's format")
-    coding = wanted or recording.coding
-    if coding.name == "uint8":  # WAV's way to store int8
-        coding = Coding.named("int8")
-    if coding.name not in subtypes:
-        raise Unsupported(f"{format_name} cannot hold {coding.name}; --dtype must be one of {', '.join(subtypes)}")
-    if coding == recording.coding:
+    encoding = wanted or recording.encoding
+    if encoding.name == "uint8":  # WAV's way to store int8
+        encoding = Encoding.named("int8")
+    if encoding.name not in dtypes:
+        raise Unsupported(f"{format_name} cannot hold {encoding.name}; --dtype must be one of {', '.join(dtypes)}")
+    if encoding.name == recording.encoding.name:
         return recording
-    gain = full_scale(coding) / full_scale(recording.coding)
-    return recording.but(values=recording.values * recording.coding.float_dtype.type(gain), coding=coding)
+    gain = recording.encoding.float_dtype.type(encoding.full_scale / recording.encoding.full_scale)
+    return recording.replace(values=recording.values * gain, encoding=encoding)
 
 
-def frames(recording: Recording) -> Array:
-    """The samples as libsndfile takes them."""
-    coding = recording.coding
-    stored = coding.encode_whole(recording.values)
-    return stored if coding.is_float else stored.astype(np.int32) << (WORD - coding.depth)
+def stored_frames(recording: Recording) -> Array:
+    """Return the rounded samples, as libsndfile takes them."""
+    stored = recording.encoding.encode_whole(recording.values)
+    dtype, shift = _word(recording.encoding)
+    return np.left_shift(stored, shift, dtype=dtype) if shift else stored

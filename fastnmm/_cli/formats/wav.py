@@ -1,18 +1,21 @@
 """WAV files, RF64 and big-endian ones included. Every chunk but the samples' own is copied as it is."""
 
 import contextlib
+import dataclasses
 import io
 import struct
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import soundfile
+
 from fastnmm._cli.errors import Unsupported, decoding
 from fastnmm._cli.formats import sounds
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording, Sound
-from fastnmm._cli.streaming import Effort
+from fastnmm._cli.streaming import Execution
 
 NAME = "WAV"
 HOLDS_SEVERAL = False
@@ -28,8 +31,9 @@ DS64 = struct.Struct("<QQQI")  # bytes of the file and of the samples, frames, a
 OF_THE_SAMPLES = {b"ds64", b"PEAK", b"levl", b"MD5 "}  # sizes, peaks and a checksum, which would be stale
 
 INTEGERS, FLOATS, EXTENSIBLE = 1, 3, 0xFFFE  # format codes
-PLAIN_FORMAT = "HHIIHH"  # code, channels, frames a second, bytes a second, bytes a frame, bits a sample
-EXTENSION = "HHII"  # its own size, valid bits, speakers, and the code as the start of a GUID
+SAMPLE_SIZES = {INTEGERS: (1, 2, 3, 4), FLOATS: (4, 8), 6: (1,), 7: (1,)}  # in bytes, by code; also A-law and µ-law
+CODED_IN_BLOCKS = 0x02, 0x11, 0x31  # Microsoft's and IMA's ADPCM, and GSM
+FORMAT_FIELDS = "HHIIHHHHII12s"
 EXTENSION_SIZE = 22
 REST_OF_GUID = bytes.fromhex("00001000800000aa00389b71")
 TAGS = {
@@ -50,43 +54,81 @@ class _Chunk(NamedTuple):
     body: bytes
 
 
-@dataclass(frozen=True)
-class _Container:
+class _Format(NamedTuple):
+    """The fields of the `fmt ` chunk."""
+
+    code: int
+    channels: int
+    rate: int
+    bytes_a_second: int
+    block_size: int  # bytes of a frame, or of a block of ADPCM
+    bits: int
+    extension_size: int
+    valid_bits: int  # for ADPCM, the frames in a block
+    speakers: int
+    extended_code: int  # the start of a GUID
+    rest_of_guid: bytes  # this sets ambisonic sound apart
+
+
+class _Container(NamedTuple):
     signature: bytes
-    chunks: list[_Chunk]  # in order; that of the samples is empty
+    chunks: list[_Chunk]  # in order; an original's chunk of samples is empty
     trailer: bytes = b""  # what follows the last whole chunk, such as an ID3 tag
+    subtype: str = ""  # libsndfile's name for the encoding
 
     @property
     def order(self) -> str:
         return BYTE_ORDERS[self.signature]
 
-    def extension(self) -> tuple[int | None, bytes]:
-        """The speaker mask, and the end of the GUID, which sets ambisonic sound apart."""
-        body = dict(self.chunks).get(b"fmt ", b"")
-        fields = struct.Struct(self.order + PLAIN_FORMAT + EXTENSION)
-        if len(body) < fields.size + len(REST_OF_GUID):
-            return None, REST_OF_GUID
-        code, *_, speakers, _ = fields.unpack_from(body)
-        return (speakers, body[fields.size :][: len(REST_OF_GUID)]) if code == EXTENSIBLE else (None, REST_OF_GUID)
-
-
-@dataclass(frozen=True)
-class _Origin:
-    container: _Container
-    subtype: str
+    @property
+    def format(self) -> _Format:
+        fields = struct.Struct(self.order + FORMAT_FIELDS)
+        return _Format(*fields.unpack_from(dict(self.chunks).get(b"fmt ", b"") + bytes(fields.size)))
 
 
 @contextlib.contextmanager
 def read(path: Path) -> Iterator[list[Recording]]:
-    soundfile = sounds.library()
     with decoding(path, NAME):
         with path.open("rb") as file:
             container = _parse(file, path.stat().st_size)
+        format = container.format
+        is_extensible = format.code == EXTENSIBLE
+        code = format.extended_code if is_extensible else format.code
+        size = (format.bits + 7) // 8
+        is_known = size in SAMPLE_SIZES.get(code, ()) and format.block_size == size * format.channels
+        if not is_known and code not in CODED_IN_BLOCKS:
+            raise Unsupported(
+                f"{path} has WAV's encoding {code:#06x}, with {format.bits} bits a sample and {format.block_size} "
+                "bytes a frame, which we do not read; convert it to ordinary PCM"
+            )
         with soundfile.SoundFile(path) as file:
-            speakers, _ = container.extension()
-            sound = Sound(file.samplerate, speakers, _tags(container))
-            recording = sounds.decode(path, file, sound, _Origin(container, file.subtype))
+            sound = Sound(file.samplerate, format.speakers if is_extensible else None, _tags(container))
+            recording = sounds.decode(path, file, sound, container._replace(subtype=file.subtype))
+        if code in CODED_IN_BLOCKS:
+            recording = _without_padding(recording, container)
+        elif code == INTEGERS:
+            recording = _with_step(recording, format.valid_bits if is_extensible else format.bits)
     yield [recording]
+
+
+def _without_padding(recording: Recording, container: _Container) -> Recording:
+    """Return a recording without the frames that only fill its last block, as the `fact` chunk tells."""
+    frames = len(recording.values)
+    fact = dict(container.chunks).get(b"fact")
+    (stated,) = struct.unpack_from(container.order + "I", fact) if fact else (frames,)
+    if frames < stated < LENGTH_UNKNOWN:
+        warnings.warn(f"only {frames} of the {stated} frames that the header gives could be decoded", stacklevel=1)
+    # A count that would cut off a whole block is wrong: libsndfile divides it by the number of channels.
+    is_padded = frames - container.format.valid_bits < stated < frames
+    return recording.replace(values=recording.values[:stated]) if is_padded else recording
+
+
+def _with_step(recording: Recording, valid_bits: int) -> Recording:
+    """Return a recording that is rounded to its valid bits, such as 24 in 32, if its samples keep to them."""
+    step = 1 << max(recording.encoding.depth - valid_bits, 0)
+    if not valid_bits or step == 1 or (recording.values & (step - 1)).any():
+        return recording
+    return recording.replace(encoding=dataclasses.replace(recording.encoding, step=step))
 
 
 def _parse(file: BinaryIO, size: int) -> _Container:
@@ -120,6 +162,7 @@ def _parse(file: BinaryIO, size: int) -> _Container:
 
 
 def _samples_length(claimed: int, left: int, ds64: bytes | None) -> int:
+    """Return how many bytes of samples there are, of the `left` that follow the head of their chunk."""
     if ds64 and claimed == SEE_DS64:
         _, claimed, _, _ = DS64.unpack_from(ds64)
     elif claimed >= LENGTH_UNKNOWN:
@@ -143,37 +186,35 @@ def _tags(container: _Container) -> dict[str, str]:
 
 
 def _text(encoded: bytes) -> str:
-    """WAV names no encoding. Accents in Windows' own are hardly ever valid UTF-8."""
+    """Return a tag's text. WAV names no character set, but accents in Windows' own are hardly ever valid UTF-8."""
     try:
         return encoded.decode()
     except UnicodeDecodeError:
         return encoded.decode("cp1252", "replace")
 
 
-def adopt(recording: Recording, wanted: Coding | None) -> Recording:
-    return sounds.adopt(recording, wanted, SUBTYPES, NAME)
+def convert(recording: Recording, wanted: Encoding | None) -> Recording:
+    return sounds.convert(recording, wanted, SUBTYPES, NAME)
 
 
-def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
+def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
     (recording,) = recordings
     sound = recording.sound
-    assert sound is not None  # `adopt` saw to that
-    origin = recording.origin if isinstance(recording.origin, _Origin) else _Origin(_new_container(sound), "")
-    container = origin.container
-    order = container.order
+    assert sound is not None  # `convert` saw to that
+    container = recording.original if isinstance(recording.original, _Container) else _new_container(sound)
 
-    is_companded = origin.subtype in COMPANDED and recording.coding.name == "int16"
-    subtype = origin.subtype if is_companded else SUBTYPES[recording.coding.name]
+    is_companded = container.subtype in COMPANDED and recording.encoding.name == "int16"
+    subtype = container.subtype if is_companded else SUBTYPES[recording.encoding.name]
     samples = io.BytesIO()
-    endian = "LITTLE" if order == "<" else "BIG"
-    sounds.library().write(samples, sounds.frames(recording), sound.rate, subtype, endian, "RAW")
+    endian = "LITTLE" if container.order == "<" else "BIG"
+    soundfile.write(samples, sounds.stored_frames(recording), sound.rate, subtype, endian, "RAW")
 
     frame_count = len(recording.values)
-    renewed = {b"data": samples.getvalue(), b"fact": struct.pack(order + "I", min(frame_count, SEE_DS64))}
-    if subtype != origin.subtype:
+    renewed = {b"data": samples.getvalue(), b"fact": struct.pack(container.order + "I", min(frame_count, SEE_DS64))}
+    if subtype != container.subtype:
         renewed[b"fmt "] = _format_chunk(recording, sound, container)
     chunks = [_Chunk(kind, renewed.get(kind, body)) for kind, body in container.chunks if kind not in OF_THE_SAMPLES]
-    _write_container(path, _Container(container.signature, chunks, container.trailer), frame_count)
+    _write_container(path, container._replace(chunks=chunks), frame_count)
 
 
 def _new_container(sound: Sound) -> _Container:
@@ -187,15 +228,15 @@ def _new_container(sound: Sound) -> _Container:
 
 
 def _format_chunk(recording: Recording, sound: Sound, container: _Container) -> bytes:
-    depth = recording.coding.depth
-    code = FLOATS if recording.coding.is_float else INTEGERS
-    frame_size = recording.channels * depth // 8
-    sizes = recording.channels, sound.rate, sound.rate * frame_size, frame_size, depth
+    encoding = recording.encoding
+    code = FLOATS if encoding.is_float else INTEGERS
+    frame_size = recording.channels * encoding.depth // 8
+    sizes = recording.channels, sound.rate, sound.rate * frame_size, frame_size, encoding.depth
     if sound.speakers is None:
-        return struct.pack(container.order + PLAIN_FORMAT, code, *sizes)
-    _, rest_of_guid = container.extension()
-    extension = struct.pack(container.order + EXTENSION, EXTENSION_SIZE, depth, sound.speakers, code)
-    return struct.pack(container.order + PLAIN_FORMAT, EXTENSIBLE, *sizes) + extension + rest_of_guid
+        return struct.pack(container.order + "HHIIHH", code, *sizes)
+    rest_of_guid = container.format.rest_of_guid if container.format.code == EXTENSIBLE else REST_OF_GUID
+    extension = EXTENSION_SIZE, encoding.depth, sound.speakers, code, rest_of_guid
+    return struct.pack(container.order + FORMAT_FIELDS, EXTENSIBLE, *sizes, *extension)
 
 
 def _write_container(path: Path, container: _Container, frame_count: int) -> None:

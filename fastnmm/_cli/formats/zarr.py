@@ -10,16 +10,19 @@ import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastnmm._cli import streaming
 from fastnmm._cli.errors import Unsupported, decoding, one_line, require
 from fastnmm._cli.formats import colours, limits
-from fastnmm._cli.formats.coding import Coding
+from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
-from fastnmm._cli.streaming import Effort
+from fastnmm._cli.streaming import Execution
+
+if TYPE_CHECKING:
+    import zarr
 
 NAME = "Zarr"
 HOLDS_SEVERAL = False
@@ -31,10 +34,10 @@ CHUNK_SIDES = {1: 1 << 20, 2: 1024}  # of a new array, by how many of its last a
 
 
 @dataclass(frozen=True)
-class _Origin:
+class _Original:
     path: Path
-    array: Any
-    coding: Coding
+    array: "zarr.Array"
+    encoding: Encoding
 
 
 def is_node(path: Path) -> bool:
@@ -62,17 +65,20 @@ def read(path: Path) -> Iterator[list[Recording]]:
     if "_Unsigned" in array.attrs:
         raise Unsupported(f"{path} has the attribute _Unsigned, which we do not follow; save it with its true dtype")
     with decoding(path, NAME):
-        limits.check_streamed(path, array.shape, array.chunks, array.shards or array.chunks)
-        coding = _coding(array)
+        limits.check(path, math.prod(array.shape), "samples", limits.MOST_STREAMED, "split it")
+        shard = math.prod(array.shards or array.chunks)
+        limits.check(path, shard, "samples in a chunk or shard", limits.MOST_IN_MEMORY, "save it in smaller ones")
+        limits.check(path, math.prod(array.cdata_shape), "chunks", limits.MOST_CHUNKS, "save it in larger ones")
+        encoding = _encoding(array)
 
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get(NAMES_IN_VERSION_2, ())
     with _naming_damage(path):
-        yield [Recording(coding.decoded(array), coding, tuple(names), origin=_Origin(path, array, coding))]
+        yield [Recording(encoding.decoded(array), encoding, tuple(names), original=_Original(path, array, encoding))]
 
 
 @contextlib.contextmanager
 def _naming_damage(path: Path) -> Iterator[None]:
-    """Chunks are decoded long after `read`, deep inside other calls, and each codec has errors of its own."""
+    """Name the file in the error from a damaged chunk, which is decoded long after `read`, deep inside other calls."""
     try:
         yield
     except Exception as error:
@@ -85,13 +91,17 @@ def _naming_damage(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _fill_marks_gaps(array: Any) -> bool:
-    """xarray's rule in version 2. In version 3 it has an attribute for that."""
+def _fill_marks_gaps(array: "zarr.Array") -> bool:
+    """Return whether xarray takes the fill value for a gap, as in version 2. Version 3 has an attribute for it."""
     return bool(array.metadata.zarr_format == 2 and NAMES_IN_VERSION_2 in array.attrs)
 
 
-def _coding(array: Any) -> Coding:
-    plain = Coding(array.dtype)
+def _encoding(array: "zarr.Array") -> Encoding:
+    plain = Encoding(array.dtype)
+    if array.dtype.kind == "c" and array.attrs.keys() & {"scale_factor", "add_offset", "missing_value"}:
+        raise Unsupported(
+            "complex values cannot be packed, or mark their gaps with a number; save them plain, with NaN"
+        )
     if array.dtype.kind not in "iuf":
         return plain
     attributes = array.attrs
@@ -103,7 +113,7 @@ def _coding(array: Any) -> Coding:
     missing = declared or [value for value in fill if value != 0]
     if plain.is_float:
         missing = [float(array.dtype.type(value)) for value in missing]
-    return Coding(
+    return Encoding(
         array.dtype,
         missing=tuple(value for value in missing if plain.holds(value)),
         missing_is_literal=not declared,
@@ -113,49 +123,49 @@ def _coding(array: Any) -> Coding:
 
 
 def _number(value: float | str) -> float:
-    """JSON has no NaN, so xarray writes a float's bytes in base 64, and others write its name."""
+    """Return an attribute's number. JSON has no NaN, so xarray writes a float in base 64, and others by name."""
     if not isinstance(value, str):
         return value
     return float(struct.unpack("<d", base64.b64decode(value))[0] if value.endswith("=") else value)
 
 
-def adopt(recording: Recording, wanted: Coding | None) -> Recording:
-    if isinstance(recording.origin, _Origin):
+def convert(recording: Recording, wanted: Encoding | None) -> Recording:
+    if isinstance(recording.original, _Original):
         return recording.retyped(wanted)
     return colours.standard(recording).unpacked().retyped(wanted)
 
 
-def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
+def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
     (recording,) = recordings
-    origin = recording.origin
+    original = recording.original
     with _finishing_writes():
-        if not isinstance(origin, _Origin):
+        if not isinstance(original, _Original):
             out = _new(path, recording)
-        elif recording.coding is origin.coding:
-            out = _twin(path, origin)
+        elif recording.encoding is original.encoding:
+            out = _identical(path, original)
         else:
-            out = _recoded(path, origin, recording.coding)
-        streaming.store(recording.values, recording.coding.encode, out, effort)
+            out = _recoded(path, original, recording.encoding)
+        streaming.store(recording.values, recording.encoding.encode, out, execution)
 
 
-def staged(recording: Recording, scratch: Path, effort: Effort) -> Recording:
-    """Copy values with marked gaps to a store of floats.
+def staged(recording: Recording, scratch: Path, execution: Execution) -> Recording:
+    """Return a recording whose values, if they have marked gaps, have been copied to a store of floats.
 
     A tile of the denoiser reads its halo from a store, where lazily decoded chunks would wait for it in memory.
     """
-    origin = recording.origin
-    if not isinstance(origin, _Origin) or recording.values is origin.array:
+    original = recording.original
+    if not isinstance(original, _Original) or recording.values is original.array:
         return recording
     values = recording.values
     with _finishing_writes():
-        floats = _library().create_array(scratch, shape=values.shape, dtype=values.dtype, chunks=origin.array.chunks)
-        streaming.store(values, Coding(values.dtype).encode, floats, effort)
-    return recording.but(values=floats)
+        floats = _library().create_array(scratch, shape=values.shape, dtype=values.dtype, chunks=original.array.chunks)
+        streaming.store(values, Encoding(values.dtype).encode, floats, execution)
+    return recording.replace(values=floats)
 
 
 @contextlib.contextmanager
 def _finishing_writes() -> Iterator[None]:
-    """After an error or a stop, Zarr's own thread goes on writing, and would bring a removed draft back."""
+    """Wait for Zarr's own thread, which goes on writing after an error, and would bring a removed draft back."""
     try:
         yield
     finally:
@@ -167,7 +177,7 @@ async def _other_tasks_ended() -> None:
         await asyncio.gather(*others, return_exceptions=True)
 
 
-def _new(path: Path, recording: Recording) -> Any:
+def _new(path: Path, recording: Recording) -> "zarr.Array":
     shape = recording.values.shape
     long_axes = [axis for axis, length in enumerate(shape) if length > 1 and axis != recording.channel_axis][-2:]
     unit = [1] * len(shape)
@@ -177,35 +187,35 @@ def _new(path: Path, recording: Recording) -> Any:
     return _library().create_array(
         path,
         shape=shape,
-        dtype=recording.coding.dtype,
+        dtype=recording.encoding.dtype,
         chunks=streaming.block_shape(shape, tuple(unit), CHUNK_SIDES[1]),
         dimension_names=names if len(set(names)) == len(shape) else None,
     )
 
 
-def _twin(path: Path, origin: _Origin) -> Any:
-    """An empty array with the very metadata of another."""
+def _identical(path: Path, original: _Original) -> "zarr.Array":
+    """Return an empty array with the very metadata of another."""
     path.mkdir()
     for name in METADATA_FILES:
-        if (origin.path / name).is_file():
-            shutil.copyfile(origin.path / name, path / name)
+        if (original.path / name).is_file():
+            shutil.copyfile(original.path / name, path / name)
     array = _library().open_array(path, mode="r+")
     # With no fill value, an absent chunk would have no defined content.
     return array.with_config({"write_empty_chunks": array.fill_value is None})
 
 
-def _recoded(path: Path, origin: _Origin, coding: Coding) -> Any:
-    """An empty array like another, but for its dtype, the mark of its gaps, or its packing."""
-    array = origin.array
+def _recoded(path: Path, original: _Original, encoding: Encoding) -> "zarr.Array":
+    """Return an empty array like another, but for its dtype, the mark of its gaps, or its packing."""
+    array = original.array
     fill = array.fill_value
-    if origin.coding.missing and (_fill_marks_gaps(array) or fill in origin.coding.markers):
-        fill = coding.missing[0] if coding.missing else None
-    elif fill is not None and not coding.holds(fill.item()):
+    if original.encoding.missing and (_fill_marks_gaps(array) or fill in original.encoding.markers):
+        fill = encoding.missing[0] if encoding.missing else None
+    elif fill is not None and not encoding.holds(fill.item()):
         fill = None
 
     if array.metadata.zarr_format == 2:
-        encoding = {"name": "v2", "separator": array.metadata.dimension_separator}
-        layout = {"chunk_key_encoding": encoding, "order": array.order}
+        keys = {"name": "v2", "separator": array.metadata.dimension_separator}
+        layout = {"chunk_key_encoding": keys, "order": array.order}
     else:
         layout = {
             "chunk_key_encoding": array.metadata.chunk_key_encoding,
@@ -215,45 +225,46 @@ def _recoded(path: Path, origin: _Origin, coding: Coding) -> Any:
     return _library().create_array(
         path,
         shape=array.shape,
-        dtype=coding.dtype,
+        dtype=encoding.dtype,
         chunks=array.chunks,
         filters=[step for step in array.filters if "transpose" in str(step).lower()],  # the others suit one dtype
         compressors=array.compressors,
         fill_value=fill,
-        attributes=_attributes(origin, coding),
+        attributes=_attributes(original, encoding),
         zarr_format=array.metadata.zarr_format,
         config={"write_empty_chunks": fill is None},
         **layout,
     )
 
 
-def _attributes(origin: _Origin, coding: Coding) -> dict[str, Any]:
-    attributes = dict(origin.array.attrs)
-    before = origin.coding
-    if before.is_packed and not coding.is_packed:
+def _attributes(original: _Original, encoding: Encoding) -> dict[str, Any]:
+    """Return an array's attributes, with those of packing and gaps changed to suit another encoding."""
+    attributes = dict(original.array.attrs)
+    before = original.encoding
+    if before.is_packed and not encoding.is_packed:
         attributes.pop("scale_factor", None)
         attributes.pop("add_offset", None)
         for name in attributes.keys() & PACKED_LIMITS:
             attributes[name] = (np.array(attributes[name]) * before.scale + before.offset).tolist()
 
-    if coding.markers != before.markers and attributes.pop("missing_value", None) is not None:
+    if encoding.markers != before.markers and attributes.pop("missing_value", None) is not None:
         attributes["_FillValue"] = None
     if "_FillValue" in attributes:
         del attributes["_FillValue"]
-        if coding.missing and not _fill_marks_gaps(origin.array):
-            attributes["_FillValue"] = _as_attribute(coding.missing[0], coding, origin.array.metadata.zarr_format)
+        if encoding.missing and not _fill_marks_gaps(original.array):
+            attributes["_FillValue"] = _as_attribute(encoding.missing[0], encoding, original.array.metadata.zarr_format)
     return attributes
 
 
-def _as_attribute(marker: float, coding: Coding, version: int) -> float | str:
-    if not coding.is_float:
+def _as_attribute(marker: float, encoding: Encoding, version: int) -> float | str:
+    if not encoding.is_float:
         return int(marker)
     if version == 2:
         return "NaN" if math.isnan(marker) else marker
     return base64.b64encode(struct.pack("<d", marker)).decode()
 
 
-def announce(path: Path) -> None:
+def reconsolidate(path: Path) -> None:
     """Bring up to date any copy of an array's metadata that the groups around it keep."""
     for folder in path.resolve().parents:
         if not is_group(folder):

@@ -1,67 +1,41 @@
 """TIFF files, with those of ImageJ, OME and GDAL."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tifffile
 
 from fastnmm._cli import streaming
-from fastnmm._cli.errors import Unsupported, require
+from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats import pictures
-from fastnmm._cli.formats.coding import Coding
-from fastnmm._cli.formats.recording import Look, Recording, Space
-from fastnmm._cli.formats.tiff import descriptions, rewriting
-from fastnmm._cli.formats.tiff.reading import Origin, read
-from fastnmm._cli.formats.tiff.tags import Tag
-from fastnmm._cli.streaming import Effort
+from fastnmm._cli.formats.encoding import Encoding
+from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
+from fastnmm._cli.formats.tiff import rewriting
+from fastnmm._cli.formats.tiff.reading import Original, read
+from fastnmm._cli.streaming import Execution
 
-__all__ = ["HOLDS_SEVERAL", "NAME", "adopt", "read", "write"]
+__all__ = ["HOLDS_SEVERAL", "NAME", "convert", "read", "write"]
 
 NAME = "TIFF"
 HOLDS_SEVERAL = True
 
-# Makers whose metadata holds offsets into the file, which we cannot follow if the samples move; by tifffile's flags.
-FIXED_IN_PLACE = {"lsm": "Zeiss LSM", "stk": "MetaMorph STK", "ndpi": "Hamamatsu NDPI", "sis": "Olympus SIS"}
 
-
-def adopt(recording: Recording, wanted: Coding | None) -> Recording:
+def convert(recording: Recording, wanted: Encoding | None) -> Recording:
     if wanted and wanted.bits:
         raise Unsupported(f"TIFF cannot hold {wanted.name}; choose another --dtype")
-    if not isinstance(recording.origin, Origin):
-        require("tifffile", "io", NAME)
-        pictures.page_count(recording, NAME)
-        recording = recording.unpacked().retyped(wanted)
-        return recording.retyped(Coding.named("uint8")) if recording.coding.dtype.kind == "b" else recording
-
-    adopted = recording.retyped(wanted)
-    _check_rewritable(adopted, recording.origin, is_retyped=adopted.coding is not recording.coding)
-    return adopted
+    if isinstance(recording.original, Original):
+        rewriting.check(recording, recording.encoding.retyped(wanted))
+        return recording.retyped(wanted)
+    pictures.page_count(recording, NAME)
+    recording = recording.unpacked().retyped(wanted)
+    return recording.retyped(Encoding.named("uint8")) if recording.encoding.dtype.kind == "b" else recording
 
 
-def _check_rewritable(recording: Recording, origin: Origin, *, is_retyped: bool) -> None:
-    file = origin.source.file
-    coding = recording.coding
-    space = recording.look and recording.look.space
-    if is_retyped and space in (Space.LAB, Space.YCBCR):
-        raise Unsupported(f"a TIFF in {space.name} must keep its dtype; write .npy or Zarr for {coding.name}")
-    if is_retyped and file.is_ome and coding.dtype.name not in descriptions.OME_TYPES:
-        raise Unsupported(f"OME-TIFF cannot hold {coding.name}; --dtype must be in {', '.join(descriptions.OME_TYPES)}")
-
-    stack = origin.stack
-    if not all(rewriting.fits_in_place(page, stack.pixels.shape, coding.dtype) for page in stack.pages if page):
-        for flag, maker in FIXED_IN_PLACE.items():
-            if getattr(file, f"is_{flag}"):
-                raise Unsupported(
-                    f"a {maker} file keeps its metadata only if it is uncompressed and keeps its dtype; "
-                    "write .npy or Zarr"
-                )
-
-
-def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
-    if isinstance(recordings[0].origin, Origin):
-        rewriting.rewrite(path, recordings)
+def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
+    if isinstance(recordings[0].original, Original):
+        rewriting.rewrite(path, recordings, execution)
         return
     (recording,) = recordings
     shape = list(recording.values.shape)
@@ -69,26 +43,23 @@ def write(path: Path, recordings: Sequence[Recording], effort: Effort) -> None:
     if channel_axis is not None:
         shape.append(shape.pop(channel_axis))
 
-    dtype = np.dtype(recording.coding.dtype.name)
-    streaming.require_space(path.parent, math.prod(shape) * dtype.itemsize)
-    out = require("tifffile", "io", NAME).memmap(path, shape=shape, dtype=dtype, **_described(recording))
+    out = tifffile.memmap(path, shape=shape, dtype=recording.encoding.dtype.name, **_options(recording))
     streaming.reserve(path)
     in_input_order = out if channel_axis is None else np.moveaxis(out, -1, channel_axis)
-    streaming.store(recording.values, recording.coding.encode, in_input_order, effort)
+    streaming.store(recording.values, recording.encoding.encode, in_input_order, execution)
 
 
-def _described(recording: Recording) -> dict[str, Any]:
-    """tifffile's options for a new file."""
-    look = recording.look or Look()
+def _options(recording: Recording) -> dict[str, Any]:
+    """Return tifffile's options for a new file."""
+    appearance = recording.appearance or Appearance()
     is_rgb = recording.channels - len(recording.alpha) == 3
-    options = {
-        "photometric": "separated" if look.space is Space.CMYK else "rgb" if is_rgb else "minisblack",
+    orientation = pictures.exif_tags(appearance.exif).get(pictures.ORIENTATION_TAG)
+    is_turned = orientation in pictures.TURNED
+    return {
+        "photometric": "separated" if appearance.space is ColourSpace.CMYK else "rgb" if is_rgb else "minisblack",
         "planarconfig": "contig" if recording.channels > 1 else None,
         "extrasamples": ["unassalpha"] * len(recording.alpha) or None,
-        "iccprofile": look.profile,
-        "resolution": look.dpi,
+        "iccprofile": appearance.profile,
+        "resolution": appearance.dpi,
+        "extratags": [(pictures.ORIENTATION_TAG, "H", 1, orientation, True)] if is_turned else None,
     }
-    orientation = pictures.tags_in(look.exif).get(Tag.ORIENTATION)
-    if orientation in pictures.TURNED:
-        return options | {"extratags": [(int(Tag.ORIENTATION), "H", 1, orientation, True)]}
-    return options

@@ -1,121 +1,205 @@
-"""A TIFF file with other samples, and everything else as it was."""
+"""A TIFF file with other samples, and everything else as it was. tifffile lays out and compresses the samples."""
 
-import dataclasses
+import io
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from fastnmm._cli.formats.recording import Recording
-from fastnmm._cli.formats.tiff import descriptions, directories, encoding, reduced, tags
-from fastnmm._cli.formats.tiff.directories import Directory
-from fastnmm._cli.formats.tiff.reading import Origin, Source
-from fastnmm._cli.formats.tiff.reduced import Change
-from fastnmm._cli.formats.tiff.tags import Tag
+import numpy as np
+import tifffile
+from tifffile import DATATYPE, PHOTOMETRIC, PREDICTOR, TIFF, TiffFile, TiffPage
+
+from fastnmm._cli.errors import Unsupported
+from fastnmm._cli.formats.encoding import Encoding
+from fastnmm._cli.formats.recording import ColourSpace, Recording
+from fastnmm._cli.formats.tiff import descriptions, directories, pages, pyramids
+from fastnmm._cli.formats.tiff.directories import Entry
+from fastnmm._cli.formats.tiff.pages import PixelFormat
+from fastnmm._cli.formats.tiff.pyramids import Change
+from fastnmm._cli.formats.tiff.reading import Original, Source
+from fastnmm._cli.streaming import Array, Execution
+from fastnmm._engine.tasks import thread_count
 
 CLASSIC_LIMIT = 1 << 32  # bytes that a file can have without being a BigTIFF
 DIRECTORY_SIZE = 1024  # bytes; more than a page's table takes
+TILE_STEP = 16  # a tile's sides must be multiples of this
+# Makers whose metadata holds offsets into the file, which we cannot follow if the samples move; by tifffile's flags.
+FIXED_IN_PLACE = {"lsm": "Zeiss LSM", "stk": "MetaMorph STK", "ndpi": "Hamamatsu NDPI", "sis": "Olympus SIS"}
+
+# The tags that we act on. Every other is copied without being understood.
+WIDTH, BITS_PER_SAMPLE, INTERPRETATION, DESCRIPTION, SAMPLES_PER_PIXEL, SUB_PAGES = 256, 258, 262, 270, 277, 330
+SEGMENT_TAGS = {324: 325, 273: 279, 513: 514}  # the offsets of tiles, strips or old JPEG, and their sizes
+OF_THE_LAYOUT = {256, 257, 258, 259, 277, 278, 284, 317, 322, 323, 339, 32997, 32998}  # taken from the encoder
+OF_THE_OLD_CODEC = {266, 288, 289, 292, 293, 347, *range(512, 522), 50674}  # bit order, free space, fax, JPEG, LERC
+OF_THE_OLD_DTYPE = {280, 281, 301, 340, 341}  # the range of the samples, and a table with an entry for each value
+OF_THE_OLD_COLOURS = {320, 529, 530, 531, 532}  # a palette, and YCbCr
 
 
-def rewrite(path: Path, recordings: Sequence[Recording]) -> None:
-    source: Source = recordings[0].origin.source
-    changes = {change.page.offset: change for recording in recordings for change in _changes(recording)}
-    changes |= {change.page.offset: change for change in reduced.rebuilt(source, changes)}
-    if all(fits_in_place(change.page, change.pixels.shape, change.coding.dtype) for change in changes.values()):
-        _overwrite(path, source, changes)
+class _Stored(NamedTuple):
+    """A page whose samples are in the new file."""
+
+    dropped: Collection[int]  # the tags of the old page that no longer hold
+    added: list[Entry]
+    places: dict[int, Sequence[int]]  # the offsets and sizes of its segments, by their tags
+
+
+def check(recording: Recording, encoding: Encoding) -> None:
+    """Refuse an encoding in which the recording's file could not keep its metadata."""
+    source, stack, _ = recording.original
+    space = recording.appearance and recording.appearance.space
+    is_retyped = encoding is not recording.encoding
+    if is_retyped and space in (ColourSpace.LAB, ColourSpace.YCBCR):
+        raise Unsupported(f"a TIFF in {space.name} must keep its dtype; write .npy or Zarr for {encoding.name}")
+    if is_retyped and source.file.is_ome and encoding.dtype.name not in descriptions.OME_TYPES:
+        raise Unsupported(
+            f"OME-TIFF cannot hold {encoding.name}; --dtype must be in {', '.join(descriptions.OME_TYPES)}"
+        )
+    maker = next((name for flag, name in FIXED_IN_PLACE.items() if getattr(source.file, f"is_{flag}")), None)
+    if maker and not all(_fits_in_place(page, stack.pixels, encoding) for page in stack.pages if page):
+        raise Unsupported(
+            f"a {maker} file keeps its metadata only if it is uncompressed and keeps its dtype; write .npy or Zarr"
+        )
+
+
+def _fits_in_place(page: TiffPage, pixels: PixelFormat, encoding: Encoding) -> bool:
+    """Return whether new samples can take the very bytes of the old ones."""
+    return bool(page.is_final and page.dataoffsets[0] and page.shape == pixels.shape and page.dtype == encoding.dtype)
+
+
+def rewrite(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
+    changes = {}
+    for recording in recordings:
+        original: Original = recording.original
+        source, stack, samples = original
+        for (page, before), (_, values) in zip(stack.split(samples), stack.split(recording.values), strict=True):
+            after = recording.encoding.encode_whole(values)
+            changes[page.offset] = Change(page, stack.pixels, recording.encoding, before, after)
+    changes |= {change.page.offset: change for change in pyramids.rebuilt(source, changes)}
+
+    if all(_fits_in_place(change.page, change.pixels, change.encoding) for change in changes.values()):
+        _overwrite(path, source, changes.values())
     else:
-        _rebuild(path, source, changes)
+        _rebuild(path, source, changes, thread_count(execution.workers))
 
 
-def _changes(recording: Recording) -> list[Change]:
-    origin: Origin = recording.origin
-    stack = origin.stack
-    stored = recording.coding.encode_whole(recording.values)
-    return [
-        Change(page, stack.pixels, recording.coding, before, after)
-        for (page, before), (_, after) in zip(stack.split(origin.samples), stack.split(stored), strict=True)
-    ]
+def _stored_planes(change: Change) -> Array:
+    planes = pages.with_chroma_signs_flipped(change.after, change.pixels)
+    return np.ascontiguousarray(planes, planes.dtype.newbyteorder(change.page.parent.byteorder))
 
 
-def fits_in_place(page: Any, shape: tuple[int, ...], dtype: Any) -> bool:
-    """Whether new samples can take the very bytes of the old ones."""
-    return bool(page.is_final and page.shape == shape and page.dtype == dtype)
-
-
-def _overwrite(path: Path, source: Source, changes: dict[int, Change]) -> None:
-    """Nothing moves, so even the offsets inside a maker's private tags stay right."""
-    shutil.copyfile(source.path, path)
+def _overwrite(path: Path, source: Source, changes: Collection[Change]) -> None:
+    """Copy a file, and replace its samples. Nothing moves, so even offsets inside a maker's private tags stay right."""
+    shutil.copyfile(source.file.filehandle.path, path)
     with path.open("r+b") as file:
-        for change in changes.values():
+        for change in changes:
             file.seek(change.page.dataoffsets[0])
-            file.write(encoding.stored_planes(change).data)
-        if not source.file.is_ome:
-            return
-        directory = directories.Reader(file).chain()[0]
-    description = next(entry.value for entry in directory.entries if entry.code == Tag.DESCRIPTION)
-    renamed = descriptions.renamed(description, source.path.name, path.name)
-    if renamed != description:
-        with type(source.file)(path, mode="r+") as written:
-            written.pages.first.tags[Tag.DESCRIPTION].overwrite(renamed)
+            file.write(_stored_planes(change).data)
+    if source.file.is_ome:
+        description = directories.entry_of(source.file.pages.first.tags[DESCRIPTION]).value
+        renamed = descriptions.renamed(description, source.file.filename, path.name)
+        if renamed != description:
+            with TiffFile(path, mode="r+") as written:
+                written.pages.first.tags[DESCRIPTION].overwrite(renamed)
 
 
-def _rebuild(path: Path, source: Source, changes: dict[int, Change]) -> None:
-    """The samples of all pages come first, with nothing between them, as ImageJ needs. The directories follow."""
-    with source.path.open("rb") as old, path.open("w+b") as new:
-        reader = directories.Reader(old)
-        chain = reader.chain()
-        all_directories = list(directories.pages_in(chain))
-        new.write(bytes(directories.HEADER_ROOM))
-        offsets = {}
+def _rebuild(path: Path, source: Source, changes: dict[int, Change], workers: int) -> None:
+    """Write the samples of all pages, with nothing between them as ImageJ needs, and then their directories."""
+    with path.open("wb") as file:
+        file.write(bytes(directories.HEADER_SIZE))
+        stored = {}
         # tifffile takes the pages of an uncompressed series to be adjacent, so the levels within them come after.
-        in_chain = {directory.offset for directory in chain}
-        for directory in sorted(all_directories, key=lambda directory: directory.offset not in in_chain):
-            page = source.pages[directory.offset]
-            change = changes.get(directory.offset)
-            segments = encoding.encode(change, directory) if change else _old_segments(old, page)
-            offsets[directory.offset] = [_append(new, segment) for segment in segments]
-            if change:
-                _update_descriptions(directory, source, path, change, changes)
+        for offset in sorted(source.pages, key=source.parents.__contains__):
+            page = source.pages[offset]
+            stored[offset] = _encode(file, changes[offset], workers) if offset in changes else _copy(file, page)
 
-        tag_bytes = sum(2 * len(entry.value) for directory in all_directories for entry in directory.entries)
-        is_large = new.tell() + tag_bytes + DIRECTORY_SIZE * len(all_directories) >= CLASSIC_LIMIT
-        dialect = dataclasses.replace(reader.dialect, is_big=reader.dialect.is_big or is_large)
-        for directory in all_directories:
-            _point_to_segments(directory, dialect, offsets[directory.offset])
-        directories.Writer(new, dialect).finish(chain)
+        # Exif and the new offsets are allowed for by counting the tags twice.
+        tag_bytes = sum(2 * tag.valuebytecount for page in source.pages.values() for tag in page.tags)
+        is_large = file.tell() + tag_bytes + DIRECTORY_SIZE * len(stored) >= CLASSIC_LIMIT
+        big = TIFF.BIG_LE if source.file.byteorder == "<" else TIFF.BIG_BE
+        writer = directories.Writer(file, big if is_large else source.file.tiff)
 
-
-def _old_segments(file: BinaryIO, page: Any) -> list[bytes]:
-    segments = []
-    for offset, size in zip(page.dataoffsets, page.databytecounts, strict=False):
-        file.seek(offset)
-        segments.append(file.read(size))
-    return segments
-
-
-def _append(file: BinaryIO, segment: bytes) -> int:
-    """Returns its offset, which is 0 for an absent tile."""
-    offset = file.tell() if segment else 0
-    file.write(segment)
-    return offset
+        within: dict[int | None, list[list[Entry]]] = {}  # the directories in each page, and in None those of the file
+        for offset in sorted(source.pages, key=lambda offset: offset not in source.parents):
+            dropped, added, places = stored[offset]
+            dropped = {*dropped, SUB_PAGES, *SEGMENT_TAGS, *SEGMENT_TAGS.values()}
+            entries = [*writer.copies(tag for tag in source.pages[offset].tags if tag.code not in dropped), *added]
+            entries += [writer.offsets(code, numbers) for code, numbers in places.items()]
+            if offset in within:
+                entries.append(writer.offsets(SUB_PAGES, writer.chain(within[offset])))
+            for number, entry in enumerate(entries):
+                if entry.code == DESCRIPTION and offset in changes:
+                    text = descriptions.updated(entry.value, changes[offset], changes.values(), path.name)
+                    entries[number] = entry._replace(value=text)
+            within.setdefault(source.parents.get(offset), []).append(entries)
+        writer.finish(writer.chain(within[None])[0])
 
 
-def _point_to_segments(directory: Directory, dialect: directories.Dialect, offsets: list[int]) -> None:
-    for offsets_tag in tags.SEGMENT_TAGS:
-        if offsets_tag in directory:
-            described = len(directory.integers(offsets_tag))  # further planes may follow those
-            directory.set_integers(offsets_tag, dialect.offset_type, offsets[:described])
-            return
+def _copy(file: BinaryIO, page: TiffPage) -> _Stored:
+    """Append a page's segments as they are, and return where."""
+    old = page.parent.filehandle
+    offsets = []
+    for offset, size in zip(page.dataoffsets, page.databytecounts, strict=True):
+        offsets.append(file.tell() if size else 0)  # 0 is an absent tile
+        old.seek(offset)
+        file.write(old.read(size))
+    tag = next((code for code in SEGMENT_TAGS if code in page.tags), None)
+    return _Stored((), [], {tag: offsets, SEGMENT_TAGS[tag]: page.databytecounts} if tag else {})
 
 
-def _update_descriptions(
-    directory: Directory, source: Source, path: Path, change: Change, changes: dict[int, Change]
-) -> None:
-    for number, entry in enumerate(directory.entries):
-        if entry.code != Tag.DESCRIPTION:
-            continue
-        text = descriptions.reshaped(entry.value, change)
-        if change.page.is_ome:
-            text = descriptions.renamed(text, source.path.name, path.name)
-            text = descriptions.retyped(text, list(changes.values()))
-        directory.entries[number] = entry._replace(value=text)
+def _encode(file: BinaryIO, change: Change, workers: int) -> _Stored:
+    """Append a page's new samples, and return where, with the tags that change."""
+    page, pixels, encoding, _, _ = change
+    byte_order = page.parent.byteorder
+    first, *undescribed = _stored_planes(change)
+    samples, options = _layout(change, first)
+    scratch = io.BytesIO()
+    tifffile.imwrite(scratch, samples, photometric="minisblack", byteorder=byte_order, maxworkers=workers, **options)
+    scratch.seek(0)
+    with TiffFile(scratch) as encoded:
+        places = _copy(file, encoded.pages.first).places
+        added = {tag.code: directories.entry_of(tag) for tag in encoded.pages.first.tags if tag.code in OF_THE_LAYOUT}
+    file.writelines(plane.data for plane in undescribed)
+
+    dropped = {INTERPRETATION, *OF_THE_LAYOUT, *OF_THE_OLD_CODEC}
+    if pixels.photometric != page.photometric:  # YCbCr or a palette has become RGB
+        dropped |= OF_THE_OLD_COLOURS | OF_THE_OLD_DTYPE
+    if change.is_retyped:
+        dropped |= OF_THE_OLD_DTYPE
+    # ImageJ finds the tint of wider samples in the palette's tag, though they are then marked as grey.
+    is_wide_tint = change.is_retyped and pixels.photometric == PHOTOMETRIC.PALETTE
+    shorts = {INTERPRETATION: [PHOTOMETRIC.MINISBLACK if is_wide_tint else pixels.photometric]}
+    if encoding.bits:  # tifffile saw rows of bytes
+        added[WIDTH] = directories.integers(byte_order, WIDTH, DATATYPE.LONG, [page.imagewidth])
+        shorts |= {SAMPLES_PER_PIXEL: [page.samplesperpixel], BITS_PER_SAMPLE: [encoding.bits] * page.samplesperpixel}
+    added |= {code: directories.integers(byte_order, code, DATATYPE.SHORT, numbers) for code, numbers in shorts.items()}
+    return _Stored(dropped, list(added.values()), places)
+
+
+def _layout(change: Change, plane: Array) -> tuple[Array, dict[str, Any]]:
+    """Return what to hand to tifffile, and the options that lay it out and compress it as the old samples were."""
+    page = change.page
+    axes = change.pixels.axes
+    compression = pages.compression_of(page)
+    options = {
+        "compression": compression
+        if compression in pages.WITH_PREDICTOR | pages.WITHOUT_PREDICTOR
+        else "ADOBE_DEFLATE",
+        "planarconfig": None if "S" not in axes else "contig" if axes.endswith("S") else "separate",
+        "volumetric": "Z" in axes,
+        "rowsperstrip": page.rowsperstrip or None,
+        "metadata": None,
+    }
+    if change.encoding.bits:  # tifffile packs narrow integers only if it does not compress them
+        if axes.endswith("S"):
+            plane = plane.reshape(*plane.shape[:-2], -1)
+            options["planarconfig"] = None
+        big_endian = plane.astype(plane.dtype.newbyteorder(">"))
+        bits = np.unpackbits(big_endian[..., None].view(np.uint8), axis=-1)[..., -change.encoding.bits :]
+        return np.packbits(bits.reshape(*plane.shape[:-1], -1), axis=-1), options
+
+    if page.is_tiled and not page.tilelength % TILE_STEP and not page.tilewidth % TILE_STEP:
+        options["tile"] = page.tile
+    has_predictor = page.predictor != PREDICTOR.NONE and compression in pages.WITH_PREDICTOR
+    options["predictor"] = has_predictor and (plane.itemsize < 8 or plane.dtype.kind == "f")  # tifffile picks its kind
+    return plane, options

@@ -9,13 +9,14 @@ import numpy as np
 
 from fastnmm._cli import streaming
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.streaming import Array
+from fastnmm._cli.streaming import AnyArray, Array
 
 
 @dataclass(frozen=True)
-class Coding:
+class Encoding:
     dtype: np.dtype[Any]
     bits: int | None = None  # of an integer that does not fill its dtype
+    step: int = 1  # between the integers that may be stored, if their low bits are padding
     missing: tuple[float, ...] = ()  # the stored values that mark a gap; the first is the one that we write
     # Zarr's own fill value marks gaps too, but other programs read it as a number. So it stays one in any format.
     missing_is_literal: bool = False
@@ -28,7 +29,7 @@ class Coding:
             raise ValueError("its scale must be finite and not 0, and its offset finite")
 
     @classmethod
-    def named(cls, name: str) -> "Coding":
+    def named(cls, name: str) -> "Encoding":
         return cls(np.dtype(np.int32), bits=24) if name == "int24" else cls(np.dtype(name))
 
     @property
@@ -37,7 +38,11 @@ class Coding:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return self.dtype.kind in "fc"
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
 
     @property
     def is_packed(self) -> bool:
@@ -49,17 +54,20 @@ class Coding:
 
     @property
     def lowest(self) -> int:
-        """Of an integer."""
         return -(1 << (self.depth - 1)) if self.dtype.kind == "i" else 0
 
     @property
     def highest(self) -> int:
-        """Of an integer."""
         return self.lowest + (1 << self.depth) - 1
 
     @property
+    def full_scale(self) -> float:
+        """The amplitude of the loudest sound."""
+        return 1.0 if self.is_float else -self.lowest
+
+    @property
     def float_dtype(self) -> np.dtype[Any]:
-        """What estimates of these values are computed in."""
+        """The dtype that estimates of these values are computed in."""
         return np.result_type(self.dtype, np.float32)
 
     @property
@@ -68,24 +76,26 @@ class Coding:
         return [value for value in self.missing if not math.isnan(value)]
 
     def holds(self, value: float) -> bool:
-        """Whether a value can be stored exactly."""
+        """Return whether a value can be stored exactly."""
         if not self.is_float:
             return self.lowest <= value <= self.highest and value == round(value)
         with np.errstate(over="ignore"):
-            return math.isnan(value) or float(self.dtype.type(value)) == value
+            return math.isnan(value) or self.dtype.type(value).item() == value
 
-    def retyped(self, wanted: "Coding | None") -> "Coding":
-        """This coding with another's dtype. Gaps keep their mark, and values their units."""
+    def retyped(self, wanted: "Encoding | None") -> "Encoding":
+        """Return this encoding with another's dtype. Gaps keep their mark, and values their units."""
         if wanted is None or wanted.name == self.name:
             return self
+        if self.is_complex != wanted.is_complex:
+            raise Unsupported(f"{self.name} cannot become {wanted.name}, since only one is complex; leave out --dtype")
         for marker in self.markers:
             if not wanted.holds(marker):
                 raise Unsupported(f"{wanted.name} cannot hold {marker}, which marks gaps here; choose another --dtype")
         missing = self.missing if wanted.is_float else tuple(self.markers)
-        return dataclasses.replace(self, dtype=wanted.dtype, bits=wanted.bits, missing=missing)
+        return dataclasses.replace(self, dtype=wanted.dtype, bits=wanted.bits, step=1, missing=missing)
 
-    def decoded(self, stored: Any) -> Any:
-        """Stored values with NaN in their gaps."""
+    def decoded(self, stored: AnyArray) -> Any:
+        """Return stored values with NaN in their gaps."""
         return streaming.each_block(self._with_nan, stored, self.float_dtype) if self.markers else stored
 
     def _with_nan(self, stored: Array) -> Array:
@@ -95,13 +105,13 @@ class Coding:
         return values
 
     def meaning(self, values: Array) -> Array:
-        """What packed values stand for."""
-        meant: Array = np.multiply(values, self.scale, dtype=np.float64)
+        """Return the numbers that packed values stand for."""
+        meant: Array = np.multiply(values, self.scale, dtype=np.result_type(values, np.float64))
         meant += self.offset
         return meant
 
     def encode(self, values: Array) -> Array:
-        """Values as they are stored: rounded, clipped, and with their gaps marked."""
+        """Return values as they are stored: rounded, clipped, and with their gaps marked."""
         if not self.markers:
             return self._rounded(values)
         is_gap = np.isnan(values)
@@ -113,6 +123,7 @@ class Coding:
         return stored
 
     def _beside(self, marker: float, above: Array) -> Array:
+        """Return the value next to a marker that can be stored, on the side that each sample was."""
         if self.is_float:
             towards = np.where(above, np.inf, -np.inf).astype(self.dtype)
             return np.asarray(np.nextafter(self.dtype.type(marker), towards))
@@ -127,12 +138,15 @@ class Coding:
             return values
         if not np.isfinite(values).all():
             raise Unsupported(f"the result has gaps (NaN or infinity), which {self.name} cannot hold; keep floats")
+        highest = self.highest + 1 - self.step
+        whole = values.astype(np.result_type(values.dtype, self.float_dtype))
+        whole = np.rint(whole, out=whole) if self.step == 1 else self.step * np.rint(whole / self.step)
         # The highest 64-bit integer rounds up as a float, and would then wrap round.
-        highest = self.highest if float(self.highest) == self.highest else np.nextafter(float(self.highest), 0)
-        whole = np.rint(values, dtype=np.result_type(values.dtype, self.float_dtype))
-        return np.asarray(np.clip(whole, self.lowest, highest), self.dtype)
+        limit = highest if float(highest) == highest else np.nextafter(float(highest), 0)
+        return np.asarray(np.clip(whole, self.lowest, limit, out=whole), self.dtype)
 
     def _narrowed(self, values: Array) -> Array:
+        """Return values in this float dtype, unless one would overflow."""
         try:
             with np.errstate(over="raise"):
                 return values.astype(self.dtype, copy=False)
@@ -144,7 +158,7 @@ class Coding:
             ) from None
 
     def encode_whole(self, values: Array) -> Array:
-        """`encode` of a large array, without temporary copies of all of it."""
+        """Return `encode` of a large array, without temporary copies of all of it."""
         stored = np.empty(values.shape, self.dtype)
-        streaming.store(values, self.encode, stored, streaming.Effort(workers=1, progress=False))
+        streaming.store(values, self.encode, stored, streaming.Execution(workers=1, progress=False))
         return stored
