@@ -1,15 +1,16 @@
-"""`fastnmm bayes` on a large CSV, each run in a process of its own."""
+"""`fastnmm bayes` on a small and a large CSV, each run in a process of its own."""
 
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import duckdb
 import numpy as np
-from numpy.testing import assert_allclose
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
 
-from bench.table import MB, Race, row
+from bench.table import MB, Race, row, same
 
 MEMORY_LIMIT = 2000 * MB
 BYTES_IN_RU_MAXRSS = 1 if sys.platform == "darwin" else 1024
@@ -38,30 +39,33 @@ def write_table(path, rows):
     rng = np.random.default_rng(0)
     se = rng.uniform(0.5, 2, rows)
     z = 3 * (rng.random(rows) < 0.1) + se * rng.standard_normal(rows)
-    with duckdb.connect() as database:
-        database.execute("SET enable_progress_bar = false")
-        database.register("numbers", {"n": np.arange(rows), "z": z.round(6), "se": se.round(4)})
-        cells = "lpad(n::VARCHAR, 9, '0') AS id, 'variant ' || n % 9973 AS name, z, se"
-        database.sql(f"SELECT {cells} FROM numbers").write_csv(str(path))
+    ids = pc.utf8_lpad(pa.array(np.arange(rows)).cast(pa.string()), 9, "0")
+    names = pa.array([f"variant {n}" for n in range(9973)]).take(np.arange(rows) % 9973)
+    table = pa.table({"id": ids, "name": names, "z": z.round(6), "se": se.round(4)})
+    csv.write_csv(table, path, csv.WriteOptions(quoting_style="none"))
+
+
+def results(path):
+    """Return some of the columns that were written."""
+    return np.array(csv.read_csv(path, convert_options=csv.ConvertOptions(include_columns=["id", "lower", "lfsr"])))
 
 
 def peak_of_python(arguments, folder):
-    """The most bytes that the process held, which counts DuckDB's and Arrow's own."""
+    """Return the most bytes that the process held, which counts Arrow's own."""
     peak = subprocess.check_output([sys.executable, "-c", MEASURE, *arguments], cwd=folder)
     return int(peak) * BYTES_IN_RU_MAXRSS
 
 
-@row("`fastnmm bayes`, a CSV of 10⁷ rows, in under 2 GB", "PyArrow and `empirical_bayes`, in memory", 10**7, 0.3)
-def large_table(rows):
+@row("`fastnmm bayes`, a CSV of 10⁷ rows, in under 2 GB", "PyArrow and `empirical_bayes`, in memory", 10**7, 0.8)
+@row("`fastnmm bayes`, a CSV of 10³ rows", "PyArrow and `empirical_bayes`, in memory", 10**3, 0.8)
+def table_of(rows):
     folder = tempfile.TemporaryDirectory()
     write_table(Path(folder.name, "in.csv"), rows)
 
     def agree(our_peak, peer_peak):
         print(f"peak memory: ours {our_peak / MB:.0f} MB, the peer's {peer_peak / MB:.0f} MB")
         assert our_peak < MEMORY_LIMIT
-        totals = "count(*), sum(posterior_mean * id::BIGINT), sum(lower), sum(lfsr)"
-        ours, theirs = (duckdb.read_csv(f"{folder.name}/{name}.csv").aggregate(totals) for name in ("out", "peer"))
-        assert_allclose(ours.fetchall(), theirs.fetchall(), rtol=1e-9)
+        same(results(f"{folder.name}/out.csv"), results(f"{folder.name}/peer.csv"))
 
     command = ["-m", "fastnmm", "bayes", "in.csv", "out.csv", "--estimate", "z", "--se", "se"]
     return Race(

@@ -1,7 +1,9 @@
 import csv
+import datetime
 import decimal
 import gzip
 import io
+import json
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import fastnmm as nm
-from fastnmm._cli import tables
+from fastnmm._cli.tables import parquet, text_reading
+from fastnmm._cli.tables.syntax import Quoting, Syntax
 
 ADDED = ["posterior_mean", "posterior_sd", "lower", "upper", "lfsr"]
 COLUMNS = "--estimate z --se se --prior normal"
@@ -116,6 +119,12 @@ AS_PEOPLE_SAVE_IT = {
     "spaces": (CLEAN.replace(",", ", "), ","),
     "minus signs": (CLEAN.replace("-", "−"), ","),
     "trailing delimiters": (CLEAN.replace("\n", ",\n").replace("se,", "se"), ","),
+    "parted by spaces": (CLEAN.replace(",", " "), " "),
+    "padded by spaces": ("  " + CLEAN.replace(",", "    ").replace("\n", " \r\n  "), " "),
+    "spaces below a title": ("The z and se of four trials\n" + CLEAN.replace(",", " "), " "),
+    "a title with the names": ("The z and se of four trials\nz,se\n" + CLEAN, ","),
+    "spaces around quotes": (CLEAN.replace("TRUE,3", '  "TRUE"  , "3" '), ","),
+    "row names and spaces": (CLEAN.replace("id,z,se", '"z","se"').replace(",", " "), " "),
     "row names from R": (CLEAN.replace("id,z,se", '"z","se"').replace(",", "\t"), "\t"),
 }
 
@@ -201,6 +210,17 @@ def test_in_place_loses_nothing(run):
         (CLEAN + "x,1,5,1\n", "line 6: the row has 4 cells and the header 3"),
         (CLEAN + '"x,1,1\ny,2,1\n', "line 6: a quote is never closed"),
         (CLEAN + '"x" y,1,1\n', "line 6: a quote"),
+        ('id,z,se\n",1,1\n",2,1\n', "line 2: a quote opens a cell that holds whole rows"),
+        (CLEAN + "id,z,se,n\nx,1,1,9\ny,2,1,9\n", "line 6: the row has 4 cells and the header 3"),
+        (CLEAN + "\nn,id,z,se\n9,x,1,1\n", "line 7: the row has 4 cells and the header 3"),
+        ("z,se,note\n1,1\nz,se,note,n\n2,1,a,9\n", "line 3: the row has 4 cells and the header 3"),
+        (CLEAN + CLEAN, "row 5 (line 6), column 'z': 'z' is not a number"),
+        ("z  se  n \n1  1   5 \n   2   5 \n", "line 3: the row has 2 cells and the header 3; between spaces"),
+        ("id z se\na 1 1\nNew York 2 1\n", "line 3: the row has 4 cells and the header 3"),
+        ('z\tse\tnote\n1\t1\t"long" form\n2\t1\t"two\nlines"\n', "line 4: the row has 1 cells"),
+        ("id,effect z,the se\na,1,1\n", "no column 'z'; its columns are 'id', 'effect z', 'the se'"),
+        ("id BETA se\na 1 1\n", "no column 'z'; its columns are 'id', 'BETA', 'se'"),
+        pytest.param(CLEAN + "x" * 2**23, "over 2 MB", id="long"),
         (CLEAN.replace("se", "error"), "no column 'se'; its columns are 'id', 'z', 'error'"),
         ("Title\n" + SEMICOLONS.replace("z;se", "b;s"), "no column 'z'; its columns are 'id', 'b', 's'"),
         (CLEAN.replace("id", "z"), "more than one column named 'z'"),
@@ -222,7 +242,10 @@ def test_a_bad_table_is_refused_with_its_cause(run, text, message):
         (f"in.csv out.xlsx {COLUMNS}", "must end in .csv"),
         (f"cut.csv.gz out.csv {COLUMNS}", "truncated"),
         (f"text.parquet out.csv {COLUMNS}", "as Parquet"),
-        (f"long.parquet out.csv {COLUMNS}", "would be rounded"),
+        (f"parts.parquet out.parquet {COLUMNS}", "is a folder"),
+        (f"in.csv out.csv.bgz {COLUMNS}", "not .bgz"),
+        (f"in.csv out.parquet.gz {COLUMNS}", "must end in .csv"),
+        (f"book.xlsx out.csv {COLUMNS}", "save the table as CSV"),
         (f"in.csv out.csv {COLUMNS} --plot fit.gif", ".png"),
         (f"in.csv out.csv {COLUMNS} --plot absent/fit.png", "no folder"),
         (f"in.csv out.csv {COLUMNS} --encoding base64", "not a text encoding"),
@@ -234,7 +257,8 @@ def test_a_bad_command_is_refused_with_its_cause(run, line, message):
     save(CLEAN)
     save(CLEAN, "text.parquet")
     Path("cut.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:-12])
-    pq.write_table(pa.table({"z": Z, "se": SE, "id": pa.array([1] * 4, pa.decimal256(50))}), "long.parquet")
+    Path("book.xlsx").write_bytes(b"PK\x03\x04\x14\0\0\0")
+    pq.write_to_dataset(pa.table({"z": Z, "se": SE, "site": list("aabb")}), "parts.parquet", partition_cols=["site"])
     assert message in run.fails(f"bayes {line}")
 
 
@@ -247,7 +271,175 @@ def test_rows_keep_their_order_across_threads_and_row_groups(run, rng):
     assert_array_equal(written["posterior_mean"], nm.posterior_mean(z, 1, prior="normal"))
 
 
-def test_duckdb_fetches_no_extensions(tmp_path):
-    with tables.connect(tmp_path, workers=1) as database:
-        query = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%known_extensions'"
-        assert database.execute(query).fetchall() == [("false",), ("false",)]
+@pytest.mark.parametrize("name", ["in.glm.linear", "in.dat", "in.tsv.bgz", "results"])
+def test_text_may_have_any_name(run, name):
+    content = CLEAN.replace(",", "\t").encode()
+    Path(name).write_bytes(gzip.compress(content[:20]) + gzip.compress(content[20:]) if "gz" in name else content)
+    target = name.replace(".bgz", ".gz")
+    run(f"bayes {name} {target} {COLUMNS}")
+    assert_array_equal(results(cells(target, "\t")), expected())
+
+
+def test_a_table_of_spaces_stays_one_that_its_readers_can_split(run):
+    save('"z" "se" "note"\n"a" 1 1 "say \\"hi\\" now"\n"b" NA 1 ""\n"c" 3 1 "x"\n', "in.txt")
+    run(f"bayes in.txt in.txt {COLUMNS}")
+    lines = Path("in.txt").read_text().splitlines()
+    assert lines[1].startswith('a 1 1 "say \\"hi\\" now" ')
+    assert lines[2] == 'b NA 1 "" NA NA NA NA NA'
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (['"', "b", '"', "d"], None),
+        (['"long" form', "b", "c", '5"'], None),
+        (['"open', "b", "c", 'shut"'], None),
+        (['"', "b", "c", "d"], None),
+        (['"say \\"hi\\""', '"5\\""', '"a\\b"', '"d"'], ['say "hi"', '5"', "a\\b", "d"]),
+        (['"two\nlines\tand a tab"', '"C:\\"', '""""', '5"'], ["two\nlines\tand a tab", "C:\\", '"', '5"']),
+    ],
+)
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_quotes_in_a_tsv_merge_no_rows(run, typed, meant, position):
+    rows = [["z", "se"], *([str(z), str(se)] for z, se in zip(Z, SE, strict=True))]
+    for row, note in zip(rows, ["note", *typed], strict=True):
+        row.insert(position, note)
+    save("".join("\t".join(row) + "\n" for row in rows), "in.tsv")
+    run(f"bayes in.tsv out.csv {COLUMNS}")
+    assert [row[position] for row in cells()[1:]] == (meant or typed)
+    assert_array_equal(results(cells()), expected())
+    if not meant:
+        run(f"bayes in.tsv in.tsv {COLUMNS}")
+        assert [line.split("\t")[:3] for line in Path("in.tsv").read_text().splitlines()] == rows
+
+
+@pytest.mark.parametrize("block", [50, 2**22])
+@pytest.mark.parametrize("delimiter", [",", "\t", ";"])
+def test_any_cells_pass_through_blocks_of_any_size(run, rng, monkeypatch, delimiter, block):
+    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS_A_COLUMN", 1)
+    pieces = [*'ab ,;\t"\\é\n\uffff', "\r\n", ', "']
+    notes = ["".join(rng.choice(pieces, rng.poisson(1.5))) for _ in range(1000)]
+    notes = [note for note in notes if note.count(delimiter) < 2][:500]  # with more, its lines could be rows
+    rows = [['size, "net"', "z", "note"], *([notes[n], str(n), notes[-n]] for n in range(500))]
+    with open("in.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows(rows)
+    run("bayes in.csv out.csv --estimate z --sigma 1 --prior normal")
+    assert [row[:3] for row in cells(delimiter=delimiter)] == rows
+
+    with open("in.csv", "a", encoding="utf-8") as file:
+        file.write(delimiter.join("xyz"))
+    line = len(Path("in.csv").read_bytes().splitlines())
+    assert f"row 501 (line {line})" in run.fails("bayes in.csv out.csv --estimate z --sigma 1")
+
+
+@pytest.mark.parametrize("quoting", Quoting)
+@pytest.mark.parametrize("delimiter", [",", " "])
+def test_pyarrow_splits_tidy_rows_as_python_does(rng, delimiter, quoting):
+    syntax = Syntax(delimiter, quoting)
+    pieces = ["a", "b", '"c"', '"', "\\", " ", delimiter, delimiter, "\n", "\r"]
+    tidy = 0
+    for _ in range(1500):
+        text = "".join(rng.choice(pieces, rng.integers(1, 9)))
+        if columns := syntax.tidy_columns(text, 2):
+            tidy += 1
+            rows = [[cell.as_py() or "" for cell in row] for row in zip(*columns, strict=True)]
+            by_python = list(syntax.reader(syntax.lines(text)))
+            assert rows == [cells[:2] for cells in by_python], text
+            assert not any(cell for cells in by_python for cell in cells[2:]), text
+    assert tidy > 20
+
+
+FRAMES = {
+    "types": {
+        "wait": pd.to_timedelta([1, 2, None, 4], "s"),
+        "grade": pd.Categorical(list("bcba"), list("dcba"), ordered=True),
+        "when": pd.date_range("2024-03-01", periods=4, tz="Asia/Tokyo"),
+        "month": pd.period_range("2024-03", periods=4, freq="M"),
+        "long": [decimal.Decimal(10**45 + 1)] * 4,
+        "Z": [[1], [], None, [2, 3]],
+    },
+    "numbered": pd.Index([0, 1]),
+    "doses": pd.Index([0.5, 1.5]),
+    "levels": pd.MultiIndex.from_tuples([("lift", "mean"), ("lift", "sem")], names=["metric", None]),
+    "levels with years": pd.MultiIndex.from_tuples([("z", 2023), ("se", 2024)]),
+}
+
+
+@pytest.mark.parametrize("kind", FRAMES)
+def test_pandas_reads_back_the_same_columns(run, monkeypatch, kind):
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 1)
+    frame = pd.DataFrame({"z": Z, "se": SE}, pd.Index(list("wxyz"), name="gene"))
+    frame = frame.assign(**FRAMES[kind]) if kind == "types" else frame.set_axis(FRAMES[kind], axis=1)
+    frame.to_parquet("in.parquet")
+    schema = pq.read_schema("in.parquet")
+    z, se = (name.replace(" ", "_") for name in schema.names[:2])
+    line = f"bayes in.parquet in.parquet --estimate {z} --se {se} --prior normal"
+    run(line)
+    assert "--prefix" in run.fails(line)
+    run(f"{line} --prefix again_")
+
+    written = pd.read_parquet("in.parquet")
+    pd.testing.assert_frame_equal(written.iloc[:, :-10], frame, check_column_type=False)
+    assert list(written.columns[:-10]) == list(frame.columns)
+    assert_array_equal(written[ADDED], expected())
+    assert list(pq.read_schema("in.parquet"))[:-10] == list(schema)
+
+
+FAR_YEARS = pa.array([datetime.datetime(1, 1, 1, 5), None, datetime.datetime(9999, 12, 31), datetime.datetime(2024, 3, 1)])
+
+
+@pytest.mark.parametrize("times", [FAR_YEARS, pa.array([1, -1, None, 2**60], pa.timestamp("ns"))], ids=["us", "ns"])
+def test_spark_reads_back_the_same_times_and_sees_the_new_columns(run, times):
+    table = pa.table({"z": Z, "se": SE, "when": times, "all": pa.ListArray.from_arrays([0, 4, 4, 4, 4], times)})
+    with pq.ParquetWriter("in.parquet", table.schema, use_deprecated_int96_timestamps=True, store_schema=False) as file:
+        file.write_table(table)
+        listed = {"type": "struct", "fields": [{"name": name} for name in table.column_names]}
+        file.add_key_value_metadata({parquet.SPARK: json.dumps(listed), "origin": "trial"})
+    run(f"bayes in.parquet in.parquet {COLUMNS}")
+
+    with pq.ParquetFile("in.parquet", coerce_int96_timestamp_unit=times.type.unit) as file:
+        assert [leaf.physical_type for leaf in file.schema][2:4] == ["INT96", "INT96"]
+        assert file.read(table.column_names).equals(table)
+        metadata = file.metadata.metadata
+    assert [field["name"] for field in json.loads(metadata[parquet.SPARK])["fields"]] == table.column_names + ADDED
+    assert metadata[b"origin"] == b"trial"
+
+
+def test_times_that_no_unit_holds_are_refused(run):
+    table = pa.table({"z": Z, "se": SE, "far": FAR_YEARS, "fine": pa.array([1] * 4, pa.timestamp("ns"))})
+    pq.write_table(table, "in.parquet", use_deprecated_int96_timestamps=True)
+    assert "both nanoseconds and years" in run.fails(f"bayes in.parquet in.parquet {COLUMNS}")
+
+
+def test_a_type_that_pyarrow_would_drop_is_refused(run):
+    pq.write_table(pa.table({"z": Z, "se": SE, "note": list("abcd")}), "in.parquet", store_schema=False)
+    # PyArrow writes no ENUM, so turn the marks of a string into that type's, in the footer's Thrift.
+    as_string, as_enum = b"note\x25\x00\x4c\x1c", b"note\x25\x08\x4c\x4c"
+    Path("in.parquet").write_bytes(Path("in.parquet").read_bytes().replace(as_string, as_enum))
+    assert "Parquet's Enum type" in run.fails(f"bayes in.parquet in.parquet {COLUMNS}")
+    run(f"bayes in.parquet out.csv {COLUMNS}")
+    assert cells()[1][2] == "a"
+
+
+def test_parquet_of_any_type_becomes_text(run):
+    columns = {
+        "z": pa.array(map(str, Z)).dictionary_encode(),
+        "se": SE,
+        "tags": [["é", "b"], None, [], []],
+        "raw": [b"\xff", None, b"", b"a"],
+        "key": pa.array([bytes(16)] * 4, pa.uuid()),
+        "day": [datetime.date(2024, 3, 1)] * 4,
+        "nothing": [None] * 4,
+    }
+    pq.write_table(pa.table(columns), "in.parquet")
+    run(f"bayes in.parquet out.csv {COLUMNS}")
+    assert cells()[1][2:7] == ['["é", "b"]', "\\xff", "00000000-0000-0000-0000-000000000000", "2024-03-01", ""]
+    assert_array_equal(results(cells()), expected())
+
+
+def test_text_gets_names_that_parquet_can_hold(run):
+    save(",z,se,a,A\nx,1,1,,007\n")
+    run(f"bayes in.csv out.parquet {COLUMNS}")
+    [row] = pq.read_table("out.parquet").drop_columns(ADDED).to_pylist()
+    assert row == {"column0": "x", "z": "1", "se": "1", "a": None, "A_4": "007"}

@@ -7,19 +7,21 @@ import math
 import re
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastnmm import Posterior, empirical_bayes, plot
-from fastnmm._cli import report, tables
+from fastnmm._cli import report
 from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import require
-from fastnmm._cli.tables.table import columns_named
+from fastnmm._engine import tasks
 from fastnmm._inputs import checks
 from fastnmm._means.bayes.fitting import FAMILIES
+from fastnmm._types import Floats
 
-Floats = NDArray[np.float64]
+if TYPE_CHECKING:
+    from fastnmm._cli.tables import Table
 
 ADDED = ("posterior_mean", "posterior_sd", "lower", "upper", "lfsr")
 CLEAR_SIGN = 0.05  # the false sign rate below which a row is counted in the report
@@ -28,8 +30,8 @@ TOTAL_TOLERANCE = 1e-3  # of the sum of the magnitudes, since the cells may be r
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, metavar="IN", help="a .csv, .tsv, .csv.gz, .tsv.gz or .parquet file")
-    parser.add_argument("output", type=Path, metavar="OUT", help="any of those kinds; it may be IN")
+    parser.add_argument("input", type=Path, metavar="IN", help="a table: text, which may be gzipped, or .parquet")
+    parser.add_argument("output", type=Path, metavar="OUT", help=".csv, .tsv, either with .gz, .parquet, or IN")
     parser.add_argument("--estimate", required=True, metavar="COLUMN", help="the column of estimates")
     noise = parser.add_mutually_exclusive_group(required=True)
     noise.add_argument("--se", metavar="COLUMN", help="the column of their standard errors")
@@ -37,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prior", choices=list(FAMILIES), default="auto", help="the family to fit (default: auto)")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the fitted prior and the shrinkage")
     parser.add_argument("--encoding", type=_encoding, default="utf-8", metavar="E", help="of IN (default: utf-8)")
-    parser.add_argument("--decimal", choices=tables.DECIMAL_MARKS, metavar="MARK", help=". or , if IN leaves it open")
+    parser.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=". or , if IN leaves it open")
     parser.add_argument("--prefix", default="", metavar="TEXT", help="put this before the names of the new columns")
 
 
@@ -50,22 +52,23 @@ def _encoding(name: str) -> str:
 
 
 def run(options: argparse.Namespace) -> report.Figures:
+    pyarrow = require("pyarrow", "tables", "reading a table")
+    from fastnmm._cli import tables
+
+    pyarrow.set_cpu_count(tasks.thread_count(options.workers))
     _check_options(options)
+    tables.require_writable(options.output, options.input)
     added_names = [options.prefix + name for name in ADDED]
 
     with contextlib.ExitStack() as stack:
         plot_draft = stack.enter_context(replacing(options.plot)) if options.plot else None
         draft = stack.enter_context(replacing(options.output))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=draft.parent)))
-        database = stack.enter_context(tables.connect(scratch, options.workers))
 
         wanted = [options.estimate] if options.se is None else [options.estimate, options.se]
-        if tables.kind_of(options.input).format == "parquet":
-            table = tables.open_parquet(database, options.input)
-        else:
-            table = tables.open_text(database, options.input, wanted, options.encoding, scratch)
+        table = tables.open_table(options.input, wanted, options.encoding, scratch)
         columns = [table.find(name) for name in wanted]
-        _require_new(table, added_names)
+        table.require_new(added_names)
 
         numbers = tables.read_numbers(table, columns, options.decimal)
         estimates = numbers.columns[0]
@@ -73,7 +76,7 @@ def run(options: argparse.Namespace) -> report.Figures:
         _require_usable(table, columns, estimates, errors)
         total_row = _total_row(table, estimates)
         if total_row is not None:
-            estimates[total_row] = np.nan
+            estimates = np.where(np.arange(estimates.size) == total_row, np.nan, estimates)
 
         posterior = empirical_bayes(estimates, errors, prior=options.prior, workers=options.workers)
         if plot_draft:
@@ -82,10 +85,14 @@ def run(options: argparse.Namespace) -> report.Figures:
         lfsr = posterior.lfsr()
         added = dict(zip(added_names, (posterior.mean(), posterior.std(), lower, upper, lfsr), strict=True))
 
-        is_in_place = options.output.exists() and options.output.samefile(options.input)
-        tables.write(table, added, draft, decimal_mark=numbers.decimal_mark, keep_title=is_in_place)
+        if tables.is_parquet(draft):
+            tables.write_parquet(table, added, draft)
+        else:
+            is_in_place = options.output.exists() and options.output.samefile(options.input)
+            tables.write_text(table, added, draft, numbers.decimal_mark, is_in_place, options.workers)
 
     return {
+        "title_lines": len(table.dialect.title) or None,
         "rows": estimates.size,
         "missing": int(np.isnan(lfsr).sum()),
         "total_row": None if total_row is None else total_row + 1,
@@ -95,9 +102,7 @@ def run(options: argparse.Namespace) -> report.Figures:
 
 
 def _check_options(options: argparse.Namespace) -> None:
-    """What can be refused before a long read."""
-    tables.kind_of(options.input)
-    tables.kind_of(options.output)
+    """Refuse what can be refused before a long read."""
     if options.sigma is not None:
         checks.number(options.sigma, "--sigma")
     if options.plot:
@@ -106,13 +111,7 @@ def _check_options(options: argparse.Namespace) -> None:
         require("matplotlib", "plot", "--plot")
 
 
-def _require_new(table: tables.Table, added_names: list[str]) -> None:
-    for name in added_names:
-        if columns_named(name, table.names):
-            raise ValueError(f"{table.path} already has a column {name!r}: name the new ones apart, as in --prefix eb_")
-
-
-def _require_usable(table: tables.Table, columns: list[int], estimates: Floats, errors: Floats | float) -> None:
+def _require_usable(table: "Table", columns: list[int], estimates: Floats, errors: Floats | float) -> None:
     if len(set(columns)) < len(columns):
         raise ValueError("--estimate and --se name the same column")
     if np.isinf(estimates).any():
@@ -124,8 +123,8 @@ def _require_usable(table: tables.Table, columns: list[int], estimates: Floats, 
         raise ValueError(f"{table.path} has no row with both an estimate and its standard error")
 
 
-def _total_row(table: tables.Table, estimates: Floats) -> int | None:
-    """A last row that is labelled as a total and is the sum of the others. It would spoil the fit."""
+def _total_row(table: "Table", estimates: Floats) -> int | None:
+    """Return the last row if it is labelled as a total and is the sum of the others. It would spoil the fit."""
     last = estimates.size - 1 - int(np.isnan(estimates[::-1]).argmin())
     with np.errstate(over="ignore", invalid="ignore"):
         tolerance = TOTAL_TOLERANCE * np.nansum(np.abs(estimates))

@@ -1,104 +1,90 @@
 """Columns of numbers, from cells as people type them."""
 
-import re
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from fastnmm._cli.tables.database import literal
-from fastnmm._cli.tables.table import Table, column
+from fastnmm._cli.tables.table import Table, as_text, may_hold
+from fastnmm._types import Floats, Mask
 
-DECIMAL_MARKS = (".", ",")
 # What R, pandas, SQL, spreadsheets, SAS and Stata write for a missing value, in any case.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", ".")
 SPACES = " \t\u00a0\u202f"  # the last two do not break, and group thousands in French
-NUMERIC_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
+THOUSANDS_MARK = f"[,'’{SPACES}]"
+NUMBER = (
+    r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity"
+    rf"|[1-9]\d{{0,2}}({THOUSANDS_MARK}\d{{3}})+(\.\d*)?)$"
+)
 
 
 class Numbers(NamedTuple):
-    columns: list[NDArray[np.float64]]  # NaN where a cell is missing
+    columns: list[Floats]  # NaN where a cell is missing, or is no number
+    unread: list[Mask]  # where it is no number
     decimal_mark: str
 
 
-def read_numbers(table: Table, numbers: Sequence[int], decimal_mark: str | None) -> Numbers:
-    """The columns with these numbers. Without a `decimal_mark`, the cells must show which is meant."""
-    as_text = [number for number in numbers if not NUMERIC_TYPE.fullmatch(table.types[number])]
-    mark = decimal_mark or _decimal_mark(table, as_text)
+def read_numbers(table: Table, columns: Sequence[int], decimal_mark: str | None) -> Numbers:
+    """Return the values in these columns. Without a `decimal_mark`, the cells must show which is meant."""
+    usual, other = ",." if table.dialect.delimiter == ";" else ".,"
+    numbers = _read(table, columns, decimal_mark or usual)
+    if not decimal_mark and _has_mark(table, columns, other):
+        numbers = _better_reading(table, columns, numbers, _read(table, columns, other))
 
-    values = [
-        _parsed(number, mark) if number in as_text else f"coalesce({column(number)}::DOUBLE, 'nan')"
-        for number in numbers
-    ]
-    selected = ", ".join(f"{value} AS value_{position}" for position, value in enumerate(values))
-    fetched = table.database.execute(f"SELECT {selected} FROM {table.rows}").fetchnumpy()
-
-    for number, array in zip(numbers, fetched.values(), strict=True):
-        failed = np.ma.getmaskarray(array)
-        if failed.any():
-            under_mark = " with a decimal comma" if mark == "," else ""
+    for column, unread in zip(columns, numbers.unread, strict=True):
+        if unread.any():
+            under_mark = " with a decimal comma" if numbers.decimal_mark == "," else ""
             problem = f"is not a number{under_mark}; correct it, or leave the cell empty"
-            raise table.bad_cell(int(failed.argmax()), number, problem)
-    return Numbers([np.asarray(array) for array in fetched.values()], mark)
+            raise table.bad_cell(int(unread.argmax()), column, problem)
+    return numbers
 
 
-def _parsed(number: int, mark: str) -> str:
-    """SQL for a cell's value: NaN if it is missing, and NULL if it is no number."""
-    thousands_mark = f"[{_other(mark)}{SPACES}'’]"
-    plain = literal(rf"[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)([eE][+-]?\d+)?|inf|infinity)")
-    grouped = literal(rf"[+-]?[1-9]\d{{0,2}}({thousands_mark}\d{{3}})+([{mark}]\d*)?")
-
-    cell = _text(number)
-    cleaned = f"lower(replace(trim({cell}, {literal(SPACES)}), '−', '-'))"
-    ungrouped = f"regexp_replace({cleaned}, {literal(thousands_mark)}, '', 'g')"
-
-    # Cleaning costs more than all the rest, so the first case spares the usual cell.
-    return f"""CASE
-        WHEN regexp_full_match({cell}, {plain}) THEN {_as_double(cell, mark)}
-        WHEN {cleaned} IN ({", ".join(map(literal, MISSING))}) THEN 'nan'::DOUBLE
-        WHEN regexp_full_match({cleaned}, {plain}) THEN {_as_double(cleaned, mark)}
-        WHEN regexp_full_match({cleaned}, {grouped}) THEN {_as_double(ungrouped, mark)}
-    END"""
+def _has_mark(table: Table, columns: Sequence[int], mark: str) -> bool:
+    every_part = (cells for batch in table.batches(columns) for cells in batch.columns)
+    return any(may_hold(as_text(cells), mark) for cells in every_part if not _is_numeric(cells))
 
 
-def _text(number: int) -> str:
-    return f"coalesce({column(number)}::VARCHAR, '')"
+def _better_reading(table: Table, columns: Sequence[int], usual: Numbers, other: Numbers) -> Numbers:
+    """Return the reading in which more cells are numbers. If all are in both, as 1,234 is, the two must agree."""
+    usual_failures, other_failures = (sum(map(np.count_nonzero, reading.unread)) for reading in (usual, other))
+    if usual_failures or other_failures:
+        return other if other_failures < usual_failures else usual
 
-
-def _as_double(text: str, mark: str) -> str:
-    with_point = text if mark == "." else f"replace({text}, ',', '.')"
-    return f"try_cast({with_point} AS DOUBLE)"
-
-
-def _other(mark: str) -> str:
-    return "," if mark == "." else "."
-
-
-def _decimal_mark(table: Table, as_text: Sequence[int]) -> str:
-    """The mark under which more cells are numbers. Where either would do, as for 1,234, it must be the delimiter's."""
-    if not as_text:
-        return "."
-    usual = "," if table.dialect.delimiter == ";" else "."
-    other = _other(usual)
-    rows = table.rows
-
-    has_other = [f"contains({_text(number)}, '{other}') AND trim({_text(number)}) <> '.'" for number in as_text]
-    if not table.database.execute(f"SELECT 1 FROM {rows} WHERE {' OR '.join(has_other)} LIMIT 1").fetchall():
-        return usual
-
-    failures = {}
-    for mark in DECIMAL_MARKS:
-        counts = " + ".join(f"count_if(({_parsed(number, mark)}) IS NULL)" for number in as_text)
-        [(failures[mark],)] = table.database.execute(f"SELECT {counts} FROM {rows}").fetchall()
-    if failures[usual] != failures[other]:
-        return min(DECIMAL_MARKS, key=failures.__getitem__)
-    if failures[usual]:
-        return usual
-
-    for number, condition in zip(as_text, has_other, strict=True):
-        flags = table.database.execute(f"SELECT {condition} AS flag FROM {rows}").fetchnumpy()["flag"]
-        if flags.any():
+    for column, values, other_values in zip(columns, usual.columns, other.columns, strict=True):
+        differs = (values != other_values) & ~np.isnan(values)
+        if differs.any():
             problem = "may have a decimal mark or a thousands mark: give --decimal . or --decimal ,"
-            raise table.bad_cell(int(flags.argmax()), number, problem)
+            raise table.bad_cell(int(differs.argmax()), column, problem)
     return usual
+
+
+def _read(table: Table, columns: Sequence[int], mark: str) -> Numbers:
+    parsed = [[_parsed(cells, mark) for cells in batch.columns] for batch in table.batches(columns)]
+    whole = [pa.chunked_array([parts[n] for parts in parsed], pa.float64()) for n in range(len(columns))]
+    return Numbers([values.to_numpy() for values in whole], [values.is_null().to_numpy() for values in whole], mark)
+
+
+def _is_numeric(cells: pa.Array) -> bool:
+    return bool(pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type))
+
+
+def _parsed(cells: pa.Array, mark: str) -> pa.Array:
+    """Return the cells as floats: NaN where one is missing, and null where it is no number."""
+    if _is_numeric(cells):
+        stored = as_text(cells) if pa.types.is_decimal(cells.type) else cells  # a direct cast may round wrongly
+        return stored.cast(pa.float64(), safe=False).fill_null(np.nan)
+
+    text = pc.ascii_lower(pc.utf8_trim(as_text(cells), SPACES + '"'))
+    text = pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
+    if mark == ",":
+        text = pc.replace_substring(pc.replace_substring(text, ".", "'"), ",", ".")
+    with contextlib.suppress(pa.ArrowInvalid):  # what follows is several times slower, and is seldom needed
+        return text.cast(pa.float64()).fill_null(np.nan)
+
+    text = pc.replace_substring(text, "−", "-")
+    ungrouped = pc.replace_substring_regex(text, THOUSANDS_MARK, "")
+    values = pc.if_else(pc.match_substring_regex(text, NUMBER), ungrouped, None).cast(pa.float64())
+    return pc.if_else(text.is_null(), np.nan, values)

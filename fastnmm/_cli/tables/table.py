@@ -1,17 +1,22 @@
-"""A table that DuckDB can read, whatever its file."""
+"""A table that is read in batches of rows, whatever its file."""
 
+import contextlib
+import json
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
 
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.tables.database import Database
+from fastnmm._types import Estimate
 
 MOST_LISTED = 40  # columns, in a message
-# DuckDB holds 2,048 cells of each column at each step of a query, and must do so within its memory limit.
-MOST_COLUMNS = 2000
+MOST_COLUMNS = 2000  # each column of each batch has a fixed cost, which beyond this outweighs that of its cells
+GZIP_ENDINGS = (".gz", ".bgz")
 
 
 @dataclass(frozen=True)
@@ -19,40 +24,72 @@ class Dialect:
     """How a text file was saved. The output follows it, so that the program that saved one can open the other."""
 
     delimiter: str | None = None  # None if there is only one column
+    inner_quote: str | None = '""'  # how a quote is written within a quoted cell; None if cells are never quoted
     line_end: str = "\n"
     byte_order_mark: bool = False
-    title: str = ""  # the lines above the header
+    title: tuple[str, ...] = ()  # the lines above the header
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
-    database: Database
-    rows: str  # SQL for the rows in order, with their columns named by `column`
-    names: list[str]  # as in the file: they may be empty, or repeat
-    types: list[str]  # DuckDB's
+    schema: pa.Schema  # its names are the file's, so they may be empty, or repeat
+    batches: Callable[[Sequence[int] | None], Iterator[pa.RecordBatch]]  # of the columns with these numbers, or all
     place: Callable[[int], str]  # where a row, counted from 0, is in the file
-    dialect: Dialect = field(default_factory=Dialect)
-    metadata: dict[str, bytes] = field(default_factory=dict)  # of Parquet
+    dialect: Dialect = Dialect()
+
+    def __post_init__(self) -> None:
+        require_narrow(self.path, len(self.schema))
 
     def find(self, name: str) -> int:
-        """The number of the column that the user means."""
-        numbers = columns_named(name, self.names)
+        """Return the number of the column that the user means."""
+        numbers = columns_named(name, self.schema.names)
         if not numbers:
-            raise no_such_column(self.path, name, self.names)
+            raise no_such_column(self.path, name, self.schema.names)
         if len(numbers) > 1:
             places = " and ".join(str(number + 1) for number in numbers)
             raise ValueError(f"{self.path} has more than one column named {name!r}, numbers {places}: rename one")
         return numbers[0]
 
-    def text_of(self, row: int) -> list[str]:
-        """The cells of one row."""
-        [cells] = self.database.execute(f"SELECT COLUMNS(*)::VARCHAR FROM {self.rows} LIMIT 1 OFFSET {row}").fetchall()
-        return [cell or "" for cell in cells]
+    def require_new(self, names: Sequence[str]) -> None:
+        """Refuse to add columns that are there already."""
+        stored = [re.sub(r"^\('(.*?)'(, '')+\)$", r"\1", name) for name in self.schema.names]  # as in a MultiIndex
+        for name in names:
+            if columns_named(name, stored):
+                raise ValueError(
+                    f"{self.path} already has a column {name!r}: name the new ones apart, with --prefix eb_"
+                )
 
-    def bad_cell(self, row: int, number: int, problem: str) -> ValueError:
-        cell = self.text_of(row)[number]
-        return ValueError(f"{self.path}, {self.place(row)}, column {self.names[number]!r}: {cell!r:.60} {problem}")
+    def text_of(self, row: int) -> list[str]:
+        """Return the cells of one row."""
+        for batch in self.batches(None):
+            if row < len(batch):
+                break
+            row -= len(batch)
+        return [as_text(cells)[0].as_py() or "" for cells in batch.slice(row, 1).columns]
+
+    def bad_cell(self, row: int, column: int, problem: str) -> ValueError:
+        """Return the error that quotes a cell and says where it is."""
+        name, cell = self.schema.names[column], self.text_of(row)[column]
+        return ValueError(f"{self.path}, {self.place(row)}, column {name!r}: {cell!r:.60} {problem}")
+
+    def batches_with(self, added: Mapping[str, Estimate]) -> Iterator[list[pa.Array]]:
+        """Yield the columns of each batch, followed by its share of the added ones, in which NaN becomes null."""
+        start = 0
+        for batch in self.batches(None):
+            rows = slice(start, start + len(batch))
+            yield batch.columns + [pa.array(values[rows], from_pandas=True) for values in added.values()]
+            start = rows.stop
+
+
+def ending(path: Path) -> str:
+    """Return the suffix that gives a table's kind: that of `a.CSV.gz` is `.csv`."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in GZIP_ENDINGS else name.suffix
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
 
 
 def require_narrow(path: Path, columns: int) -> None:
@@ -60,23 +97,38 @@ def require_narrow(path: Path, columns: int) -> None:
         raise Unsupported(f"{path} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}: leave some out")
 
 
-def column(number: int) -> str:
-    """A column's name in SQL."""
-    return f"c{number}"
-
-
 def columns_named(name: str, names: Sequence[str]) -> list[int]:
-    """The columns with just this name, or failing that, with it in another case or with other spacing."""
+    """Return the columns with just this name, or failing that, with it in another case or with other spacing."""
     exact = [number for number, candidate in enumerate(names) if candidate == name]
     wanted = _loosely(name)
     return exact or [number for number, candidate in enumerate(names) if _loosely(candidate) == wanted]
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(' "')
 
 
 def no_such_column(path: Path, name: str, names: Sequence[str]) -> ValueError:
     listed = ", ".join(f"{candidate!r:.60}" for candidate in names[:MOST_LISTED])
     others = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
     return ValueError(f"{path} has no column {name!r}; its columns are {listed}{others}")
+
+
+def as_text(cells: pa.Array) -> pa.Array:
+    """Return cells of any type as strings. Lists and records become JSON."""
+    if not isinstance(cells, pa.ExtensionArray):  # a cast would give the bytes that store it
+        with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return cells.cast(pa.string())
+    return pa.array([None if value is None else _spelled(value) for value in cells.to_pylist()], pa.string())
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=_spelled)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def may_hold(cells: pa.Array, characters: str) -> bool:
+    """Return False if no string has any of these ASCII characters. One search of all their bytes is very quick."""
+    content = cells.buffers()[2].to_pybytes()
+    return any(character in content for character in characters.encode())
