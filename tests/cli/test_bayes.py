@@ -340,7 +340,7 @@ def test_pyarrow_splits_tidy_rows_as_python_does(rng, delimiter, quoting):
     pieces = ["a", "b", '"c"', '"', "\\", " ", delimiter, delimiter, "\n", "\r"]
     tidy = 0
     for _ in range(1500):
-        text = "".join(rng.choice(pieces, rng.integers(1, 9)))
+        text = "".join(rng.choice(pieces, rng.integers(1, 9))) + "\n"
         if columns := syntax.tidy_columns(text, 2):
             tidy += 1
             rows = [[cell.as_py() or "" for cell in row] for row in zip(*columns, strict=True)]
