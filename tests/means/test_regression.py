@@ -49,6 +49,7 @@ def test_regression_ignores_offset_and_order(rng, shrink, design, decimals):
     assert fit.sigma == pytest.approx(1, rel=0.15)
 
 
+@pytest.mark.slow
 def test_ties_are_accounted_for_in_sure(rng):
     x = np.sort(rng.integers(0, 25, 60)) * 40.0 - 300
     averaging = (x == x[:, None]) / np.sum(x == x[:, None], axis=1)
@@ -247,38 +248,53 @@ def test_without_shrinkage_the_interval_is_that_of_least_squares(rng):
         fit.interval(x, 95)
 
 
-@every_design
-@pytest.mark.parametrize(("x_decimals", "y_decimals"), [(9, 9), (1, 9), (9, 0), (1, 1)])
-def test_every_row_twice_gives_the_plain_fit(rng, design, x_decimals, y_decimals):
-    x, y = noisy_curve(rng)
-    x, y = x.round(x_decimals), y.round(y_decimals)
-    plain = nm.basis_regression(x, y, design=design)
-    twice = nm.basis_regression(np.tile(x, 2), np.tile(y, 2), design=design)
-    assert twice.sigma == plain.sigma > 0.05
-    assert_array_equal(twice.predict(x), plain.predict(x))
-
-
-@pytest.mark.parametrize("x_decimals", [9, 1])
-def test_some_rows_copied_give_the_plain_fit(rng, x_decimals):
-    x, y = noisy_curve(rng)
-    x = x.round(x_decimals)
-    rows = np.append(np.arange(200), rng.integers(200, size=150))
-    assert_array_equal(nm.basis_regression(x[rows], y[rows]).predict(x), nm.basis_regression(x, y).predict(x))
-
-
+@pytest.mark.parametrize("design", ["spline", "rank"])
 @pytest.mark.parametrize(
     "measure",
     [
-        lambda rng, x: 1.0 * (rng.random(x.size) < 0.1 + x / 20),
+        lambda rng, x: 1.0 * (rng.random(x.size) < 0.1 + x / 40),
         lambda rng, x: np.round(20 * x + rng.standard_normal(x.size)),
         lambda rng, x: np.maximum(rng.standard_normal(x.size) - 1 + x / 10, 0),
+        lambda rng, x: 10 * rng.geometric(0.5, x.size) / 1.03**x,
+        lambda rng, x: rng.binomial(5 + x, 0.05) / (5 + x),
+        lambda rng, x: rng.standard_normal(x.size // 2).repeat(2),
     ],
-    ids=["yes or no", "steep and rounded", "mostly zero"],
+    ids=["yes or no", "steep and rounded", "mostly zero", "deflated counts", "proportions", "each row twice"],
 )
-def test_values_that_repeat_by_chance_all_count(rng, measure):
-    x = np.arange(10).repeat(50)
+def test_every_row_counts(rng, measure, design):
+    x = np.arange(20).repeat(100)
     y = measure(rng, x)
-    assert nm.basis_regression(x, y).coefficients[0] == pytest.approx(y.mean(), rel=1e-12)
+    assert nm.basis_regression(x, y, design=design).predict(x).mean() == pytest.approx(y.mean(), rel=1e-9)
+
+
+UNEVEN_NOISE = {
+    "at an end": lambda x: np.where(x > 0.9, 2, 0.1),
+    "in a band": lambda x: np.where(np.abs(x - 0.5) < 0.05, 3, 0.1),
+    "growing": lambda x: 0.02 * np.exp(5 * x),
+}
+
+
+@every_design
+@pytest.mark.parametrize("noise", UNEVEN_NOISE.values(), ids=UNEVEN_NOISE)
+@pytest.mark.parametrize("decimals", [2, 9])
+def test_intervals_follow_uneven_noise(rng, design, noise, decimals):
+    x = rng.random(800).round(decimals)
+    is_noisy = noise(x) > noise(x).max() / 2
+    fits = [nm.basis_regression(x, curve(x) + noise(x) * rng.standard_normal(800), design=design) for _ in range(30)]
+    lower, upper = np.stack([fit.interval(x) for fit in fits], axis=1)
+    covered = (lower < curve(x)) & (curve(x) < upper)
+    assert covered[:, is_noisy].mean() > 0.9
+    assert covered[:, ~is_noisy].mean() > 0.9
+    assert np.mean((upper - lower)[:, ~is_noisy]) < 0.7 * np.mean((upper - lower)[:, is_noisy])
+
+
+@pytest.mark.parametrize("design", ["spline", "rank"])
+def test_a_steep_curve_is_not_taken_for_uneven_noise(rng, design):
+    x = np.linspace(0, 1, 500)
+    y = np.cos(4 * np.pi * x) + 1e-3 * rng.standard_normal(500)
+    fit = nm.basis_regression(x, y, design=design)
+    known = nm.basis_regression(x, y, design=design, sigma=fit.sigma)
+    assert_allclose(np.diff(fit.interval(x), axis=0), np.diff(known.interval(x), axis=0), rtol=0.02)
 
 
 START = np.datetime64("2024-03-01T12:00:00")

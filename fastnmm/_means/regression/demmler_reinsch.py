@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from fastnmm._types import Floats
 
 DEGREE = 3
 LINES = 2  # the dimension of the functions that have no roughness
@@ -25,13 +24,15 @@ LARGEST_ADDITION = 100
 
 @dataclass(frozen=True, eq=False)
 class SplineBasis:
+    """The basis, smoothest first, in terms of B-splines."""
+
     knots: Floats  # with each end repeated, as B-splines need
     b_splines: Any  # sparse: the value of each B-spline (column) at each x
     functions: Floats  # the B-spline coefficients of each basis function (column)
 
     @classmethod
     def of(cls, x: Floats, weights: Floats, knot_count: int) -> Self:
-        """For sorted, distinct x from 0 to 1, with weights that add up to 1. Time is O(x.size + knot_count³)."""
+        """Return the basis for sorted, distinct x from 0 to 1, with weights that add up to 1, in O(x.size + knots³)."""
         knots = _knots_at_quantiles(x, knot_count)
         b_splines = design_matrix(x, knots)
         gram = (b_splines.T @ b_splines.multiply(weights[:, None])).toarray()
@@ -39,7 +40,7 @@ class SplineBasis:
 
 
 def design_matrix(x: Floats, knots: Floats) -> Any:
-    """x should be sorted, since SciPy looks for each interval from the last."""
+    """Return each B-spline at each x. Sort x, since SciPy looks for each interval from the last."""
     from scipy.interpolate import BSpline
 
     # Nothing is extrapolated, but allowing it skips a slow check of the range.
@@ -47,13 +48,14 @@ def design_matrix(x: Floats, knots: Floats) -> Any:
 
 
 def _knots_at_quantiles(x: Floats, count: int) -> Floats:
+    """Return up to `count` distinct knots at quantiles of x, with each end repeated."""
     inner = x[np.linspace(0, x.size - 1, count).round().astype(np.intp)]
     is_apart = (np.diff(inner, prepend=0) > CLOSEST_KNOTS) & (inner < 1 - CLOSEST_KNOTS)
     return np.concatenate([np.zeros(DEGREE + 1), inner[is_apart], np.ones(DEGREE + 1)])
 
 
 def _in_order_of_roughness(gram: Floats, knots: Floats) -> Floats:
-    """Solve the eigenproblem of roughness against the Gram matrix.
+    """Return the eigenfunctions of roughness against the Gram matrix, as columns of B-spline coefficients.
 
     The eigenvalues span more orders of magnitude than float64 has digits, and the smallest matter most. So this works
     with the inverse root of roughness, whose largest singular vectors they become. And it works in coordinates where
@@ -86,7 +88,7 @@ def _in_order_of_roughness(gram: Floats, knots: Floats) -> Floats:
 
 
 def _least_rough(waves: Floats, invisible: Floats, root: Floats, knots: Floats) -> Floats:
-    """Splines that vanish on the data can be added freely. Add those that leave each wave least rough."""
+    """Return each wave plus the mix of splines that vanish on the data which leaves it least rough."""
     from scipy import linalg
 
     roughness_of_invisible = root @ _differentiate_twice(invisible, knots)
@@ -99,13 +101,13 @@ def _least_rough(waves: Floats, invisible: Floats, root: Floats, knots: Floats) 
 
 
 def _lines(knots: Floats) -> Floats:
-    """The B-spline coefficients of 1 and of x."""
+    """Return the B-spline coefficients of 1 and of x."""
     knot_averages = np.convolve(knots[1:-1], np.ones(DEGREE) / DEGREE, "valid")
     return np.column_stack([np.ones(knot_averages.size), knot_averages])
 
 
 def _root_of_hat_gram(knots: Floats) -> Floats:
-    """The upper triangle R with ∫g² = ‖Rv‖², where g is the broken line with the values v at the knots, as f″ is."""
+    """Return the triangle R with ∫g² = ‖Rv‖², for the broken line g with the values v at the knots, as f″ is."""
     from scipy import linalg
 
     widths = np.diff(knots[DEGREE:-DEGREE])
@@ -114,19 +116,21 @@ def _root_of_hat_gram(knots: Floats) -> Floats:
 
 
 def _steps(knots: Floats, degree: int) -> Floats:
-    """What differences of B-spline coefficients of this degree are divided by, to give the derivative's."""
+    """Return what differences of B-spline coefficients of this degree are divided by, to give the derivative's."""
     trim = DEGREE - degree + 1
     inner = knots[trim:-trim]
     return ((inner[degree:] - inner[:-degree]) / degree)[:, None]
 
 
 def _differentiate_twice(coefficients: Floats, knots: Floats) -> Floats:
+    """Return the second derivative of each column's spline, at the knots."""
     for degree in (DEGREE, DEGREE - 1):
         coefficients = np.diff(coefficients, axis=0) / _steps(knots, degree)
     return coefficients
 
 
 def _integrate_twice(coefficients: Floats, knots: Floats) -> Floats:
+    """Return the B-spline coefficients of splines with these second derivatives at the knots."""
     for degree in (DEGREE - 1, DEGREE):
         coefficients = np.pad(np.cumsum(coefficients * _steps(knots, degree), axis=0), ((1, 0), (0, 0)))
     return coefficients

@@ -1,22 +1,23 @@
 """`basis_regression`, and the fit that it returns."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
 from fastnmm._inputs.units import unit_of_largest
 from fastnmm._means.regression import ranks, rules, spline, uniform
-from fastnmm._means.regression.abscissa import Abscissa, read_x
-from fastnmm._means.regression.curves import Curve, Expansion, Noise
-from fastnmm._means.regression.rows import Rows
-
-Floats = NDArray[np.float64]
+from fastnmm._means.regression.curves import Curve, Expansion
+from fastnmm._means.regression.data import Abscissa, SortedData, read_x
+from fastnmm._means.regression.noise import NoiseLevel, estimate_noise, variance_factors, with_steps
+from fastnmm._types import Floats
 
 DESIGNS = ("spline", "rank", "uniform")
 # A sigma below this share of y changes no digit of the fit, and dividing by its square could overflow.
@@ -24,7 +25,7 @@ NEGLIGIBLE_SIGMA = 1e-100
 
 
 @dataclass(frozen=True, eq=False)
-class _Frame:
+class _Scales:
     """How the user's x and y relate to the curve's, which are of size 1."""
 
     abscissa: Abscissa
@@ -33,6 +34,7 @@ class _Frame:
     y_unit: float
 
     def evaluate(self, function: Callable[[Floats], Floats], x: Any) -> Floats:
+        """Return a function of sorted positions at the user's x, in its shape."""
         positions = self.abscissa.positions(read_x(x))
         inside = positions.ravel().clip(self.first_x, self.last_x)
         order = np.argsort(inside)
@@ -40,7 +42,7 @@ class _Frame:
         results = np.empty(inside.size)
         if inside.size:
             results[order] = function(inside[order])
-        return results.reshape(positions.shape)
+        return results.reshape(positions.shape)[()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,7 @@ class RegressionFit:
     design : str
         The basis that was used: "spline", "rank" or "uniform".
     sigma : numpy.float64
-        The standard deviation of the noise in y, as given or as estimated.
+        The standard deviation of the noise in y, as given or as estimated. If it varies, its root mean square.
     sure : numpy.float64
         SURE's estimate of the total squared error of the coefficients.
     coefficients : ndarray
@@ -73,8 +75,9 @@ class RegressionFit:
     coefficients: Floats = field(repr=False)
     raw_coefficients: Floats = field(repr=False)
     _curve: Curve = field(repr=False)
-    _frame: _Frame = field(repr=False)
+    _scales: _Scales = field(repr=False)
     _noise_freedom: float = field(repr=False)
+    _variance_factors: tuple[Floats, Floats] | None = field(repr=False)  # the distinct x, and a factor at each
 
     @labelled("pointwise")
     def predict(self, x: ArrayLike) -> Floats:
@@ -95,7 +98,7 @@ class RegressionFit:
         >>> basis_regression([0, 1, 2, 3], [1.0, 3.0, 5.0, 7.0], sigma=0).predict([0.5, 10])
         array([2., 7.])
         """
-        return self._frame.evaluate(self._curve.values, x)[()] * self._frame.y_unit
+        return self._scales.evaluate(self._curve.values, x) * self._scales.y_unit
 
     @labelled("pointwise")
     def interval(self, x: ArrayLike, confidence: float = 0.95) -> tuple[Floats, Floats]:
@@ -117,7 +120,8 @@ class RegressionFit:
         -----
         The interval is f̂(x) ± t·√(Σ eⱼψⱼ(x)²), where eⱼ is the posterior variance of coefficient j, and t is
         Student's quantile for the degrees of freedom of sigma. This allows for the bias of smoothing on average over
-        x, so it covers less often at a sharp peak and more often where the curve is flat.
+        x, so it covers less often at a sharp peak and more often where the curve is flat. Unless sigma was given, the
+        interval is wider where the residuals show more noise, and narrower where they show less.
 
         References
         ----------
@@ -139,10 +143,15 @@ class RegressionFit:
         if not 0 < confidence < 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
 
-        centre = self._frame.evaluate(self._curve.values, x)[()]
-        variances = self._frame.evaluate(self._curve.variances, x)[()]
+        centre = self._scales.evaluate(self._curve.values, x)
+        variances = self._scales.evaluate(self._variances, x)
         half_width = -stdtrit(self._noise_freedom, (1 - confidence) / 2) * np.sqrt(variances)
-        return (centre - half_width) * self._frame.y_unit, (centre + half_width) * self._frame.y_unit
+        return (centre - half_width) * self._scales.y_unit, (centre + half_width) * self._scales.y_unit
+
+    def _variances(self, positions: Floats) -> Floats:
+        """Return the curve's expected squared error, allowing for noise that varies with x."""
+        factors = np.interp(positions, *self._variance_factors) if self._variance_factors else 1.0
+        return factors * self._curve.variances(positions)
 
 
 @labelled("other")
@@ -163,10 +172,10 @@ def basis_regression(
     x : array_like, shape (m,)
         Numbers, dates or durations, in any order, with ties or gaps.
     y : array_like, shape (m,)
-        The measurements. If both are labelled, they are matched with `x` by label. A row that is only a copy of
-        another counts once.
+        The measurements. If both are labelled, they are matched with `x` by label. Every row counts as a
+        measurement of its own, so drop any that are only copies.
     sigma : float, optional
-        The standard deviation of the noise in `y`. It is estimated by default.
+        The standard deviation of the noise in `y`. By default it is estimated, and may vary with `x`.
     shrink : {"monotone", "truncate", "soft", "james_stein"}, default "monotone"
         The rule for the coefficients. "monotone" multiplies them by factors that never rise with roughness.
     design : {"spline", "rank", "uniform"}, default "spline"
@@ -220,12 +229,16 @@ def basis_regression(
         raise ValueError(f"n_basis is {count}, but there are only {given_x.size} points")
     given_sigma = None if sigma is None else checks.number(sigma, "sigma")
 
-    abscissa = Abscissa.identity() if design == "uniform" else Abscissa.of(given_x)
+    abscissa = Abscissa(np.zeros(()), 1.0) if design == "uniform" else Abscissa.of(given_x)
     y_unit = unit_of_largest(np.append(given_y, given_sigma or 0)).item()
-    rows = Rows.of(abscissa.positions(given_x), given_y / y_unit).without_copies()
+    data = SortedData.of(abscissa.positions(given_x), given_y / y_unit)
 
-    known_noise = None if given_sigma is None else _known_noise(given_sigma / y_unit)
-    expansion, noise = _expand(rows, known_noise, design=design, basis=basis, rule=shrink, count=count)
+    known_noise = None
+    if given_sigma is not None:
+        is_negligible = given_sigma / y_unit <= NEGLIGIBLE_SIGMA
+        known_noise = NoiseLevel(0.0 if is_negligible else given_sigma / y_unit, math.inf)
+    expansion, noise = _expand(data, known_noise, design=design, basis=basis, rule=shrink, count=count)
+    factors = variance_factors(data, expansion, noise)
 
     return RegressionFit(
         design=expansion.design,
@@ -234,26 +247,28 @@ def basis_regression(
         coefficients=expansion.shrunk.estimate * y_unit,
         raw_coefficients=expansion.noisy.z * y_unit,
         _curve=expansion.curve,
-        _frame=_Frame(abscissa, rows.x[0], rows.x[-1], y_unit),
+        _scales=_Scales(abscissa, data.x[0], data.x[-1], y_unit),
         _noise_freedom=noise.freedom,
+        _variance_factors=None if factors is None else (data.distinct_x, factors),
     )
 
 
-def _known_noise(sigma: float) -> Noise:
-    return Noise(sigma if sigma > NEGLIGIBLE_SIGMA else 0.0, math.inf)
-
-
 def _expand(
-    rows: Rows, noise: Noise | None, *, design: str, basis: uniform.Basis | None, rule: str, count: int | None
-) -> tuple[Expansion, Noise]:
-    if count is not None:
-        count = min(count, rows.count)  # copies of rows have gone since it was checked
+    data: SortedData,
+    noise: NoiseLevel | None,
+    *,
+    design: str,
+    basis: uniform.Basis | None,
+    rule: str,
+    count: int | None,
+) -> tuple[Expansion, NoiseLevel]:
+    """Return the expansion in a design, and the noise, which is estimated unless it is given."""
     if design == "spline":
-        in_splines = spline.expand(rows, noise, rule, count)
+        in_splines = spline.expand(data, noise, rule, count)
         if in_splines is not None:
             return in_splines
 
-    noise = noise or ranks.estimate_noise(rows, rows.y - rows.y.mean())
+    noise = noise or with_steps(estimate_noise(data, data.y - data.y.mean()), data, data.y)
     if design == "uniform":
-        return uniform.expand(rows, basis or uniform.cosine, rule, count or math.ceil(math.sqrt(rows.count))), noise
-    return ranks.expand(rows, noise.sigma, rule, count or rows.count), noise
+        return uniform.expand(data, basis or uniform.cosine, rule, count or math.ceil(math.sqrt(data.count))), noise
+    return ranks.expand(data, noise.sigma, rule, count or data.count), noise

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fastnmm._kernels.cpu.means.james_stein import james_stein_factor
+from fastnmm._kernels.formulas.shrinkage import james_stein_factor
 from fastnmm._means.threshold import soft_threshold, sure_threshold
-
-Floats = NDArray[np.float64]
+from fastnmm._types import Floats
 
 # Stands in for the weight of a coefficient of 0, relative to its variance, since isotonic regression needs one above 0.
 LEAST_WEIGHT = 1e-30
@@ -25,19 +23,21 @@ class Coefficients(NamedTuple):
 
 
 class Shrunk(NamedTuple):
+    """What a rule makes of the coefficients."""
+
     estimate: Floats
     sure: float
     errors: Floats  # the expected squared error of each coefficient, given the data
 
 
 def _by_factors(noisy: Coefficients, factors: Floats) -> Shrunk:
-    """A factor b is the posterior mean's under a normal prior, whose posterior variance is b times the noise's."""
+    """Multiply by factors. Each is the posterior mean's under a normal prior, so it scales the variance too."""
     sure = np.sum(((1 - factors) * noisy.z) ** 2 + (2 * factors - 1) * noisy.variances)
     return Shrunk(factors * noisy.z, sure, factors * noisy.variances)
 
 
 def _monotone(noisy: Coefficients) -> Shrunk:
-    """SURE is Σz²(b − (1 − v/z²))² and a constant, so this is a weighted isotonic regression."""
+    """Multiply by the best factors that never rise, which is a weighted isotonic regression on 1 − variance/z²."""
     from scipy.optimize import isotonic_regression
 
     unit = noisy.largest_eigenvalue
@@ -48,6 +48,7 @@ def _monotone(noisy: Coefficients) -> Shrunk:
 
 
 def _truncate(noisy: Coefficients) -> Shrunk:
+    """Keep the best number of leading coefficients, and drop the rest."""
     costs_of_dropping = noisy.z**2 - 2 * noisy.variances
     costs_of_dropping_the_rest = np.cumsum(np.append(0, costs_of_dropping[::-1]))[::-1]
     kept = np.arange(noisy.z.size) < np.argmin(costs_of_dropping_the_rest)
@@ -55,6 +56,7 @@ def _truncate(noisy: Coefficients) -> Shrunk:
 
 
 def _soft(noisy: Coefficients) -> Shrunk:
+    """Apply the best soft threshold."""
     threshold, sure = sure_threshold(noisy.z, np.sqrt(noisy.variances))
     estimate = np.asarray(soft_threshold(noisy.z, threshold))
     errors = np.where(estimate != 0, noisy.variances + threshold**2, 0)
@@ -62,10 +64,10 @@ def _soft(noisy: Coefficients) -> Shrunk:
 
 
 def _james_stein(noisy: Coefficients) -> Shrunk:
-    """With tr Σ − 2λ(Σ) for (n − 2)σ², which is the same for equal variances and still gains for unequal ones."""
+    """Apply James–Stein with tr Σ − 2λ(Σ) for (n − 2)σ², which still gains when the variances are unequal."""
     pull = max(noisy.variances.sum() - 2 * noisy.largest_eigenvalue, 0.0)
     distance = np.sum(noisy.z**2)
-    factor = float(james_stein_factor(pull, distance))
+    factor = float(james_stein_factor(distance, pull, True))
     shrunk = _by_factors(noisy, np.full(noisy.z.size, factor))
     if not pull or not factor:
         return shrunk
@@ -98,7 +100,7 @@ def shrink(noisy: Coefficients, rule: str, *, spare_first: bool) -> Shrunk:
 
 
 def _errors_of_a_smoother(errors: Floats, variances: Floats) -> Floats:
-    """The posterior variances of a cubic smoothing spline that keeps about as many terms.
+    """Return the posterior variances of a cubic smoothing spline that keeps about as many terms.
 
     A rule that sets a coefficient to 0 has not shown that it is 0. Without these, intervals would ignore that bias.
     """

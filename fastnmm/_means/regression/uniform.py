@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._means.regression import rules
 from fastnmm._means.regression.curves import Expansion
-from fastnmm._means.regression.rows import Rows
+from fastnmm._means.regression.data import SortedData
+from fastnmm._types import Floats
 
-Floats = NDArray[np.float64]
 Basis = Callable[[int, Floats], ArrayLike]
 
 # The chance that either test refuses x that is truly uniform: too small to stop a long simulation.
@@ -20,10 +20,12 @@ FALSE_REFUSALS = 1e-7
 
 
 def cosine(index: int, x: Floats) -> Floats:
+    """Return a function of the default basis."""
     return np.asarray(math.sqrt(2 if index else 1) * np.cos(math.pi * index * x))
 
 
 def _evaluate(basis: Basis, index: int, x: Floats) -> Floats:
+    """Return a basis function at each x, with the user's result checked."""
     values = checks.finite_floats(basis(index, x.copy()), f"basis({index}, x)")
     if values.shape not in ((), x.shape):
         raise ValueError(f"basis({index}, x) has shape {values.shape}, but x has {x.shape}")
@@ -32,6 +34,8 @@ def _evaluate(basis: Basis, index: int, x: Floats) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class SeriesCurve:
+    """A weighted sum of the basis functions."""
+
     basis: Basis
     shrunk: rules.Shrunk
 
@@ -44,20 +48,21 @@ class SeriesCurve:
         return np.asarray(sum(terms))
 
 
-def expand(rows: Rows, basis: Basis, rule: str, count: int) -> Expansion:
-    _require_uniform(rows)
+def expand(data: SortedData, basis: Basis, rule: str, count: int) -> Expansion:
+    """Return the expansion in the first `count` functions."""
+    _require_uniform(data)
 
     # The other functions are orthogonal to a constant one, so centring y changes only their variance, for the better.
-    first = _evaluate(basis, 0, rows.x)
+    first = _evaluate(basis, 0, data.x)
     first_is_constant = bool(np.allclose(first, 1) or np.allclose(first, -1))
-    centred = rows.y - rows.y.mean() if first_is_constant else rows.y
+    centred = data.y - data.y.mean() if first_is_constant else data.y
 
     z = np.empty(count)
     variances = np.empty(count)
     for index in range(count):
-        products = (centred if index else rows.y) * _evaluate(basis, index, rows.x)
+        products = (centred if index else data.y) * _evaluate(basis, index, data.x)
         z[index] = products.mean()
-        variances[index] = products.var(ddof=1) / rows.count
+        variances[index] = products.var(ddof=1) / data.count
 
     free = slice(int(first_is_constant), None)
     noisy = rules.Coefficients(z, variances, variances[free].max(initial=0), np.sum(variances[free] * z[free] ** 2))
@@ -65,18 +70,18 @@ def expand(rows: Rows, basis: Basis, rule: str, count: int) -> Expansion:
     return Expansion("uniform", noisy, shrunk, SeriesCurve(basis, shrunk))
 
 
-def _require_uniform(rows: Rows) -> None:
-    """Otherwise the means estimate the curve times the density of x. A grid or rounded values will do."""
-    x = rows.distinct_x
-    if x[0] < 0 or x[-1] > 1 or rows.count < 2:
+def _require_uniform(data: SortedData) -> None:
+    """Raise unless x could be uniform, on a grid or rounded: the means estimate the curve times x's density."""
+    x = data.distinct_x
+    if x[0] < 0 or x[-1] > 1 or data.count < 2:
         raise ValueError("design='uniform' needs two or more x, all within [0, 1]; the default design takes any")
     refusal = "design='uniform' needs x spread uniformly over [0, 1], but {}; the default design takes any"
 
     # How far each x is from the ranks of its group, against the Dvoretzky–Kiefer–Wolfowitz bound.
-    share_below = rows.starts / rows.count
-    share_up_to = (rows.starts + rows.sizes) / rows.count
+    share_below = data.starts / data.count
+    share_up_to = (data.starts + data.sizes) / data.count
     distances = np.maximum(share_below - x, x - share_up_to)
-    if distances.max() > math.sqrt(math.log(2 / FALSE_REFUSALS) / (2 * rows.count)):
+    if distances.max() > math.sqrt(math.log(2 / FALSE_REFUSALS) / (2 * data.count)):
         worst = np.argmax(distances)
         raise ValueError(refusal.format(f"{share_below[worst]:.1%} of x is below {x[worst]:.3g}"))
 
