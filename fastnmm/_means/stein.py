@@ -1,5 +1,7 @@
 """Stein's unbiased risk estimate for any continuous estimator."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,28 +10,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._engine.blocks import Array
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Noise
 from fastnmm._inputs.estimators import Estimator
 from fastnmm._inputs.units import unit_near
+from fastnmm._types import Array
 
 MOST_COORDINATES = 1000  # each takes two calls of the estimator
 PROBES = 32
 
-# The step of a difference, in sigmas, is this many times the root of the rounding error: far above that error, and far
-# below the noise.
-STEP_OVER_ROOT_OF_ROUNDING = 30
+# A computed estimator jumps: it rounds, a solver stops an iteration sooner, a grid gains a point. On average, a
+# difference over h sigmas each way counts jumps of J sigmas rightly. They disturb it by about J/h, and kinks by about
+# h, so the best step is √J, up to a length whose bias of about h²/6 is still slight.
 LONGEST_STEP = 0.1
+# A value's density at a jump is at most 0.4, so counting jumps adds up to 0.8·J²/h to the variance of its term in SURE.
+# That is about 2 to begin with, and may be doubled.
+LARGEST_JUMP = math.sqrt(2 * LONGEST_STEP / 0.8)
+SMALL_JUMP = LONGEST_STEP**2  # a few of these may go uncounted
 
-# The search for jumps. With few values a segment may well miss a jump, so more segments are tried.
+# The search for jumps. With few values a segment may well miss a large one, so more segments are tried.
 VALUES_SEARCHED = 256
 FEWEST_SEGMENTS = 2
 MOST_SEGMENTS = 32
 SEGMENT_REACH = 2  # sigmas each way
 BISECTIONS = 44  # which leave 2⁻⁴² of a sigma, and a few bits to spare
-LEAST_JUMP = 1e-4  # sigmas
-ROUNDINGS_IN_JUMP = 16  # more than an estimator's own arithmetic is likely to lose
+ROUNDINGS_OF_DATA = 16  # more than an estimator's float64 arithmetic is likely to lose
 
 
 class SureEstimate(NamedTuple):
@@ -60,42 +65,49 @@ class _Neighbourhood:
     z: Array
     noise: Noise  # in units of `unit`
     unit: float
-    rounding: float  # the error of one value of an estimate, in units of `unit`
 
     def at(self, offset: Array) -> Array:
+        """Return the estimate at an offset from the data."""
         return self.estimate(self.z + self.unit * offset)
 
-    @property
-    def step(self) -> float:
-        return min(STEP_OVER_ROOT_OF_ROUNDING * math.sqrt(self.rounding / self.noise.greatest_sigma), LONGEST_STEP)
+    def jump_along(self, direction: Array, ignored: float) -> float:
+        """Return a jump on the segment z ± direction, in sigmas, or 0 if none above `ignored` is found.
 
-    def jumps_along(self, direction: Array) -> bool:
-        """Bisect the segment z ± direction toward the larger change. A continuous function's change then vanishes."""
-        negligible = LEAST_JUMP * self.noise.greatest_sigma + ROUNDINGS_IN_JUMP * self.rounding * math.sqrt(self.z.size)
+        The segment is bisected toward the larger change, until only a jump can be left of it.
+        """
         low, at_low = -1.0, self.at(-direction)
         high, at_high = 1.0, self.at(direction)
         for _ in range(BISECTIONS):
             middle = (low + high) / 2
             at_middle = self.at(middle * direction)
-            lower_change = np.linalg.norm((at_middle - at_low) / self.unit)
-            upper_change = np.linalg.norm((at_high - at_middle) / self.unit)
-            if max(lower_change, upper_change) <= negligible:
-                return False
-            if lower_change > upper_change:
+            if np.linalg.norm((at_middle - at_low) / self.unit) > np.linalg.norm((at_high - at_middle) / self.unit):
                 high, at_high = middle, at_middle
             else:
                 low, at_low = middle, at_middle
-        return True
+            change = float(np.abs(at_high - at_low).max()) / self.unit / self.noise.greatest_sigma
+            if change <= ignored:
+                return 0.0
+        return change
 
-    def jumps(self) -> bool:
+    def step(self, name: str, largest_jump: float) -> float:
+        """Return the step for differences, in sigmas, or raise if a jump above `largest_jump` is found."""
+        rounding = np.finfo(float).eps.item() * max(float(np.abs(self.z).max()) / self.unit, 1)
         generator = np.random.default_rng(0)  # so that whether an estimator is refused does not depend on `rng`
-        segments = min(max(VALUES_SEARCHED // self.z.size, FEWEST_SEGMENTS), MOST_SEGMENTS)
-        return any(
-            self.jumps_along(SEGMENT_REACH * self.noise.colour(generator.standard_normal(self.z.size)))
-            for _ in range(segments)
-        )
+        jump = rounding
+        for segment in range(min(max(VALUES_SEARCHED // self.z.size, FEWEST_SEGMENTS), MOST_SEGMENTS)):
+            direction = SEGMENT_REACH * self.noise.colour(generator.standard_normal(self.z.size))
+            # Small jumps matter only if they are many, and then the first segments show them.
+            ignored = jump if segment < FEWEST_SEGMENTS else max(jump, SMALL_JUMP)
+            jump = max(jump, self.jump_along(direction, ignored))
+            if jump > largest_jump + ROUNDINGS_OF_DATA * rounding:
+                raise ValueError(
+                    f"{name} jumps by {jump:.2g} sigma, and SURE holds only for continuous estimators; use "
+                    "simulate_risk, or if the jumps come from rounding or a solver's tolerance, make that finer"
+                )
+        return min(math.sqrt(jump), LONGEST_STEP)
 
     def trace_from_jacobian(self, jacobian: Any, shape: tuple[int, ...]) -> float:
+        """Return the trace for the Jacobian that the user gave."""
         if callable(jacobian):
             jacobian = jacobian(self.z.reshape(shape).copy())
         matrix = checks.finite_floats(jacobian, "jacobian")
@@ -106,34 +118,35 @@ class _Neighbourhood:
             raise ValueError(f"jacobian has shape {matrix.shape}, but must be {(n, n)}, or {shape} if diagonal")
         return sum(self.noise.covariance_with(j, column) for j, column in enumerate(matrix.reshape(n, n).T))
 
-    def trace_by_coordinates(self) -> float:
+    def trace_by_coordinates(self, step: float) -> float:
+        """Return the trace from a central difference along each coordinate."""
         trace = 0.0
         for j in np.flatnonzero(self.noise.sigma).tolist():
-            least_step = 4 * np.spacing(abs(self.z[j]))  # a shorter one would be rounded away
-            step = max(self.step * self.noise.sigma[j] * self.unit, least_step)
+            least_shift = 4 * np.spacing(abs(self.z[j]))  # a shorter one would be rounded away
+            shift = max(step * self.noise.sigma[j] * self.unit, least_shift)
             above = self.z.copy()
-            above[j] += step
+            above[j] += shift
             below = self.z.copy()
-            below[j] -= step
+            below[j] -= shift
             column = (self.estimate(above) - self.estimate(below)) / (above[j] - below[j])
             trace += self.noise.covariance_with(j, column)
         return trace
 
-    def trace_by_probe(self, generator: np.random.Generator) -> float:
-        """vᵀJv has expectation tr ΣJ if v has covariance Σ. Random signs make it exact for a diagonal J and Σ."""
+    def trace_by_probe(self, step: float, generator: np.random.Generator) -> float:
+        """Return vᵀJv for random signs v given covariance Σ. That is unbiased, and exact for a diagonal J and Σ."""
         probe = self.noise.colour(generator.choice([-1.0, 1.0], self.z.size))
-        change = (self.at(self.step * probe) - self.at(-self.step * probe)) / self.unit
-        return float(probe @ change / (2 * self.step))
+        change = (self.at(step * probe) - self.at(-step * probe)) / self.unit
+        return float(probe @ change / (2 * step))
 
-    def traces(self, probes: int | None, generator: np.random.Generator) -> Array:
-        """One exact trace, or one for each probe."""
+    def traces(self, step: float, probes: int | None, generator: np.random.Generator) -> Array:
+        """Return one exact trace, or one for each probe."""
         if probes is None and self.z.size <= MOST_COORDINATES:
-            return np.array([self.trace_by_coordinates()])
-        return np.array([self.trace_by_probe(generator) for _ in range(probes or PROBES)])
+            return np.array([self.trace_by_coordinates(step)])
+        return np.array([self.trace_by_probe(step, generator) for _ in range(probes or PROBES)])
 
 
 def _assemble(residuals: Array, noise: Noise, trace: float, trace_unit: float) -> np.float64:
-    """‖residuals‖² − tr Σ + 2 tr ΣJ, in a unit in which no term overflows."""
+    """Return ‖residuals‖² − tr Σ + 2 tr ΣJ, in a unit in which no term overflows."""
     unit = unit_near(max(noise.greatest_sigma, np.abs(residuals).max()))
     trace *= (trace_unit / unit) ** 2
     total = float(np.sum((residuals / unit) ** 2) - np.sum((noise.sigma / unit) ** 2) + 2 * trace)
@@ -181,8 +194,8 @@ def sure(
     Raises
     ------
     ValueError
-        If a search near `z` finds that the estimator jumps, since SURE is then badly wrong. The search cannot prove
-        that there is no jump.
+        If a search near `z` finds that the estimator jumps by over sigma/2, or sigma/100 with a `jacobian`. SURE
+        would then be too noisy, or wrong. The search cannot prove that there is no such jump.
 
     See Also
     --------
@@ -219,25 +232,22 @@ def sure(
         noise = Noise.correlated(cov, data.size)
     sigma_argument = noise.sigma_argument(data.shape)
 
-    def estimate(values: Array, dtype: type | None = np.float64) -> Array:
+    def estimate(values: Array) -> Array:
         result = wrapped.estimate(values.reshape(data.shape).copy(), sigma_argument)
         checks.require_finite(result, f"the result of {wrapped.name}")
-        return np.array(result, dtype).ravel()
+        return np.array(result, np.float64).ravel()
 
     flat = data.ravel()
-    fitted = estimate(flat, dtype=None)
+    fitted = estimate(flat)
     if not noise.greatest_sigma:
         return SureEstimate(_assemble(fitted - flat, noise, 0.0, 0.0), np.float64(0))
 
     unit = unit_near(noise.greatest_sigma)
-    precision = float(np.finfo(fitted.dtype if fitted.dtype.kind == "f" else np.float64).eps)
-    rounding = precision * (max(float(np.abs(flat).max()), noise.greatest_sigma) / unit)
-    near = _Neighbourhood(estimate, flat, noise.in_units_of(unit), unit, rounding)
-    if near.jumps():
-        raise ValueError(f"{wrapped.name} jumps, and SURE holds only for continuous estimators; use simulate_risk")
+    near = _Neighbourhood(estimate, flat, noise.in_units_of(unit), unit)
+    step = near.step(wrapped.name, LARGEST_JUMP if jacobian is None else SMALL_JUMP)  # a Jacobian counts no jumps
 
     if jacobian is None:
-        traces = near.traces(probes, generator)
+        traces = near.traces(step, probes, generator)
     else:
         traces = np.array([near.trace_from_jacobian(jacobian, data.shape)])
     if traces.size > 1:

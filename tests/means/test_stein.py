@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import fft, stats
 
 import fastnmm as nm
 from tests.conftest import sparse
@@ -72,6 +72,61 @@ def test_jumps_are_refused(rng, n):
     for _ in range(3 if n > 1000 else 30):
         with pytest.raises(ValueError, match="hard_threshold' jumps"):
             nm.sure(partial(nm.hard_threshold, threshold=2), rng.standard_normal(n), 1)
+
+
+@pytest.mark.parametrize("n", [50, 5000])
+@pytest.mark.parametrize("level", [0, 1000, 10_000])
+def test_an_estimator_may_be_float32_inside(rng, n, level):
+    def smooth(z):
+        return fft.idct(fft.dct(z) * np.linspace(1, 0, n, dtype=z.dtype))
+
+    z = level + sparse(rng, n)
+    for estimator in smooth, lambda z: (z + level) / 2:
+        inside = nm.sure(lambda z, f=estimator: f(z.astype(np.float32)).astype(float), z, 1, rng=0)
+        assert inside.sure == pytest.approx(nm.sure(estimator, z, 1, rng=0).sure, abs=0.05 * np.sqrt(n))
+
+
+def test_many_small_jumps_are_counted(rng):
+    z = sparse(rng, 200)
+    assert nm.sure(lambda z: np.round(z / 2, 3), z, 1).sure == pytest.approx(nm.linear_sure(z, 0.5, 1), abs=0.5)
+
+
+def test_a_moderate_jump_is_counted_unless_a_jacobian_is_given(rng):
+    z = rng.standard_normal(100_000)
+    hard = partial(nm.hard_threshold, threshold=0.4)
+    risk = nm.hard_risk(np.zeros(z.size), 0.4, 1)
+    assert nm.sure(hard, z, 1, probes=1, rng=0).sure == pytest.approx(risk, rel=0.03)  # without the jumps, 0.4 of it
+    with pytest.raises(ValueError, match=r"jumps by 0\.4 sigma"):
+        nm.sure(hard, z, 1, jacobian=np.abs(z) > 0.4)
+
+
+def test_the_posterior_mean_has_a_sure(rng):
+    mu = 3.0 * (rng.random(500) < 0.2)
+    z = mu + rng.standard_normal(500)
+    loss = np.sum((nm.posterior_mean(z, 1) - mu) ** 2)
+    assert nm.sure(nm.posterior_mean, z, 1, probes=8, rng=0).sure == pytest.approx(loss, abs=3 * np.sqrt(2 * 500))
+
+
+def test_a_solver_may_stop_at_its_tolerance(rng):
+    """The lasso's divergence is the number of its coefficients that are not 0."""
+    design = np.linalg.qr(rng.standard_normal((30, 10))).Q @ (np.eye(10) + 0.1)
+    rate = 1 / np.linalg.norm(design, 2) ** 2
+
+    def lasso(z):
+        beta = np.zeros(10)
+        while True:
+            moved = beta + rate * design.T @ (z - design @ beta)
+            beta, before = moved - moved.clip(-rate, rate), beta
+            if np.abs(beta - before).max() < 1e-3:
+                return beta
+
+    z = design @ np.repeat([5.0, 0], 5) + rng.standard_normal(30)
+    expected = np.sum((design @ lasso(z) - z) ** 2) - 30 + 2 * np.count_nonzero(lasso(z))
+    assert nm.sure(lambda z: design @ lasso(z), z, 1).sure == pytest.approx(expected, abs=0.5)
+
+
+def test_data_far_above_its_noise_is_not_a_jump(rng):
+    assert nm.sure(lambda z: z, 1e15 * rng.standard_normal(20), 1).sure == 20
 
 
 def test_a_steep_estimator_is_not_a_jump(rng):
