@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import fastnmm as nm
 
 MB = 10**6
+SAMPLING_ERROR = 2  # over ∛n, which is how slowly the best threshold settles
 
 
 def same(ours, theirs):
@@ -107,15 +108,25 @@ def search_memory(z):
     return 64 * MB + z.nbytes / 10
 
 
-def growth(name, call, memory, takes_out=False):
-    """A row that asks ten times the data to take ten times as long, or little more."""
+def growth(name, call, memory, takes_out=False, call_from=None):
+    """Add a row that asks ten times the data to take ten times as long, or little more.
+
+    `call_from(part, start)` gives the result for a part of the data, if that depends on where the part starts.
+    """
+    call_from = call_from or (lambda part, start: call(part))
 
     @row(f"`{name}`, 10⁹ float32", "itself on 10⁸, per element", 10**9, 1 / 1.3)
     def prepare(n):
         z = sparse(n, np.float32)
-
-        def agree(ours, theirs):
-            assert_allclose(np.ravel(ours)[:1000], np.ravel(theirs)[:1000], atol=3 / n**0.25)
-
         into = (lambda out: call(z, out=out)) if takes_out else None
+        agree = functools.partial(agrees_with_each_tenth, z, call_from)
         return Race(lambda: call(z), lambda: call(z[: n // 10]), agree, memory(z), peer_share=0.1, into=into)
+
+
+def agrees_with_each_tenth(z, call_from, result, _):
+    """Check all of a result against calls on each tenth of the data, within the sampling error of a fit to a tenth."""
+    tenth = z.size // 10
+    for start in range(0, z.size, tenth):
+        part = slice(start, start + tenth)
+        errors = (result[part] if np.ndim(result) else result) - call_from(z[part], start)
+        assert np.sqrt(np.mean(errors**2)) < SAMPLING_ERROR / tenth ** (1 / 3)

@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._kernels.compiler import Array
 from fastnmm._means import threshold
 from fastnmm._means.bayes import Posterior, pictures
 from fastnmm._random import SimulatedRisk, gaussian_max, max_bound, max_distribution
+from fastnmm._types import Array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,6 +35,7 @@ _PANEL_GAP = 0.02  # of a panel's width
 
 
 def _axes(ax: Axes | None, size: tuple[float, float] = _FIGURE_SIZE) -> Axes:
+    """Return the given axes, or those of a new figure."""
     if ax is not None:
         return ax
     try:
@@ -82,6 +83,7 @@ def sure_curve(z: ArrayLike, sigma: ArrayLike, *, ax: Axes | None = None) -> Axe
 
 
 def _entries(field: Any) -> Array:
+    """Return a field of a `SimulatedRisk`, which is a number or a dict of them, as a vector."""
     return np.array(list(field.values()) if isinstance(field, dict) else [field], float)
 
 
@@ -109,16 +111,16 @@ def risks(result: SimulatedRisk, *, ax: Axes | None = None) -> Axes:
     risk = _entries(result.risk)
     stderr = _entries(result.stderr)
     labels = result.labels
-    losses = list(dict.fromkeys(loss for _, loss in labels))
+    losses = list(dict.fromkeys(label[-1] for label in labels))
     ax = _axes(ax, (_FIGURE_SIZE[0], _MARGIN_INCHES + _BAR_INCHES * len(risk)))
 
     names: list[str] = []
     for loss in losses:
-        entries = [at for at, (_, its_loss) in enumerate(labels) if its_loss == loss]
+        entries = [at for at, label in enumerate(labels) if label[-1] == loss]
         places = len(names) + np.arange(len(entries))
         bars = ax.barh(places, risk[entries], height=0.6, xerr=2 * stderr[entries], capsize=3)
         ax.bar_label(bars, fmt="%.4g", padding=4)
-        names += [f"{labels[at][0]}: {loss}" if len(losses) > 1 else str(labels[at][0]) for at in entries]
+        names += [": ".join(map(str, labels[at] if len(losses) > 1 else labels[at][:-1])) for at in entries]
 
     meaning = "total squared error" if losses == ["squared_error"] else "loss"
     ax.set_yticks(range(len(names)), names, parse_math=False)
@@ -173,12 +175,14 @@ class _Denoising(NamedTuple):
     spread: float  # how far what was removed reaches from 0
 
 
-def _with_gaps(values: ArrayLike) -> Array:
-    filled: Array = np.ma.masked_invalid(np.ma.asarray(values, float)).filled(np.nan)
-    return filled
+def _with_gaps(values: ArrayLike, name: str) -> Array:
+    """Return floats, with NaN for what is masked or infinite."""
+    floats = np.asarray(checks.masked_as_nan(values, name), float)
+    return np.where(np.isfinite(floats), floats, np.nan)
 
 
 def _measure(before: Array, after: Array) -> _Denoising:
+    """Return what is drawn of a denoising, with the ranges to draw it in."""
     removed = before - after
     known = np.isfinite(removed)
     if not known.any():
@@ -188,6 +192,7 @@ def _measure(before: Array, after: Array) -> _Denoising:
 
 
 def _draw_signal(ax: Axes, signal: _Denoising) -> None:
+    """Draw the estimate over the input, and what was removed below them."""
     offset = signal.low - 2.5 * signal.spread  # clear of the input's noise
     ax.plot(signal.before, color="0.7", linewidth=0.6, label="input")
     ax.plot(signal.after, color="C0", linewidth=1.2, label="estimate")
@@ -198,6 +203,7 @@ def _draw_signal(ax: Axes, signal: _Denoising) -> None:
 
 
 def _draw_image(ax: Axes, image: _Denoising) -> None:
+    """Draw the input, the estimate and what was removed side by side."""
     height, width = image.before.shape[:2]
     contrast = image.high - image.low or 1
     panels = {
@@ -239,8 +245,8 @@ def denoised(x: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Ax
     >>> x = np.sin(np.arange(1000) / 50) + normal(1000, sigma=0.2, rng=0)
     >>> ax = plot.denoised(x, denoise(x))
     """
-    before = _with_gaps(x)
-    after = _with_gaps(estimate)
+    before = _with_gaps(x, "x")
+    after = _with_gaps(estimate, "estimate")
     if before.shape != after.shape:
         raise ValueError(f"estimate has shape {after.shape}, but x has {before.shape}")
     if before.ndim not in (1, 2) and before.shape[2:] not in ((3,), (4,)):

@@ -62,6 +62,18 @@ def coverage():
     return np.mean(covered)
 
 
+@figure(TABLE, "coverage of 95% intervals in the tenth of 1000 x that has 20 times the noise", floor=0.92)
+def coverage_under_uneven_noise():
+    rng = np.random.default_rng(0)
+    covered = []
+    for x in rng.random((DATA_SETS, 1000)):
+        is_noisy = x > 0.9
+        y = wave(x) + np.where(is_noisy, 2, 0.1) * rng.standard_normal(x.size)
+        lower, upper = nm.basis_regression(x, y).interval(x)
+        covered.append(((lower < wave(x)) & (wave(x) < upper))[is_noisy].mean())
+    return np.mean(covered)
+
+
 @figure(TABLE, 'error over that of `design="rank"`, 10⁵ points: the worst rough curve', floor=1, lower_is_better=True)
 def rough_curves():
     rng = np.random.default_rng(0)
