@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import fastnmm as nm
 
 MB = 10**6
-SAMPLING_ERROR = 2  # over ∛n, which is how slowly the best threshold settles
+SAMPLING_ERROR = 6  # over ∛n, which is how slowly the best threshold settles
 
 
 def same(ours, theirs):

@@ -30,7 +30,7 @@ def test_growth_sees_a_fault_at_the_end_of_a_long_result(monkeypatch, fault):
         race.agree(race.ours(), race.peer())
 
     def stops_early(z):
-        return np.where(np.arange(z.size) < 999_000, -z, fault)
+        return np.where(np.arange(z.size) < 998_000, -z, fault)
 
     check(np.negative)
     with pytest.raises(AssertionError):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import scipy
 
 from fastnmm._types import Floats
 
@@ -41,10 +42,8 @@ class SplineBasis:
 
 def design_matrix(x: Floats, knots: Floats) -> Any:
     """Return each B-spline at each x. Sort x, since SciPy looks for each interval from the last."""
-    from scipy.interpolate import BSpline
-
     # Nothing is extrapolated, but allowing it skips a slow check of the range.
-    return BSpline.design_matrix(x, knots, DEGREE, extrapolate=True)
+    return scipy.interpolate.BSpline.design_matrix(x, knots, DEGREE, extrapolate=True)
 
 
 def _knots_at_quantiles(x: Floats, count: int) -> Floats:
@@ -61,21 +60,19 @@ def _in_order_of_roughness(gram: Floats, knots: Floats) -> Floats:
     with the inverse root of roughness, whose largest singular vectors they become. And it works in coordinates where
     the data's inner product is the plain one, so that the result is orthonormal even where rounding blurs its order.
     """
-    from scipy import linalg
-
-    eigenvalues, vectors = linalg.eigh(gram, driver="evd")
+    eigenvalues, vectors = scipy.linalg.eigh(gram, driver="evd")
     visible = eigenvalues > INVISIBLE * eigenvalues[-1]
     norms = np.sqrt(eigenvalues[visible])
     to_coordinates = (vectors[:, visible] * norms).T
     from_coordinates = vectors[:, visible] / norms
 
-    rotation, triangle = linalg.qr(to_coordinates @ _lines(knots))
-    lines = _lines(knots) @ linalg.inv(triangle[:LINES])
+    rotation, triangle = scipy.linalg.qr(to_coordinates @ _lines(knots))
+    lines = _lines(knots) @ scipy.linalg.inv(triangle[:LINES])
     lines[:, 0] = 1  # exactly, since it carries y's offset
     others = rotation[:, LINES:]
 
     root = _root_of_hat_gram(knots)
-    unit_roughness = _integrate_twice(linalg.solve_triangular(root, np.eye(len(root))), knots)
+    unit_roughness = _integrate_twice(scipy.linalg.solve_triangular(root, np.eye(len(root))), knots)
     smoothest_first = np.linalg.svd(others.T @ to_coordinates @ unit_roughness, full_matrices=False).U
     waves = from_coordinates @ others @ smoothest_first
 
@@ -89,11 +86,9 @@ def _in_order_of_roughness(gram: Floats, knots: Floats) -> Floats:
 
 def _least_rough(waves: Floats, invisible: Floats, root: Floats, knots: Floats) -> Floats:
     """Return each wave plus the mix of splines that vanish on the data which leaves it least rough."""
-    from scipy import linalg
-
     roughness_of_invisible = root @ _differentiate_twice(invisible, knots)
     roughness_of_waves = root @ _differentiate_twice(waves, knots)
-    additions = invisible @ linalg.lstsq(roughness_of_invisible, roughness_of_waves)[0]
+    additions = invisible @ scipy.linalg.lstsq(roughness_of_invisible, roughness_of_waves)[0]
 
     # They only nearly vanish, so a huge multiple would show.
     is_moderate = np.abs(additions).max(axis=0) < LARGEST_ADDITION
@@ -108,11 +103,9 @@ def _lines(knots: Floats) -> Floats:
 
 def _root_of_hat_gram(knots: Floats) -> Floats:
     """Return the triangle R with ∫g² = ‖Rv‖², for the broken line g with the values v at the knots, as f″ is."""
-    from scipy import linalg
-
     widths = np.diff(knots[DEGREE:-DEGREE])
     diagonal = (np.append(widths, 0) + np.append(0, widths)) / 3
-    return np.asarray(linalg.cholesky(np.diag(diagonal) + np.diag(widths / 6, 1)))
+    return np.asarray(scipy.linalg.cholesky(np.diag(diagonal) + np.diag(widths / 6, 1)))
 
 
 def _steps(knots: Floats, degree: int) -> Floats:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
@@ -77,7 +78,7 @@ class RegressionFit:
     _curve: Curve = field(repr=False)
     _scales: _Scales = field(repr=False)
     _noise_freedom: float = field(repr=False)
-    _variance_factors: tuple[Floats, Floats] | None = field(repr=False)  # the distinct x, and a factor at each
+    _variance_factors: tuple[Floats, Floats] = field(repr=False)  # some positions, and a factor at each
 
     @labelled("pointwise")
     def predict(self, x: ArrayLike) -> Floats:
@@ -137,21 +138,18 @@ class RegressionFit:
         >>> bool(0.95 < lower < 1 < upper < 1.05)
         True
         """
-        from scipy.special import stdtrit
-
         confidence = checks.number(confidence, "confidence", signed=True)
         if not 0 < confidence < 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
 
         centre = self._scales.evaluate(self._curve.values, x)
         variances = self._scales.evaluate(self._variances, x)
-        half_width = -stdtrit(self._noise_freedom, (1 - confidence) / 2) * np.sqrt(variances)
+        half_width = -scipy.special.stdtrit(self._noise_freedom, (1 - confidence) / 2) * np.sqrt(variances)
         return (centre - half_width) * self._scales.y_unit, (centre + half_width) * self._scales.y_unit
 
     def _variances(self, positions: Floats) -> Floats:
         """Return the curve's expected squared error, allowing for noise that varies with x."""
-        factors = np.interp(positions, *self._variance_factors) if self._variance_factors else 1.0
-        return factors * self._curve.variances(positions)
+        return np.interp(positions, *self._variance_factors) * self._curve.variances(positions)
 
 
 @labelled("other")
@@ -238,7 +236,6 @@ def basis_regression(
         is_negligible = given_sigma / y_unit <= NEGLIGIBLE_SIGMA
         known_noise = NoiseLevel(0.0 if is_negligible else given_sigma / y_unit, math.inf)
     expansion, noise = _expand(data, known_noise, design=design, basis=basis, rule=shrink, count=count)
-    factors = variance_factors(data, expansion, noise)
 
     return RegressionFit(
         design=expansion.design,
@@ -249,7 +246,7 @@ def basis_regression(
         _curve=expansion.curve,
         _scales=_Scales(abscissa, data.x[0], data.x[-1], y_unit),
         _noise_freedom=noise.freedom,
-        _variance_factors=None if factors is None else (data.distinct_x, factors),
+        _variance_factors=variance_factors(data, expansion, noise),
     )
 
 

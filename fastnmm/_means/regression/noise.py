@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from fastnmm._means.regression.curves import Expansion
 from fastnmm._means.regression.data import SortedData
@@ -30,13 +31,11 @@ class NoiseLevel(NamedTuple):
 
 def estimate_noise(data: SortedData, values: Floats) -> NoiseLevel:
     """Return the noise in `values`, from their scatter at tied x and, unless that is ample, their finest detail."""
-    from scipy.fft import dct
-
     means = data.group_means(values)
     squares = np.sum((values - means.repeat(data.sizes)) ** 2)
     freedom = data.tie_freedom
     if freedom < means.size:
-        highest = dct(means, norm="ortho")[1:][-max(int(NOISY_SHARE * means.size), 1) :]
+        highest = scipy.fft.dct(means, norm="ortho")[1:][-max(int(NOISY_SHARE * means.size), 1) :]
         squares += np.sum(highest**2) / np.mean(1 / data.sizes)
         freedom += highest.size
 
@@ -50,15 +49,13 @@ def with_steps(noise: NoiseLevel, data: SortedData, values: Floats) -> NoiseLeve
 
     It comes from differences between neighbours, since a fit that has followed the noise leaves none in its residuals.
     """
-    from scipy.fft import dct, idct
-
     if not noise.sigma or data.starts.size < 2:
         return noise
     means = data.group_means(values)
     scatter = np.add.reduceat((values - means.repeat(data.sizes)) ** 2, data.starts)
-    spectrum = dct(means)
+    spectrum = scipy.fft.dct(means)
     spectrum[: int(SMOOTH_SHARE * means.size)] = 0
-    differences = np.diff(idct(spectrum)) ** 2 / (1 / data.sizes[1:] + 1 / data.sizes[:-1])
+    differences = np.diff(scipy.fft.idct(spectrum)) ** 2 / (1 / data.sizes[1:] + 1 / data.sizes[:-1])
     either_side = np.convolve(np.pad(differences, 1, "edge"), [0.5, 0.5], "valid")
     squares = (scatter + either_side) / noise.sigma**2 + NEGLIGIBLE_VARIANCE * data.sizes
 
@@ -76,14 +73,14 @@ def with_steps(noise: NoiseLevel, data: SortedData, values: Floats) -> NoiseLeve
     return noise._replace(relative=variances.repeat(sizes))
 
 
-def variance_factors(data: SortedData, expansion: Expansion, noise: NoiseLevel) -> Floats | None:
-    """Return what uneven noise multiplies the curve's variance by at each distinct x, or None if the noise is even.
+def variance_factors(data: SortedData, expansion: Expansion, noise: NoiseLevel) -> tuple[Floats, Floats]:
+    """Return some x, and what uneven noise multiplies the curve's variance by at each.
 
     The curve is a weighted mean of y, so its variance is the noise's, averaged with the squares of those weights.
     The rest of its expected error is the bias of smoothing, which the noise at one x does not change.
     """
     if noise.relative is None:
-        return None
+        return data.x[:1].copy(), np.ones(1)
 
     # In the ranks of x, mirrored at both ends, the fit is nearly a filter with the shrinkage factors for its gains.
     variances, errors = expansion.noisy.variances, expansion.shrunk.errors
@@ -93,7 +90,7 @@ def variance_factors(data: SortedData, expansion: Expansion, noise: NoiseLevel) 
     averaged = np.fft.irfft(np.fft.rfft(mirrored) * np.fft.rfft(weights / weights.sum()))[: data.count]
 
     from_noise = np.sum(gains**2 * np.minimum(variances, noise.sigma**2 / data.count)) / errors.sum()
-    return 1 + from_noise * (data.group_means(averaged) - 1)
+    return data.distinct_x, 1 + from_noise * (data.group_means(averaged) - 1)
 
 
 def _change_points(counts: Integers, totals: Floats, penalty: float) -> list[int]:

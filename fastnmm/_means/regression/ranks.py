@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import scipy
 
 from fastnmm._means.regression import rules
 from fastnmm._means.regression.curves import BrokenLine, Expansion
@@ -12,11 +13,9 @@ from fastnmm._types import Floats
 
 def expand(data: SortedData, sigma: float, rule: str, count: int) -> Expansion:
     """Return the expansion in the first `count` cosines."""
-    from scipy.fft import dct
-
     mean = data.y.mean()
     averaged = data.group_means(data.y - mean).repeat(data.sizes)
-    z = dct(averaged, norm="ortho")[:count] / math.sqrt(data.count)
+    z = scipy.fft.dct(averaged, norm="ortho")[:count] / math.sqrt(data.count)
     z[0] += mean
 
     variance = sigma**2 / data.count
@@ -30,9 +29,7 @@ def expand(data: SortedData, sigma: float, rule: str, count: int) -> Expansion:
 
 def _without_constant(data: SortedData, coefficients: Floats) -> Floats:
     """Return the sum of all terms but the first, at each distinct x."""
-    from scipy.fft import idct
-
-    at_each_rank = idct(np.append(0, coefficients[1:]), n=data.count, norm="ortho") * math.sqrt(data.count)
+    at_each_rank = scipy.fft.idct(np.append(0, coefficients[1:]), n=data.count, norm="ortho") * math.sqrt(data.count)
     return data.group_means(at_each_rank)
 
 

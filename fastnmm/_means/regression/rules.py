@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from fastnmm._kernels.formulas.shrinkage import james_stein_factor
 from fastnmm._means.threshold import soft_threshold, sure_threshold
@@ -38,12 +39,10 @@ def _by_factors(noisy: Coefficients, factors: Floats) -> Shrunk:
 
 def _monotone(noisy: Coefficients) -> Shrunk:
     """Multiply by the best factors that never rise, which is a weighted isotonic regression on 1 − variance/z²."""
-    from scipy.optimize import isotonic_regression
-
     unit = noisy.largest_eigenvalue
     weights = np.maximum(noisy.z**2, LEAST_WEIGHT * unit) / unit
     unconstrained = 1 - noisy.variances / unit / weights
-    factors = isotonic_regression(unconstrained, weights=weights, increasing=False).x
+    factors = scipy.optimize.isotonic_regression(unconstrained, weights=weights, increasing=False).x
     return _by_factors(noisy, factors.clip(0, 1))
 
 

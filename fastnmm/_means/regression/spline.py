@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 
 from fastnmm._means.regression import ranks, rules
 from fastnmm._means.regression.curves import Expansion, SplineCurve, from_0_to_1, with_bridges
@@ -59,8 +60,6 @@ class _Projection:
 
     def noise_level(self) -> NoiseLevel:
         """Return the noise in the residuals, or in their finest detail if the rest clearly holds some of the curve."""
-        from scipy.special import betainc
-
         freedom = self.data.count - self.z.size
         if not freedom:
             return estimate_noise(self.data, self.data.y - self.data.y.mean())
@@ -69,24 +68,20 @@ class _Projection:
         finest = estimate_noise(self.data, self.residuals)
         if squares and finest.freedom < freedom:
             share = min(finest.freedom * finest.sigma**2 / squares, 1)
-            if betainc(finest.freedom / 2, (freedom - finest.freedom) / 2, share) < FALSE_ROUGHNESS:
+            if scipy.special.betainc(finest.freedom / 2, (freedom - finest.freedom) / 2, share) < FALSE_ROUGHNESS:
                 return finest
         return NoiseLevel(math.sqrt(squares / freedom), freedom)
 
     def _unresolved(self, sigma: float) -> float:
         """Return the mean square that the residuals hold beyond noise, if that is more than chance."""
-        from scipy.special import chdtri
-
         freedom = self.data.count - self.z.size
         squares = float(np.sum(self.residuals**2))
-        if not freedom or squares <= sigma**2 * chdtri(freedom, FALSE_ROUGHNESS):
+        if not freedom or squares <= sigma**2 * scipy.special.chdtri(freedom, FALSE_ROUGHNESS):
             return 0.0
         return (squares - freedom * sigma**2) / self.data.count
 
     def expand(self, sigma: float, rule: str, count: int) -> Expansion:
         """Return the expansion in the `count` smoothest splines."""
-        from scipy import sparse
-
         z = self.z[:count]
         variance = sigma**2 / self.data.count
         noisy = rules.Coefficients(z, np.full(count, variance), variance, variance * np.sum(z[1:] ** 2))
@@ -98,7 +93,7 @@ class _Projection:
             ends=(self.data.x[0], self.data.x[-1]),
             knots=self.basis.knots,
             coefficients=functions @ shrunk.estimate,
-            covariance=sparse.csr_array(np.triu(np.tril(covariance, DEGREE), -DEGREE)),
+            covariance=scipy.sparse.csr_array(np.triu(np.tril(covariance, DEGREE), -DEGREE)),
             unresolved=self._unresolved(sigma),
         )
         return Expansion("spline", noisy, shrunk, with_bridges(curve, self.data))
