@@ -2,6 +2,7 @@
 
 import functools
 
+import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -15,6 +16,7 @@ MKL = "`mkl_random`, its fastest generator"
 NUMPY = "NumPy `Generator`"
 NUMPY_IN_CHUNKS = "vectorised NumPy, in chunks"
 EMBEDDING = "circulant embedding in NumPy"
+ON_ONE = "itself on one"
 MAXIMA = 200
 
 
@@ -28,8 +30,9 @@ def numpy_normal():
 
 
 def same_quantiles(ours, theirs):
-    probabilities = [0.1, 0.3, 0.5, 0.7, 0.9]
-    assert_allclose(np.quantile(ours, probabilities), np.quantile(theirs, probabilities), atol=12 / np.sqrt(ours.size))
+    """Both must pass Kolmogorov's test for standard normals. Even 100 draws of N(0.7, 1) fail it."""
+    for draws in ours, theirs:
+        assert stats.kstest(draws[: 10**6], "norm").pvalue > 0.001
 
 
 @row("`normal`, 10⁷, one core", MKL, 10**7, 0.9, 1.5, peer=mkl_normal)
@@ -59,7 +62,7 @@ def gaussian_max(n, peer):
     return Race(lambda: nm.gaussian_max(n, rng=0, workers=1), functools.partial(peer(), n), agree, 64 * MB)
 
 
-@row("`gaussian_max`, 10⁹, two cores", "itself on one", 10**9, 1.6, 1.95)
+@row("`gaussian_max`, 10⁹, two cores", ON_ONE, 10**9, 1.6, 1.95)
 def gaussian_max_on_two(n):
     call = functools.partial(nm.gaussian_max, n, rng=0)
     return Race(lambda: call(workers=2), lambda: call(workers=1), memory=64 * MB)
@@ -89,21 +92,54 @@ def correlated_max(n, kernel):
     )
 
 
-@row("`simulate_risk` of `sure_shrink`, 10⁴ × 10³", NUMPY_IN_CHUNKS, 10**7, 4, 12, name="sure_shrink")
-@row("`simulate_risk` of `james_stein`, 10⁴ × 10³", NUMPY_IN_CHUNKS, 10**7, 10, 20, name="james_stein")
-def simulate_risk(values, name):
-    mu = 3.0 * (np.arange(1000) % 10 == 0)
-    replicates = values // mu.size
+def sparse_means(n):
+    return 3.0 * (np.arange(n) % 10 == 0)
+
+
+def against_numpy(estimator, vectorised, n, replicates):
+    mu = sparse_means(n)
     return Race(
-        lambda: nm.simulate_risk(getattr(nm, name), mu, 1.0, replicates=replicates, rng=0),
-        lambda: peers.simulate_risk(getattr(peers, name), mu, replicates),
+        lambda: nm.simulate_risk(estimator, mu, 1.0, replicates=replicates, rng=0),
+        lambda: peers.simulate_risk(vectorised, mu, replicates),
         lambda ours, theirs: assert_allclose(ours.risk, theirs, atol=6 * ours.stderr),
         64 * MB + 3 * 2 * mu.nbytes,
     )
+
+
+@row("`simulate_risk` of `sure_shrink`, 10⁴ × 10³", NUMPY_IN_CHUNKS, 10**7, 4, 12, name="sure_shrink")
+@row("`simulate_risk` of `james_stein`, 10⁴ × 10³", NUMPY_IN_CHUNKS, 10**7, 10, 20, name="james_stein")
+def simulate_risk(values, name):
+    return against_numpy(getattr(nm, name), getattr(peers, name), 1000, values // 1000)
+
+
+@numba.njit
+def own_james_stein(z, sigma):
+    """As a user would write it."""
+    return z * max(1 - (z.size - 2) * sigma**2 / np.sum(z * z), 0)
+
+
+@row("`simulate_risk` of your `njit` estimator, 10⁴ × 10³", NUMPY_IN_CHUNKS, 10**7, 5, 12, n=1000)
+@row("`simulate_risk` of your `njit` estimator, 10⁶ × 10", NUMPY_IN_CHUNKS, 10**7, 1.5, 4, n=10)
+def simulate_compiled(values, n):
+    return against_numpy(own_james_stein, peers.james_stein, n, values // n)
+
+
+def own_threshold(z, sigma):
+    return np.where(np.abs(z) > 3 * sigma, z, 0)
+
+
+@row(
+    "`simulate_risk` of `posterior_mean`, 300 × 10³, two cores", ON_ONE, 300_000, 1.5, 1.9, estimator=nm.posterior_mean
+)
+@row("`simulate_risk` of your Python estimator, 2·10⁴ × 10³, two cores", ON_ONE, 2 * 10**7, 0.9, 1.8)
+@row("`simulate_risk` of your Python estimator, 5·10⁴ × 10, two cores", ON_ONE, 500_000, 0.9, 1.8, n=10)
+def simulate_on_two(values, estimator=own_threshold, n=1000):
+    call = functools.partial(nm.simulate_risk, estimator, sparse_means(n), 1.0, replicates=values // n, rng=0)
+    return Race(lambda: call(workers=2).losses, lambda: call(workers=1).losses)
 
 
 def normal_like(z, **options):
     return nm.normal(z.size, rng=0, dtype=z.dtype, **options)
 
 
-growth("normal", normal_like, lambda z: 64 * MB, takes_out=True)
+growth("normal", normal_like, lambda z: 64 * MB, takes_out=True, call_from=lambda z, start: normal_like(z, start=start))
