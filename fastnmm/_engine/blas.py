@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Array
 
 
 @functools.cache

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastnmm._engine import blas
-from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks
+from fastnmm._types import Array
 
 EPSILON = float(np.finfo(np.float64).eps)
 LEAST_TOLERANCE = 1e-10  # on correlations: more than the arithmetic that made them is likely to have lost

@@ -4,8 +4,7 @@ from fastnmm._random.correlated import correlated_max
 from fastnmm._random.draws import normal
 from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
-from fastnmm._random.risks import SimulatedRisk
-from fastnmm._random.simulation import simulate_risk
+from fastnmm._random.simulation import SimulatedRisk, simulate_risk
 
 __all__ = [
     "MaxDistribution",

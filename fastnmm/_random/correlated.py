@@ -1,19 +1,22 @@
 """The maximum of dependent normals."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastnmm._engine import blas, tasks
-from fastnmm._engine.blocks import SHORT, Array
+from fastnmm._engine.blocks import SHORT
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Noise
 from fastnmm._random import stationary, streams
 from fastnmm._random.streams import Seed, Size
+from fastnmm._types import Array, Floats
 
 # Long draws are still made several at a time, as far as MOST_VALUES allows.
 DENSE_BATCH = 32  # a dense factor is read once for each batch, so with fewer, memory would set the pace
@@ -22,7 +25,7 @@ MOST_VALUES = 1 << 21
 
 
 class _Sampler(NamedTuple):
-    """Turns each row of white noise into a draw of the vector."""
+    """A way to turn each row of white noise into a draw of the vector."""
 
     normals: int  # in a row
     batch: int  # rows at a time
@@ -64,7 +67,7 @@ def _sparse_pieces(factor: Any, white: Array) -> list[Array]:
 
 
 def _operator_pieces(factor: Any, white: Array) -> list[Array]:
-    """One vector at a time: `matmat` would pass columns to a `matvec` that is written for 1-D arrays."""
+    """Apply the operator to one vector at a time: `matmat` would pass columns to a `matvec` written for 1-D arrays."""
     draws = np.empty((len(white), factor.shape[0]))
     for row, normals in enumerate(white):
         draws[row] = checks.finite_floats(factor.matvec(normals), "the result of factor")
@@ -109,12 +112,33 @@ def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
 
 
 def _batch_of_peaks(sampler: _Sampler, key: Array, absolute: bool, count: int, spare: list[Array], first: int) -> Array:
-    """Batches reuse the `spare` arrays, since the GIL is held while a large one is freed."""
+    """Return the maxima from number `first` on. Batches reuse `spare` arrays: freeing a large one holds the GIL."""
     with tasks.borrowed(spare, lambda: np.empty((min(sampler.batch, count), sampler.normals))) as room:
         white = room[: count - first]
-        write = streams.writer(key, start=0, sigma=1.0)
-        write(first * sampler.normals, white.reshape(-1))
+        streams.write_normals(key, 0, 1.0, first * sampler.normals, white.reshape(-1))
         return _peaks(sampler, white, absolute)
+
+
+def _maxima(
+    sampler: _Sampler,
+    key: Array,
+    absolute: bool,
+    count: int,
+    advance: Callable[[int], object],
+    workers: int | None,
+    client: object,
+) -> Floats:
+    """Return so many maxima. All the work is handed out from here."""
+    result = np.empty(count)
+
+    def record(first: int, peaks: Floats) -> None:
+        result[first : first + peaks.size] = peaks
+        advance(peaks.size)
+
+    task = functools.partial(_batch_of_peaks, sampler, key, absolute, count, [])
+    with blas.one_thread():
+        tasks.share_out(task, range(0, count, sampler.batch), record, workers, client)
+    return result
 
 
 # fmt: off
@@ -127,7 +151,7 @@ def correlated_max(
 def correlated_max(
     cov: ArrayLike | None = ..., *, factor: Any = ..., autocov: ArrayLike | None = ..., size: Size,
     absolute: bool = ..., rng: Seed = ..., client: Any = ..., workers: int | None = ..., progress: bool = ...,
-) -> NDArray[np.float64]: ...
+) -> Floats: ...
 # fmt: on
 @labels.labelled("other", cov=labels.pairwise, factor=labels.unmatched, autocov=labels.in_order)
 def correlated_max(
@@ -141,7 +165,7 @@ def correlated_max(
     client: Any = None,
     workers: int | None = None,
     progress: bool = False,
-) -> np.float64 | NDArray[np.float64]:
+) -> np.float64 | Floats:
     """Draw the maximum of a normal vector or field with mean 0 and any covariance.
 
     Give exactly one of `cov`, `factor` and `autocov`. The last two serve millions of variables.
@@ -220,13 +244,5 @@ def correlated_max(
 
     count = math.prod(shape)
     key = streams.new_key(rng, count * sampler.normals)
-    result = np.empty(count)
-    with tasks.progress_bar(count, "maxima", progress) as advance, blas.one_thread():
-
-        def record(first: int, peaks: Array) -> None:
-            result[first : first + peaks.size] = peaks
-            advance(peaks.size)
-
-        task = functools.partial(_batch_of_peaks, sampler, key, bool(absolute), count, [])
-        tasks.share_out(task, range(0, count, sampler.batch), record, workers, client)
-    return result.reshape(shape)[()]
+    with tasks.progress_bar(count, "maxima", progress) as advance:
+        return _maxima(sampler, key, bool(absolute), count, advance, workers, client).reshape(shape)[()]

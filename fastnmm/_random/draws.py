@@ -1,10 +1,13 @@
 """Normal draws from a stream that can be entered anywhere."""
 
+from __future__ import annotations
+
+import functools
 import math
 from typing import Any, overload
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from fastnmm._engine import generate, tasks
 from fastnmm._engine.blocks import FLOAT32, FLOAT64
@@ -12,11 +15,10 @@ from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Data
 from fastnmm._random import streams
 from fastnmm._random.streams import Seed, Size
+from fastnmm._types import Estimate as Draws
 
-Floats = NDArray[np.floating[Any]]
 
-
-def _dtype_of_draws(dtype: Any, out: Any) -> np.dtype[Any]:
+def _dtype_of_draws(dtype: object, out: object) -> np.dtype[Any]:
     if dtype in (np.float64, float, "float64", "f8"):
         return FLOAT32 if out is not None and getattr(out, "dtype", None) == FLOAT32 else FLOAT64
     if dtype in (np.float32, "float32", "f4"):
@@ -33,8 +35,8 @@ def normal(
 @overload
 def normal(
     size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
-    out: Floats | None = ..., chunks: None = None, workers: int | None = ...,
-) -> Floats: ...
+    out: Draws | None = ..., chunks: None = None, workers: int | None = ...,
+) -> Draws: ...
 @overload
 def normal(
     size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
@@ -48,10 +50,10 @@ def normal(
     rng: Seed = None,
     start: float = 0,
     dtype: DTypeLike = np.float64,
-    out: Floats | None = None,
+    out: Draws | None = None,
     chunks: object = None,
     workers: int | None = None,
-) -> np.floating[Any] | Floats | Data:
+) -> np.floating[Any] | Draws | Data:
     """Draw normals from a stream that can be entered at any position.
 
     A draw depends only on the seed and its position: not on the CPU, the threads or the chunks.
@@ -108,7 +110,7 @@ def normal(
         target = checks.output(out, shape, dtype)
 
     key = streams.new_key(rng, start + math.prod(shape))
-    write = streams.writer(key, start, sigma)
+    write = functools.partial(streams.write_normals, key, start, sigma)
     if chunks is not None:
         return generate.lazy(write, shape, dtype, chunks)
     if out is not None:

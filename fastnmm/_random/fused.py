@@ -9,15 +9,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastnmm._engine import tasks
-from fastnmm._engine.blocks import SHORT, Array
-from fastnmm._inputs.estimators import Estimator
-from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.cpu.means import maps
+from fastnmm._engine.blocks import SHORT
+from fastnmm._inputs.estimators import Estimator, unwrapped
+from fastnmm._kernels.compiler import Constants, Kernel
 from fastnmm._kernels.cpu.random import losses
 from fastnmm._means.shrinkage import james_stein
 from fastnmm._means.threshold import hard_threshold, soft_threshold, sure_shrink
-from fastnmm._random import streams
 from fastnmm._random.replicates import Model
+from fastnmm._types import Floats
 
 LONGEST_VECTOR = SHORT  # beyond it Python's share is small anyway, and the public functions search in less memory
 TASK = 1 << 26  # values: a fraction of a second on one thread, so that Ctrl-C and the progress bar keep up
@@ -27,50 +26,40 @@ LEAST_SCALE = 1e-140
 GREATEST_SCALE = 1e140
 
 
-class _Call(NamedTuple):
+class _Choice(NamedTuple):
     kernel: Kernel
-    options: tuple[Any, ...]
+    options: Constants
 
 
-def _is_number(value: Any, least: float) -> bool:
+def _is_number(value: object, least: float) -> bool:
     return isinstance(value, int | float) and least <= value <= GREATEST_SCALE
 
 
-def _james_stein(target: Any = 0.0, positive: Any = True, **others: Any) -> _Call | None:
+def _james_stein(target: Any = 0.0, positive: object = True, **others: object) -> _Choice | None:
     toward_mean = isinstance(target, str) and target == "mean"
     if others or not (toward_mean or _is_number(target, -GREATEST_SCALE)):
         return None
-    return _Call(losses.simulate_james_stein, (0.0 if toward_mean else float(target), toward_mean, bool(positive)))
+    return _Choice(losses.simulate_james_stein, (0.0 if toward_mean else float(target), toward_mean, bool(positive)))
 
 
-def _threshold(kind: float, threshold: Any = math.nan, **others: Any) -> _Call | None:
+def _threshold(soft: bool, /, threshold: Any = math.nan, **others: object) -> _Choice | None:
     if others or not _is_number(threshold, 0):
         return None
-    return _Call(losses.simulate_threshold, (float(threshold), kind))
+    return _Choice(losses.simulate_threshold, (float(threshold), soft))
 
 
-def _sure_shrink(**others: Any) -> _Call | None:
-    return None if others else _Call(losses.simulate_sure_shrink, ())
+def _sure_shrink(**others: object) -> _Choice | None:
+    return None if others else _Choice(losses.simulate_sure_shrink, ())
 
 
 # Each takes the keywords that `functools.partial` has bound. It declines any that its kernel does not cover, bad ones
 # included, and leaves those to the public function.
-CALLS: dict[Callable[..., Any], Callable[..., _Call | None]] = {
+CHOOSERS: dict[Callable[..., Any], Callable[..., _Choice | None]] = {
     james_stein: _james_stein,
-    soft_threshold: functools.partial(_threshold, maps.SOFT),
-    hard_threshold: functools.partial(_threshold, maps.HARD),
+    soft_threshold: functools.partial(_threshold, True),
+    hard_threshold: functools.partial(_threshold, False),
     sure_shrink: _sure_shrink,
 }
-
-
-def _call_for(estimator: Estimator) -> _Call | None:
-    function = estimator.function
-    if isinstance(function, functools.partial) and not function.args:
-        function = function.func
-    for ours, choose in CALLS.items():  # not a look-up: a user's estimator need not be hashable
-        if function is ours:
-            return choose(**estimator.bound)
-    return None
 
 
 def _suits(model: Model) -> bool:
@@ -81,34 +70,37 @@ def _suits(model: Model) -> bool:
 
 @dataclass(frozen=True)
 class Fused:
-    """One estimator's simulation. It has the methods of `Scoring`, and gives the same bits."""
+    """One estimator's simulation in one kernel. It gives the bits that `Scoring` would."""
 
     model: Model
     kernel: tasks.ByName
-    options: tuple[Any, ...]
+    options: Constants
     replicates: int
 
     @classmethod
     def of(cls, model: Model, estimator: Estimator, replicates: int) -> Self | None:
-        """None unless there is a kernel for this estimator and this model."""
-        call = _call_for(estimator)
-        if call is None or not _suits(model):
+        """Return the simulation, or None unless there is a kernel for this estimator and this model."""
+        if not _suits(model) or unwrapped(estimator.function).args:
             return None
-        return cls(model, tasks.ByName(call.kernel), call.options, replicates)
+        for ours, choose in CHOOSERS.items():  # not a look-up: a user's estimator need not be hashable
+            if estimator.inner is ours and (choice := choose(**estimator.bound)):
+                return cls(model, tasks.ByName(choice.kernel), choice.options, replicates)
+        return None
 
     @property
-    def batch_starts(self) -> range:
+    def task_starts(self) -> range:
         return range(0, self.replicates, TASK // self.model.mu.size)
 
-    def score(self, first: int, workers: int | None = None) -> Array:
-        scores = np.empty((1, 1, min(self.batch_starts.step, self.replicates - first)))
-        study = losses.Study(self.model.key, streams.quantile_table(), self.model.mu, self.model.sigma, first)
-        self.kernel(study, self.options, scores[0, 0], tasks.team(workers))
+    def score(self, first: int, workers: int | None = None) -> Floats:
+        """Return the losses of the task that starts at this replicate, as one row."""
+        scores = np.empty((1, min(self.task_starts.step, self.replicates - first)))
+        self.kernel(self.model.for_kernels(first), self.options, scores[0], tasks.team(workers))
         return scores
 
-    def run(self, consume: Callable[[int, Array], None], workers: int | None, client: Any) -> None:
+    def run(self, record: Callable[[int, Floats], None], workers: int | None, client: object) -> None:
+        """Pass each task's first replicate and its `score` to `record`."""
         if client is not None:
-            tasks.share_out(self.score, self.batch_starts, consume, workers, client)
+            tasks.share_out(self.score, self.task_starts, record, workers, client)
             return
-        for first in self.batch_starts:  # the kernel shares out each batch
-            consume(first, self.score(first, workers))
+        for first in self.task_starts:  # the kernel shares out each task
+            record(first, self.score(first, workers))

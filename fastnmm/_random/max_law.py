@@ -1,5 +1,7 @@
 """The law of the maximum of n normals, F(x/σ)ⁿ, through logarithms, so that any n and both tails keep their digits."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 

@@ -1,19 +1,23 @@
 """The maximum of many independent normals: drawn, bounded, and in law."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastnmm._engine import tasks
-from fastnmm._engine.blocks import SHORT, Array, task_length
+from fastnmm._engine.blocks import SHORT, task_length
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.random import maxima
 from fastnmm._random import streams
 from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.streams import Seed, Size
+from fastnmm._types import Array, Floats
 
 # A task makes its highest block twice, which costs little only if the task is long. So a long run is cut into just
 # enough pieces to share out, until they take so long (about 15 ms) that Ctrl-C and the progress bar would suffer.
@@ -21,15 +25,15 @@ PIECES_OF_A_RUN = 64
 LONGEST_PIECE = 1 << 26
 
 
-class _Place(NamedTuple):
+class _Piece(NamedTuple):
     runs: slice
     start: int  # the position of the first draw
     length: int  # the draws in each of the runs
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """Numbered tasks, each some whole runs of n draws or a piece of one. They may be too many to list."""
+class _Runs:
+    """Runs of n draws, cut into tasks: some whole runs, or a piece of one. The tasks may be too many to list."""
 
     key: Array
     absolute: bool
@@ -49,20 +53,33 @@ class _Plan:
     def tasks(self) -> range:
         return range(-(-self.runs // self.runs_in_task) * self.pieces_in_run)
 
-    def locate(self, task: int) -> _Place:
-        group, piece = divmod(task, self.pieces_in_run)
+    def locate(self, task: int) -> _Piece:
+        group, pieces_before = divmod(task, self.pieces_in_run)
         first_run = group * self.runs_in_task
-        skipped = piece * self.piece_length
-        return _Place(
+        skipped = pieces_before * self.piece_length
+        return _Piece(
             runs=slice(first_run, min(first_run + self.runs_in_task, self.runs)),
             start=first_run * self.n + skipped,
             length=min(self.piece_length, self.n - skipped),
         )
 
-    def peaks(self, task: int) -> Array:
-        place = self.locate(task)
-        peaks = np.empty(place.runs.stop - place.runs.start)
-        maxima.maxima(self.key, place.start, place.length, self.absolute, streams.quantile_table(), peaks)
+    def maxima(self, advance: Callable[[int], object], workers: int | None, client: object) -> Floats:
+        """Return the maximum of each run of standard normals. All the work is handed out from here."""
+        result = np.full(self.runs, -math.inf)
+
+        def merge(task: int, peaks: Floats) -> None:
+            piece = self.locate(task)
+            np.maximum(result[piece.runs], peaks, out=result[piece.runs])
+            advance(peaks.size * piece.length)
+
+        tasks.share_out(self.peaks, self.tasks, merge, workers, client)
+        return result
+
+    def peaks(self, task: int) -> Floats:
+        """Return the maximum of the task's piece of each of its runs."""
+        piece = self.locate(task)
+        peaks = np.empty(piece.runs.stop - piece.runs.start)
+        maxima.maxima(self.key, piece.start, piece.length, self.absolute, streams.quantile_table(), peaks)
         return peaks
 
 
@@ -76,7 +93,7 @@ def gaussian_max(
 def gaussian_max(
     n: float, sigma: float = ..., *, size: Size, absolute: bool = ..., rng: Seed = ..., client: Any = ...,
     workers: int | None = ..., progress: bool = ...,
-) -> NDArray[np.float64]: ...
+) -> Floats: ...
 # fmt: on
 def gaussian_max(
     n: float,
@@ -88,7 +105,7 @@ def gaussian_max(
     client: Any = None,
     workers: int | None = None,
     progress: bool = False,
-) -> np.float64 | NDArray[np.float64]:
+) -> np.float64 | Floats:
     """Draw the maximum of n independent normals, in constant memory.
 
     Parameters
@@ -135,17 +152,10 @@ def gaussian_max(
     sigma = checks.number(sigma, "sigma")
     shape = checks.shape(size)
     runs = math.prod(shape)
-    plan = _Plan.of(streams.new_key(rng, runs * n), bool(absolute), runs, n)
+    key = streams.new_key(rng, runs * n)
 
-    result = np.full(runs, -math.inf)
     with tasks.progress_bar(runs * n, "draws", progress) as advance:
-
-        def merge(task: int, peaks: Array) -> None:
-            place = plan.locate(task)
-            np.maximum(result[place.runs], peaks, out=result[place.runs])
-            advance(peaks.size * place.length)
-
-        tasks.share_out(plan.peaks, plan.tasks, merge, workers, client)
+        result = _Runs.of(key, bool(absolute), runs, n).maxima(advance, workers, client)
     result *= sigma
     return result.reshape(shape)[()]
 
@@ -153,10 +163,10 @@ def gaussian_max(
 @overload
 def max_bound(n: float, sigma: float = ..., *, absolute: bool = ..., t: float | None = None) -> np.float64: ...
 @overload
-def max_bound(n: float, sigma: float = ..., *, absolute: bool = ..., t: ArrayLike) -> NDArray[np.float64]: ...
+def max_bound(n: float, sigma: float = ..., *, absolute: bool = ..., t: ArrayLike) -> Floats: ...
 def max_bound(
     n: float, sigma: float = 1.0, *, absolute: bool = False, t: ArrayLike | None = None
-) -> np.float64 | NDArray[np.float64]:
+) -> np.float64 | Floats:
     """Bound the expected maximum of n sub-Gaussian variables, dependent or not.
 
     Parameters
@@ -197,7 +207,7 @@ def max_bound(
     t = checks.values(t, "t").astype(np.float64)
     if not t.all():
         raise ValueError("t must be above 0")
-    bounds: NDArray[np.float64] = log_n / t + t * sigma * sigma / 2
+    bounds: Floats = log_n / t + t * sigma * sigma / 2
     return bounds
 
 

@@ -1,112 +1,146 @@
 """The data of a simulation. Replicate r depends on the key and on r alone."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastnmm._engine import blas
-from fastnmm._engine.blocks import Array
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.covariance import Noise
-from fastnmm._inputs.labels import Labels, elementwise, pairwise
-from fastnmm._inputs.labels.libraries import is_labelled, labels_of
+from fastnmm._inputs.foreign import is_labelled
+from fastnmm._inputs.labels import elementwise, labels_of, pairwise
 from fastnmm._kernels.cpu.random import losses
 from fastnmm._random import streams
+from fastnmm._types import Array, Floats
 
-# Means and noise get generators of their own, so that a study can change the one and keep the other.
-MEANS_BRANCH = 0
-NOISE_BRANCH = 1
+# Each function gets generators of its own, so that a study can change one and keep the draws of the others.
+BRANCHES = {"mu": 0, "noise": 1, "sigma": 2}
 
 
 class Batch(NamedTuple):
-    numbers: range  # of the replicates
-    z: Array  # a row for each
-    mu: Array  # a row for each, or one for all
+    """Consecutive replicates, one in each row. An array of means or sigmas that all of them share has just one row."""
+
+    numbers: range
+    z: Floats
+    mu: Floats
+    sigma: Parameter  # a float if it is one number for all, and one column if it is a number for each
+
+    def part(self, numbers: range) -> Self:
+        """Return a view of some of the replicates."""
+        rows = slice(numbers.start - self.numbers.start, numbers.stop - self.numbers.start)
+        mu, sigma = (each if type(each) is float or len(each) == 1 else each[rows] for each in (self.mu, self.sigma))
+        return type(self)(numbers, self.z[rows], mu, sigma)
+
+    def with_own_data(self) -> Self:
+        """Return the same replicates with a copy of `z`, for an estimator that may overwrite it."""
+        return self._replace(z=self.z.copy())
+
+    def sigmas(self) -> list[Parameter]:
+        """Return each replicate's sigma, as a float or a vector."""
+        if type(self.sigma) is float:
+            return [self.sigma] * len(self.z)
+        rows = self.sigma[:, 0].tolist() if self.sigma.shape[1] == 1 else list(self.sigma)
+        return rows * (len(self.z) if len(rows) == 1 else 1)
 
 
-@dataclass(frozen=True)
 class Model:
-    """How replicates are drawn: mu + sigma·noise, or mu + root·noise."""
+    """How replicates are drawn: mu + sigma·noise, or mu + root·noise. A random `mu` or `sigma` is replicate 0's."""
 
-    key: Array
-    mu: Array  # those of replicate 0, if they are random
-    sigma: Parameter
-    covariance_root: Array | None
-    draw_mu: Callable[[np.random.Generator], Any] | None
-    draw_noise: Callable[[np.random.Generator, tuple[int, ...]], Any] | None
-    labels: Labels | None  # of mu
-
-    @classmethod
-    def of(cls, key: Array, mu: Any, sigma: Any, cov: Any, noise: Any) -> Self:
+    def __init__(self, key: Array, mu: Any, sigma: Any, cov: Any, noise: Any) -> None:
         if (sigma is None) == (cov is None):
             raise ValueError("give exactly one of sigma and cov")
         if noise is not None and not callable(noise):
             raise TypeError(f"noise must be a function of (rng, shape), not {noise!r}")
+        self.key = key
+        given = {"mu": mu, "sigma": sigma, "noise": noise}
+        self.functions: dict[str, Callable[..., Any]] = {name: f for name, f in given.items() if callable(f)}
 
-        draw_mu = mu if callable(mu) else None
-        if draw_mu is not None:
-            mu = draw_mu(streams.side_generator(key, MEANS_BRANCH, 0))
-        labels = labels_of(mu) if is_labelled(mu) else None
-        means = checks.finite_floats(elementwise(mu, "mu", None), "mu", ndim=1).copy()
-        if not means.size:
+        if "mu" in self.functions:
+            mu = self._call("mu", 0)
+        self.labels = labels_of(mu) if is_labelled(mu) else None
+        self.mu = checks.finite_floats(elementwise(mu, "mu", None), "mu", ndim=1).copy()
+        if not self.mu.size:
             raise ValueError("mu is empty")
 
-        root = None
+        self.covariance_root: Floats | None = None
         if cov is None:
-            sigma = checks.parameter(elementwise(sigma, "sigma", labels), "sigma", means)
+            self.sigma = self._checked_sigma(self._call("sigma", 0) if "sigma" in self.functions else sigma, "sigma")
         else:
-            correlated = Noise.correlated(pairwise(cov, "cov", labels), means.size)
-            sigma = correlated.sigma_argument(means.shape)
-            root = correlated.root
-        return cls(key, means, sigma, root, draw_mu, noise, labels)
-
-    @property
-    def calls_users_code(self) -> bool:
-        return self.draw_mu is not None or self.draw_noise is not None
+            correlated = Noise.correlated(pairwise(cov, "cov", self.labels), self.mu.size)
+            self.sigma = correlated.sigma_argument(self.mu.shape)
+            self.covariance_root = correlated.root
 
     @property
     def is_plain(self) -> bool:
-        """Whether the means are fixed, and the noise is independent and normal with one sigma."""
-        return type(self.sigma) is float and self.covariance_root is None and not self.calls_users_code
+        """Return whether the means are fixed, and the noise is independent and normal with one fixed sigma."""
+        return type(self.sigma) is float and self.covariance_root is None and not self.functions
 
-    def draw(self, numbers: range) -> Batch:
-        z = self._noise(numbers)
-        mu = self._means(numbers)
-        losses.add_means(z, mu)
-        return Batch(numbers, z, mu)
+    def for_kernels(self, first: int) -> losses.Replicates:
+        """Return what a kernel needs to draw the replicates of a plain model, from the one numbered `first` on."""
+        return losses.Replicates(self.key, streams.quantile_table(), self.mu, self.sigma, first)
 
-    def _means(self, numbers: range) -> Array:
-        if self.draw_mu is None:
-            return self.mu[np.newaxis]
-        return self._rows_of(self.draw_mu, "mu", MEANS_BRANCH, numbers)
+    def empty(self, numbers: range) -> Batch:
+        """Return room for these replicates, with whatever is not random already in place."""
+        z = np.empty((len(numbers), self.mu.size))
+        mu = np.empty_like(z) if "mu" in self.functions else self.mu[np.newaxis]
+        if "sigma" in self.functions:
+            return Batch(numbers, z, mu, np.empty((len(z), np.size(self.sigma))))
+        return Batch(numbers, z, mu, self.sigma if type(self.sigma) is float else self.sigma[np.newaxis])
 
-    def _noise(self, numbers: range) -> Array:
-        if self.draw_noise is not None:
-            white = self._rows_of(self.draw_noise, "noise", NOISE_BRANCH, numbers, self.mu.shape)
-        elif self.covariance_root is None and type(self.sigma) is float:
-            return streams.rows_of_normals(self.key, numbers, self.mu.size, self.sigma)
+    def draw(self, numbers: range, room: Batch | None = None) -> Batch:
+        """Return these replicates, in their part of `room` if that is given."""
+        batch = self.empty(numbers) if room is None else room.part(numbers)
+        if "sigma" in self.functions:
+            batch.sigma[:] = list(self._sigmas(numbers))
+        if "mu" in self.functions:
+            self._fill_from("mu", numbers, batch.mu)
+        self._fill_with_noise(batch)
+        losses.add_means(batch.z, batch.mu)
+        return batch
+
+    def _fill_with_noise(self, batch: Batch) -> None:
+        numbers, z, _, sigma = batch
+        start = numbers.start * self.mu.size
+        if "noise" in self.functions:
+            self._fill_from("noise", numbers, z, self.mu.shape)
+        elif self.covariance_root is None and type(sigma) is float:
+            streams.write_normals(self.key, start, sigma, 0, z.reshape(-1))
+            return
         else:
-            white = streams.rows_of_normals(self.key, numbers, self.mu.size)
+            streams.write_normals(self.key, start, 1.0, 0, z.reshape(-1))
 
-        if self.covariance_root is not None:
-            return blas.product(white, self.covariance_root.T)
-        white *= self.sigma
-        return white
+        if self.covariance_root is None:
+            z *= sigma
+        else:
+            z[:] = blas.product(z, self.covariance_root.T)
 
-    def _rows_of(self, function: Callable[..., Any], name: str, branch: int, numbers: range, *arguments: Any) -> Array:
-        """What a user's function returns for each replicate's generator."""
-        rows = np.empty((len(numbers), self.mu.size))
+    def _call(self, name: str, number: int, *arguments: Any) -> Any:
+        """Return what a user's function gives for one replicate's generator."""
+        return self.functions[name](streams.side_generator(self.key, BRANCHES[name], number), *arguments)
+
+    def _checked_sigma(self, sigma: Any, name: str) -> Parameter:
+        return checks.parameter(elementwise(sigma, name, self.labels), name, self.mu)
+
+    def _sigmas(self, numbers: range) -> Iterator[Floats]:
+        for number in numbers:
+            sigma = self._checked_sigma(self._call("sigma", number), f"the sigma of replicate {number}")
+            _require_shape(np.shape(sigma), np.shape(self.sigma), "sigma", number)
+            yield np.atleast_1d(sigma)
+
+    def _fill_from(self, name: str, numbers: range, rows: Floats, *arguments: Any) -> None:
         for row, number in zip(rows, numbers, strict=True):
-            returned = function(streams.side_generator(self.key, branch, number), *arguments)
-            values = checks.in_memory(elementwise(returned, name, self.labels), f"the result of {name}")
-            if values.shape != row.shape:
-                raise ValueError(f"{name} returned shape {values.shape} for replicate {number}, and not {row.shape}")
+            returned = elementwise(self._call(name, number, *arguments), name, self.labels)
+            values = checks.in_memory(returned, f"the result of {name}")
+            _require_shape(values.shape, row.shape, name, number)
             row[:] = values
         require_finite_rows(rows, name, numbers)
-        return rows
+
+
+def _require_shape(shape: tuple[int, ...], wanted: tuple[int, ...], source: str, number: int) -> None:
+    if shape != wanted:
+        raise ValueError(f"{source} returned shape {shape} for replicate {number}, and not {wanted}")
 
 
 def require_finite_rows(rows: Array, source: str, numbers: range) -> None:

@@ -1,107 +1,101 @@
-"""Applying any estimators to batches of replicates, and scoring what they return."""
+"""Sharing the replicates of a simulation among threads or a cluster, for estimators that are not fused."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+import functools
+from collections.abc import Callable, Mapping
 
 from fastnmm._engine import blas, tasks
-from fastnmm._engine.blocks import FLOAT64, SHORT, Array
-from fastnmm._inputs.checks import Parameter
-from fastnmm._inputs.estimators import Estimator
-from fastnmm._kernels.cpu.random import losses as kernels
-from fastnmm._random.replicates import Batch, Model, require_finite_rows
+from fastnmm._engine.blocks import SHORT
+from fastnmm._engine.pacing import Pacer, cut
+from fastnmm._random.compiled import CompiledScorer
+from fastnmm._random.replicates import Batch, Model
+from fastnmm._random.scorers import Scorer
+from fastnmm._types import Floats
 
-BATCH = SHORT  # values: few enough for the cache, and enough that Python's share is small
+BATCH = SHORT  # values drawn at a time: few enough for the cache, and enough that Python's share is small
 FEWEST_BATCHES = 8  # so that a small study can be shared out too
+KEPT = 1 << 21  # values that are drawn ahead, for the scorers that share out their own rows
+
+Record = Callable[[int, int, Floats], None]  # takes an estimator's place, a first replicate, and the losses from there
 
 
-class Loss(NamedTuple):
-    function: Callable[[Any, Array], Any]
-    name: str
-
-    def __call__(self, result: Any, mu: Array, where: str) -> float:
-        # Copies, since the next loss wants both unchanged.
-        value = self.function(result.copy() if isinstance(result, np.ndarray) else result, mu.copy())
-        number = np.asarray(value)
-        if number.ndim or number.dtype.kind not in "biuf":
-            found = f"an array of shape {number.shape}" if number.ndim else repr(value)
-            raise TypeError(f"{self.name} must return one real number, but returned {found} for {where}")
-        if np.ma.is_masked(value) or not math.isfinite(number):
-            raise ValueError(f"{self.name} returned {value} for {where}")
-        return float(number)
+def _pacer(workers: int | None, calls_users_python: bool) -> Pacer:
+    """Return a pacer that keeps a user's Python on the calling thread, where it is safe, unless told otherwise."""
+    return Pacer(1 if workers is None and calls_users_python else workers, calls_users_python)
 
 
-def _squared_errors(estimator: Estimator, batch: Batch, sigma: Parameter, out: Array) -> None:
-    if estimator.takes_axis:
-        estimates = estimator.estimate_rows(batch.z, sigma)
-    else:
-        estimates = batch.z  # each row is replaced once it has been used
-        for row, z in enumerate(batch.z):
-            estimates[row] = estimator.estimate(z, sigma)
-
-    kernels.squared_errors(np.require(estimates, FLOAT64, ["C", "A", "W"]), batch.mu, out)
-    if not np.isfinite(out).all():
-        require_finite_rows(estimates, estimator.name, batch.numbers)
-
-
-def _results(estimator: Estimator, z: Array, sigma: Parameter) -> Iterable[Any]:
-    """What the estimator returns for each row. Only of our own is it known that a batch can be split into those."""
-    if estimator.works_in_place:
-        return estimator.estimate_rows(z, sigma)
-    options = {"axis": -1} if estimator.takes_axis and not estimator.is_ours else {}
-    return (estimator(row, sigma, **options) for row in z)
-
-
-def _users_losses(estimator: Estimator, losses: Sequence[Loss], batch: Batch, sigma: Parameter, out: Array) -> None:
-    means = np.broadcast_to(batch.mu, batch.z.shape)
-    for row, result in enumerate(_results(estimator, batch.z, sigma)):
-        where = f"{estimator.name} on replicate {batch.numbers[row]}"
-        out[:, row] = [loss(result, means[row], where) for loss in losses]
-
-
-@dataclass(frozen=True)
 class Scoring:
-    """Estimators that share their draws. With no `losses`, the loss is the total squared error."""
+    """The simulation of any estimators on the same draws. Each is known by its place in the results."""
 
-    model: Model
-    estimators: Sequence[Estimator]
-    losses: Sequence[Loss]
-    replicates: int
+    def __init__(self, model: Model, scorers: Mapping[int, Scorer], replicates: int) -> None:
+        self.model = model
+        self.scorers = {place: CompiledScorer.of(scorer, model) or scorer for place, scorer in scorers.items()}
+        self.numbers = range(replicates)
+        self.batch_rows = max(min(BATCH // model.mu.size, -(-replicates // FEWEST_BATCHES)), 1)
 
-    @property
-    def calls_users_code(self) -> bool:
-        return self.model.calls_users_code or bool(self.losses) or not all(each.is_ours for each in self.estimators)
+    def run(self, record: Record, workers: int | None, client: object) -> None:
+        """Pass all the losses to `record`, in any order and from any thread."""
 
-    @property
-    def batch_starts(self) -> range:
-        rows = min(BATCH // self.model.mu.size, -(-self.replicates // FEWEST_BATCHES))
-        return range(0, self.replicates, max(rows, 1))
+        def record_all(numbers: range, scores: dict[int, Floats]) -> None:
+            for place, losses in scores.items():
+                record(place, numbers.start, losses)
 
-    def _copies(self, batch: Batch) -> Iterator[Batch]:
-        """One for each estimator, since it may overwrite its input."""
-        for _ in self.estimators[1:]:
-            yield batch._replace(z=batch.z.copy())
-        yield batch
+        is_correlated = self.model.covariance_root is not None
+        with blas.one_thread() if is_correlated else contextlib.nullcontext():
+            if client is not None:
+                batches = list(cut(self.numbers, self.batch_rows))
+                tasks.share_out(self._score_all, batches, record_all, workers, client)
+            elif is_correlated or self.model.functions:
+                later = [place for place, scorer in self.scorers.items() if not scorer.takes_batches]
+                self._draw_once(list(self.scorers), later, record, workers)
+            else:  # drawing again is as quick as copying
+                for place in self.scorers:
+                    self._draw_for_one(place, record, workers)
 
-    def score(self, first: int) -> Array:
-        """The batch that starts at this replicate, indexed by estimator, loss and replicate."""
-        numbers = range(first, min(first + self.batch_starts.step, self.replicates))
-        scores = np.empty((len(self.estimators), len(self.losses) or 1, len(numbers)))
-        for estimator, batch, out in zip(self.estimators, self._copies(self.model.draw(numbers)), scores, strict=True):
-            if self.losses:
-                _users_losses(estimator, self.losses, batch, self.model.sigma, out)
-            else:
-                _squared_errors(estimator, batch, self.model.sigma, out[0])
-        return scores
+    def _score_all(self, numbers: range) -> dict[int, Floats]:
+        batch = self.model.draw(numbers)
+        return {place: scorer.score(batch.with_own_data()) for place, scorer in self.scorers.items()}
 
-    def run(self, consume: Callable[[int, Array], None], workers: int | None, client: Any) -> None:
-        """Pass each batch's first replicate and its `score` to `consume`."""
-        if workers is None and self.calls_users_code:
-            workers = 1  # it may not be safe on other threads
-        takes_products = self.model.covariance_root is not None
-        with blas.one_thread() if takes_products else contextlib.nullcontext():
-            tasks.share_out(self.score, self.batch_starts, consume, workers, client)
+    def _draw_for_one(self, place: int, record: Record, workers: int | None) -> None:
+        scorer = self.scorers[place]
+        if isinstance(scorer, CompiledScorer) and scorer.draws:
+            Pacer(workers, False).run(lambda piece: record(place, piece.start, scorer.simulate(piece)), self.numbers)
+        else:
+            self._draw_once([place], [], record, workers)
+
+    def _draw_once(self, places: list[int], later: list[int], record: Record, workers: int | None) -> None:
+        """Score each batch as it is drawn, or else keep it for those that come `later`.
+
+        Those get a pacer each, so that compiled code has every core and short tasks even where the draws cannot.
+        """
+        whole = {place: scorer for place in places if (scorer := self.scorers[place]).shares_out_rows}
+        pacers = {each: _pacer(workers, self.scorers[each].calls_users_python) for each in later if each not in whole}
+        now = {place: self.scorers[place] for place in places if place not in pacers and place not in whole}
+        drawing = _pacer(workers, bool(self.model.functions) or any(each.calls_users_python for each in now.values()))
+
+        # A matrix product rounds the rows at its edges differently, so where there may be one, batches are never cut.
+        gives_users_batches = any(each.calls_users_python and each.takes_batches for each in now.values())
+        step = self.batch_rows if gives_users_batches or self.model.covariance_root is not None else 1
+
+        def draw(kept: Batch | None, piece: range) -> None:
+            for numbers in cut(self.numbers[piece.start : piece.stop], self.batch_rows):
+                batch = self.model.draw(numbers, kept)
+                for place, scorer in now.items():
+                    record(place, numbers.start, scorer.score(batch.with_own_data() if len(places) > 1 else batch))
+
+        def score(kept: Batch, place: int, piece: range) -> None:
+            for numbers in cut(piece, self.batch_rows):
+                record(place, numbers.start, self.scorers[place].score(kept.part(numbers).with_own_data()))
+
+        if not (whole or pacers):
+            drawing.run(functools.partial(draw, None), self.numbers[::step])
+            return
+
+        batches = max([KEPT // (self.batch_rows * self.model.mu.size), 1, *(each.threads for each in pacers.values())])
+        for numbers in cut(self.numbers, batches * self.batch_rows):
+            kept = self.model.empty(numbers)
+            drawing.run(functools.partial(draw, kept), numbers[::step])
+            for place, pacer in pacers.items():
+                pacer.run(functools.partial(score, kept, place), numbers)
+            for place, scorer in whole.items():
+                record(place, numbers.start, scorer.score(kept.with_own_data(), workers))

@@ -1,69 +1,176 @@
 """The risk of any estimator, by simulation on the parallel stream."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._engine import tasks
-from fastnmm._engine.blocks import Array
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.estimators import Estimator, name_of
+from fastnmm._inputs.units import unit_near
 from fastnmm._random import streams
 from fastnmm._random.fused import Fused
 from fastnmm._random.replicates import Model
-from fastnmm._random.risks import SimulatedRisk
-from fastnmm._random.scoring import Loss, Scoring
+from fastnmm._random.scorers import Loss, LossFunction, Scorer
+from fastnmm._random.scoring import Scoring
 from fastnmm._random.streams import Seed
+from fastnmm._types import Floats
 
-LossFunction = Callable[[Any, Array], Any]
+if TYPE_CHECKING:
+    import pandas as pd
+
+ArrayOrRandom = ArrayLike | Callable[[np.random.Generator], ArrayLike]
 
 DEFAULT_LOSS = "squared_error"
+LABEL_COLUMNS = ["scenario", "estimator", "loss"]
+
+
+class _Fields(NamedTuple):
+    risk: Any
+    stderr: Any
+    losses: Any
+
+
+@np.errstate(invalid="ignore")  # the standard error is NaN for one replicate, or if a squared error has overflowed
+def _summary(losses: Floats) -> _Fields:
+    """Return the mean and its standard error. The work is in place, since it can take as long as a small model does."""
+    unit = unit_near(max(losses.max(), -losses.min()))
+    scaled = losses / unit
+    mean = scaled.mean()
+    scaled -= mean
+    variance = np.square(scaled, out=scaled).sum() / (losses.size - 1)
+    return _Fields(mean * unit, np.sqrt(variance) / math.sqrt(losses.size) * unit, losses)
+
+
+class SimulatedRisk(_Fields):
+    """What `simulate_risk` returns: a named tuple of `risk`, `stderr` and `losses`.
+
+    With a dict of scenarios, of estimators or of losses, each field is a dict with the same keys. With several such
+    dicts, its keys are tuples of their keys, in that order.
+
+    Attributes
+    ----------
+    risk : float or dict
+        The mean loss.
+    stderr : float or dict
+        Its standard error, which is NaN with only one replicate.
+    losses : ndarray or dict
+        The loss on each replicate.
+    labels : tuple
+        The names (estimator, loss), or (scenario, estimator, loss), for each entry of the fields, in order. The default
+        loss is "squared_error".
+
+    Examples
+    --------
+    >>> from fastnmm import james_stein, simulate_risk
+    >>> risk, stderr, losses = simulate_risk(james_stein, np.zeros(10), sigma=1, rng=0)
+    >>> losses.shape
+    (1000,)
+    """
+
+    labels: tuple[tuple[Hashable, ...], ...]
+
+    @classmethod
+    def _of(cls, losses: Floats, labels: Sequence[tuple[Hashable, ...]], keys: Sequence[Hashable] | None) -> Self:
+        """Return the summary of a row of losses for each label. The fields are dicts with these `keys`, if any."""
+        summaries = [_summary(row) for row in losses]
+        if keys is None:
+            result = cls(*summaries[0])
+        else:
+            result = cls(*(dict(zip(keys, field, strict=True)) for field in zip(*summaries, strict=True)))
+        result.labels = tuple(labels)
+        return result
+
+    def to_frame(self) -> pd.DataFrame:
+        """Make a tidy table of the risks. It needs pandas.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each estimator and loss, with the columns `estimator`, `loss`, `risk` and `stderr`. With
+            scenarios, each has such rows, and `scenario` is the first column.
+
+        Examples
+        --------
+        >>> from fastnmm import james_stein, simulate_risk
+        >>> simulate_risk(james_stein, np.zeros(10), sigma=1, rng=0).to_frame().round(1)
+             estimator           loss  risk  stderr
+        0  james_stein  squared_error   1.4     0.1
+        """
+        import pandas as pd
+
+        is_keyed = isinstance(self.risk, dict)
+        figures = zip(self.risk.values(), self.stderr.values(), strict=True) if is_keyed else [(self.risk, self.stderr)]
+        rows = [(*names, *numbers) for names, numbers in zip(self.labels, figures, strict=True)]
+        return pd.DataFrame(rows, columns=[*LABEL_COLUMNS[-len(self.labels[0]) :], "risk", "stderr"])
 
 
 def _by_name(given: Any, argument: str) -> dict[Hashable, Callable[..., Any]]:
-    """A function, or a dict of them, as a dict."""
-    functions = dict(given) if isinstance(given, Mapping) else {name_of(given): given}
-    if not functions:
-        raise ValueError(f"{argument} is empty")
+    """Return a function, or a dict of them, as a dict."""
+    functions = dict(given) if isinstance(given, Mapping) else {name_of(given) if callable(given) else None: given}
     for function in functions.values():
         if not callable(function):
             raise TypeError(f"{argument} must be callable, or a dict of callables, not {function!r}")
     return functions
 
 
-def _plan(
-    model: Model, estimators: Sequence[Estimator], losses: Sequence[Loss], replicates: int
-) -> list[tuple[list[int], Fused | Scoring]]:
-    """The passes over the replicates, each with the places of the estimators that it scores."""
-    passes: list[tuple[list[int], Fused | Scoring]] = []
-    others = []
-    for place, estimator in enumerate(estimators):
-        fused = None if losses else Fused.of(model, estimator, replicates)
-        if fused is None:
-            others.append(place)
-        else:
-            passes.append(([place], fused))
+def _keys(**arguments: object) -> list[Hashable] | None:
+    """Return the keys of the result's fields, with a part for each argument that is a dict, or None if none is."""
+    dicts = {name: given for name, given in arguments.items() if isinstance(given, Mapping)}
+    for name, given in dicts.items():
+        if not given:
+            raise ValueError(f"{name} is empty")
+    return [key if len(key) > 1 else key[0] for key in itertools.product(*dicts.values())] if dicts else None
+
+
+@contextlib.contextmanager
+def _naming(scenario: tuple[Hashable, ...]) -> Iterator[None]:
+    """Add the name of the scenario, if it has one, to an error that is raised inside."""
+    try:
+        yield
+    except Exception as error:
+        for name in scenario:
+            error.add_note(f"in scenario {name!r}")
+        raise
+
+
+def _simulate(
+    model: Model,
+    scorers: Sequence[Scorer],
+    scores: Floats,
+    advance: Callable[[int], object],
+    workers: int | None,
+    client: object,
+) -> None:
+    """Fill `scores`, which is indexed by estimator, loss and replicate. All the work is handed out from here."""
+    replicates = scores.shape[-1]
+
+    def record(place: int, first: int, losses: Floats) -> None:
+        done = losses.shape[-1]
+        scores[place, :, first : first + done] = losses
+        advance(done)
+
+    fused = [None if scorer.losses else Fused.of(model, scorer.estimator, replicates) for scorer in scorers]
+    others = {place: scorer for place, scorer in enumerate(scorers) if fused[place] is None}
     if others:  # first, since these are the ones that may fail
-        passes.insert(0, (others, Scoring(model, [estimators[place] for place in others], losses, replicates)))
-    return passes
-
-
-def _keys(estimator: Any, loss: Any) -> list[Hashable] | None:
-    """Of the result's fields, if those are dicts."""
-    dicts = [given for given in (estimator, loss) if isinstance(given, Mapping)]
-    if not dicts:
-        return None
-    return list(dicts[0] if len(dicts) == 1 else itertools.product(*dicts))
+        Scoring(model, others, replicates).run(record, workers, client)
+    for place, simulation in enumerate(fused):
+        if simulation is not None:
+            simulation.run(functools.partial(record, place), workers, client)
 
 
 def simulate_risk(
     estimator: Callable[..., Any] | Mapping[Any, Callable[..., Any]],
-    mu: ArrayLike | Callable[[np.random.Generator], ArrayLike],
-    sigma: ArrayLike | None = None,
+    mu: ArrayOrRandom | Mapping[Any, ArrayOrRandom],
+    sigma: ArrayOrRandom | None = None,
     *,
     cov: ArrayLike | None = None,
     noise: Callable[[np.random.Generator, tuple[int, ...]], ArrayLike] | None = None,
@@ -82,10 +189,12 @@ def simulate_risk(
         Takes one replicate of the data, which it may overwrite. It is also given ``sigma=`` if it has such a
         parameter. If it has an `axis` parameter it is given ``axis=-1``, and with the default loss it then gets many
         replicates at once, as rows. The estimators of a dict share the draws.
-    mu : array_like or callable
-        The vector of true means, or ``mu(rng)``, which returns new ones for each replicate.
-    sigma : float or array_like, optional
-        The standard deviation of the noise. Give either this or `cov`.
+    mu : array_like, callable or dict of these
+        The vector of true means, or ``mu(rng)``, which returns new ones for each replicate. Each scenario of a dict
+        gives the result that it would alone, from the same stream.
+    sigma : float, array_like or callable, optional
+        The standard deviation of the noise, or ``sigma(rng)``, which returns one replicate's. Give either this or
+        `cov`.
     cov : array_like, optional
         The covariance matrix of the noise, which may be singular, or rounded. The estimator is given the standard
         deviations.
@@ -98,12 +207,12 @@ def simulate_risk(
     replicates : int, default 1000
         How many data sets to draw.
     rng : int, Generator or None, optional
-        Names the stream, as in `normal`. It also seeds the NumPy generators that `mu` and `noise` are given.
+        Names the stream, as in `normal`. It also seeds the generators that `mu`, `sigma` and `noise` are given.
     client : distributed.Client, optional
         A Dask cluster to do the work.
     workers : int, optional
-        The number of threads, or -1 for all. By default this library's estimators use every core, and any function of
-        yours stays on the calling thread.
+        The number of threads, or -1 for all. By default this library's estimators and your `numba.njit` functions use
+        every core, and your Python functions stay on the calling thread.
     progress : bool, default False
         Whether to show a progress bar.
 
@@ -111,7 +220,7 @@ def simulate_risk(
     -------
     SimulatedRisk
         The mean loss `risk`, its standard error `stderr`, and the `losses` on each replicate. Each is a dict if
-        `estimator` or `loss` is. ``to_frame()`` makes a table.
+        `mu`, `estimator` or `loss` is. ``to_frame()`` makes a table.
 
     See Also
     --------
@@ -119,8 +228,11 @@ def simulate_risk(
 
     Notes
     -----
-    Replicate r is ``mu + sigma * normal(mu.size, rng=rng, start=r * mu.size)``. The generators for `mu` and `noise`
+    Replicate r is ``mu + sigma * normal(mu.size, rng=rng, start=r * mu.size)``. The generators for your functions
     depend only on `rng` and r, so the result never depends on `workers` or `client`.
+
+    If the estimator and the losses are `numba.njit` functions, a compiled loop draws, estimates and scores without the
+    GIL. Building it adds about half a second to the first call with those functions.
 
     If the means have labels, the other arguments are aligned with them. Estimators and losses get plain arrays.
 
@@ -147,26 +259,26 @@ def simulate_risk(
     """
     replicates = checks.count(replicates, "replicates", 1)
     tasks.check_workers(workers)
-    named_estimators = _by_name(estimator, "estimator")
+    keys = _keys(mu=mu, estimator=estimator, loss=loss)
+    estimators = _by_name(estimator, "estimator")
     named_losses = {} if loss is None else _by_name(loss, "loss")
-    model = Model.of(streams.new_key(rng), mu, sigma, cov, noise)
-    streams.require_room(replicates * model.mu.size)
-
-    aligned = labels.estimators(named_estimators, "estimator", model.labels)
-    estimators = [Estimator(function, name) for name, function in aligned.items()]
     losses = [Loss(function, f"loss {name!r}") for name, function in named_losses.items()]
-    passes = _plan(model, estimators, losses, replicates)
 
-    scores = np.empty((len(estimators), len(losses) or 1, replicates))
-    with tasks.progress_bar(replicates * len(passes), "replicates", progress) as advance:
+    key = streams.new_key(rng)
+    scenarios = {(name,): means for name, means in mu.items()} if isinstance(mu, Mapping) else {(): mu}
+    studies = {}
+    for scenario, means in scenarios.items():
+        with _naming(scenario):
+            model = Model(key, means, sigma, cov, noise)
+            streams.require_room(replicates * model.mu.size)
+            aligned = labels.estimators(estimators, "estimator", model.labels)
+            studies[scenario] = model, [Scorer(Estimator(function, name), losses) for name, function in aligned.items()]
 
-        def record(places: list[int], first: int, batch: Array) -> None:
-            done = batch.shape[-1]
-            scores[places, :, first : first + done] = batch
-            advance(done)
+    scores = np.empty((len(studies), len(estimators), len(losses) or 1, replicates))
+    with tasks.progress_bar(len(studies) * len(estimators) * replicates, "replicates", progress) as advance:
+        for (scenario, (model, scorers)), out in zip(studies.items(), scores, strict=True):
+            with _naming(scenario):
+                _simulate(model, scorers, out, advance, workers, client)
 
-        for places, each in passes:
-            each.run(functools.partial(record, places), workers, client)
-
-    names = list(itertools.product(named_estimators, named_losses or [DEFAULT_LOSS]))
-    return SimulatedRisk._of(scores.reshape(-1, replicates), names, _keys(estimator, loss))
+    entries = itertools.product(studies, estimators, named_losses or [DEFAULT_LOSS])
+    return SimulatedRisk._of(scores.reshape(-1, replicates), [(*scenario, *rest) for scenario, *rest in entries], keys)

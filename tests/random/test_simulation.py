@@ -172,7 +172,7 @@ def test_a_replicate_depends_on_its_number_alone():
     assert not np.isin(run(replicates=100, rng=1).losses, losses).any()
 
 
-@pytest.mark.parametrize("argument", ["mu", "noise", "loss"])
+@pytest.mark.parametrize("argument", ["mu", "sigma", "noise", "loss"])
 def test_every_function_of_a_users_stays_on_the_calling_thread(argument):
     threads = set()
 
@@ -180,7 +180,7 @@ def test_every_function_of_a_users_stays_on_the_calling_thread(argument):
         threads.add(threading.get_ident())
         return 0 if argument == "loss" else np.zeros(20_000)
 
-    nm.simulate_risk(nm.james_stein, **{"mu": np.zeros(20_000), argument: spy}, sigma=1, replicates=200)
+    nm.simulate_risk(nm.james_stein, **{"mu": np.zeros(20_000), "sigma": 1, argument: spy}, replicates=200)
     assert threads == {threading.get_ident()}
 
 
@@ -215,6 +215,48 @@ def test_the_keys_of_the_result_and_its_table():
     assert table.to_numpy().tolist() == [[*key, both.risk[key], both.stderr[key]] for key in both.risk]
     assert run(estimators).to_frame().iloc[0, :2].tolist() == [("soft", 1), "squared_error"]
     assert run(FUSED["soft"], loss=worst).to_frame().iloc[0, :2].tolist() == ["soft_threshold", "worst"]
+
+
+def test_each_scenario_gives_what_it_would_alone():
+    scenarios = {"fixed": MU, ("random", 5): lambda rng: rng.normal(size=5)}
+    estimators, losses = {"ours": nm.james_stein, "raw": np.positive}, {"worst": worst}
+    run = partial(nm.simulate_risk, sigma=1, replicates=20)
+    result = run(estimators, scenarios, loss=losses, rng=np.random.default_rng(4))
+    assert list(result.risk) == [(scenario, name, "worst") for scenario in scenarios for name in estimators]
+    for (scenario, name, _), found in result.losses.items():
+        assert_array_equal(found, run(estimators[name], scenarios[scenario], loss=worst, rng=4).losses)
+
+    only = run(nm.james_stein, scenarios, rng=4)
+    table = only.to_frame()
+    assert list(table) == ["scenario", "estimator", "loss", "risk", "stderr"]
+    expected = [[name, "james_stein", "squared_error", only.risk[name], only.stderr[name]] for name in scenarios]
+    assert table.to_numpy().tolist() == expected
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_each_replicate_has_its_own_sigma(size):
+    seen = []
+
+    def spy(z, sigma):
+        seen.append((z.copy(), sigma))
+        return z
+
+    estimators = {"spy": spy, "ours": nm.sure_shrink, "rows": lambda z, sigma, axis: z / (1 + sigma)}
+    result = nm.simulate_risk(estimators, MU, lambda rng: rng.uniform(1, 2, size), replicates=50, rng=0)
+    assert len({np.sum(sigma) for _, sigma in seen}) == 50
+    assert {np.shape(sigma) for _, sigma in seen} == {np.empty(size or ()).shape}
+    for number, ((z, sigma), white) in enumerate(zip(seen, nm.normal((50, 8), rng=0), strict=True)):
+        assert_array_equal(z, MU + sigma * white)
+        assert_allclose(result.losses["ours"][number], squared(nm.sure_shrink(z, sigma), MU))
+        assert_allclose(result.losses["rows"][number], squared(z / (1 + sigma), MU))
+
+
+def test_posterior_means_are_those_of_a_loop(monkeypatch):
+    monkeypatch.setattr("fastnmm._random.scoring.KEPT", 100)
+    expected = [squared(nm.posterior_mean(z, 1), 4 * MU) for z in 4 * MU + nm.normal((30, 8), rng=0)]
+    for options in {}, {"loss": squared}, {"workers": 3}:
+        result = nm.simulate_risk(nm.posterior_mean, 4 * MU, 1, replicates=30, rng=0, **options)
+        assert_allclose(result.losses, expected)
 
 
 @pytest.mark.parametrize("scale", [1e-150, 1e-100, 1e100, 1e153])
@@ -255,6 +297,10 @@ def test_labelled_arguments_are_aligned(rng, random):
         ({"noise": "t"}, "noise must be a function"),
         ({"noise": lambda rng, shape: rng.normal()}, r"noise returned shape \(\)"),
         ({"noise": lambda rng, shape: np.full(shape, np.inf)}, "noise returned a NaN .* of replicate 0"),
+        ({"mu": {}}, "mu is empty"),
+        ({"mu": {"fine": MU, "holed": [np.nan]}}, "(?s)mu .*in scenario 'holed'"),
+        ({"sigma": lambda rng: rng.normal(2)}, r"the sigma of replicate \d+ must be finite and at least 0"),
+        ({"sigma": lambda rng: 1 if rng.random() < 0.5 else np.ones(8)}, "sigma returned shape"),
         ({"loss": {}}, "loss is empty"),
         ({"loss": "absolute"}, "loss must be callable"),
         ({"loss": np.subtract}, "loss 'subtract' must return one real number"),

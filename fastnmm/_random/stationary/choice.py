@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import blas
-from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks
 from fastnmm._inputs.covariance import COARSEST_ROUNDING, WORST_EIGENVALUE, Noise, evident_rounding
 from fastnmm._random.stationary import circulant, far_reaching, mixtures
@@ -22,6 +22,7 @@ from fastnmm._random.stationary.roots import (
     outer_product,
     profile,
 )
+from fastnmm._types import Array
 
 MOST_DIMENSIONS = 3
 FEW_POINTS = 512  # whose dense matrix takes 2 MB, and less time than any search

@@ -7,13 +7,13 @@ or the frequencies, from 0 to half the period. The discrete cosine transform of 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import workspace
+from fastnmm._engine import tasks
 from fastnmm._random.stationary.roots import EXACT, Attempt
+from fastnmm._types import Array
 
 NEGLIGIBLE = 1e-14  # a correlation: 10⁸ such lags would not add up to EXACT
 SLAB = 1 << 20  # values transformed at a time, so that the FFT's result is never large
@@ -55,15 +55,16 @@ def resized(values: Array, shape: Sequence[int], hold: bool = False) -> Array:
     return np.pad(kept, widths, mode="edge" if hold else "constant")
 
 
-def _hartley(lines: Array, wanted: int) -> None:
+def _hartley(lines: Array, wanted: int, room: Array) -> None:
     """Replace the start of each line by that of its Hartley transform.
 
-    With amplitudes that are even, this real transform gives the covariance that the Fourier transform does.
+    With amplitudes that are even, this real transform gives the covariance that the Fourier transform does. `room` is
+    complex, and grows as needed.
     """
     period = lines.shape[-1]
     shape = *lines.shape[:-1], period // 2 + 1
-    room = workspace(math.prod(shape), np.dtype(complex))[: math.prod(shape)]  # freeing a new one would hold the GIL
-    fourier = np.fft.rfft(lines, out=room.reshape(shape))
+    room.resize(max(room.size, math.prod(shape)), refcheck=False)
+    fourier = np.fft.rfft(lines, out=room[: math.prod(shape)].reshape(shape))
     direct = min(wanted, fourier.shape[-1])
     np.subtract(fourier.real[..., :direct], fourier.imag[..., :direct], out=lines[..., :direct])
     mirrored = fourier[..., period - direct : period - wanted : -1]
@@ -74,6 +75,7 @@ def _hartley(lines: Array, wanted: int) -> None:
 class Circulant:
     spectrum: Array  # its half
     shape: tuple[int, ...]
+    spare: list[Array] = field(default_factory=list)  # room for the FFT, reused since freeing it holds the GIL
 
     @property
     def normals(self) -> int:
@@ -93,8 +95,9 @@ class Circulant:
             wanted = self.shape[axis - 1]
             longest = int(np.argmax(lines.shape[:-1]))
             slabs = min(-(-lines.size // SLAB), lines.shape[longest])
-            for slab in np.array_split(lines, slabs, longest):
-                _hartley(slab, wanted)
+            with tasks.borrowed(self.spare, lambda: np.empty(0, complex)) as room:
+                for slab in np.array_split(lines, slabs, longest):
+                    _hartley(slab, wanted, room)
             values = np.moveaxis(lines[..., :wanted], -1, axis)
         return values
 

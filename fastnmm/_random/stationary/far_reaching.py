@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._random.stationary.circulant import Circulant, corner, covariance_of, fast_half, resized, spectrum_of
 from fastnmm._random.stationary.roots import (
     EXACT,
@@ -25,6 +24,7 @@ from fastnmm._random.stationary.roots import (
     outer_product,
     profile,
 )
+from fastnmm._types import Array
 
 STEEPNESS = 8.5  # of the taper, which is then within 10⁻⁹ of 1 at lag 0, and of 0 at the last lag
 FAINT = 1e-10  # the variance at one frequency that is not worth sampling at the nodes

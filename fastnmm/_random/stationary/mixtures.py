@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._random.stationary import circulant, far_reaching
 from fastnmm._random.stationary.roots import Attempt, Matrix, Product, Root, Sum, outer_product, profile
+from fastnmm._types import Array
 
 LAGS_FITTED = 2000  # in all, on a grid that is denser near 0
 KERNELS = 100  # whose rates are then about 1.3 apart, which reproduces a smooth mixture to ten digits

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fastnmm._engine import blas
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Array
 
 # The error in a correlation that counts as exact. Were it all white noise, it would move a maximum by a few
 # thousandths of a sigma at most.

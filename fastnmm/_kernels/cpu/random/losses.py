@@ -10,33 +10,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel, leaf
+from fastnmm._kernels.compiler import Constants, Formula, Kernel, allocating, helper, kernel, leaf, named
+from fastnmm._kernels.cpu import stretches
 from fastnmm._kernels.cpu.loops import RUN
-from fastnmm._kernels.cpu.means import maps, sure
-from fastnmm._kernels.cpu.means.james_stein import james_stein_factor
+from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.random.normals import aligned_empty, continue_normals, new_workspace
 from fastnmm._kernels.cpu.random.words import seek
 from fastnmm._kernels.cpu.simd.operands import LANES, doubles, padded
-from fastnmm._kernels.cpu.simd.operations import Vector, read_only, splat, store, store_some, total
+from fastnmm._kernels.cpu.simd.operations import read_only, splat, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
+from fastnmm._kernels.formulas.shrinkage import blend, deviation, james_stein_factor, squared_deviation
+from fastnmm._kernels.formulas.thresholds import hard_threshold, soft_threshold
+from fastnmm._types import Array, Floats
 
 BATCH = 1 << 10  # values drawn at a time
 PART = 1 << 17  # values that a thread claims: enough that seeking the first costs a fiftieth of the time
 
 
-class Study(NamedTuple):
+class Replicates(NamedTuple):
+    """The replicates of mu + sigma·noise that a stream gives, from the one numbered `first` on."""
+
     key: Array
-    table: Array  # of the normal quantile
-    mu: Array
+    table: Floats  # of the normal quantile
+    mu: Floats
     sigma: float
-    first: int  # the number of the first replicate
-
-
-Arguments = tuple[Study, Any, Array]  # with the estimator's options, and room for the losses
+    first: int
 
 
 @leaf
-def _add_means(z: Array, start: int, mu: Array, mu_start: int, n: int) -> None:
+def _add_means(z: Floats, start: int, mu: Floats, mu_start: int, n: int) -> None:
     whole = n - n % LANES
     for i in range(0, whole, LANES):
         store(z, start + i, doubles(z, start + i, LANES) + doubles(mu, mu_start + i, LANES))
@@ -46,37 +48,33 @@ def _add_means(z: Array, start: int, mu: Array, mu_start: int, n: int) -> None:
 
 
 @leaf
-def _squared_error(
-    rule: Callable[..., Vector], operands: Any, constants: Any, z: Array, row: int, mu: Array, mu_start: int
-) -> float:
-    """Of the estimate that a rule of `maps` makes of a row."""
+def _squared_error(rule: Formula, options: Constants, z: Floats, row: int, mu: Floats, mu_start: int) -> float:
+    """Return the total squared error of `rule(z, *options)` over one row."""
     n = z.shape[1]
     whole = n - n % LANES
     squares = splat(0.0, LANES)
     for i in range(0, whole, LANES):
-        estimate = rule(doubles(z, row * n + i, LANES), operands, constants, row, 0, LANES)
-        error = estimate - doubles(mu, mu_start + i, LANES)
-        squares = squares + error * error
+        estimate = rule(doubles(z, row * n + i, LANES), *options)
+        squares = squares + squared_deviation(estimate, doubles(mu, mu_start + i, LANES), 1.0)
     rest = n - whole
     if rest:
-        estimate = rule(doubles(z, row * n + whole, rest), operands, constants, row, 0, rest)
-        error = padded(estimate - doubles(mu, mu_start + whole, rest), rest, 0.0)
-        squares = squares + error * error
+        estimate = rule(doubles(z, row * n + whole, rest), *options)
+        squares = squares + padded(squared_deviation(estimate, doubles(mu, mu_start + whole, rest), 1.0), rest, 0.0)
     return float(total(squares))
 
 
 @leaf
-def _unchanged(z: Vector, operands: Any, constants: Any, row: int, index: int, count: int) -> Vector:
+def _unchanged(z: float) -> float:
     return z
 
 
 @leaf
-def _start_of_means(mu: Array, row: int) -> int:
+def _start_of_means(mu: Floats, row: int) -> int:
     return int(min(row, len(mu) - 1) * mu.shape[1])
 
 
 @kernel
-def add_means(z: Array, mu: Array) -> None:
+def add_means(z: Floats, mu: Floats) -> None:
     """Add to each row of `z` its row of `mu`, which may have just one."""
     rows, n = z.shape
     for row in range(rows):
@@ -84,112 +82,98 @@ def add_means(z: Array, mu: Array) -> None:
 
 
 @kernel
-def squared_errors(estimates: Array, mu: Array, losses: Array) -> None:
-    """The squared distance of each row of `estimates` from its row of `mu`, which may have just one."""
+def squared_errors(estimates: Floats, mu: Floats, losses: Floats) -> None:
+    """Write the squared distance of each row of `estimates` from its row of `mu`, which may have just one."""
     for row in range(len(estimates)):
-        losses[row] = _squared_error(_unchanged, (), (), estimates, row, mu, _start_of_means(mu, row))
+        losses[row] = _squared_error(_unchanged, (), estimates, row, mu, _start_of_means(mu, row))
 
 
-@inline
-def _replicates_in(values: int, study: Study) -> int:
-    return max(values // study.mu.size, 1)
+def _simulation(score: Callable[[Floats, Replicates, Any, Floats], None]) -> Kernel:
+    """Return the kernel around `score(z, replicates, options, losses)`, which writes the loss on each row of `z`.
+
+    The loop is a `leaf`, or else all the threads would queue to count their references to the same arrays.
+    """
+    leaf(score)
+
+    @leaf
+    @named(score, "_loop")
+    def loop(replicates: Replicates, options: Any, losses: Floats, part: range, room: Floats, words: Array) -> None:
+        key, table, mu, sigma, first = replicates
+        n = mu.size
+        state = seek(key, (first + part.start) * n)
+        for start in part:
+            rows = min(part.step, part.stop - start)
+            z = room[: rows * n]
+            state = continue_normals(state, key, (first + start) * n, sigma, table, words, z)
+            for row in range(rows):
+                _add_means(z, row * n, mu, 0, n)
+            score(z.reshape(rows, n), replicates, options, losses[start:])
+
+    @helper
+    @named(score, "_part")
+    def simulate_part(arguments: tuple[Replicates, Any, Floats, int], index: int) -> None:
+        replicates, options, losses, length = arguments
+        batch = max(BATCH // replicates.mu.size, 1)
+        part = range(index * length, min((index + 1) * length, losses.size), batch)
+        loop(replicates, options, losses, part, aligned_empty(batch * replicates.mu.size, np.float64), new_workspace())
+
+    @kernel
+    @named(score, "")
+    def simulate(replicates: Replicates, options: Any, losses: Floats, team: Team) -> None:
+        length = max(PART // replicates.mu.size, 1)
+        share(team, -(-losses.size // length), simulate_part, (replicates, options, losses, length))
+
+    return simulate
 
 
-@inline
-def _parts(study: Study, losses: Array) -> int:
-    return -(-losses.size // _replicates_in(PART, study))
-
-
-@inline
-def _simulate_part(score: Callable[[Array, Study, Any, Array], None], arguments: Arguments, part: int) -> None:
-    """`score(z, study, options, losses)` writes the loss on each row of `z`."""
-    study, options, losses = arguments
-    n = study.mu.size
-    batch = _replicates_in(BATCH, study)
-    start = part * _replicates_in(PART, study)
-    stop = min(start + _replicates_in(PART, study), losses.size)
-
-    room = aligned_empty(batch * n, np.float64)
-    workspace = new_workspace()
-    state = seek(study.key, (study.first + start) * n)
-    for first in range(start, stop, batch):
-        rows = min(batch, stop - first)
-        z = room[: rows * n]
-        state = continue_normals(state, study.key, (study.first + first) * n, study.sigma, study.table, workspace, z)
-        for row in range(rows):
-            _add_means(z, row * n, study.mu, 0, n)
-        score(z.reshape(rows, n), study, options, losses[first:])
+_deviations = leaf(named(deviation, "_summed")(stretches.summed(deviation)))
+_squared_deviations = leaf(named(squared_deviation, "_summed")(stretches.summed(squared_deviation)))
 
 
 @leaf
-def _sum_of_powers(z: Array, row: int, centre: float, weight: float, squared: bool) -> float:
-    """Of (z − centre)·weight over a row, or of its square."""
-    n = z.shape[1]
+def _row_sum(add_up: stretches.SumStretch, z: Floats, row: int, centre: float, weight: float) -> float:
+    stop = (row + 1) * z.shape[1]
     result = 0.0
-    for start in range(0, n, RUN):
-        terms = splat(0.0, LANES)
-        for i in range(start, min(start + RUN, n), LANES):
-            deviation = (doubles(z, row * n + i, n - i) - centre) * weight
-            terms = terms + padded(deviation * deviation if squared else deviation, n - i, 0.0)
-        result += total(terms)
+    for start in range(row * z.shape[1], stop, RUN):
+        result += add_up(z, (centre, weight), (), row, start, min(start + RUN, stop))
     return result
 
 
-@inline
-def _score_james_stein(z: Array, study: Study, options: tuple[float, bool, bool], losses: Array) -> None:
+@_simulation
+def simulate_james_stein(z: Floats, replicates: Replicates, options: tuple[float, bool, bool], losses: Floats) -> None:
+    """Score James–Stein. The options are the target, whether each row's mean replaces it, and `positive`."""
     target, toward_mean, positive = options
     rows, n = z.shape
     pull = n - 2.0 - toward_mean
     for row in range(rows):
-        centre = _sum_of_powers(z, row, 0.0, 1.0, False) / n if toward_mean else target
-        distance = _sum_of_powers(z, row, centre, 1 / study.sigma, True)
-        factor = james_stein_factor(pull, distance, positive) if distance else 1.0
-        losses[row] = _squared_error(maps.blended, (factor, centre), (), z, row, study.mu, 0)
+        centre = _row_sum(_deviations, z, row, 0.0, 1.0) / n if toward_mean else target
+        distance = _row_sum(_squared_deviations, z, row, centre, 1 / replicates.sigma)
+        factor = james_stein_factor(distance, pull, positive) if distance else 1.0
+        losses[row] = _squared_error(blend, (factor, centre), z, row, replicates.mu, 0)
 
 
-@inline
-def _score_threshold(z: Array, study: Study, options: tuple[float, float], losses: Array) -> None:
-    threshold, kind = options
+@_simulation
+def simulate_threshold(z: Floats, replicates: Replicates, options: tuple[float, bool], losses: Floats) -> None:
+    """Score a fixed threshold. The options are the threshold, and whether it is soft."""
+    threshold, soft = options
     for row in range(len(z)):
-        losses[row] = _squared_error(maps.thresholded, (threshold,), (kind,), z, row, study.mu, 0)
+        if soft:
+            losses[row] = _squared_error(soft_threshold, (threshold,), z, row, replicates.mu, 0)
+        else:
+            losses[row] = _squared_error(hard_threshold, (threshold,), z, row, replicates.mu, 0)
 
 
-@inline
-def _score_sure_shrink(z: Array, study: Study, options: tuple[()], losses: Array) -> None:
+@allocating
+def _write_sure_thresholds(z: Floats, sigma: float, thresholds: Floats) -> None:
     thresholds_and_sures = np.empty((len(z), 2))
-    sure.search_rows(read_only(z), (study.sigma, math.inf), thresholds_and_sures)
+    sure.search_rows(read_only(z), (sigma, math.inf), thresholds_and_sures)
     for row in range(len(z)):
-        threshold = thresholds_and_sures[row, 0]
-        losses[row] = _squared_error(maps.thresholded, (threshold,), (maps.SOFT,), z, row, study.mu, 0)
+        thresholds[row] = thresholds_and_sures[row, 0]
 
 
-@helper
-def _james_stein_part(arguments: Arguments, part: int) -> None:
-    _simulate_part(_score_james_stein, arguments, part)
-
-
-@helper
-def _threshold_part(arguments: Arguments, part: int) -> None:
-    _simulate_part(_score_threshold, arguments, part)
-
-
-@helper
-def _sure_shrink_part(arguments: Arguments, part: int) -> None:
-    _simulate_part(_score_sure_shrink, arguments, part)
-
-
-@kernel
-def simulate_james_stein(study: Study, options: tuple[float, bool, bool], losses: Array, team: Team) -> None:
-    """The options are the target, whether each replicate's mean replaces it, and whether to take the positive part."""
-    share(team, _parts(study, losses), _james_stein_part, (study, options, losses))
-
-
-@kernel
-def simulate_threshold(study: Study, options: tuple[float, float], losses: Array, team: Team) -> None:
-    """The options are the threshold, and `maps.SOFT` or `maps.HARD`."""
-    share(team, _parts(study, losses), _threshold_part, (study, options, losses))
-
-
-@kernel
-def simulate_sure_shrink(study: Study, options: tuple[()], losses: Array, team: Team) -> None:
-    share(team, _parts(study, losses), _sure_shrink_part, (study, options, losses))
+@_simulation
+def simulate_sure_shrink(z: Floats, replicates: Replicates, options: tuple[()], losses: Floats) -> None:
+    """Score the soft threshold that minimises each row's SURE."""
+    _write_sure_thresholds(z, replicates.sigma, losses)
+    for row in range(len(z)):
+        losses[row] = _squared_error(soft_threshold, (losses[row],), z, row, replicates.mu, 0)
