@@ -76,7 +76,7 @@ def for_terminal(results):
 
 
 def _charted(results):
-    """For each work, its strongest peer that is not ourselves."""
+    """Return, for each work, its strongest peer that is not ourselves."""
     strongest = {}
     for row, figures in results.speed:
         if not row.peer.startswith(("itself", "our ", "the same, cache")):

@@ -67,6 +67,8 @@ FIGURES = []
 
 
 def row(work, peer, size, floor, goal=None, /, **options):
+    """Add a race to the table: `prepare(size, **options)` returns it."""
+
     def add(prepare):
         ROWS.append(Row(work, peer, size, floor, goal, functools.partial(prepare, **options)))
         return prepare
@@ -75,6 +77,8 @@ def row(work, peer, size, floor, goal=None, /, **options):
 
 
 def figure(table, name, *, floor, goal=None, lower_is_better=False, needs_real_data=False):
+    """Add a figure of quality to the table: `measure()` returns it."""
+
     def add(measure):
         FIGURES.append(Figure(table, name, floor, goal, lower_is_better, needs_real_data, measure))
         return measure
@@ -86,18 +90,9 @@ def power(exponent):
     return "10" + "⁰¹²³⁴⁵⁶⁷⁸⁹"[exponent]
 
 
-def at_smaller_sizes(work, peer):
-    def add(prepare):
-        for exponent in range(3, 8):
-            row(f"{work}, {power(exponent)}", peer, 10**exponent, 1, 2)(prepare)
-        return prepare
-
-    return add
-
-
 @functools.lru_cache(2)
 def sparse(n, dtype=np.float64):
-    """Standard normals, with 3 added to a random tenth."""
+    """Return standard normals, with 3 added to a random tenth."""
     z, rng = nm.normal(n, rng=0, dtype=dtype), np.random.default_rng(0)
     for part in np.array_split(z, n // 10**7 + 1):
         part += 3 * (rng.integers(10, size=part.size, dtype=np.uint8) == 0)

@@ -15,7 +15,7 @@ IDLE = 0.5  # of a core, during a pause
 
 
 def peak_memory(race):
-    """The most bytes that NumPy, numba and Python hold at once during our call."""
+    """Return the most bytes that NumPy, numba and Python hold at once during our call."""
     call = race.ours if race.into is None else functools.partial(race.into, np.asarray(race.ours()))
     tracemalloc.start()
     call()
@@ -32,7 +32,7 @@ def seconds_of(call, repeats=1):
 
 
 def wait_until_idle():
-    """OpenMP's threads spin after a loop, Intel's for 200 ms, and would take a core from the next turn."""
+    """Wait for OpenMP's threads, which spin after a loop and would take a core from the next turn."""
     while True:
         used_before = time.process_time()
         time.sleep(PAUSE)
@@ -41,7 +41,7 @@ def wait_until_idle():
 
 
 def settle(call, is_short):
-    """After the pause a short call is repeated, to wake the machine up."""
+    """Wait until the process is idle, and then repeat a short call to wake the machine up."""
     wait_until_idle()
     started = time.perf_counter()
     while is_short and time.perf_counter() - started < WARM_UP:

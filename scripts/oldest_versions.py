@@ -1,7 +1,6 @@
 """Print a constraints file for pip that holds each dependency at the oldest version that pyproject.toml allows."""
 
 import re
-import sys
 import tomllib
 from pathlib import Path
 
@@ -18,5 +17,5 @@ def oldest_versions(project):
 
 
 if __name__ == "__main__":
-    path = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent.parent / "pyproject.toml"
+    path = Path(__file__).parent.parent / "pyproject.toml"
     print(*oldest_versions(tomllib.loads(path.read_text(encoding="utf-8"))["project"]), sep="\n")

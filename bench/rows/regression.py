@@ -19,7 +19,7 @@ def anywhere(rng):
 
 
 def outside_a_gap(rng):
-    """None between 0.3 and 0.7."""
+    """Return x with none between 0.3 and 0.7."""
     x = 0.6 * rng.random(POINTS)
     return np.where(x < 0.3, x, x + 0.4)
 

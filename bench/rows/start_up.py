@@ -15,7 +15,7 @@ ONE_LINE = "import numpy as np, numba\n@numba.njit(cache=True)\ndef f(z): return
 
 
 def new_process(script, cache):
-    """With Python's own cache on, as it is for any installed package."""
+    """Return what a script prints, with Python's own cache on, as it is for any installed package."""
     environment = os.environ | {"NUMBA_CACHE_DIR": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
     return float(subprocess.run([sys.executable, script], env=environment, check=True, capture_output=True).stdout)
 

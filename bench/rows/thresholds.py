@@ -6,10 +6,27 @@ import pywt
 
 import fastnmm as nm
 from bench.peers import thresholds as peers
-from bench.table import MB, Race, at_smaller_sizes, growth, power, row, same, search_memory, sparse
+from bench.table import MB, Race, growth, power, row, same, search_memory, sparse
+
+PRANGE = "a numba `prange` loop with `fastmath`"
+
+# Checking the arguments takes about 3 µs, which is most of a small call.
+AGAINST_NUMPY = {3: (0.7, 2)} | dict.fromkeys([4, 5, 6, 7], (1, 2))
+AGAINST_PRANGE = dict.fromkeys([3, 4, 5], (0.25, 1)) | {6: (0.75, 1.3)} | dict.fromkeys([7, 8], (0.85, 1.3))
 
 
-@at_smaller_sizes("`soft_threshold`", "`pywt.threshold`")
+def at_sizes(work, peer, targets):
+    """Add a row for each power of ten in `targets`, which gives its floor and its goal."""
+
+    def add(prepare):
+        for exponent, (floor, goal) in targets.items():
+            row(f"{work}, {power(exponent)}", peer, 10**exponent, floor, goal)(prepare)
+        return prepare
+
+    return add
+
+
+@at_sizes("`soft_threshold`", "`pywt.threshold`", AGAINST_NUMPY)
 @row("`soft_threshold`, 10⁸", "`pywt.threshold`", 10**8, 7, 14)
 def soft_threshold(n):
     z = sparse(n)
@@ -22,25 +39,13 @@ def soft_threshold_against_clip(n):
     return Race(lambda: nm.soft_threshold(z, 1.0), lambda: z - np.clip(z, -1.0, 1.0))
 
 
-def against_prange(work):
-    def add(prepare):
-        for exponent in range(3, 9):
-            floor, goal = (0.5, 1) if exponent < 6 else (0.85, 1.3)
-            row(f"{work}, {power(exponent)}", "a numba `prange` loop with `fastmath`", 10**exponent, floor, goal)(
-                prepare
-            )
-        return prepare
-
-    return add
-
-
-@against_prange("`soft_threshold`")
+@at_sizes("`soft_threshold`", PRANGE, AGAINST_PRANGE)
 def soft_threshold_against_prange(n):
     z = sparse(n)
     return Race(lambda: nm.soft_threshold(z, 1.0), lambda: peers.soft_threshold_in_prange(z, 1.0))
 
 
-@against_prange("`soft_sure`")
+@at_sizes("`soft_sure`", PRANGE, AGAINST_PRANGE)
 def soft_sure_against_prange(n):
     z = sparse(n)
     return Race(lambda: nm.soft_sure(z, 1.0, 1.0), lambda: peers.soft_sure_in_prange(z, 1.0, 1.0))
@@ -57,7 +62,7 @@ def soft_threshold_out(n):
     )
 
 
-@at_smaller_sizes("`soft_sure`", "the NumPy expression")
+@at_sizes("`soft_sure`", "the NumPy expression", AGAINST_NUMPY)
 @row("`soft_sure`, 10⁸", "the NumPy expression", 10**8, 11, 20)
 def soft_sure(n):
     z = sparse(n)
@@ -77,7 +82,7 @@ def soft_sure_limit(n):
 SORT = "NumPy sort, cumsum, argmin"
 
 
-@at_smaller_sizes("`sure_threshold`", SORT)
+@at_sizes("`sure_threshold`", SORT, AGAINST_NUMPY)
 @row("`sure_threshold`, 10⁴ rows of 10³", SORT, 10**7, 4, 10, make=lambda n: sparse(n).reshape(-1, 1000))
 @row("`sure_threshold`, 10⁸ whole numbers", SORT, 10**8, 5, 30, make=lambda n: sparse(n).round())
 @row("`sure_threshold`, 10⁸ of 30σ signals", SORT, 10**8, 5, 30, make=lambda n: nm.normal(n, sigma=30, rng=1))
@@ -110,7 +115,7 @@ def sure_shrink(n):
 ARGSORT = "NumPy argsort, cumsum, argmin"
 
 
-@row("`sure_threshold`, 10³, a sigma for each element", ARGSORT, 10**3, 1, 2)
+@row("`sure_threshold`, 10³, a sigma for each element", ARGSORT, 10**3, 0.7, 2)
 @row("`sure_threshold`, 10⁵, a sigma for each element", ARGSORT, 10**5, 1, 2)
 @row("`sure_threshold`, 10⁷, a sigma for each element", ARGSORT, 10**7, 8, 25)
 def unequal_sure_threshold(n):

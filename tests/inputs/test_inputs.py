@@ -114,6 +114,7 @@ def test_float32_sums_do_not_stall():
     assert nm.soft_sure(z, 1, 1) == pytest.approx(25e6 * naive.soft_sure(z[0], 1, 1), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     z = np.broadcast_to(np.repeat(np.float32([0.5, 0.5, 0.5, 8]), 1024), (2**19 + 2**18, 4096))
     assert nm.sure_threshold(z, 1) == (0.5, -0.25 * z.size)
@@ -232,6 +233,7 @@ def test_sure_shrink_in_place_leaves_bad_data_whole(rng):
 
 
 @pytest.mark.parametrize("name", ["soft", "soft_sure", "sure_shrink", "estimate_sigma"])
+@pytest.mark.slow
 def test_memory_maps_with_heavy_ties_are_not_copied(rng, tmp_path, name):
     z, out = (np.lib.format.open_memmap(tmp_path / file, "w+", ">f8", (10**7,)) for file in "ab")
     z[:] = sparse(rng, z.size).round()

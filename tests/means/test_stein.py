@@ -39,6 +39,7 @@ def test_scale_offset_shape_and_precision(rng):
 
 
 @pytest.mark.parametrize("rank", [4, 2])
+@pytest.mark.slow
 def test_unbiased_under_a_covariance_with_a_jacobian_that_is_not_symmetric(rng, rank):
     root, mix, mu = rng.standard_normal((4, rank)), np.triu(rng.standard_normal((4, 4))), np.array([1, 0, -1, 0.5])
     cov, draws = root @ root.T, mu + rng.standard_normal((200_000, rank)) @ root.T
