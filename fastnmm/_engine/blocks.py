@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array as Array
+from fastnmm._engine import gpu
+from fastnmm._types import Array as Array
 
 Span = tuple[int, int]
 
@@ -98,11 +99,12 @@ def _pairs(array: Array, span: Span, block: Array) -> Iterator[tuple[Array, Arra
 class Rows:
     """Serves the spans of an array as 2-D blocks of one dtype: views if it is `direct`, and otherwise copies."""
 
-    __slots__ = ("array", "direct", "dtype", "width")
+    __slots__ = ("array", "direct", "dtype", "library", "width")
 
     def __init__(self, array: Array, width: int, dtype: np.dtype[Any]) -> None:
         flags = array.flags
-        self.direct = array.dtype == dtype and flags.c_contiguous and flags.aligned
+        self.library = gpu.library_of(array)
+        self.direct = array.dtype == dtype and flags.c_contiguous and (self.library is not np or flags.aligned)
         self.array = array.reshape(-1) if self.direct else array
         self.width = width
         self.dtype = dtype
@@ -110,7 +112,7 @@ class Rows:
     def room(self, span: Span) -> Array:
         """A block to fill, and then to `write`."""
         start, stop = span
-        flat = self.array[start:stop] if self.direct else np.empty(stop - start, self.dtype)
+        flat = self.array[start:stop] if self.direct else self.library.empty(stop - start, self.dtype)
         return flat.reshape(-1, min(self.width, stop - start))
 
     def read(self, span: Span) -> Array:
@@ -118,7 +120,8 @@ class Rows:
         if not self.direct:
             for view, part in _pairs(self.array, span, block):
                 part[...] = view
-        block.setflags(write=False)  # numba would compile once for writable input, and again for read-only
+        if self.library is np:
+            block.setflags(write=False)  # numba would compile once for writable input, and again for read-only
         return block
 
     def write(self, span: Span, block: Array) -> None:
@@ -136,5 +139,5 @@ def first_not_finite(array: Array) -> tuple[int, ...] | None:
     for span in cut((0, array.size), rows.width, CONVERTED, CONVERTED):
         finite = np.isfinite(rows.read(span))
         if not finite.all():
-            return tuple(map(int, np.unravel_index(span[0] + finite.argmin(), array.shape)))
+            return tuple(map(int, np.unravel_index(span[0] + int(finite.argmin()), array.shape)))
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import blocks, tasks
+from fastnmm._engine import blocks, gpu, tasks
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.tasks import ByName as ByName
 
@@ -64,8 +64,8 @@ def compute(*results: Any, workers: int | None) -> tuple[Any, ...]:
 
 
 def in_memory(*arrays: Any, workers: int | None) -> tuple[Any, ...]:
-    """Small results that may be lazy, computed together."""
-    return compute(*arrays, workers=workers) if any(map(is_chunked, arrays)) else arrays
+    """Return small results, which may be lazy or on a GPU, as NumPy's. Lazy ones are computed together."""
+    return compute(*arrays, workers=workers) if any(map(is_chunked, arrays)) else tuple(map(gpu.to_host, arrays))
 
 
 def boxes_and_chunks(array: Data) -> list[tuple[Box, Any]]:

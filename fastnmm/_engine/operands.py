@@ -1,4 +1,4 @@
-"""Serving a kernel's operands, block by block, in the forms of `_kernels/simd/operands.py`."""
+"""Serving a kernel's operands, block by block, in the forms of `_kernels/cpu/simd/operands.py`."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ def all_numbers(operands: tuple[Operand, ...]) -> bool:
 
 
 def as_operand(figures: Any) -> Operand:
-    """From a result of `Vectors.total` or `Vectors.search`, or a formula of them."""
+    """Return an operand, from a result of `Vectors.total` or `Vectors.search`, or a formula of them."""
     return figures if getattr(figures, "ndim", 0) else float(figures)
 
 
@@ -33,7 +33,7 @@ class _Number:
 
 
 class _Values:
-    """One for each row, or else one for each element."""
+    """An operand with one value for each row, or else one for each element."""
 
     def __init__(self, values: Array, shape: tuple[int, ...], row_axes: int) -> None:
         outer = len(shape) - row_axes
@@ -49,7 +49,7 @@ class _Values:
         return self.rows.read(rows_of(span, self.width) if self.per_row else span)
 
 
-class Operands:
+class OperandBlocks:
     """The operands for data of some shape, whose last `row_axes` axes make up a row."""
 
     __slots__ = ("direct", "given", "sources")

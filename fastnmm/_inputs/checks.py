@@ -4,11 +4,11 @@ import math
 import numbers
 import operator
 from collections.abc import Collection
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import chunked
+from fastnmm._engine import chunked, gpu
 from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.blocks import first_not_finite as first_not_finite
 from fastnmm._engine.chunked import Data as Data
@@ -45,6 +45,8 @@ def _filled_with_nan(array: Array) -> Array:
 
 def masked_as_nan(value: Any, name: str) -> Data:
     """Return `data`, with NaN for masked entries. Only an array that has some is copied."""
+    if foreign.lies_on_gpu(value):
+        return data_in_place(value, name)
     if not is_chunked(value):
         values, mask = split_mask(value, name)
         array = data(values, name)
@@ -54,7 +56,7 @@ def masked_as_nan(value: Any, name: str) -> Data:
 
 
 def data(value: Any, name: str = "z", complex_ok: bool = False) -> Data:
-    """Return a NumPy array of numbers, or a Dask array if the value is chunked. A NumPy array is never copied."""
+    """Return a NumPy array of numbers, or a Dask array if the value is chunked. A NumPy array is not copied."""
     if type(value) is not np.ndarray:
         value = foreign.read(value, name)
         if is_chunked(value):
@@ -65,9 +67,17 @@ def data(value: Any, name: str = "z", complex_ok: bool = False) -> Data:
     return value
 
 
+def data_in_place(value: Any, name: str = "z", complex_ok: bool = False) -> Data:
+    """Return what `data` does, but leave an array that lies on a GPU there."""
+    if type(value) is not np.ndarray and gpu.is_on_gpu(value := foreign.read(value, name)):
+        numeric_dtype(value.dtype, name, complex_ok)
+        return value
+    return data(value, name, complex_ok)
+
+
 def vectors(value: Any, along: Any, workers: Any, name: str = "z", complex_ok: bool = False) -> Vectors:
     """Return the data of a call as vectors along an axis, on the back end that suits it."""
-    array = data(value, name, complex_ok)
+    array = data_in_place(value, name, complex_ok)
     if along is not None:
         along = axis(along, array.ndim)
     if workers is not None:
@@ -119,22 +129,20 @@ def number(value: Any, name: str, *, signed: bool = False, infinite: bool = Fals
     return result
 
 
-def is_scale(value: Any) -> TypeGuard[float]:
-    """Return whether a value is plainly a valid sigma or threshold. If not, `parameter` may still take it."""
-    return (type(value) is float or type(value) is int) and 0 <= value < math.inf
-
-
 def values(array: Any, name: str, signed: bool = False, infinite: bool = False) -> Array:
     """Return an array whose entries would all pass `number`."""
-    checked = in_memory(array, name)
-    if checked.size:
-        _within(float(checked.min()), float(checked.max()), name, signed, infinite)
-    return checked
+    return _with_values_checked(in_memory(array, name), name, signed, infinite)
+
+
+def _with_values_checked(array: Array, name: str, signed: bool, infinite: bool) -> Array:
+    if array.size:
+        _within(float(array.min()), float(array.max()), name, signed, infinite)
+    return array
 
 
 def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
-    """Return a float, or an array that broadcasts against `z` and is chunked only if `z` is, whatever its values."""
-    array = data(value, name)
+    """Return a float, or an array that broadcasts against `z` and lies where it does, whatever its values."""
+    array = data_in_place(value, name)
     if not array.ndim:
         return float(array)
     if array.ndim != z.ndim:
@@ -146,20 +154,21 @@ def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
         raise ValueError(f"{name} has shape {array.shape}, which does not broadcast to the data's {z.shape}")
     if is_chunked(array) and is_chunked(z):
         return array
-    array = in_memory(array, name)
-    return float(array.item()) if array.size == 1 else array
+    if gpu.is_on_gpu(array):
+        gpu.require_beside(z, array, name)
+    else:
+        array = in_memory(array, name)
+    return float(array.item()) if array.size == 1 else gpu.beside(z, array)
 
 
 def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Parameter:
     """Return a `number`, or an array of them that broadcasts against `z`. Chunks are checked as they are computed."""
-    if is_scale(value):
-        return float(value)
-    given = value if type(value) is float else unchecked_parameter(value, name, z)
+    given = float(value) if type(value) in (float, int) else unchecked_parameter(value, name, z)
     if isinstance(given, float):
         return number(given, name, signed=signed, infinite=infinite)
     if is_chunked(given):
         return given.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * given.ndim, given.dtype))
-    return values(given, name, signed, infinite)
+    return _with_values_checked(given, name, signed, infinite)
 
 
 def varies_along(value: Parameter, axis: int | None) -> bool:

@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
+from fastnmm._engine import gpu
+from fastnmm._types import Array
 
 Reader = Callable[[Any, str], Any]  # takes an argument and its name
 
 LABELLED = ("pandas.Series", "pandas.DataFrame", "xarray.DataArray")
+# The module whose `from_dlpack` makes each kind of array that may lie on a GPU.
+GPU_LIBRARIES = {"cupy.ndarray": "cupy", "torch.Tensor": "torch", "jaxlib.ArrayImpl": "jax.dlpack"}
 
 
 @functools.cache
@@ -36,11 +39,19 @@ def is_labelled(value: object) -> bool:
     return kind_of(value) in LABELLED
 
 
+def lies_on_gpu(value: Any) -> bool:
+    """Return whether a value is a CuPy array, or one of PyTorch's or JAX's on a CUDA GPU."""
+    kind = kind_of(value)
+    if kind == "jaxlib.ArrayImpl":
+        return any(device.platform == "gpu" for device in value.devices())
+    return kind == "cupy.ndarray" or (kind == "torch.Tensor" and value.is_cuda)
+
+
 def read(value: Any, name: str) -> Any:
     """Return a foreign array as a NumPy array, with NaN for nulls, and without a copy if that can be done.
 
-    What has a mask gives a `numpy.ma` array, and what is chunked stays so. Lists that hold foreign arrays are stacked.
-    Any other value comes back as it is.
+    What has a mask gives a `numpy.ma` array, what is chunked stays so, and what lies on a GPU gives a CuPy array. Lists
+    that hold foreign arrays are stacked. Any other value comes back as it is.
     """
     if kind := kind_of(value):
         if unit := unit_of(value):
@@ -60,8 +71,8 @@ def read(value: Any, name: str) -> Any:
 
 
 def as_numpy(value: Any, name: str) -> Array:
-    """Return any array-like as a NumPy array, which may be masked."""
-    values = read(value, name)
+    """Return any array-like as a NumPy array, which may be masked. One on a GPU is copied to the host."""
+    values = gpu.to_host(read(value, name))
     try:
         array: Array = np.asanyarray(values)
     except ValueError as error:
@@ -101,11 +112,18 @@ def _read_as_it_is(array: Any, name: str) -> Any:
     return array
 
 
+def _read_tensor(tensor: Any, name: str) -> Any:
+    """Return a view of a PyTorch or JAX array. On a GPU, DLPack makes our stream wait for the work that fills it."""
+    if getattr(tensor, "requires_grad", False):
+        raise ValueError(f"{name} needs gradients, which would be lost here: pass {name}.detach()")
+    return gpu.cupy().from_dlpack(tensor) if lies_on_gpu(tensor) else np.asarray(tensor)
+
+
 def _read_dask(array: Any, name: str) -> Any:
     """Return a Dask array whose chunks are NumPy's."""
     if kind_of(array._meta) in (None, "numpy.MaskedArray"):
         return array
-    return array.map_blocks(read, name, meta=read(array._meta, name))
+    return array.map_blocks(as_numpy, name, meta=as_numpy(array._meta, name))
 
 
 def _read_xarray(array: Any, name: str) -> Any:
@@ -227,6 +245,9 @@ def _read_pandas_frame(frame: Any, name: str) -> Array:
 READERS: dict[str, Reader] = {
     "numpy.MaskedArray": _read_as_it_is,
     "zarr.Array": _read_as_it_is,
+    "cupy.ndarray": _read_as_it_is,
+    "torch.Tensor": _read_tensor,
+    "jaxlib.ArrayImpl": _read_tensor,
     "dask.Array": _read_dask,
     "xarray.DataArray": _read_xarray,
     "pandas.Series": _read_pandas,

@@ -9,12 +9,12 @@ import numpy as np
 from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs.units import unit_near
+from fastnmm._kernels.formulas.searches import LEAST_NORMAL as LEAST_NORMAL
 from fastnmm._kernels.formulas.shrinkage import squared_deviation
 
 # Times this, any float can be squared and added up. It is a power of two, so it costs no rounding.
 SMALL_UNIT = 2.0**-600
 HUGE = 2.0**400  # up to here, squares and their sums are safe as they are
-LEAST_NORMAL = 2.0**-1022  # the smallest float whose reciprocal is finite
 
 
 def without_overflow(squares: Callable[[float], Any]) -> Any:

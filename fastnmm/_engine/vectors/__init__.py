@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from fastnmm._engine import gpu
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.vectors.base import Vectors
+from fastnmm._engine.vectors.device import DeviceVectors
 from fastnmm._engine.vectors.lazy import ChunkedVectors
 from fastnmm._engine.vectors.memory import MemoryVectors
 from fastnmm._engine.vectors.reductions import Block, Passes, Reduction, Search
@@ -12,6 +14,7 @@ __all__ = ["Block", "Passes", "Reduction", "Search", "Vectors", "vectors_of"]
 
 
 def vectors_of(array: Data, axis: int | None, workers: int | None, name: str = "z") -> Vectors:
-    """The one place where the back end is chosen. The arguments must have been checked."""
-    back_end = MemoryVectors if type(array) is np.ndarray else ChunkedVectors
-    return back_end(array, axis, workers, name)
+    """Return the vectors of an array, on the back end for where it lies. The arguments must have been checked."""
+    if type(array) is np.ndarray:
+        return MemoryVectors(array, axis, workers, name)
+    return (DeviceVectors if gpu.is_on_gpu(array) else ChunkedVectors)(array, axis, workers, name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import chunked
+from fastnmm._engine import chunked, gpu
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.operands import Operand
@@ -63,6 +63,10 @@ class Vectors(abc.ABC):
     def computed(self, figures: Any) -> Any:
         """A small formula of the operands, which may be lazy, in memory."""
         return chunked.in_memory(figures, workers=self.workers)[0]
+
+    def beside(self, operand: Operand) -> Operand:
+        """Return an operand where the data lies, so that it can be combined with the others."""
+        return gpu.beside(self.array, operand)
 
     def shaped(self, figures: Figures, keepdims: bool) -> np.float64 | Array:
         """Figures in the shape that a user asked for."""

@@ -15,7 +15,7 @@ from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
 from fastnmm._engine.tasks import ByName
 from fastnmm._engine.vectors import reductions
 from fastnmm._engine.vectors.base import Vectors
-from fastnmm._engine.vectors.memory import MemoryVectors, run_pass
+from fastnmm._engine.vectors.memory import MemoryVectors
 from fastnmm._engine.vectors.reductions import Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
 
@@ -51,7 +51,7 @@ def _search_chunk(search: Search, per_vector: int, axis: int, name: str, chunk: 
 
 def _summarise_chunk(reduction: Reduction, name: str, chunk: Array, *operands: Operand) -> Any:
     vector = _in_chunk(chunk, None, name)
-    return run_pass(reduction, vector.rows(), vector.operands(operands), (0, vector.length), workers=1)
+    return vector.run_pass(reduction, vector.rows(), vector.operands(operands), (0, vector.length))
 
 
 def _merge(reduction: Reduction, first: Any, *others: Any) -> Any:

@@ -5,12 +5,12 @@ Otherwise Python tasks convert a block at a time, and each calls the kernel alon
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import blocks, tasks
+from fastnmm._engine import blocks, gpu, tasks
 from fastnmm._engine.blocks import (
     SHORT,
     Array,
@@ -23,7 +23,7 @@ from fastnmm._engine.blocks import (
     task_spans,
     working_dtype,
 )
-from fastnmm._engine.operands import Operand, Operands, all_numbers
+from fastnmm._engine.operands import Operand, OperandBlocks, all_numbers
 from fastnmm._engine.outputs import output
 from fastnmm._engine.vectors import plain, reductions
 from fastnmm._engine.vectors.base import Vectors
@@ -52,20 +52,23 @@ def _row_axes(shape: tuple[int, ...], operands: tuple[Operand, ...]) -> int:
     return len(shape) - outer if math.prod(shape[outer:]) >= NARROWEST_ROW else len(shape)
 
 
-def run_pass(reduction: Reduction, source: Rows, operands: Operands, span: Span, workers: int | None) -> Any:
-    """The summary of a span that lies in one row."""
-    merged: list[Any] = []
+def map_layout(
+    array: Array, operands: tuple[Operand, ...], out: Any, dtype: np.dtype[Any]
+) -> tuple[Any, Rows, OperandBlocks, Rows]:
+    """Return a map's result, still to be written, and the blocks of its input, its operands and that result."""
+    if out is None:
+        out = target = gpu.library_of(array).empty(array.shape, dtype, "F" if array.flags.fnc else "C")
+    else:
+        target = output(out, array.shape, dtype, array, *operands)
+    if array.ndim > 1 and target.flags.fnc:
+        array = array.T
+        target = target.T
+        operands = tuple(value if type(value) is float else value.T for value in operands)
 
-    def read(part: Span) -> Iterator[Block]:
-        for block in source.blocks(part, operands.direct):
-            yield Block(source.read(block), operands.read(block))
-
-    def merge(_: Span, summary: Any) -> None:
-        merged.append(reduction.merge(merged.pop(), summary) if merged else summary)
-
-    length = pass_length(source.width)
-    tasks.run(lambda part: reduction.summarise(read(part)), cut(span, source.width, length, length), workers, merge)
-    return merged[0]
+    row_axes = _row_axes(array.shape, operands)
+    width = max(math.prod(array.shape[array.ndim - row_axes :]), 1)
+    source = Rows(array, width, working_dtype(array.dtype))
+    return out, source, OperandBlocks(operands, array.shape, row_axes), Rows(target, width, dtype)
 
 
 class MemoryVectors(Vectors):
@@ -89,10 +92,10 @@ class MemoryVectors(Vectors):
         array = self._vectors_last(self.array)
         return Rows(array, self.length, working_dtype(array.dtype))
 
-    def operands(self, operands: tuple[Operand, ...]) -> Operands:
+    def operands(self, operands: tuple[Operand, ...]) -> OperandBlocks:
         """To go with `rows`."""
         moved = tuple([value if type(value) is float else self._vectors_last(value) for value in operands])
-        return Operands(moved, self._vectors_last(self.array).shape, self.array.ndim if self.axis is None else 1)
+        return OperandBlocks(moved, self._vectors_last(self.array).shape, self.array.ndim if self.axis is None else 1)
 
     def _vectors_last(self, array: Array) -> Array:
         return array if self.axis is None or self.axis == array.ndim - 1 else np.moveaxis(array, self.axis, -1)
@@ -110,23 +113,9 @@ class MemoryVectors(Vectors):
         if out is None and dtype is None and self._is_plain(operands):
             return plain.mapped(kernel, array, operands, constants, self.workers)
 
-        dtype = dtype or working_dtype(array.dtype)
-        if out is None:
-            out = target = np.empty(array.shape, dtype, "F" if array.flags.fnc else "C")
-        else:
-            target = output(out, array.shape, dtype, array, *operands)
+        out, source, served, sink = map_layout(array, operands, out, dtype or working_dtype(array.dtype))
         if not array.size:
             return out
-        if array.ndim > 1 and target.flags.fnc:
-            array = array.T
-            target = target.T
-            operands = tuple(value if type(value) is float else value.T for value in operands)
-
-        row_axes = _row_axes(array.shape, operands)
-        width = math.prod(array.shape[array.ndim - row_axes :])
-        source = Rows(array, width, working_dtype(array.dtype))
-        sink = Rows(target, width, dtype)
-        served = Operands(operands, array.shape, row_axes)
 
         def convert_and_map(span: Span) -> None:
             for block in source.blocks(span, direct=False):
@@ -136,10 +125,10 @@ class MemoryVectors(Vectors):
 
         if source.direct and sink.direct and served.direct:
             team = plain.team_for(array.size, self.workers)
-            for span in _calls(array.size, width):
+            for span in _calls(array.size, source.width):
                 kernel(source.read(span), served.read(span), constants, sink.room(span), team)
         else:
-            tasks.run(convert_and_map, task_spans(array.size, width), self.workers)
+            tasks.run(convert_and_map, task_spans(array.size, source.width), self.workers)
         return out
 
     def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
@@ -204,6 +193,17 @@ class MemoryVectors(Vectors):
     def _search_in_passes(
         self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...], results: Array
     ) -> None:
+        search_vector = self._searcher(search, operands, alongside, results)
+        if self.length <= SHORT or self.count >= VECTORS_A_THREAD * tasks.thread_count(self.workers):
+            tasks.run(search_vector, range(self.count), self.workers)
+        else:
+            for row in range(self.count):
+                search_vector(row)
+
+    def _searcher(
+        self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...], results: Array
+    ) -> Callable[[int], None]:
+        """Return a function that searches the vector with a given number in passes, and writes its results."""
         source = self.rows()
         per_vector = self.operands(operands)
         with_blocks = self.operands(alongside)
@@ -217,13 +217,25 @@ class MemoryVectors(Vectors):
             try:
                 reduction = next(passes)
                 while True:
-                    reduction = passes.send(run_pass(reduction, source, with_blocks, span, self.workers))
+                    reduction = passes.send(self.run_pass(reduction, source, with_blocks, span))
             except StopIteration as finished:
                 for column, result in enumerate(finished.value):
                     results[row, column] = result
 
-        if width <= SHORT or len(results) >= VECTORS_A_THREAD * tasks.thread_count(self.workers):
-            tasks.run(search_vector, range(len(results)), self.workers)
-        else:
-            for row in range(len(results)):
-                search_vector(row)
+        return search_vector
+
+    def run_pass(self, reduction: Reduction, source: Rows, operands: OperandBlocks, span: Span) -> Any:
+        """Return the summary of a span that lies in one row."""
+        merged: list[Any] = []
+
+        def read(part: Span) -> Iterator[Block]:
+            for block in source.blocks(part, operands.direct):
+                yield Block(source.read(block), operands.read(block))
+
+        def merge(_: Span, summary: Any) -> None:
+            merged.append(reduction.merge(merged.pop(), summary) if merged else summary)
+
+        length = pass_length(source.width)
+        parts = cut(span, source.width, length, length)
+        tasks.run(lambda part: reduction.summarise(read(part)), parts, self.workers, merge)
+        return merged[0]

@@ -18,10 +18,13 @@ class Reduction(Protocol):
     """One pass over a vector. It is pickled to run on a cluster."""
 
     def summarise(self, blocks: Iterable[Block]) -> Any:
-        """The summary of some consecutive blocks."""
+        """Return the summary of some consecutive blocks."""
+
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Any:
+        """Return the same summary, on the host, of blocks that lie on a GPU."""
 
     def merge(self, first: Any, second: Any) -> Any:
-        """The summary of two stretches that follow each other. It may reuse the first."""
+        """Return the summary of two stretches that follow each other. It may reuse the first."""
 
 
 # Yields each pass that it wants, is sent its summary, and returns the vector's results. So it does not know whether its
@@ -40,6 +43,7 @@ class Search(NamedTuple):
     in_passes: Callable[..., Passes]
     results: int = 1
     dtype: type = float
+    whole_on_gpu: Kernel | None = None  # does what `whole` does, for a block on a GPU
 
 
 def capacity(nbytes: int) -> int:

@@ -8,10 +8,11 @@ from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 
+from fastnmm._engine import gpu
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.foreign import is_labelled, kind_of
 from fastnmm._inputs.labels import matching
-from fastnmm._inputs.labels.libraries import Labels, labels_of, require_one_order
+from fastnmm._inputs.labels.libraries import GpuLabels, Labels, labels_of, require_one_order
 from fastnmm._inputs.labels.matching import Matcher, Positions, data_axes, permutation, reordered
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -47,7 +48,8 @@ def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) 
                 return function(*args, **kwargs)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return call(bound.arguments)
+            on_gpu = any(map(foreign.lies_on_gpu, bound.arguments.values()))
+            return call.on_gpu(bound.arguments) if on_gpu else call(bound.arguments)
 
         return cast(Function, wrapper)
 
@@ -84,6 +86,27 @@ class _LabelledCall:
                 out.write(result)
             return out.array
         return result if labels is None else self._relabel(result, labels, arguments.get("axis"))
+
+    def on_gpu(self, arguments: dict[str, Any]) -> Any:
+        """Make the call with CuPy's views of the arrays that lie on a GPU, and with that GPU as the current one."""
+        data, out = arguments[self.data_name], arguments.get("out")
+        if kind_of(out) == "jaxlib.ArrayImpl":
+            raise TypeError("out cannot be a JAX array, which must not be changed")
+        views = {name: foreign.read(value, name) for name, value in arguments.items() if foreign.lies_on_gpu(value)}
+        first = next(iter(views.values()))
+        for name, view in views.items():
+            gpu.require_beside(first, view, name)
+
+        with gpu.using(gpu.device_of(first)):
+            result = self(arguments | views)
+            if any(view is not arguments[name] for name, view in views.items()):
+                # Another library's streams know nothing of ours, and may read `out` or reuse an input's memory at once.
+                gpu.cupy().cuda.get_current_stream().synchronize()
+        if out is not None:
+            return out
+        if self.data_name in views:
+            return self._relabel(result, GpuLabels.of(data, views[self.data_name]), None)
+        return result
 
     def _drop_shared_unit(self, arguments: dict[str, Any]) -> None:
         """Take the data's physical unit off each argument that has it. Any other unit is refused when it is read.

@@ -1,5 +1,6 @@
 """The labels of a pandas or xarray object, apart from its values."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,8 +8,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fastnmm._engine import gpu
+from fastnmm._inputs.foreign import GPU_LIBRARIES, kind_of
 from fastnmm._inputs.foreign import is_labelled as is_labelled
-from fastnmm._inputs.foreign import kind_of
 
 Index = Any  # a pandas.Index, which xarray uses too
 
@@ -167,6 +169,33 @@ class XarrayLabels(Labels):
 
     def renamed(self, name: Hashable | None) -> Self:
         return replace(self, name=name, attrs={})
+
+
+@dataclass(frozen=True, eq=False)
+class GpuLabels(Labels):
+    """What stands for the labels of an array on a GPU: the library and the device that its estimates go back to."""
+
+    library: str
+    device: gpu.Device
+
+    goes_by_name = False
+
+    @classmethod
+    def of(cls, array: Any, view: Any) -> Self:
+        """Describe a user's array, given CuPy's view of it."""
+        axes = tuple(Dimension(None, None, length) for length in view.shape)
+        return cls(axes, GPU_LIBRARIES[str(kind_of(array))], gpu.device_of(view))
+
+    def wrap(self, values: Any) -> Any:
+        with gpu.using(self.device):
+            array = gpu.cupy().asarray(values)
+            return array if self.library == "cupy" else importlib.import_module(self.library).from_dlpack(array)
+
+    def wrap_reduced(self, values: Any, axis: int | None) -> Any:
+        return values
+
+    def renamed(self, name: Hashable | None) -> Self:
+        return self
 
 
 def labels_of(value: Any) -> Labels:

@@ -125,9 +125,8 @@ def best_of_sorted(ordered: Array, sigma: float, max_threshold: float) -> tuple[
 
 
 @scalar_formula
-def weighted_best_of_sorted(
-    ordered: Array, sigmas: Array, largest_sigma: float, max_threshold: float
-) -> tuple[float, float]:
+def weighted_best_of_sorted(pairs: Array, largest_sigma: float, max_threshold: float) -> tuple[float, float]:
+    ordered, sigmas = pairs[0], pairs[1]
     n = ordered.size
     unit = unit_for(largest_sigma)
     variance = variance_low = 0.0

@@ -109,6 +109,7 @@ def _unequal_sweep(vector: Vectors, sigma: Array, unit: float) -> tuple[Array, A
     """0 and the sorted magnitudes, and SURE at each, in `unit`s."""
     z = vector.whole("a SURE curve with a sigma for each element", "call soft_sure for each threshold")
     vector.require_finite()
+    sigma = vector.computed(sigma)
     magnitudes = np.abs(z.astype(float)).ravel()
     order = np.argsort(magnitudes)
     ordered = magnitudes[order]
@@ -118,7 +119,7 @@ def _unequal_sweep(vector: Vectors, sigma: Array, unit: float) -> tuple[Array, A
 
 
 def unequal_whole_curve(vector: Vectors, sigma: Array) -> tuple[Array, Array]:
-    unit = float(safe_unit(sigma.max()))
+    unit = float(safe_unit(float(sigma.max())))
     ordered, sure = _unequal_sweep(vector, sigma, unit)
     last_of_run = ordered != np.append(ordered[1:], math.inf)
     return ordered[last_of_run], _finished(sure[last_of_run], unit)
@@ -126,7 +127,7 @@ def unequal_whole_curve(vector: Vectors, sigma: Array) -> tuple[Array, Array]:
 
 def unequal_curve_on_grid(vector: Vectors, sigma: Array, grid: Array) -> Array:
     """From SURE at the last magnitude before each threshold."""
-    unit = float(safe_unit(sigma.max()))
+    unit = float(safe_unit(float(sigma.max())))
     ordered, sure = _unequal_sweep(vector, sigma, unit)
     below = np.searchsorted(ordered[1:], grid, "right")
     with np.errstate(over="ignore", invalid="ignore"):

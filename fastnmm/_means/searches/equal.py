@@ -4,6 +4,7 @@ That is two passes unless more survives than can be held. Then the survivors are
 values are exact candidates, and the bins that may still hold a better one become the cells to look into.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Passes, Search
 from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST
+from fastnmm._kernels.cuda import searches as cuda
+from fastnmm._kernels.formulas.searches import best_of_sorted
 from fastnmm._means.searches.passes import CountEvenly, Tallied, Tally
 
 FIRST_BINS = 1 << 16  # at most: their counts stay in the second-level cache
@@ -109,4 +112,6 @@ def _in_passes(n: int, capacity: int, sigma: float, max_threshold: float) -> Pas
 
 
 # Its operands are sigma and the greatest threshold allowed, and its results the threshold and its SURE.
-BEST_THRESHOLD = Search(sure.search_rows, _in_passes, results=2)
+BEST_THRESHOLD = Search(
+    sure.search_rows, _in_passes, results=2, whole_on_gpu=functools.partial(cuda.search_rows, best_of_sorted)
+)

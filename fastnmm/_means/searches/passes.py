@@ -1,16 +1,19 @@
 """The passes that the searches with one sigma are made of: counts and tallies of magnitudes."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
+from fastnmm._engine import gpu
 from fastnmm._engine.vectors import Block
 from fastnmm._kernels.cpu.loops import RUN
 from fastnmm._kernels.cpu.means import ranks, sure, windows
 from fastnmm._kernels.cpu.simd.operands import LANES
+from fastnmm._kernels.cuda import searches as cuda
+from fastnmm._types import Array
 
 KEPT_SHARE = 16  # a kernel is given room to keep one value in so many, which is usually enough for a whole block
 LARGEST_ROOM = 1 << 20
@@ -40,6 +43,12 @@ class CountEvenly(_Count):
             sure.count_block(block.values[0], self.width, self.bins, counts)
         return counts.astype(np.int64)
 
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Array:
+        length = self.bins + LANES + 1
+        return functools.reduce(
+            self.merge, (cuda.count_evenly(block.values[0], self.width, self.bins, length) for block in blocks)
+        )
+
 
 @dataclass
 class CountByBits(_Count):
@@ -52,6 +61,9 @@ class CountByBits(_Count):
         for block in blocks:
             ranks.count_block(block.values[0], self.shift, counts)
         return counts.astype(np.int64)
+
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Array:
+        return functools.reduce(self.merge, (cuda.count_by_bits(block.values[0], self.shift) for block in blocks))
 
 
 class Tallied(NamedTuple):
@@ -84,6 +96,22 @@ class Tally:
                 kept.append(room)
                 unread = unread[read:]
         return Tallied(table, kept)
+
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Tallied:
+        """Add up what lies below the first edge on the GPU, and tally the few values between the edges on the host."""
+        below = []
+
+        def between_edges() -> Iterator[Block]:
+            for block in blocks:
+                for sifted in cuda.sift(block.values[0], self.edges[0], self.edges[-1], self.unit):
+                    below.append((sifted.count, sifted.squares))
+                    values = gpu.to_host(block.values[0][sifted.inside])[None]
+                    values.setflags(write=False)
+                    yield Block(values, ())
+
+        tallied = self.summarise(between_edges())
+        tallied.table[0, [windows.COUNT, windows.SQUARES]] = np.sum(below, axis=0)
+        return tallied
 
     def merge(self, first: Tallied, second: Tallied) -> Tallied:
         windows.merge_tallies(first.table, second.table)

@@ -1,5 +1,6 @@
 """Searches by rank: the median magnitude, and the step-up rule of the false discovery rate."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,10 +10,11 @@ from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Passes, Search
 from fastnmm._kernels.cpu.means import ranks
 from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST, SQUARES
-from fastnmm._kernels.formulas.searches import midpoint
+from fastnmm._kernels.cuda import searches as cuda
+from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
+from fastnmm._kernels.formulas.searches import median_of_sorted, midpoint, step_up_of_sorted
 from fastnmm._means.searches.passes import CountByBits, Tally
 
-MANTISSA_BITS = 52
 FIRST_SHIFT = MANTISSA_BITS - 5  # 32 bins an octave, which makes 2¹⁶ for all floats
 FIRST_INFINITE_BIN = 0x7FF << (MANTISSA_BITS - FIRST_SHIFT)
 FINER_BINS = 1 << 16
@@ -59,6 +61,12 @@ def _step_up_whole(z: Array, operands: tuple[Any, Any], results: Array) -> None:
     ranks.step_up_rows(z, sigma, _cut_offs(np.arange(n, 0, -1), n, np.ravel(q)[0]), results)
 
 
+def _step_up_on_gpu(z: Array, operands: tuple[Any, float], results: Array) -> None:
+    sigma, q = operands
+    n = z.shape[1]
+    cuda.search_rows(step_up_of_sorted, z, (sigma,), results, constants=(_cut_offs(np.arange(n, 0, -1), n, q),))
+
+
 def _step_up_in_passes(n: int, capacity: int, sigma: float, q: float) -> Passes:
     """Rule out ranks from the top: k cannot qualify if fewer than k magnitudes reach the cut-off of a later rank."""
     top = n
@@ -82,5 +90,8 @@ def _step_up_in_passes(n: int, capacity: int, sigma: float, q: float) -> Passes:
             return (cut_offs[highest],)
 
 
-MEDIAN = Search(ranks.median_rows, _median_in_passes)
-STEP_UP = Search(_step_up_whole, _step_up_in_passes)  # its operands are sigma and the rate
+MEDIAN = Search(
+    ranks.median_rows, _median_in_passes, whole_on_gpu=functools.partial(cuda.search_rows, median_of_sorted)
+)
+# Its operands are sigma and the rate.
+STEP_UP = Search(_step_up_whole, _step_up_in_passes, whole_on_gpu=_step_up_on_gpu)

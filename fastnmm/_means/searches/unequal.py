@@ -7,18 +7,20 @@ where that does not help, cut into windows that are each small enough to hold.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnmm._engine import gpu
 from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Block, Passes, Search
 from fastnmm._kernels.cpu.means import sure, weighted
 from fastnmm._kernels.cpu.means.weighted import ALL_VARIANCES, COUNT, SPARE, SQUARES, SUMS, VARIANCES, WITH_ERRORS
 from fastnmm._kernels.cpu.simd.operands import LANES
+from fastnmm._kernels.cuda import searches as cuda
+from fastnmm._kernels.formulas.searches import LEAST_NORMAL, weighted_best_of_sorted
 from fastnmm._means.searches.equal import Candidate
 from fastnmm._means.searches.passes import room_to_keep
-from fastnmm._means.squares import LEAST_NORMAL
 
 MOST_BINS = 1 << 13  # up to twice as many are used, which fill half of a second-level cache
 TIE = 2.0**-49  # a relative distance: twice that of the narrowest bins
@@ -78,6 +80,18 @@ class _Weigh:
         )
         return _Weighed(table, extents[:, 0].min(), extents[:, 1].max())
 
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> _Weighed:
+        origin, width, bins = self.layout()
+        with np.errstate(over="ignore"):
+            edges = np.clip((origin + np.arange(bins + 1)) * width, self.window.low, self.window.high)
+        weighed = _Weighed(np.zeros((bins + SPARE, SUMS)), math.inf, 0.0)
+        for block in blocks:
+            for sums, least, greatest in cuda.weigh(*_pairs(block), edges, self.unit):
+                table = np.zeros_like(weighed.table)
+                table[: bins + 1, [COUNT, SQUARES, VARIANCES]] = np.roll(sums, -1, axis=0)  # what lies below comes last
+                weighed = self.merge(weighed, _Weighed(table, least, greatest))
+        return weighed
+
     @np.errstate(over="ignore")  # in the rows of what lies above the window, which nothing reads
     def merge(self, first: _Weighed, second: _Weighed) -> _Weighed:
         table = np.add(first.table, second.table, out=first.table)
@@ -102,6 +116,17 @@ class _Sift:
                 kept.append(room[:, :size].copy())
                 values = values[read:]
                 sigmas = sigmas[read:]
+        return _Sifted(below, kept)
+
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> _Sifted:
+        below = np.zeros(WITH_ERRORS)
+        kept = []
+        for values, sigmas in map(_pairs, blocks):
+            below[VARIANCES] += cuda.variance_below(values, sigmas, self.low, self.unit)
+            below[ALL_VARIANCES] += cuda.variance_below(values, sigmas, math.inf, self.unit)
+            for sifted in cuda.sift(values, self.low, self.high, self.unit):
+                below[[COUNT, SQUARES]] += sifted.count, sifted.squares
+                kept.append(np.abs([gpu.to_host(array[sifted.inside]) for array in (values, sigmas)]))
         return _Sifted(below, kept)
 
     def merge(self, first: _Sifted, second: _Sifted) -> _Sifted:
@@ -181,5 +206,10 @@ def _in_passes(n: int, capacity: int, largest_sigma: float, max_threshold: float
     return best.threshold, (float(sifted.below[ALL_VARIANCES]) + best.excess) / unit / unit
 
 
+def _whole_on_gpu(z: Array, operands: tuple[Any, Any, Array], results: Array) -> None:
+    largest_sigma, max_threshold, sigmas = operands
+    cuda.search_rows(weighted_best_of_sorted, z, (largest_sigma, max_threshold), results, sigmas=sigmas)
+
+
 # Its operands are the largest sigma and the greatest threshold allowed, with every sigma alongside.
-BEST_THRESHOLD = Search(weighted.search_rows, _in_passes, results=2)
+BEST_THRESHOLD = Search(weighted.search_rows, _in_passes, results=2, whole_on_gpu=_whole_on_gpu)

@@ -194,7 +194,8 @@ def oracle_factor(
     unit = noise_unit(largest_in_each(means, noise))
 
     signal = means.total(squared_deviation, 0.0, unit)
-    variance = _add_up((noise * unit) * (noise * unit), means)
+    scaled = noise * means.beside(unit)
+    variance = _add_up(scaled * scaled, means)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         factor = np.where(variance > 0, 1 / (1 + variance / signal), 1.0)
     risk = in_data_units(factor * variance, unit)

@@ -1,0 +1,69 @@
+"""Which GPU an array lies on or a call is to use, and copies to and from it. On a GPU, every array is CuPy's."""
+
+import contextlib
+import re
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from fastnmm._kernels.cuda import runtime
+from fastnmm._kernels.cuda.runtime import cupy as cupy
+from fastnmm._types import Array
+
+Device = int | None  # a GPU's number, or None for the CPU
+
+
+def is_on_gpu(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def device_of(value: Any) -> Device:
+    return int(value.device.id) if is_on_gpu(value) else None
+
+
+def name_of(device: Device) -> str:
+    return "the CPU" if device is None else f"the GPU 'cuda:{device}'"
+
+
+def chosen(device: Any, *arrays: Any) -> Device:
+    """Return the device that a user's `device` names. None follows the arrays, and is otherwise the CPU."""
+    holding = next((device_of(array) for array in arrays if is_on_gpu(array)), None)
+    if device is None:
+        return holding
+    named = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device) if isinstance(device, str) else None
+    if named is None:
+        raise ValueError(f"device must be 'cpu', 'cuda', a numbered GPU such as 'cuda:1', or None, not {device!r}")
+    number = None if device == "cpu" else runtime.checked_device(int(named[1]) if named[1] else holding)
+    if holding not in (None, number):
+        raise ValueError(f"device is {device!r}, but an argument lies on {name_of(holding)}; copy it over first")
+    return number
+
+
+def require_beside(data: Any, array: Any, name: str) -> None:
+    """Raise unless an array lies on the data's device."""
+    if device_of(array) != device_of(data):
+        raise ValueError(
+            f"{name} lies on {name_of(device_of(array))}, but the data on {name_of(device_of(data))}; copy one over"
+        )
+
+
+def using(device: Device) -> AbstractContextManager[None]:
+    """Return a context in which new CuPy arrays and kernels go to a device."""
+    return contextlib.nullcontext() if device is None else runtime.using(device)
+
+
+def library_of(array: Any) -> Any:
+    """Return the module, NumPy or CuPy, that makes arrays like this one."""
+    return cupy() if is_on_gpu(array) else np
+
+
+def to_host(value: Any) -> Any:
+    """Return a NumPy copy of an array on a GPU, and anything else as it is."""
+    return value.get() if is_on_gpu(value) else value
+
+
+def beside(data: Array, value: Any) -> Any:
+    """Return a NumPy array on the data's GPU, if it has one, and anything else as it is."""
+    return cupy().asarray(value) if isinstance(value, np.ndarray) and is_on_gpu(data) else value
