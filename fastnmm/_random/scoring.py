@@ -14,7 +14,7 @@ from fastnmm._types import Floats
 
 BATCH = SHORT  # values drawn at a time: few enough for the cache, and enough that Python's share is small
 FEWEST_BATCHES = 8  # so that a small study can be shared out too
-KEPT = 1 << 21  # values that are drawn ahead, for the scorers that share out their own rows
+KEPT = 1 << 20  # values that are drawn ahead, for the scorers that share out their own rows
 
 Record = Callable[[int, int, Floats], None]  # takes an estimator's place, a first replicate, and the losses from there
 

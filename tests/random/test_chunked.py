@@ -3,6 +3,7 @@ import threading
 from functools import partial
 
 import dask
+import numba
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
@@ -39,7 +40,7 @@ def die_once(marker):
     os._exit(1)
 
 
-@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_simulations_on_a_cluster(client, tmp_path, killed):
     def mine(z):
         if killed and z[0] > 2.5 and os.getpid() != here:
@@ -69,6 +70,7 @@ def test_every_option_gives_the_same_result_on_a_cluster(client):
     study = partial(nm.simulate_risk, {"ours": nm.james_stein, "raw": np.positive}, replicates=200, rng=0)
     cov = 0.5 + 0.5 * np.eye(40)
     for run in [
+        partial(nm.simulate_risk, numba.njit(lambda z: z / 2), np.ones(40), 1, rng=0),
         partial(study, np.ones(40), cov=cov),
         partial(study, lambda rng: rng.random(40), cov=cov, noise=lambda rng, n: rng.laplace(size=n), loss=losses),
     ]:

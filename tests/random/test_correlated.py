@@ -86,7 +86,9 @@ def test_rounding_does_not_excuse_what_is_no_covariance(cov):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("shape", [(2,), (7,), (600,), (3, 4), (1, 9, 1), (30, 20), (5, 6, 4)])
+@pytest.mark.parametrize(
+    "shape", [(2,), (7,), (600,), (3, 4), (1, 9, 1), pytest.param((30, 20), marks=pytest.mark.slow), (5, 6, 4)]
+)
 @pytest.mark.parametrize("reach", [0.02, 0.3, 3])
 def test_ordinary_autocovariances_are_reproduced(kernel, shape, reach):
     assert_reproduced(3 * isotropic(kernel, shape, reach * max(shape)))
@@ -119,6 +121,7 @@ def test_a_separable_field_with_a_short_axis():
     assert_reproduced(np.multiply.outer(isotropic("gaussian", (14, 12), 1), isotropic("matern 5/2", (4,), 5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["exponential", "matern 5/2"])
 def test_a_long_range_with_a_scale_for_each_axis(kernel):
     x, y, z = np.indices((16, 12, 4))

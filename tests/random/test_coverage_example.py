@@ -1,9 +1,12 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "interval_coverage.py"
 
 
+@pytest.mark.slow
 def test_intervals_cover_and_are_short(capsys):
     runpy.run_path(str(EXAMPLE))
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]

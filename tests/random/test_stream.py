@@ -26,6 +26,7 @@ def test_known_answers():
     assert hashlib.sha256(nm.normal(10**6, rng=0)).hexdigest() == DIGEST
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", ["", "+sse4.2,+avx"] if platform.machine() == "x86_64" else [""])
 def test_the_same_bits_when_compiled_for_another_cpu(features):
     code = """
