@@ -15,7 +15,7 @@ WORTHWHILE = 0.9  # of the time on one thread, which several must beat: a near t
 TRIAL_SHARE = 0.02  # of the time, which may be lost in trying the slower way again
 
 
-def cut(items: range, length: int) -> Iterator[range]:
+def in_pieces(items: range, length: int) -> Iterator[range]:
     """Yield consecutive pieces of this length, of which the last may be shorter."""
     return (items[start : start + length] for start in range(0, len(items), length))
 
@@ -68,5 +68,5 @@ class Pacer:
                 work(piece)
 
         started = time.perf_counter()
-        tasks.run(task, list(cut(items, math.ceil(len(items) / pieces))), threads)
+        tasks.run(task, list(in_pieces(items, math.ceil(len(items) / pieces))), threads)
         return time.perf_counter() - started

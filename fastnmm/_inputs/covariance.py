@@ -1,13 +1,14 @@
 """Noise that is independent, or has a covariance that has been checked."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastnmm._engine import blas
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks
-from fastnmm._types import Array
+from fastnmm._types import Floats
 
 EPSILON = float(np.finfo(np.float64).eps)
 LEAST_TOLERANCE = 1e-10  # on correlations: more than the arithmetic that made them is likely to have lost
@@ -21,7 +22,7 @@ MOST_DECIMALS = 12  # that are looked for
 WORST_EIGENVALUE = -0.1  # that rounding excuses: two decimals reach it, by chance, at about 300 variables
 
 
-def evident_rounding(values: Array) -> float:
+def evident_rounding(values: Floats) -> float:
     """Return half a unit in the last decimal that any of the values uses, or 0 if they do not look rounded."""
     slack = 2 * float(np.finfo(np.float32).eps) * np.abs(values)  # they may have been stored as float32 since
     with np.errstate(over="ignore", invalid="ignore"):
@@ -33,7 +34,7 @@ def evident_rounding(values: Array) -> float:
 
 
 def _require_rounding_to_explain(
-    eigenvalues: Array, eigenvectors: Array, correlation: Array, covariance: Array, scale: Array, name: str
+    eigenvalues: Floats, eigenvectors: Floats, correlation: Floats, covariance: Floats, scale: Floats, name: str
 ) -> None:
     """Refuse negative eigenvalues that rounding cannot have caused. Errors of h move vᵀCv by at most |v|ᵀh|v|."""
     with np.errstate(over="ignore"):
@@ -55,9 +56,9 @@ def _require_rounding_to_explain(
 class Noise(NamedTuple):
     """Normal noise: its standard deviations, and its covariance unless it is independent."""
 
-    sigma: Array  # flat
-    covariance: Array | None = None
-    root: Array | None = None  # root @ root.T is the covariance
+    sigma: Floats  # flat
+    covariance: Floats | None = None
+    root: Floats | None = None  # root @ root.T is the covariance
 
     @classmethod
     def independent(cls, sigma: checks.Parameter, shape: tuple[int, ...]) -> Self:
@@ -65,7 +66,7 @@ class Noise(NamedTuple):
 
     @classmethod
     @blas.one_thread()
-    def correlated(cls, cov: Any, n: int | None = None, name: str = "cov") -> Self:
+    def correlated(cls, cov: ArrayLike, n: int | None = None, name: str = "cov") -> Self:
         """Return the noise with covariance `cov`, which must be positive semi-definite within its rounding."""
         covariance = checks.finite_floats(cov, name, ndim=2)
         if not covariance.size or covariance.shape != (n or len(covariance),) * 2:
@@ -108,10 +109,10 @@ class Noise(NamedTuple):
             return type(self)(self.sigma / unit)
         return type(self)(self.sigma / unit, self.covariance / unit / unit, self.root / unit)
 
-    def colour(self, white: Array) -> Array:
+    def colour(self, white: Floats) -> Floats:
         """Return white noise with this covariance given to it, along its last axis."""
         return white * self.sigma if self.root is None else blas.product(white, self.root.T)
 
-    def covariance_with(self, j: int, weights: Array) -> float:
+    def covariance_with(self, j: int, weights: Floats) -> float:
         """Return the covariance of element j with the weighted sum of all the elements."""
         return float(self.sigma[j] ** 2 * weights[j] if self.covariance is None else self.covariance[j] @ weights)

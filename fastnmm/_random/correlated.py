@@ -42,14 +42,14 @@ def _whole(colour: Callable[[Array], Array], white: Array) -> list[Array]:
     return [colour(white)]
 
 
-def _from_matrix(cov: Any) -> _Sampler:
+def _from_matrix(cov: ArrayLike) -> _Sampler:
     noise = Noise.correlated(cov)
     without_matrix = noise._replace(covariance=None)  # which a cluster need not be sent
     n = noise.sigma.size
     return _Sampler(n, _rows_in_cache(n), functools.partial(_whole, without_matrix.colour))
 
 
-def _from_autocov(autocov: Any) -> _Sampler:
+def _from_autocov(autocov: ArrayLike) -> _Sampler:
     root, sigma = stationary.root_of(autocov)
     width = max(root.normals, math.prod(root.shape))
     batch = max(_rows_in_cache(width), min(FFT_BATCH, MOST_VALUES // width))
@@ -235,10 +235,10 @@ def correlated_max(
     tasks.check_workers(workers)
     if cov is not None:
         sampler = _from_matrix(cov)
-    elif factor is not None:
-        sampler = _from_factor(factor)
-    else:
+    elif autocov is not None:
         sampler = _from_autocov(autocov)
+    else:
+        sampler = _from_factor(factor)
     if workers is None and not sampler.is_thread_safe:
         workers = 1
 

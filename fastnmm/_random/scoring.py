@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from fastnmm._engine import blas, tasks
 from fastnmm._engine.blocks import SHORT
-from fastnmm._engine.pacing import Pacer, cut
+from fastnmm._engine.pacing import Pacer, in_pieces
 from fastnmm._random.compiled import CompiledScorer
 from fastnmm._random.replicates import Batch, Model
 from fastnmm._random.scorers import Scorer
@@ -43,7 +43,7 @@ class Scoring:
         is_correlated = self.model.covariance_root is not None
         with blas.one_thread() if is_correlated else contextlib.nullcontext():
             if client is not None:
-                batches = list(cut(self.numbers, self.batch_rows))
+                batches = list(in_pieces(self.numbers, self.batch_rows))
                 tasks.share_out(self._score_all, batches, record_all, workers, client)
             elif is_correlated or self.model.functions:
                 later = [place for place, scorer in self.scorers.items() if not scorer.takes_batches]
@@ -78,13 +78,13 @@ class Scoring:
         step = self.batch_rows if gives_users_batches or self.model.covariance_root is not None else 1
 
         def draw(kept: Batch | None, piece: range) -> None:
-            for numbers in cut(self.numbers[piece.start : piece.stop], self.batch_rows):
+            for numbers in in_pieces(self.numbers[piece.start : piece.stop], self.batch_rows):
                 batch = self.model.draw(numbers, kept)
                 for place, scorer in now.items():
                     record(place, numbers.start, scorer.score(batch.with_own_data() if len(places) > 1 else batch))
 
         def score(kept: Batch, place: int, piece: range) -> None:
-            for numbers in cut(piece, self.batch_rows):
+            for numbers in in_pieces(piece, self.batch_rows):
                 record(place, numbers.start, self.scorers[place].score(kept.part(numbers).with_own_data()))
 
         if not (whole or pacers):
@@ -92,7 +92,7 @@ class Scoring:
             return
 
         batches = max([KEPT // (self.batch_rows * self.model.mu.size), 1, *(each.threads for each in pacers.values())])
-        for numbers in cut(self.numbers, batches * self.batch_rows):
+        for numbers in in_pieces(self.numbers, batches * self.batch_rows):
             kept = self.model.empty(numbers)
             drawing.run(functools.partial(draw, kept), numbers[::step])
             for place, pacer in pacers.items():

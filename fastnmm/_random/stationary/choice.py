@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastnmm._engine import blas
 from fastnmm._engine.blocks import working_dtype
@@ -22,7 +22,7 @@ from fastnmm._random.stationary.roots import (
     outer_product,
     profile,
 )
-from fastnmm._types import Array
+from fastnmm._types import Floats
 
 MOST_DIMENSIONS = 3
 FEW_POINTS = 512  # whose dense matrix takes 2 MB, and less time than any search
@@ -42,7 +42,7 @@ VALUES_IN_LARGE_BASIS = 1 << 28
 MOST_WORK = 1 << 35  # an axis's length times the square of its nodes: some ten seconds
 
 
-def _checked(autocov: Any) -> Array:
+def _checked(autocov: ArrayLike) -> Floats:
     autocovariance = checks.finite_floats(autocov, "autocov")
     if not 1 <= autocovariance.ndim <= MOST_DIMENSIONS or not autocovariance.size:
         raise ValueError(f"autocov must have 1 to 3 dimensions and not be empty, but has shape {autocovariance.shape}")
@@ -57,13 +57,13 @@ def _checked(autocov: Any) -> Array:
     return autocovariance
 
 
-def _rounding(autocorrelation: Array, autocovariance: Array, precision: float) -> float:
+def _rounding(autocorrelation: Floats, autocovariance: Floats, precision: float) -> float:
     """Return how far rounding may have moved each correlation."""
     before_scaling = evident_rounding(autocovariance) / float(autocovariance.flat[0])
     return min(max(evident_rounding(autocorrelation), before_scaling, precision), COARSEST_ROUNDING)
 
 
-def _require_no_negative_wave(autocorrelation: Array, rounding: float) -> None:
+def _require_no_negative_wave(autocorrelation: Floats, rounding: float) -> None:
     """Refuse what gives a negative variance to some tapered wave, which almost all that is no covariance does."""
     weighted = autocorrelation.copy()
     for axis, n in enumerate(autocorrelation.shape):
@@ -82,14 +82,14 @@ def _require_no_negative_wave(autocorrelation: Array, rounding: float) -> None:
         )
 
 
-def _dense(autocovariance: Array) -> Root:
+def _dense(autocovariance: Floats) -> Root:
     """Return the root of the whole matrix, which is checked as `cov` would be."""
     matrix = matrix_between(autocovariance, [np.arange(n) for n in autocovariance.shape])
     noise = Noise.correlated(matrix, name="autocov")
     return Matrix(noise.colour(np.eye(len(matrix))).reshape(-1, *autocovariance.shape) / noise.greatest_sigma)
 
 
-def _separable(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
+def _separable(autocorrelation: Floats, tolerance: float) -> Iterator[Attempt]:
     """Yield the product of a root for each axis, if the correlation is such a product."""
     profiles = [profile(autocorrelation, axis) for axis in range(autocorrelation.ndim)]
     error = float(np.abs(outer_product(profiles) - autocorrelation).max())
@@ -97,7 +97,7 @@ def _separable(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
         yield Attempt(Product([root_of(each)[0] for each in profiles]), error)
 
 
-def _searches(autocorrelation: Array, tolerance: float) -> Iterator[Attempt]:
+def _searches(autocorrelation: Floats, tolerance: float) -> Iterator[Attempt]:
     """Yield the roots that need a search, in order of the memory that they may take."""
     if autocorrelation.ndim > 1:
         yield from _separable(autocorrelation, tolerance)
@@ -120,7 +120,7 @@ def _improved(best: Attempt, attempts: Iterator[Attempt], tolerance: float) -> A
 
 
 @blas.one_thread()
-def root_of(autocov: Any) -> tuple[Root, float]:
+def root_of(autocov: ArrayLike) -> tuple[Root, float]:
     """Return a root of the correlations, and the standard deviation. Axes of length 1 are dropped."""
     autocovariance = np.atleast_1d(_checked(autocov).squeeze())
     variance = float(autocovariance.flat[0])

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastnmm._engine import tasks
 from fastnmm._random.stationary.roots import EXACT, Attempt
-from fastnmm._types import Array
+from fastnmm._types import Array, Floats
 
 NEGLIGIBLE = 1e-14  # a correlation: 10⁸ such lags would not add up to EXACT
 SLAB = 1 << 20  # values transformed at a time, so that the FFT's result is never large
@@ -29,13 +29,13 @@ def corner(shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(length) for length in shape)
 
 
-def spectrum_of(half: Array) -> Array:
+def spectrum_of(half: Floats) -> Floats:
     from scipy.fft import dctn
 
     return np.asarray(dctn(half, type=1))
 
 
-def covariance_of(spectrum: Array) -> Array:
+def covariance_of(spectrum: Floats) -> Floats:
     from scipy.fft import idctn
 
     return np.asarray(idctn(spectrum, type=1))
@@ -48,14 +48,14 @@ def fast_half(least_lag: float) -> int:
     return int(next_fast_len(math.ceil(least_lag), real=True)) + 1
 
 
-def resized(values: Array, shape: Sequence[int], hold: bool = False) -> Array:
+def resized(values: Floats, shape: Sequence[int], hold: bool = False) -> Floats:
     """Return the values cut or extended to this shape. They are extended with zeros, or the last values if `hold`."""
     kept = values[corner(shape)]
     widths = [(0, wanted - length) for wanted, length in zip(shape, kept.shape, strict=True)]
     return np.pad(kept, widths, mode="edge" if hold else "constant")
 
 
-def _hartley(lines: Array, wanted: int, room: Array) -> None:
+def _hartley(lines: Floats, wanted: int, room: Array) -> None:
     """Replace the start of each line by that of its Hartley transform.
 
     With amplitudes that are even, this real transform gives the covariance that the Fourier transform does. `room` is
@@ -73,7 +73,7 @@ def _hartley(lines: Array, wanted: int, room: Array) -> None:
 
 @dataclass(frozen=True)
 class Circulant:
-    spectrum: Array  # its half
+    spectrum: Floats  # its half
     shape: tuple[int, ...]
     spare: list[Array] = field(default_factory=list)  # room for the FFT, reused since freeing it holds the GIL
 
@@ -82,12 +82,12 @@ class Circulant:
         return math.prod(2 * (length - 1) for length in self.spectrum.shape)
 
     @functools.cached_property
-    def amplitudes(self) -> Array:
+    def amplitudes(self) -> Floats:
         """Return the amplitudes over the whole torus, which are too many to make until the embedding is chosen."""
         mirror = [(0, length - 2) for length in self.spectrum.shape]
         return np.pad(np.sqrt(self.spectrum / self.normals), mirror, mode="reflect")
 
-    def colour(self, white: Array) -> Array:
+    def colour(self, white: Floats) -> Floats:
         values = white.reshape(len(white), *self.amplitudes.shape)
         values *= self.amplitudes
         for axis in range(len(self.shape), 0, -1):
@@ -102,7 +102,7 @@ class Circulant:
         return values
 
 
-def clipped(half: Array, autocorrelation: Array) -> Attempt:
+def clipped(half: Floats, autocorrelation: Floats) -> Attempt:
     """Return the embedding with this half, less the negative part of its spectrum."""
     spectrum = np.maximum(spectrum_of(half), 0)
     achieved = covariance_of(spectrum)
@@ -111,20 +111,20 @@ def clipped(half: Array, autocorrelation: Array) -> Attempt:
     return Attempt(Circulant(spectrum, autocorrelation.shape), float(np.abs(achieved - autocorrelation).max()))
 
 
-def _reaches(autocorrelation: Array, negligible: float) -> list[int]:
+def _reaches(autocorrelation: Floats, negligible: float) -> list[int]:
     """Return the last lag along each axis at which a correlation matters."""
     matters = np.abs(autocorrelation) > negligible
     axes = range(matters.ndim)
     return [int(np.flatnonzero(matters.any(tuple(set(axes) - {axis})))[-1]) for axis in axes]
 
 
-def _shortest_half(autocorrelation: Array) -> list[int]:
+def _shortest_half(autocorrelation: Floats) -> list[int]:
     """Return the least shape of a half that keeps the ends of the field uncorrelated the other way round the torus."""
     reaches = _reaches(autocorrelation, NEGLIGIBLE)
     return [fast_half(min((n + reach) / 2, n - 1)) for n, reach in zip(autocorrelation.shape, reaches, strict=True)]
 
 
-def direct(autocorrelation: Array) -> Iterator[Attempt]:
+def direct(autocorrelation: Floats) -> Iterator[Attempt]:
     """Yield the embeddings that need no search."""
     shape = _shortest_half(autocorrelation)
     yield clipped(resized(autocorrelation, shape, hold=True), autocorrelation)  # valid for a convex series
@@ -133,7 +133,7 @@ def direct(autocorrelation: Array) -> Iterator[Attempt]:
     yield clipped(resized(autocorrelation, beyond), autocorrelation)  # valid for a sample's autocovariance
 
 
-def _filled_in(autocorrelation: Array, shape: Sequence[int]) -> Array:
+def _filled_in(autocorrelation: Floats, shape: Sequence[int]) -> Floats:
     """Return a half of this shape whose added lags make it as nearly valid as can be found.
 
     It is projected in turn on the valid covariances and on those with the given lags, with Nesterov's momentum.
@@ -157,7 +157,7 @@ def _filled_in(autocorrelation: Array, shape: Sequence[int]) -> Array:
     return best
 
 
-def padded(autocorrelation: Array, growths: Sequence[float]) -> Iterator[Attempt]:
+def padded(autocorrelation: Floats, growths: Sequence[float]) -> Iterator[Attempt]:
     """Yield ever longer embeddings. Only the axes along which the correlation has not died out grow."""
     reaches = _reaches(autocorrelation, EXACT)
     for growth in growths:

@@ -24,7 +24,7 @@ from fastnmm._random.stationary.roots import (
     outer_product,
     profile,
 )
-from fastnmm._types import Array
+from fastnmm._types import Floats, Integers
 
 STEEPNESS = 8.5  # of the taper, which is then within 10⁻⁹ of 1 at lag 0, and of 0 at the last lag
 FAINT = 1e-10  # the variance at one frequency that is not worth sampling at the nodes
@@ -39,13 +39,13 @@ class Limits(NamedTuple):
     along_axis: int  # each node keeps a vector as long as its axis
 
 
-def _taper(shape: tuple[int, ...]) -> Array:
+def _taper(shape: tuple[int, ...]) -> Floats:
     from scipy.special import erfc
 
     return outer_product([erfc(STEEPNESS * np.linspace(-0.5, 0.5, length)) / 2 for length in shape])
 
 
-def _smooth_part(autocorrelation: Array) -> Array:
+def _smooth_part(autocorrelation: Floats) -> Floats:
     """Return half the spectrum of the part that dies out."""
     from scipy.ndimage import gaussian_filter, maximum_filter
 
@@ -61,12 +61,12 @@ def _smooth_part(autocorrelation: Array) -> Array:
 
 
 class Basis(NamedTuple):
-    nodes: Array  # the positions along an axis that explain the others
-    rows: Array  # of the Cholesky factor, one for each node
+    nodes: Integers  # the positions along an axis that explain the others
+    rows: Floats  # of the Cholesky factor, one for each node
     error: float  # the greatest in a variance
 
 
-def pivoted_cholesky(autocovariance: Array, most_nodes: int) -> Basis | None:
+def pivoted_cholesky(autocovariance: Floats, most_nodes: int) -> Basis | None:
     """Return the pivoted Cholesky factor of a series' covariance, or None if it needs too many nodes."""
     n = autocovariance.size
     both_ways = np.concatenate([autocovariance[:0:-1], autocovariance])
@@ -89,12 +89,12 @@ def pivoted_cholesky(autocovariance: Array, most_nodes: int) -> Basis | None:
     return Basis(np.array(nodes), rows, float(np.abs(unexplained).max()))
 
 
-def _root_at_nodes(covariance: Array, nodes: list[Array]) -> Array:
+def _root_at_nodes(covariance: Floats, nodes: list[Integers]) -> Floats:
     """Return a matrix B, with as few rows as will do, for which BᵀB is the covariance between the nodes."""
     from scipy.linalg.lapack import dpstrf
 
     triangle, order, rank, _ = dpstrf(matrix_between(covariance, nodes).T, tol=UNEXPLAINED, overwrite_a=True)
-    root: Array = np.triu(triangle[:rank])[:, np.argsort(order)]
+    root: Floats = np.triu(triangle[:rank])[:, np.argsort(order)]
     return root
 
 
@@ -113,11 +113,11 @@ class LowRank:
     def shape(self) -> tuple[int, ...]:
         return self.spread.shape
 
-    def colour(self, white: Array) -> Array:
+    def colour(self, white: Floats) -> Floats:
         return self.spread.colour(self.weights.colour(white))
 
 
-def _error_from_corner(root: LowRank, bases: list[Basis], covariance: Array) -> float:
+def _error_from_corner(root: LowRank, bases: list[Basis], covariance: Floats) -> float:
     """Return the greatest error in the covariances of the first point, which reach every lag."""
     loadings = root.weights.basis
     for basis in reversed(bases):
@@ -135,7 +135,7 @@ def _error_in_variances(root: LowRank, bases: list[Basis], variance: float) -> f
     return float(np.abs(np.sum(loadings**2, axis=0) - variance).max())
 
 
-def _low_rank(covariance: Array, limits: Limits) -> Attempt | None:
+def _low_rank(covariance: Floats, limits: Limits) -> Attempt | None:
     from scipy.linalg import solve_triangular
 
     bases: list[Basis] = []
@@ -160,7 +160,7 @@ def _low_rank(covariance: Array, limits: Limits) -> Attempt | None:
     return Attempt(root, error)
 
 
-def split(autocorrelation: Array, limits: Limits) -> Iterator[Attempt]:
+def split(autocorrelation: Floats, limits: Limits) -> Iterator[Attempt]:
     """Yield an embedding plus a field of low rank, and then low rank alone, if those ranks are within the limits."""
     spectrum = _smooth_part(autocorrelation)
     near = covariance_of(spectrum)[corner(autocorrelation.shape)]

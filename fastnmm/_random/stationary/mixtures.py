@@ -13,7 +13,7 @@ import numpy as np
 
 from fastnmm._random.stationary import circulant, far_reaching
 from fastnmm._random.stationary.roots import Attempt, Matrix, Product, Root, Sum, outer_product, profile
-from fastnmm._types import Array
+from fastnmm._types import Floats
 
 LAGS_FITTED = 2000  # in all, on a grid that is denser near 0
 KERNELS = 100  # whose rates are then about 1.3 apart, which reproduces a smooth mixture to ten digits
@@ -31,12 +31,12 @@ MOST_NODES = 64  # twice what a kernel needs that is not yet dead at the last la
 class _Mixture(NamedTuple):
     """Σ weight·exp(−rate·Σ (stretch·lag)²)."""
 
-    stretches: Array  # for each axis
-    rates: Array  # for each kernel
-    weights: Array
+    stretches: Floats  # for each axis
+    rates: Floats  # for each kernel
+    weights: Floats
 
 
-def _rough_stretches(autocorrelation: Array) -> Array:
+def _rough_stretches(autocorrelation: Floats) -> Floats:
     """Guess the scale of each axis, from the lag at which its correlation falls to a value that all of them reach."""
     profiles = [profile(autocorrelation, axis) for axis in range(autocorrelation.ndim)]
     common = max(max(each[-1] for each in profiles), min(each[1] for each in profiles) / 2)
@@ -44,7 +44,7 @@ def _rough_stretches(autocorrelation: Array) -> Array:
     return np.asarray(1 / np.sqrt(np.maximum(lags, FLATTEST)))
 
 
-def _fit(autocorrelation: Array) -> _Mixture:
+def _fit(autocorrelation: Floats) -> _Mixture:
     from scipy.optimize import least_squares, nnls
 
     on_axis = round(LAGS_FITTED ** (1 / autocorrelation.ndim))
@@ -57,13 +57,13 @@ def _fit(autocorrelation: Array) -> _Mixture:
     farthest = squared_lags[-1] @ rough**2
     rates = np.append(0, np.geomspace(FLATTEST / farthest, DEAD / rough.min() ** 2, KERNELS))
 
-    def fit_weights(corrections: Array) -> tuple[_Mixture, Array]:
+    def fit_weights(corrections: Floats) -> tuple[_Mixture, Floats]:
         stretches = rough * np.exp(np.append(0, corrections))
         kernels = np.exp(-np.outer(squared_lags @ stretches**2, rates))
         weights, _ = nnls(kernels, targets, maxiter=KERNELS**2)
         return _Mixture(stretches, rates, weights), kernels @ weights - targets
 
-    def misfit(corrections: Array) -> Array:
+    def misfit(corrections: Floats) -> Floats:
         return fit_weights(corrections)[1]
 
     limits = -MOST_CORRECTION, MOST_CORRECTION
@@ -72,14 +72,14 @@ def _fit(autocorrelation: Array) -> _Mixture:
     return mixture
 
 
-def _gaussian_root(exponents: Array) -> Root:
+def _gaussian_root(exponents: Floats) -> Root:
     """Return a root of the series whose correlations are exp(−exponents)."""
     correlations = np.exp(-exponents)
     basis = far_reaching.pivoted_cholesky(correlations, MOST_NODES) if exponents[-1] < DEAD else None
     return next(circulant.direct(correlations)).root if basis is None else Matrix(basis.rows)
 
 
-def without_wide_kernels(autocorrelation: Array) -> Iterator[Attempt]:
+def without_wide_kernels(autocorrelation: Floats) -> Iterator[Attempt]:
     """Yield an embedding, plus a product for each wide kernel. The error is small only if the mixture fits."""
     mixture = _fit(autocorrelation)
     rest = autocorrelation.copy()

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fastnmm._engine import blas
-from fastnmm._types import Array
+from fastnmm._types import Array, Floats, Integers
 
 # The error in a correlation that counts as exact. Were it all white noise, it would move a maximum by a few
 # thousandths of a sigma at most.
@@ -27,7 +27,7 @@ class Root(Protocol):
     def shape(self) -> tuple[int, ...]:
         """Return the shape of the field."""
 
-    def colour(self, white: Array) -> Array:
+    def colour(self, white: Floats) -> Floats:
         """Return a field for each row of `white`, which may be overwritten."""
 
 
@@ -43,16 +43,16 @@ def along_axis(values: Array, axis: int, ndim: int) -> Array:
     return values.reshape([-1 if each == axis else 1 for each in range(ndim)])
 
 
-def outer_product(vectors: Sequence[Array]) -> Array:
+def outer_product(vectors: Sequence[Floats]) -> Floats:
     return functools.reduce(np.multiply.outer, vectors)
 
 
-def profile(autocorrelation: Array, axis: int) -> Array:
+def profile(autocorrelation: Floats, axis: int) -> Floats:
     """Return the correlations at the lags along one axis."""
     return autocorrelation[tuple(slice(None) if each == axis else 0 for each in range(autocorrelation.ndim))]
 
 
-def matrix_between(autocorrelation: Array, nodes: Sequence[Array]) -> Array:
+def matrix_between(autocorrelation: Floats, nodes: Sequence[Integers]) -> Floats:
     """Return the correlations between the points of a grid, which has these positions along each axis."""
     ndim = len(nodes)
     lags = tuple(
@@ -60,7 +60,7 @@ def matrix_between(autocorrelation: Array, nodes: Sequence[Array]) -> Array:
         for axis, positions in enumerate(nodes)
     )
     points = math.prod(map(len, nodes))
-    matrix: Array = autocorrelation[lags].reshape(points, points)
+    matrix: Floats = autocorrelation[lags].reshape(points, points)
     return matrix
 
 
@@ -68,7 +68,7 @@ def matrix_between(autocorrelation: Array, nodes: Sequence[Array]) -> Array:
 class Matrix:
     """A field as a weighted sum of the rows of `basis`."""
 
-    basis: Array  # indexed by normal, and then like the field
+    basis: Floats  # indexed by normal, and then like the field
 
     @property
     def normals(self) -> int:
@@ -78,7 +78,7 @@ class Matrix:
     def shape(self) -> tuple[int, ...]:
         return self.basis.shape[1:]
 
-    def colour(self, white: Array) -> Array:
+    def colour(self, white: Floats) -> Floats:
         return blas.product(white, self.basis)
 
 
@@ -97,7 +97,7 @@ class Product:
     def shape(self) -> tuple[int, ...]:
         return tuple(factor.shape[0] for factor in self.factors)
 
-    def colour(self, white: Array) -> Array:
+    def colour(self, white: Floats) -> Floats:
         values = self.sigma * white.reshape(len(white), *(factor.normals for factor in self.factors))
         for factor in reversed(self.factors):  # each axis is coloured when it is last, and then moves to the front
             lines = factor.colour(values.reshape(-1, factor.normals))
@@ -119,7 +119,7 @@ class Sum:
     def shape(self) -> tuple[int, ...]:
         return self.parts[0].shape
 
-    def colour(self, white: Array) -> Array:
+    def colour(self, white: Floats) -> Floats:
         fields = np.zeros((len(white), *self.shape))
         for part in self.parts:
             fields += part.colour(white[:, : part.normals])
