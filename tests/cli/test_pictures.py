@@ -176,6 +176,7 @@ def test_damaged_exif_is_no_reason_to_refuse(run, rng):
     for target in "jpg", "png", "tif":
         run(f"denoise x.jpg y.{target} --sigma 15")
         assert imagecodecs.imread(f"y.{target}").shape == (64, 80, 3)
+        assert "damaged" in run.warnings
 
 
 def test_an_absurd_picture_is_refused(run, rng):
@@ -213,3 +214,31 @@ def test_a_truncated_picture_is_refused(run, rng, name):
     for length in np.linspace(0, 0.99 * len(whole), 23).astype(int):
         Path(name).write_bytes(whole[:length])
         assert "truncated" in run.fails(f"denoise {name} out.npy")
+
+
+def test_what_a_decoder_passes_over_gets_a_warning(run, rng):
+    photograph(rng).save("x.png")
+    whole = Path("x.png").read_bytes()
+    Path("x.png").write_bytes(whole[:33] + png_chunk(b"iCCP", b"name\0\0" + 99 * b"not zlib") + whole[33:])
+    run("denoise x.png y.tif --sigma 0")
+    assert "iCCP" in run.warnings
+    assert_array_equal(tifffile.imread("y.tif"), imagecodecs.png_decode(whole))
+
+
+def test_exif_after_a_pngs_samples_is_carried(run, rng):
+    photograph(rng).save("x.png")
+    whole = Path("x.png").read_bytes()
+    Path("x.png").write_bytes(whole[:-12] + png_chunk(b"eXIf", turned().tobytes()[6:]) + whole[-12:])
+    run("denoise x.png y.jpg --sigma 0")
+    assert (seen("y.jpg").shape, run.warnings) == ((80, 64, 4), "")
+
+
+def test_jpeg_keeps_what_follows_its_end(run, rng):
+    """Phones put a video there, in which the mark of a picture's end can occur."""
+    photograph(rng).save("x.jpg", progressive=True)
+    trailer = b"video\xff\xd9and more"
+    Path("x.jpg").write_bytes(Path("x.jpg").read_bytes() + trailer)
+    run("denoise x.jpg y.jpg --sigma 15")
+    result = Path("y.jpg").read_bytes()
+    assert result.endswith(b"\xff\xd9" + trailer)
+    assert result.count(b"JFIF") == 1

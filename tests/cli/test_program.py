@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,8 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, tmp_path):
         "shrink objects.npy out.npy --sigma 1": "objects",
         "maxima 2.5": "whole number",
         "denoise z.gif out.npy": ".tif",
-        "denoise complex.npy out.npy": "complex",
+        "shrink complex.npy out.npy --sigma 1": "complex",
+        "denoise complex.npy out.npy --dtype float32": "only one is complex",
         "denoise rgb.npy out.npy": "--channel-axis 2 if it holds channels, --axes 0 1",
         "denoise rgb.npy out.png --channel-axis 2": "--dtype",
         "denoise z.npy out.wav": "sample rate",
@@ -146,3 +148,35 @@ def test_maxima(run, capsys):
     assert (figures["mean"], figures["bound"]) == (nm.max_distribution(1e4, absolute=True).mean(), nm.max_bound(2e4))
     assert main(["maxima", "1000", "--size", "20"]) == 0
     assert "mean       3.241436\nbound      3.716922" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+@pytest.mark.parametrize("rest", ["loop.png", "y.npy --plot loop.png", "loop.png/y.npy"])
+def test_a_loop_of_links_is_named(run, rng, rest):
+    np.save("x.npy", picture(rng, np.uint8))
+    os.symlink("loop.png", "other.png")
+    os.symlink("other.png", "loop.png")
+    assert os.strerror(errno.ELOOP) in run.fails(f"denoise x.npy {rest}")
+
+
+def test_no_folder_is_made_if_every_input_fails(run):
+    Path("x.png").write_text("damaged")
+    assert main(["denoise", "x.png", "out/"]) == 1
+    assert os.listdir() == ["x.png"]
+
+
+def test_a_warning_is_one_line_and_in_a_folder_names_its_file(run, rng, monkeypatch):
+    really = streaming.store
+
+    def warning(*arguments):
+        for _ in range(2):
+            warnings.warn("two\nlines", stacklevel=1)
+        really(*arguments)
+
+    monkeypatch.setattr(streaming, "store", warning)
+    for name in "a.npy", "b.npy":
+        np.save(name, picture(rng, np.uint8))
+    run("denoise a.npy y.npy")
+    assert run.warnings == "fastnmm: warning: two lines\n"
+    run("denoise a.npy b.npy out")
+    assert run.warnings == "fastnmm: a.npy: warning: two lines\nfastnmm: b.npy: warning: two lines\n"

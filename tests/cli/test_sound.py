@@ -141,3 +141,87 @@ def test_an_absurd_flac_file_is_refused(run, rng):
     assert "is 500,000,000" in run.fails("denoise x.flac y.flac")
     Path("x.flac").write_bytes(whole[:22] + bytes(4) + whole[26:])
     assert "does not give its length" in run.fails("denoise x.flac y.flac")
+
+
+def write_wav(name, x, code=1, bits=16, valid_bits=None, speakers=0):
+    """With `valid_bits`, the file has the extensible format."""
+    size = x.itemsize * x.shape[1]
+    described = struct.pack("<HHIIHH", 0xFFFE if valid_bits else code, x.shape[1], 8000, 8000 * size, size, bits)
+    if valid_bits:
+        described += struct.pack("<HHII", 22, valid_bits, speakers, code) + bytes.fromhex("00001000800000aa00389b71")
+    Path(name).write_bytes(chunk(b"RIFF", b"WAVE" + chunk(b"fmt ", described) + chunk(b"data", x.tobytes())))
+
+
+@pytest.mark.parametrize(("dtype", "bits", "valid_bits"), [("<i4", 32, 24), ("<i2", 16, 12), ("<i2", 12, None)])
+def test_padding_bits_stay_zero(run, rng, dtype, bits, valid_bits):
+    depth = 8 * np.dtype(dtype).itemsize
+    step = 1 << (depth - (valid_bits or bits))
+    x = (2 ** (depth - 1) * (1.5 * tone(rng)).clip(-1, 1 - 1e-9) // step * step).astype(dtype)  # as loud as can be
+    write_wav("x.wav", x, bits=bits, valid_bits=valid_bits)
+    run("denoise x.wav y.wav")
+    result = wavfile.read("y.wav")[1]
+    assert not (result % step).any()
+    assert_allclose(result, nm.denoise(x, channel_axis=1).clip(x.min(), x.max()), atol=step / 2)
+    assert Path("y.wav").read_bytes()[: -x.nbytes] == Path("x.wav").read_bytes()[: -x.nbytes]
+
+    write_wav("x.wav", x + 1, bits=bits, valid_bits=valid_bits)  # the header is wrong, and no bit may be lost
+    run("denoise x.wav y.wav --sigma 0")
+    assert Path("y.wav").read_bytes() == Path("x.wav").read_bytes()
+
+
+@pytest.mark.parametrize("subtype", ["IMA_ADPCM", "MS_ADPCM", "GSM610"])
+def test_the_last_block_of_compressed_sound_adds_no_frames(run, rng, subtype):
+    soundfile.write("x.wav", tone(rng, 1), 8000, subtype)
+    whole = Path("x.wav").read_bytes()
+    at = whole.index(b"fact")
+    Path("x.wav").write_bytes(whole[:at] + chunk(b"fact", struct.pack("<I", 4001)) + whole[at + 12 :])
+    run("denoise x.wav y.wav --sigma 0")
+    assert len(samples("x.wav")) > 4001
+    assert_array_equal(wavfile.read("y.wav")[1] / 32768, samples("x.wav")[:4001, 0])
+
+
+@pytest.mark.parametrize(("channels", "speakers"), [(3, 0x7), (4, 0x33), (6, 0x60F), (8, 0x63F)])
+def test_flacs_usual_speakers_reach_a_wav_file(run, rng, channels, speakers):
+    soundfile.write("x.flac", tone(rng, channels), 8000)
+    run("denoise x.flac y.wav --sigma 0")
+    assert struct.unpack_from("<I", Path("y.wav").read_bytes(), 40) == (speakers,)
+    assert_array_equal(wavfile.read("y.wav")[1] / 32768, samples("x.flac"))
+
+
+def test_channels_that_are_not_speakers_do_not_become_them(run, rng):
+    soundfile.write("x.wav", tone(rng, 6), 8000)
+    run("denoise x.wav y.flac --sigma 0")
+    assert b"CHANNEL_MASK=0x0000" in Path("y.flac").read_bytes()
+
+
+@pytest.mark.parametrize("bits", [12, 20, 32])
+def test_flac_of_another_depth_is_named(run, rng, bits):
+    soundfile.write("x.flac", tone(rng), 8000)
+    whole = Path("x.flac").read_bytes()
+    fields = int.from_bytes(whole[20:22]) & ~0x1F0 | (bits - 1) << 4
+    Path("x.flac").write_bytes(whole[:20] + fields.to_bytes(2) + whole[22:])
+    assert f"has {bits} bits a sample" in run.fails("denoise x.flac y.wav")
+
+
+def test_a_rate_that_we_cannot_write_as_flac_is_named(run, rng):
+    for rate in 65_536, 97_656, 655_360:
+        soundfile.write("x.wav", tone(rng), rate)
+        assert f"not at {rate}; write a WAV" in run.fails("denoise x.wav y.flac")
+    for rate in 65_535, 97_650, 655_350:
+        soundfile.write("x.wav", tone(rng), rate)
+        run("denoise x.wav y.flac --sigma 0")
+        assert soundfile.info("y.flac").samplerate == rate
+
+
+@pytest.mark.parametrize(("dtype", "code", "bits"), [("<i2", 0x55, 16), ("<i8", 1, 64), ("<i4", 1, 24), ("<f2", 3, 16)])
+def test_an_unknown_wav_encoding_is_named(run, dtype, code, bits):
+    write_wav("x.wav", np.ones((100, 2), dtype), code, bits)
+    assert f"encoding {code:#06x}, with {bits} bits" in run.fails("denoise x.wav y.wav")
+
+
+def test_a_last_block_that_libsndfile_would_drop_is_named(run, rng):
+    soundfile.write("x.wav", tone(rng, 1)[:3700], 8000, "MS_ADPCM")
+    whole = Path("x.wav").read_bytes()
+    at = whole.index(b"data")
+    Path("x.wav").write_bytes(whole[:at] + chunk(b"data", whole[at + 8 : -100]))
+    assert "part of an ADPCM block" in run.fails("denoise x.wav y.wav")

@@ -1,5 +1,6 @@
 """TIFF files. Pillow, and libtiff through imagecodecs, are the independent readers."""
 
+import struct
 from pathlib import Path
 
 import imagecodecs
@@ -326,6 +327,8 @@ def test_an_ome_series_that_was_stopped_early(run, rng):
     tifffile.tiffcomment("x.ome.tif", tifffile.tiffcomment("x.ome.tif").replace('SizeT="5"', 'SizeT="8"').encode())
     run("denoise x.ome.tif y.tif")
     assert_array_equal(imagecodecs.tiff_decode(Path("y.tif").read_bytes(), None), denoised(x, axes=(1, 2)))
+    run("denoise x.ome.tif y.npy --sigma 0")
+    assert_array_equal(np.load("y.npy"), np.concatenate([x, np.full_like(x[:3], np.nan, float)]))
 
 
 def test_imagejs_palette_only_tints(run, rng):
@@ -365,3 +368,90 @@ def test_what_we_do_not_understand_is_named(run):
     assert "THUNDERSCAN" in run.fails("denoise codec.tif y.tif")
     assert "5 channels" in run.fails("denoise bands.tif y.png")
     assert "MetaMorph" in run.fails("denoise stack.tif y.tif --dtype float32")
+
+
+def overwrite(name, **values):
+    with tifffile.TiffFile(name, mode="r+") as file:
+        for tag, value in values.items():
+            file.pages[0].tags[tag].overwrite(value)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "no_data"),
+    [("f4", "-3.4028235e38"), ("f4", "-3.40282346638529e+38"), ("f4", "nan"), ("i2", "-9999.0"), ("u1", "255")],
+)
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_absent_tiles_are_gaps(run, rng, dtype, no_data, compression):
+    tile = rng.integers(1, 200, (32, 32)).astype(dtype)
+    options = {"tile": (32, 32), "compression": compression, "extratags": [(42113, "s", 0, no_data, True)]}
+    tifffile.imwrite("x.tif", iter([tile, None, None, tile]), shape=(64, 64), dtype=dtype, **options)
+    gap = np.full(tile.shape, np.nan)
+    expected = np.block([[tile, gap], [gap, tile]])
+
+    run("denoise x.tif y.npy --sigma 0")
+    assert_array_equal(np.load("y.npy"), expected)
+    run("denoise x.tif y.tif --sigma 0")
+    marked = np.where(np.isnan(expected), float(no_data), expected).astype(dtype)
+    assert_array_equal(imagecodecs.tiff_decode(Path("y.tif").read_bytes()), marked)
+    assert not run.warnings
+
+
+def test_a_page_whose_only_tile_is_absent(run):
+    tifffile.imwrite("x.tif", np.ones((16, 16), "u1"), tile=(16, 16), extratags=[(42113, "s", 0, "7", True)])
+    overwrite("x.tif", TileOffsets=0, TileByteCounts=0)
+    run("denoise x.tif y.tif --sigma 0")
+    assert_array_equal(imagecodecs.tiff_decode(Path("y.tif").read_bytes()), np.full((16, 16), 7))
+
+
+def test_lerc_is_refused_only_if_it_masks_gaps(run, rng):
+    x = picture(rng, np.float32)[:64, :64].copy()
+    options = {"shape": x.shape, "dtype": x.dtype, "tile": x.shape, "compression": "lerc"}
+    tifffile.imwrite("x.tif", iter([imagecodecs.lerc_encode(x)]), **options)
+    run("denoise x.tif y.npy --sigma 0")
+    assert_array_equal(np.load("y.npy"), x)
+    tifffile.imwrite("x.tif", iter([imagecodecs.lerc_encode(x, masks=x > 0.5)]), **options)
+    assert "LERC compression with a mask" in run.fails("denoise x.tif x.tif")
+
+
+def test_variants_that_tifffile_would_misread_are_named(run, rng):
+    bands = picture(rng, np.uint8, (), (3,))
+    stream = imagecodecs.jpeg8_encode(bands, colorspace="rgb", outcolorspace="rgb")
+    options = {"shape": bands.shape, "dtype": "u1", "photometric": "minisblack", "planarconfig": "contig"}
+    tifffile.imwrite("bands.tif", iter([stream]), compression="jpeg", **options)
+    assert "three interleaved MINISBLACK bands in JPEG" in run.fails("denoise bands.tif y.tif")
+
+    tifffile.imwrite("wide.tif", bands.reshape(64, -1), metadata=None)
+    overwrite("wide.tif", ImageWidth=80, BitsPerSample=24)
+    assert "24-bit UINT samples" in run.fails("denoise wide.tif y.tif")
+
+    tifffile.imwrite("predicted.tif", bands, compression="packbits", predictor=True)  # libtiff ignores the predictor
+    assert "a predictor on 8-bit" in run.fails("denoise predicted.tif y.tif")
+
+
+def test_missing_strips_and_a_loop_of_pages_are_damage(run, rng):
+    tifffile.imwrite("x.tif", picture(rng, np.uint8), compression="zlib", rowsperstrip=16)
+    overwrite("x.tif", RowsPerStrip=16, ImageLength=80)
+    assert "damaged" in run.fails("denoise x.tif y.npy")
+
+    tifffile.imwrite("x.tif", np.ones((150, 8, 8), "u1"), metadata=None)
+    with tifffile.TiffFile("x.tif") as file, open("x.tif", "r+b") as raw:
+        raw.seek(file.pages.next_page_offset)
+        raw.write(struct.pack("<I", file.pages[0].offset))
+    assert "loop" in run.fails("denoise x.tif y.npy")
+
+
+def test_tags_keep_their_bytes(run, rng):
+    others = [(286, "2I", 1, (3, 2), True), (269, "s", 0, "  padded \n", True)]
+    tifffile.imwrite("x.tif", picture(rng, np.uint8), extratags=others, description="first")  # the shape is a second
+    run("denoise x.tif y.tif --dtype uint16")
+    assert b"  padded \n\0" in Path("y.tif").read_bytes()
+    assert set(tags("x.tif")[0]) - set(tags("y.tif")[0]) == {(258, "8")}
+
+
+def test_a_tag_that_cannot_be_copied_gets_a_warning(run, rng):
+    tifffile.imwrite("x.tif", picture(rng, np.uint8), extratags=[(65000, "I", 1, 10**9, True)], compression="zlib")
+    whole = Path("x.tif").read_bytes()
+    for code, field_type in (65000, 99), (34665, 4):  # an unknown type, and a pointer to Exif that dangles
+        Path("x.tif").write_bytes(whole.replace(struct.pack("<HH", 65000, 4), struct.pack("<HH", code, field_type)))
+        run("denoise x.tif y.tif")
+        assert f"TiffTag {code}" in run.warnings

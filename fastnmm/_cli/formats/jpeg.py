@@ -16,7 +16,7 @@ from fastnmm._cli.errors import Unsupported, decoding
 from fastnmm._cli.formats import colours, limits, pictures
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
-from fastnmm._cli.streaming import Execution
+from fastnmm._cli.streaming import Array, Execution
 
 NAME = "JPEG"
 HOLDS_SEVERAL = False
@@ -36,8 +36,9 @@ PICTURE_LIST_TAG, THUMBNAIL_START_TAG, THUMBNAIL_SIZE_TAG = 0xB002, 513, 514
 
 
 class _Original(NamedTuple):
-    image: JpegImageFile
     encoded: bytes
+    pixels: Array
+    segments: list[tuple[str, bytes]]  # those that describe it, by Pillow's names
     trailer: bytes  # what follows the first picture
 
 
@@ -52,7 +53,9 @@ def read(path: Path) -> Iterator[list[Recording]]:
             raise ValueError("it has no end")
         limits.check_read_whole(path, image.width * image.height * len(image.getbands()))
         pixels = np.asarray(image)
-    yield [pictures.recording_of(pixels, pictures.appearance_of(image), _Original(image, encoded, trailer))]
+    # Adobe's segment says how the old colours were coded.
+    segments = [(name, body) for name, body in image.applist if (name, body[:5]) != ("APP14", b"Adobe")]
+    yield [pictures.recording_of(pixels, pictures.appearance_of(image), _Original(encoded, pixels, segments, trailer))]
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
@@ -91,7 +94,7 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     original = recording.original
     if not isinstance(original, _Original):
         path.write_bytes(_encode(image, **_options(recording.appearance or Appearance())))
-    elif pixels.tobytes() == original.image.tobytes():  # coding it again could only lose
+    elif np.array_equal(pixels.ravel(), original.pixels.ravel()):  # coding it again could only lose
         path.write_bytes(original.encoded)
     else:
         path.write_bytes(_in_place_of(original, image))
@@ -116,12 +119,10 @@ def _encode(image: Image.Image, quality: int = QUALITY, subsampling: str = "4:4:
 def _in_place_of(original: _Original, image: Image.Image) -> bytes:
     """Return the original file with another first picture."""
     coded = _encode(image)[len(START) + (0 if image.mode == "CMYK" else JFIF_SIZE) :]
-    # Adobe's segment says how the old colours were coded.
-    segments = [(name, body) for name, body in original.image.applist if (name, body[:5]) != ("APP14", b"Adobe")]
-    size = len(START) + sum(SEGMENT_HEAD.size + len(body) for _, body in segments) + len(coded)
+    size = len(START) + sum(SEGMENT_HEAD.size + len(body) for _, body in original.segments) + len(coded)
 
     head = START
-    for name, body in segments:
+    for name, body in original.segments:
         try:
             if body.startswith(pictures.EXIF_PREFIX):
                 body = pictures.EXIF_PREFIX + _with_thumbnail(body.removeprefix(pictures.EXIF_PREFIX), image)

@@ -36,13 +36,14 @@ def recording_of(pixels: Array, appearance: Appearance, original: object, *, has
 
 def appearance_of(image: Image.Image) -> Appearance:
     """Return what Pillow has found in the header of a PNG or JPEG file."""
-    exif = None
+    exif = image.info.get("exif")
     try:
-        tags = Image.Image.getexif(image)  # PNG's own method would decode the picture
-        if tags:  # they may come from XMP or a PNG's text, and then have no bytes yet
-            exif = (image.info.get("exif") or tags.tobytes()).removeprefix(EXIF_PREFIX)
+        # Without Exif, an orientation may be in XMP or a PNG's text. PNG's own `getexif` would decode the picture.
+        tags = exif_tags(exif) if exif else Image.Image.getexif(image)
+        exif = (exif or tags.tobytes()).removeprefix(EXIF_PREFIX) if tags else None
     except BAD_METADATA as error:
         warnings.warn(f"damaged Exif is not carried to another format ({error})", stacklevel=1)
+        exif = None
     dpi = image.info.get("dpi")
     return Appearance(
         space=ColourSpace.CMYK if image.mode == "CMYK" else ColourSpace.LIGHT,

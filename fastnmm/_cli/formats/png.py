@@ -29,6 +29,8 @@ DENSITY = struct.Struct(">IIB")  # pixels for a unit across and down, and the un
 PER_METRE = 1  # that unit's code
 INCH = 0.0254  # metres
 CHANNELS_BY_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+# A photograph repeats little but runs. This packs one about as well as libpng's default, several times as fast.
+COMPRESSION = {"filter": imagecodecs.PNG.FILTER.PAETH, "strategy": imagecodecs.PNG.STRATEGY.RLE}
 OF_THE_SAMPLES = {b"IHDR", b"IDAT", b"iDOT"}  # the last is Apple's index of the pixel data
 OF_THE_PIXEL_TYPE = {b"PLTE", b"tRNS", b"bKGD", b"sBIT", b"hIST"}  # these have no meaning with another one
 
@@ -105,7 +107,7 @@ def convert(recording: Recording, wanted: Encoding | None) -> Recording:
 
 def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
     (recording,) = recordings
-    fresh, _ = _parse(bytes(imagecodecs.png_encode(pictures.stored_pixels(recording))))
+    fresh, _ = _parse(bytes(imagecodecs.png_encode(pictures.stored_pixels(recording), **COMPRESSION)))
     header = fresh[0]
     original = recording.original
     if not isinstance(original, _Container):

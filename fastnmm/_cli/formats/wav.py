@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import struct
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -64,7 +63,7 @@ class _Format(NamedTuple):
     block_size: int  # bytes of a frame, or of a block of ADPCM
     bits: int
     extension_size: int
-    valid_bits: int  # for ADPCM, the frames in a block
+    valid_bits: int  # for ADPCM and GSM, the frames in a block
     speakers: int
     extended_code: int  # the start of a GUID
     rest_of_guid: bytes  # this sets ambisonic sound apart
@@ -105,22 +104,23 @@ def read(path: Path) -> Iterator[list[Recording]]:
             sound = Sound(file.samplerate, format.speakers if is_extensible else None, _tags(container))
             recording = sounds.decode(path, file, sound, container._replace(subtype=file.subtype))
         if code in CODED_IN_BLOCKS:
-            recording = _without_padding(recording, container)
+            recording = _without_padding(path, recording, container)
         elif code == INTEGERS:
             recording = _with_step(recording, format.valid_bits if is_extensible else format.bits)
     yield [recording]
 
 
-def _without_padding(recording: Recording, container: _Container) -> Recording:
+def _without_padding(path: Path, recording: Recording, container: _Container) -> Recording:
     """Return a recording without the frames that only fill its last block, as the `fact` chunk tells."""
     frames = len(recording.values)
     fact = dict(container.chunks).get(b"fact")
     (stated,) = struct.unpack_from(container.order + "I", fact) if fact else (frames,)
-    if frames < stated < LENGTH_UNKNOWN:
-        warnings.warn(f"only {frames} of the {stated} frames that the header gives could be decoded", stacklevel=1)
-    # A count that would cut off a whole block is wrong: libsndfile divides it by the number of channels.
-    is_padded = frames - container.format.valid_bits < stated < frames
-    return recording.replace(values=recording.values[:stated]) if is_padded else recording
+    # libsndfile reads up to two blocks too many, and writes a count that it has divided by the number of channels.
+    if abs(frames - stated) >= 2 * container.format.valid_bits or stated == frames // recording.channels:
+        return recording
+    if stated > frames:
+        raise Unsupported(f"{path} ends in part of an ADPCM block, which we would lose; convert it to ordinary PCM")
+    return recording.replace(values=recording.values[:stated])
 
 
 def _with_step(recording: Recording, valid_bits: int) -> Recording:

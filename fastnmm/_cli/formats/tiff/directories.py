@@ -38,12 +38,16 @@ def pages_from(file: TiffFile, offsets: Iterable[int], seen: set[int]) -> Iterat
     Each is read in full, where tifffile's own list takes most pages to be like the first.
     """
     for offset in offsets:
+        chain = set()
         while offset and offset not in seen:
             file.filehandle.seek(offset)
             page = TiffPage(file, len(seen))
             seen.add(offset)
+            chain.add(offset)
             file.filehandle.seek(_tag_offsets(file, offset).stop)
             (offset,) = struct.unpack(file.tiff.offsetformat, file.filehandle.read(file.tiff.offsetsize))
+            if offset in chain:  # tifffile would follow a long loop for ever
+                raise ValueError("its pages are linked in a loop")
             yield page
 
 

@@ -28,7 +28,7 @@ SPACES = {
 # The compressions that we read, by tifffile's names. Those of the first two sets are also written.
 WITHOUT_PREDICTOR = {"NONE", "PACKBITS"}
 WITH_PREDICTOR = {"LZW", "ADOBE_DEFLATE", "DEFLATE", "LZMA", "ZSTD"}
-JPEG = {"JPEG", "ALT_JPEG", "JPEG_LOSSY"}
+JPEG = {"JPEG", "OJPEG", "ALT_JPEG", "JPEG_LOSSY"}
 JPEG_2000 = {"JPEG2000", "JPEG_2000_LOSSY", "APERIO_JP2000_YCBC", "APERIO_JP2000_RGB"}
 OTHER_CODECS = {"CCITTRLE", "CCITTFAX3", "CCITTFAX4", "LERC", "PNG", "WEBP", "JPEGXL", "JPEGXR", "JPEGXR_NDPI"}
 COMPRESSIONS = WITHOUT_PREDICTOR | WITH_PREDICTOR | JPEG | JPEG_2000 | OTHER_CODECS
@@ -107,6 +107,8 @@ def _unknown_variant(page: TiffPage) -> str | None:
         return f"a predictor on {samples}, with the compression {compression}"
     if page.is_subsampled and not _is_decoded_to_rgb(page):
         return "subsampled YCbCr that is not interleaved JPEG"
+    if compression == "OJPEG" and "JPEGInterchangeFormat" not in page.tags and not page.is_jfif:
+        return "old-style JPEG with its tables in tags"
     if compression in JPEG and page.samplesperpixel == 3:
         is_colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
         if page.axes.endswith("S") and not is_colour:  # libjpeg would take them for YCbCr
