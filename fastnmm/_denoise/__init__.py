@@ -1,8 +1,8 @@
-"""Wavelet denoising of signals, images and volumes.
+"""Denoising signals, images and volumes.
 
-There are two seams. A *noise model* (`noise/`) fits itself on sample tiles, and says how noisy each coefficient is. A
-*method* (`methods/`) has a halo, a fit with a record of its own, and an apply. Adding either is one module, and one
-line in the `table.py` of its folder.
+A *noise model* (`noise/`) fits itself on sample tiles, and says how noisy each coefficient is. A *method* (`methods/`)
+is fitted on the same tiles, and then applied to all. Adding either is one class, and one line in the `table.py` of its
+folder. `pipeline.py` has the steps of a call.
 """
 
 from fastnmm._denoise.denoiser import Denoiser, denoise, fit_denoiser

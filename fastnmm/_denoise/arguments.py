@@ -12,9 +12,9 @@ from fastnmm._denoise.methods.table import METHODS
 from fastnmm._denoise.noise.model import NoiseModel
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.transforms import wavelets
-from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Shape, Sliceable, Tiles, source, tiles_of
+from fastnmm._engine.tiles import Shape, SignalAxes, Sliceable, Tiles, source, tiles_of
 from fastnmm._inputs import checks
+from fastnmm._types import Array, Mask
 
 MOST_SAMPLES = 1 << 42  # Dask's graph for them has a million tasks
 MOST_BROADCAST = 1 << 32  # such a view takes no memory, so nothing else bounds the time of a call
@@ -24,28 +24,33 @@ class Data(NamedTuple):
     """An array that may have gaps."""
 
     values: Sliceable
-    mask: Array | None
+    mask: Mask | None = None
+    is_masked_array: bool = False
 
     @classmethod
-    def of(cls, given: Any, name: str) -> "Data":
+    def of(cls, given: Any, name: str, complex_ok: bool = False) -> "Data":
         values, mask = source(given, name, checks.split_mask)
-        checks.numeric_dtype(values.dtype, name)
+        checks.numeric_dtype(values.dtype, name, complex_ok)
         if math.prod(values.shape) > MOST_SAMPLES:
             raise ValueError(f"{name} has {math.prod(values.shape):,} samples, and the limit is {MOST_SAMPLES:,}")
         if 0 in getattr(values, "strides", ()) and values.size > MOST_BROADCAST:
             raise ValueError(f"{name} is broadcast to {values.size:,} samples, and the limit is {MOST_BROADCAST:,}")
-        return cls(values, mask)
+        return cls(values, mask, isinstance(given, np.ma.MaskedArray))
+
+    @property
+    def is_complex(self) -> bool:
+        return bool(self.values.dtype.kind == "c")
 
     def tiles(
         self, layout: Layout, workers: int | None, progress: bool = False, operand: Sliceable | None = None
     ) -> Tiles:
         return tiles_of(layout, self.values, mask=self.mask, operand=operand, workers=workers, progress=progress)
 
-    def masked_like(self, given: Any, result: Array) -> Array:
-        """A masked array comes back as one."""
+    def masked_like(self, result: Array) -> Array:
+        """Return the result as a masked array if the data came as one."""
         if self.mask is not None:
             return np.ma.masked_array(result, self.mask.copy())
-        return np.ma.masked_array(result, False) if isinstance(given, np.ma.MaskedArray) else result
+        return np.ma.masked_array(result, False) if self.is_masked_array else result
 
 
 class Options(NamedTuple):
@@ -54,13 +59,13 @@ class Options(NamedTuple):
     sigma: Any
     axes: Any
     channel_axis: Any
-    method: str
-    wavelet: Any
-    levels: Any
-    noise: str
-    noise_sample: Any
-    workers: int | None
-    progress: bool
+    method: str = "surelet"
+    wavelet: Any = None
+    levels: Any = None
+    noise: str = "auto"
+    noise_sample: Any = None
+    workers: int | None = None
+    progress: bool = False
 
     def noise_model(self) -> NoiseModel:
         checks.choice(self.noise, "noise", MODELS)
@@ -73,13 +78,18 @@ class Options(NamedTuple):
             raise ValueError(f"noise_sample cannot be given with noise={self.noise!r}, where the data sets the noise")
         return model
 
-    def method_for(self, layout: Layout) -> AnyMethod:
+    def method_for(self, layout: Layout, unpacked: SignalAxes, has_map: bool = False) -> AnyMethod:
+        """Return the method for an array's signals, which it will see with their channels `unpacked`."""
         checks.choice(self.method, "method", METHODS)
         method = METHODS[self.method]
-        if layout.channels > method.most_channels:
+        if unpacked.channels > method.most_channels:
             raise ValueError(
-                f"x has {layout.channels:,} channels, and the limit of method={self.method!r} is "
+                f"x has {unpacked.channels:,} real channels, and the limit of method={self.method!r} is "
                 f"{method.most_channels:,}: to take them one by one, pass axes={layout.axes} and no channel_axis"
+            )
+        if has_map and not method.takes_local_variance:
+            raise ValueError(
+                f"method={self.method!r} needs one sigma for each signal and channel; 'surelet' takes a map of them"
             )
 
         taps = None if self.wavelet is None else wavelets.wavelet_taps(self.wavelet)
@@ -87,10 +97,13 @@ class Options(NamedTuple):
         most = max(max(layout.signal_shape) - 1, 1).bit_length()
         if levels and levels > most and all(layout.shape):
             raise ValueError(f"levels is {levels}, but x has room for {most} at most")
-        return _method(method, layout.signal_shape, taps, levels and min(levels, most))
+        shape = tuple(max(length, 1) for length in unpacked.signal_shape)
+        return _method(method, shape, max(unpacked.channels, 1), taps, levels and min(levels, most))
 
 
 @functools.lru_cache(64)
-def _method(kind: type[AnyMethod], shape: Shape, wavelet: wavelets.Wavelet | None, levels: int | None) -> AnyMethod:
-    """A method holds no data, so calls can share it, and the tables that it has worked out."""
-    return kind(shape, wavelet, levels)
+def _method(
+    kind: type[AnyMethod], shape: Shape, channels: int, wavelet: wavelets.Wavelet | None, levels: int | None
+) -> AnyMethod:
+    """Return a method. It holds no data, so calls can share it, and the tables that it has worked out."""
+    return kind(shape, channels, wavelet, levels)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Array
 
 SPACE = 1, 2, 3  # the axes of one row of a stack
 
 
 def around(stack: Array, radius: int, combine: Callable[[Array, Array], Array]) -> Array:
-    """Combine the entries within a box around each, with zeros beyond the edges."""
+    """Return the entries within a box around each, combined, with zeros beyond the edges."""
     radii = [0, *(radius if length > 1 else 0 for length in stack.shape[1:])]
     stack = np.pad(stack, [(reach, reach) for reach in radii])
     for axis, reach in enumerate(radii):
@@ -19,7 +19,7 @@ def around(stack: Array, radius: int, combine: Callable[[Array, Array], Array]) 
 
 
 def slide(array: Array, axis: int, length: int, combine: Callable[[Array, Array], Array]) -> Array:
-    """Combine every run of `length` entries, by doubling. The axis gets shorter by length − 1."""
+    """Return every run of `length` entries combined, by doubling. The axis gets shorter by length − 1."""
     array = array.swapaxes(0, axis)
     covered = 1
     while covered < length:

@@ -1,8 +1,13 @@
 """`denoise`, `fit_denoiser`, and the fitted `Denoiser`."""
 
+from __future__ import annotations
+
+import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._denoise.arguments import Data, Options
@@ -15,6 +20,15 @@ from fastnmm._types import Estimate, PerVector
 
 METHODS = tuple(method_table.METHODS)
 NOISES = tuple(noise_table.MODELS)
+
+NO_NOISE_FOUND = (
+    "nothing was removed, since nothing in the data is surely noise; if it has some, give its sigma or a noise sample, "
+    "or choose the 'correlated' model of noise"
+)
+NOTHING_TO_REMOVE = (
+    "nothing was removed, since the data or the noise sample is too short, all gaps, or all but constant; check which "
+    "axes are transformed"
+)
 
 Axes = int | str | Sequence[int | str] | None
 
@@ -65,8 +79,8 @@ class Denoiser:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self.sigma: PerVector = pipeline.sigma()
         self.noise: FittedNoise = pipeline.noise()
+        self.sigma: PerVector = np.copy(self.noise.sigma)[()]
         self.mse: PerVector | None = pipeline.mse()
 
     def __repr__(self) -> str:
@@ -101,7 +115,7 @@ class Denoiser:
         >>> bool(denoiser(normal(1000, rng=1)).std() < 0.3)
         True
         """
-        return self._pipeline.apply(x, Data.of(x, "x"), out, workers, progress)
+        return self._pipeline.apply(Data.of(x, "x", complex_ok=True), out, workers, progress)
 
 
 @labelled("fitted", noise_sample=sample)
@@ -124,7 +138,7 @@ def fit_denoiser(
     Parameters
     ----------
     x : array_like
-        The data. NaN, infinite and masked entries are gaps.
+        The data, real or complex. NaN, infinite and masked entries are gaps.
     sigma : float or array_like, optional
         The standard deviation of white noise: one number, one for each channel or signal, or a map with one for each
         sample. It is estimated by default.
@@ -166,19 +180,8 @@ def fit_denoiser(
     >>> bool(abs(denoiser.mse / np.mean((denoiser(x) - truth) ** 2) - 1) < 0.2)
     True
     """
-    options = Options(
-        sigma=sigma,
-        axes=axes,
-        channel_axis=channel_axis,
-        method=method,
-        wavelet=wavelet,
-        levels=levels,
-        noise=noise,
-        noise_sample=noise_sample,
-        workers=workers,
-        progress=progress,
-    )
-    return Denoiser(Pipeline.fit(Data.of(x, "x"), options, to_keep=True))
+    options = Options(sigma, axes, channel_axis, method, wavelet, levels, noise, noise_sample, workers, progress)
+    return Denoiser(_fit(Data.of(x, "x", complex_ok=True), options, to_keep=True))
 
 
 @labelled("estimate", noise_sample=sample)
@@ -202,12 +205,12 @@ def denoise(
     Parameters
     ----------
     x : array_like
-        The data. NaN, infinite and masked entries are gaps, and come back as they were. So do exactly constant patches,
-        such as saturation or padding.
+        The data, real or complex. NaN, infinite and masked entries are gaps, and come back as they were. So do exactly
+        constant patches, such as saturation or padding. A raw Bayer mosaic is recognised, and taken as four channels.
     sigma : float or array_like, optional
         The standard deviation of white noise, which is estimated by default. It may be one number, a sequence with one
         for each channel or signal, or an array that broadcasts against `x`. In a map with one for each sample, 0 leaves
-        the sample as it is, and infinity or NaN makes it a gap.
+        the sample as it is, and infinity or NaN makes it a gap. For complex data it is that of each part.
     axes : int, str or sequence of them, optional
         The one to three axes to transform. The others index separate signals. The default is all but `channel_axis`.
     channel_axis : int or str, optional
@@ -237,7 +240,13 @@ def denoise(
     -------
     ndarray
         The estimate, in the units of `x`. It is float32 for float32, float16 and integers of up to 16 bits, and
-        otherwise float64. Masked and labelled data comes back so, and Dask or Zarr data as a lazy Dask array.
+        otherwise float64, or complex like `x`. Masked and labelled data comes back so, and Dask or Zarr data as a lazy
+        Dask array.
+
+    Warns
+    -----
+    UserWarning
+        If nothing at all is removed, unless `sigma` is 0.
 
     See Also
     --------
@@ -249,7 +258,8 @@ def denoise(
     coefficient's noise, which the model gives as V(band) × g(position), and E the mean square of the coefficients
     around it. Each of three gates removes the share 1/(1 + (E/tv)⁴) of the coefficient, for t = 3, 8 and 64. Each band
     mixes its gates with the bounded weights that minimise Stein's unbiased estimate of the error. Where the levels of
-    the noise are too uncertain for that, one fixed gate serves.
+    the noise are too uncertain for that, one fixed gate serves. A long signal of one axis is also gated in local
+    cosines, and the same estimate of the error gives each basis its share.
 
     References
     ----------
@@ -264,17 +274,25 @@ def denoise(
     >>> bool(np.std(denoise(truth + normal(4096, rng=0)) - truth) < 0.2)
     True
     """
-    options = Options(
-        sigma=sigma,
-        axes=axes,
-        channel_axis=channel_axis,
-        method=method,
-        wavelet=wavelet,
-        levels=levels,
-        noise=noise,
-        noise_sample=noise_sample,
-        workers=workers,
-        progress=progress,
-    )
-    data = Data.of(x, "x")
-    return Pipeline.fit(data, options, to_keep=False, out=out).apply(x, data, out, workers, progress)
+    options = Options(sigma, axes, channel_axis, method, wavelet, levels, noise, noise_sample, workers, progress)
+    data = Data.of(x, "x", complex_ok=True)
+    return _fit(data, options, to_keep=False, out=out).apply(data, out, workers, progress)
+
+
+def _fit(data: Data, options: Options, *, to_keep: bool, out: Any = None) -> Pipeline:
+    """Return the fit, and warn the caller if it removes nothing though they did not ask for that."""
+    pipeline = Pipeline.fit(data, options, to_keep=to_keep, out=out)
+    if pipeline.removes_nothing() and (options.sigma is None or np.any(options.sigma)):
+        is_told = options.sigma is not None or options.noise_sample is not None
+        warnings.warn(NOTHING_TO_REMOVE if is_told else NO_NOISE_FOUND, UserWarning, stacklevel=_frames_to_caller())
+    return pipeline
+
+
+def _frames_to_caller() -> int:
+    """Return how many frames up the first one outside this package is. Labelled data passes through more of ours."""
+    frame = inspect.currentframe()
+    count = 0
+    while frame and frame.f_globals.get("__name__", "").startswith("fastnmm."):
+        frame = frame.f_back
+        count += 1
+    return count

@@ -4,13 +4,13 @@ import numpy as np
 
 from fastnmm._denoise.boxes import SPACE, around
 from fastnmm._denoise.transforms.wavelets import dimensions
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Array, Floats, Integers, Mask
 
 RADIUS = {1: 12, 2: 4, 3: 2}  # how far a gap looks, by the number of dimensions: some 25 to 125 samples
 CLEARLY_APART = 2.0  # sigmas
 
 
-def fill(values: Array, gaps: Array, baseline: Array | None, scale: Array | None) -> None:
+def fill(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | None) -> None:
     """Give each gap the mean of the values near it, or its row's `baseline` if there are none.
 
     The mean has little noise, but misses where the signal is steep. So if the `scale` of each row's noise is known, a
@@ -33,8 +33,8 @@ def fill(values: Array, gaps: Array, baseline: Array | None, scale: Array | None
     flat[places[is_apart]] = line[is_apart]
 
 
-def _across(values: Array, gaps: Array, places: Array, radius: int) -> Array:
-    """Linear interpolation at some flat places, or NaN. The axes along which a gap is short count most."""
+def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
+    """Return a linear interpolation at some flat places, or NaN. The axes along which a gap is short count most."""
     flat = values.reshape(-1)
     total = np.zeros(len(places))
     weights = np.zeros(len(places))
@@ -53,8 +53,8 @@ def _across(values: Array, gaps: Array, places: Array, radius: int) -> Array:
     return total / np.where(weights > 0, weights, np.nan)
 
 
-def _distance(gaps: Array, places: Array, stride: int, furthest: Array) -> Array:
-    """How many strides from each place the first value is, or 0 if it is beyond the `furthest`."""
+def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers) -> Integers:
+    """Return how many strides from each place the first value is, or 0 if it is beyond the `furthest`."""
     distance = np.zeros(len(places), np.int64)
     searching = np.arange(len(places))
     for step in range(1, furthest.max(initial=0) + 1):

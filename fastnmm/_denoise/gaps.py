@@ -13,12 +13,13 @@ import numpy as np
 
 from fastnmm._denoise import filling, units
 from fastnmm._denoise.boxes import SPACE as SPACE
-from fastnmm._denoise.boxes import around as around
-from fastnmm._denoise.boxes import slide
+from fastnmm._denoise.boxes import around, slide
+from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
-from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles import Box, Piece, Shape
 from fastnmm._kernels.cpu.wavelet import filters
+from fastnmm._types import Array, Floats, Integers, Mask
 
 # By the number of dimensions. Even coarsely quantised noise seldom repeats itself some 25 times.
 PATCH_SIDE = {1: 25, 2: 5, 3: 3}
@@ -34,27 +35,29 @@ class Tile(NamedTuple):
 
     values: Array
     core: Box
-    dead: Array | None = None
-    constant: Array | None = None  # those of the dead that lie in patches
+    dead: Mask | None = None
+    constant: Mask | None = None  # those of the dead that lie in patches
     local_variance: Array | None = None  # g, if the user gave a map of sigmas
+    background: Array | None = None  # what the frames of a stack share, with length 1 along them
 
     def crop(self, stack: Array) -> Array:
         return stack[(slice(None), *self.core)]
 
     def live(self) -> Array:
-        """1 at the live samples of the core, and 0 at the dead."""
+        """Return 1 at the live samples of the core, and 0 at the dead."""
         core = self.crop(self.values)
         return np.ones(core.shape, core.dtype) if self.dead is None else (~self.crop(self.dead)).astype(core.dtype)
 
     def clear(self) -> Array:
-        """The same for the live samples that are not near a constant patch."""
+        """Return 1 at the live samples of the core that are not near a constant patch, and 0 at the others."""
         if self.constant is None:
             return self.live()
         return np.asarray(self.live() * ~self.crop(around(self.constant, CLEARANCE, np.logical_or)))
 
 
+@functools.lru_cache(64)
 def margin(shape: Shape) -> Shape:
-    """How far around a box one must read to know its dead samples, fill its gaps, and see what is clear of patches."""
+    """Return how far around a box one must read to know its dead samples, fill its gaps and see what is clear."""
     reach = PATCH_SIDE[dimensions(shape)] - 1 + CLEARANCE
     return tuple(reach if length > 1 else 0 for length in shape)
 
@@ -62,12 +65,12 @@ def margin(shape: Shape) -> Shape:
 class Flaws(NamedTuple):
     """Each is None if there are none."""
 
-    gaps: Array | None
-    constant: Array | None
+    gaps: Mask | None
+    constant: Mask | None
 
 
-def load(piece: Piece, unit: Array | None = None) -> Array:
-    """A contiguous copy in floats, over each row's unit. It has NaN where a mask or a map of sigmas says so."""
+def load(piece: Piece, unit: Floats | None = None) -> Array:
+    """Return a contiguous copy in floats, over each row's unit, with NaN where a mask or a map of sigmas says so."""
     values = np.empty(piece.values.shape, working_dtype(piece.values.dtype))
     if unit is None:
         values[...] = piece.values
@@ -80,8 +83,8 @@ def load(piece: Piece, unit: Array | None = None) -> Array:
     return values
 
 
-def find(values: Array, keeps_patches: Array | None = None, in_units: bool = True) -> Flaws:
-    """The flaws of a stack. All its gaps become NaN. Only values that are `in_units` can be told to be wild."""
+def find(values: Array, keeps_patches: Mask | None = None, in_units: bool = True) -> Flaws:
+    """Return the flaws of a stack, whose gaps all become NaN. Only values `in_units` can be told to be wild."""
     limits = np.finfo(values.dtype)
     largest = 2.0 ** (limits.nmant + SPARE_BITS) if in_units else float(limits.max)
     patch, offsets = _patch(values.shape[1:])
@@ -100,8 +103,10 @@ def find(values: Array, keeps_patches: Array | None = None, in_units: bool = Tru
     return Flaws(np.isnan(values) if has_gaps else None, constant if constant is not None and constant.any() else None)
 
 
-def mended(values: Array, core: Box, flaws: Flaws, baseline: Array | None = None, scale: Array | None = None) -> Tile:
-    """Fill the gaps in place. The last two arguments are those of `filling.fill`."""
+def filled_tile(
+    values: Array, core: Box, flaws: Flaws, baseline: Floats | None = None, scale: Floats | None = None
+) -> Tile:
+    """Return the tile, with its gaps filled in place. The last two arguments are those of `filling.fill`."""
     gaps, constant = flaws
     if gaps is None:
         return Tile(values, core, constant, constant)
@@ -109,13 +114,8 @@ def mended(values: Array, core: Box, flaws: Flaws, baseline: Array | None = None
     return Tile(values, core, gaps if constant is None else constant | gaps, constant)
 
 
-def mend(values: Array, core: Box) -> Tile:
-    """For values in working units, before anything is known of their noise."""
-    return mended(values, core, find(values))
-
-
 def _blank_spikes(values: Array) -> bool:
-    """Put NaN where a sample is far from the median of eight neighbours that mostly agree. Says whether any is."""
+    """Put NaN where a sample is far from the median of eight neighbours that mostly agree. Return whether any is."""
     steps = np.abs(np.diff(values))
     padded = np.pad(steps, [(0, 0)] * 3 + [(CALM_REACH, CALM_REACH)], constant_values=np.nan)
     calmest = slide(padded, 3, 2 * CALM_REACH + 1, np.fmin)
@@ -129,26 +129,26 @@ def _blank_spikes(values: Array) -> bool:
     box = itertools.product([0], range(-4, 5)) if height == 1 else itertools.product(range(-1, 2), repeat=2)
     down, across = np.array([lag for lag in box if any(lag)]).T
     neighbours = values[row, plane, _reflected(line + down, height), _reflected(place + across, width)]
-    centre = units.median_of_finite(neighbours)[:, None]
-    spread = units.median_of_finite(np.abs(neighbours - centre))[:, None]
+    centre = quantile(neighbours, 0.5)[:, None]
+    spread = quantile(np.abs(neighbours - centre), 0.5)[:, None]
 
     is_spike = np.abs(values[row, plane, line, place] - centre) > SPIKE * np.maximum(spread, 1)
     values[row[is_spike], plane[is_spike], line[is_spike], place[is_spike]] = np.nan
     return bool(is_spike.any())
 
 
-def _reflected(index: Array, length: int) -> Array:
+def _reflected(index: Integers, length: int) -> Integers:
     return np.asarray(np.maximum(length - 1 - np.abs(length - 1 - np.abs(index)), 0))
 
 
 @functools.lru_cache(256)
-def _patch(shape: Shape) -> tuple[Shape, Array]:
-    """A patch's shape in a block, and the flat offsets of its samples from its first."""
+def _patch(shape: Shape) -> tuple[Shape, Integers]:
+    """Return a patch's shape in a block, and the flat offsets of its samples from its first."""
     patch = tuple(min(PATCH_SIDE[dimensions(shape)], length) for length in shape)
     return patch, np.ravel(np.ravel_multi_index(tuple(np.indices(patch)), shape))[1:]
 
 
-def _in_constant_patch(values: Array, patch: Shape) -> Array:
+def _in_constant_patch(values: Array, patch: Shape) -> Mask:
     starts_patch = np.ones(values.shape, bool)
     for axis, side in enumerate(patch, 1):
         if side > 1:

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape, SignalAxes
 from fastnmm._inputs import checks
+from fastnmm._types import Floats
 
 MOST_AXES = 3
 CHANNEL_COUNTS = range(2, 5)  # stereo to RGBA: an axis so short could be channels, separate signals or space
+SHORTEST_LINE = 16  # samples, which fill a vector of the kernels
 
 
 class Layout(SignalAxes):
@@ -28,10 +29,13 @@ class Layout(SignalAxes):
                 raise ValueError(f"axis {channel} cannot be both in axes and the channel_axis")
 
         channels = () if channel is None or shape[channel] == 1 else (channel,)
-        return _shared(shape, tuple(axis for axis in chosen if shape[axis] != 1), channels)
+        chosen = [axis for axis in chosen if shape[axis] != 1]
+        if chosen and shape[chosen[-1]] < SHORTEST_LINE <= max(shape[axis] for axis in chosen):
+            chosen.sort(key=shape.__getitem__)  # the kernels work along the last axis, so they get the longest
+        return _shared(shape, tuple(chosen), channels)
 
     def like(self, shape: Shape) -> "Layout":
-        """The layout of more data of this kind. It may have other sizes, and a single signal may gain batch axes."""
+        """Return the layout of more data of this kind. Its sizes may differ, and one signal may gain batch axes."""
         if shape == self.shape:
             return self
         other = self._resized(shape, self.batch, "x")
@@ -40,7 +44,7 @@ class Layout(SignalAxes):
                 f"x holds a batch of shape {other.batch_shape}, but the denoiser was fitted on {self.batch_shape}"
             )
         if other.batch and not self.batch:
-            _refuse_ambiguity(shape, list(other.axes))
+            _refuse_ambiguity(shape, sorted(other.axes))
         return other
 
     @property
@@ -49,7 +53,7 @@ class Layout(SignalAxes):
         return sorted(self.batch + self.channel + self.axes)
 
     def of_sample(self, shape: Shape) -> "Layout":
-        """The layout of a noise sample, which has the axes and channels of one signal."""
+        """Return the layout of a noise sample, which has the axes and channels of one signal."""
         other = self._resized(shape, (), "noise_sample")
         if other.batch or any(shape[axis] < 2 for axis in other.axes):
             raise ValueError(
@@ -58,7 +62,7 @@ class Layout(SignalAxes):
         return other
 
     def _resized(self, shape: Shape, batch: tuple[int, ...], name: str) -> "Layout":
-        """The same roles, in the same order, for the last axes of another shape."""
+        """Return a layout with the same roles, in the same order, for the last axes of another shape."""
         used = sorted(batch + self.channel + self.axes)
         candidates = [axis for axis, length in enumerate(shape) if length != 1]
         if len(candidates) < len(used):
@@ -72,10 +76,10 @@ class Layout(SignalAxes):
             raise ValueError(f"{name} has {other.channels} channels, but the denoiser was fitted on {self.channels}")
         return other
 
-    def per_channel(self, figures: Array) -> Any:
-        """Give figures for each signal and channel the order of the array's own axes."""
+    def per_channel(self, figures: Floats) -> Any:
+        """Return figures for each signal and channel in the order of the array's axes. Packed ones give their mean."""
         kept = self.batch + self.channel
-        spread = figures.reshape([self.shape[axis] for axis in kept])
+        spread = figures.reshape([*(self.shape[axis] for axis in kept), -1]).mean(axis=-1)
         return spread.transpose([kept.index(axis) for axis in sorted(kept)])[()]
 
 

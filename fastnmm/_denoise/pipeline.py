@@ -1,5 +1,6 @@
 """The steps of a call: fitting every signal of an array, and applying the fits."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -7,90 +8,121 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._denoise import gaps, records, sigmas, units
+from fastnmm._denoise import background, filling, gaps, records, sampling, sigmas, units
 from fastnmm._denoise.arguments import Data, Options
 from fastnmm._denoise.fitting import Fitted, Fitter
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise import report
-from fastnmm._denoise.stabilised import Conditions
-from fastnmm._engine.blocks import Array, working_dtype
-from fastnmm._engine.tiles import Piece, Reading, Shape, Sliceable, Study, Tiles, grid, region
+from fastnmm._denoise.packing import COMPLEX, MOSAIC, PLAIN, Packing
+from fastnmm._denoise.preparation import Preparation
+from fastnmm._engine.tiles import Piece, Read, Scan, Shape, Sliceable, Tiles, grid, region
 from fastnmm._inputs import checks
+from fastnmm._types import Array, Floats, Integers, Mask, PerVector
 
 CHECKED_AT_ONCE = 1 << 20  # samples
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A fit, with all that is needed to apply it."""
+
     layout: Layout
+    packing: Packing
     method: AnyMethod
     dtype: np.dtype[Any]
     fitted: Fitted | None = None  # for an empty array there is no fit
     sigma_map: Sliceable | None = None
+    frame_axis: int | None = None  # of the three in a stack: the one along which there is a still background
+    background: Array | None = None  # of the data that was fitted, if no other will be denoised
 
     @classmethod
     def fit(cls, data: Data, options: Options, *, to_keep: bool, out: Any = None) -> "Pipeline":
-        """A fit that is `to_keep` must serve other data too, and know its error. A wrong `out` is refused early."""
+        """Return the fit. One that is `to_keep` serves other data too. A wrong `out` is refused before the work."""
         model = options.noise_model()
         layout = Layout.of(data.values.shape, options.axes, options.channel_axis)
-        method = options.method_for(layout)
+        packing = COMPLEX if data.is_complex else PLAIN
         if not all(layout.shape):
             if options.sigma is not None:
                 checks.values(np.nan_to_num(options.sigma), "sigma")
-            return cls(layout, method, data.values.dtype)
+            return cls(layout, packing, options.method_for(layout, layout), data.values.dtype)
 
-        given = sample = sigma_map = None
-        if options.sigma is not None:
-            given, sigma_map = sigmas.given_sigma(options.sigma, layout, options.workers)
-        if sigma_map is not None and not method.takes_local_variance:
-            raise ValueError(
-                f"method={options.method!r} needs one sigma for each signal and channel; 'surelet' takes a map of them"
-            )
-        if options.noise_sample is not None:
-            sample = sigmas.sample_pieces(options.noise_sample, layout, options.workers)
+        given, sigma_map = sigmas.given_sigma(options.sigma, layout, options.workers)
+        packed = data.tiles(layout, options.workers, options.progress, sigma_map)
+        packed.check_out(out)
 
-        tiles = data.tiles(layout, options.workers, options.progress, sigma_map)
-        tiles.check_out(out)
-        _refuse_too_large(method, tiles)
-        fitter = Fitter(
-            method=method,
-            model=model,
-            shape=layout.signal_shape,
-            channels=layout.channels,
-            given=given,
-            sample=sample,
-            to_keep=to_keep,
-            workers=options.workers,
+        def fitter_for(packing: Packing) -> tuple[Tiles, Fitter]:
+            tiles = packing.tiles(packed)
+            method = options.method_for(layout, tiles.axes, has_map=sigma_map is not None)
+            _refuse_too_large(method, tiles)
+            plan = sampling.plan(tiles.axes.signal_shape, tiles.axes.channels, method.reach)
+            tiles = tiles.within_memory(*plan.memory(tiles))
+            sample = sigmas.sample_pieces(options.noise_sample, layout, packing, options.workers)
+            by_part = None if given is None else given.repeat(packing.parts, axis=1)
+            return tiles, Fitter(method, model, plan, by_part, sample, to_keep, tiles.workers)
+
+        tiles, fitter = fitter_for(packing)
+        fitted = fitter.fit(tiles)
+        if _is_usual(fitted.is_mosaic):
+            packing = MOSAIC
+            tiles, fitter = fitter_for(packing)
+            fitted = fitter.fit(tiles)
+
+        pipeline = cls(layout, packing, fitter.method, data.values.dtype, fitted, sigma_map)
+        for axis in range(3):
+            if _is_usual(fitted.still_axes[:, axis]):
+                return pipeline._with_background(tiles, fitter, axis)
+        return pipeline
+
+    def _with_background(self, tiles: Tiles, fitter: Fitter, axis: int) -> "Pipeline":
+        """Return a fit on how the frames along an axis differ from their background, unless SURE says it is worse."""
+        assert self.fitted is not None
+        scene, error = _denoised_background(tiles, self.fitted.preparation, axis)
+        fitted = dataclasses.replace(fitter, background=scene).fit(tiles)
+        # SURE took the background to be fixed. Its divergence is about its error, and counts twice.
+        fitted = dataclasses.replace(
+            fitted, method=dataclasses.replace(fitted.method, error=fitted.method.error + 2 * error)
         )
-        stacks = tiles.study(fitter.study, whole=method.needs_whole_signal)
-        return cls(layout, method, data.values.dtype, _in_order(stacks), sigma_map)
+        if fitted.method.error.sum() >= self.fitted.method.error.sum():  # and not if they are NaN
+            return self
+        return dataclasses.replace(self, fitted=fitted, frame_axis=axis, background=None if fitter.to_keep else scene)
 
-    def apply(self, x: Any, data: Data, out: Any, workers: int | None, progress: bool) -> Array:
-        """Denoise `x`, which `data` holds."""
+    def apply(self, data: Data, out: Any, workers: int | None, progress: bool) -> Array:
+        """Return the estimate, which is `out` if that is given."""
         layout = self.layout.like(data.values.shape)
-        tiles = data.tiles(layout, workers, progress, self._map_for(layout))
-        tiles.check_out(out)
+        packed = data.tiles(layout, workers, progress, self._map_for(layout))
+        packed.check_out(out)
         if not all(layout.shape):
-            empty: Array = np.empty(layout.shape, working_dtype(data.values.dtype)) if out is None else out
+            empty: Array = np.empty(layout.shape, packed.dtype) if out is None else out
             return empty
+
+        tiles = self.packing.tiles(packed)
+        fitted = self._fit_for(data, tiles)
+        if out is not None and fitted.preparation.noise.can_refuse:  # a call that refuses its input has written nothing
+            tiles.scan(functools.partial(_check_values, fitted.preparation, tiles.axes.signal_shape))
+
+        scene = self.background
+        if self.frame_axis is not None and scene is None:
+            scene, _ = _denoised_background(tiles, fitted.preparation, self.frame_axis)
+
+        shape = tiles.axes.signal_shape
+        denoise_piece = functools.partial(_denoise_piece, self.method, fitted, scene, shape, workers)
+        result: Array = tiles.map(denoise_piece, self.method.tiling(shape, tiles.dtype), out)
+        return result if out is not None else data.masked_like(result)
+
+    def _fit_for(self, data: Data, tiles: Tiles) -> Fitted:
+        """Return the fit, or refuse data that it cannot serve."""
         if self.fitted is None:
             raise ValueError("this denoiser was fitted on an empty array")
+        if data.is_complex != (self.packing == COMPLEX):
+            raise TypeError(f"x has dtype {data.values.dtype}, but the denoiser was fitted on {self.dtype}")
         _refuse_too_large(self.method, tiles)
         if data.values.dtype != self.dtype:
-            units.refuse_unfit(self.fitted.conditions.noise.unit, data.values.dtype)
-
-        conditions = self.fitted.conditions
-        if out is not None and conditions.noise.can_refuse:  # a call that refuses its input has written nothing
-            tiles.study(functools.partial(_check_values, conditions))
-
-        shape = layout.signal_shape
-        denoise_piece = functools.partial(_denoise_piece, self.method, self.fitted, shape, workers)
-        result: Array = tiles.map(denoise_piece, self.method.tiling(shape, layout.channels), out)
-        return result if out is not None else data.masked_like(x, result)
+            units.refuse_unfit(self.fitted.preparation.noise.unit, data.values.dtype)
+        return self.fitted
 
     def _map_for(self, layout: Layout) -> Sliceable | None:
-        """The map of sigmas, for data that may have gained a batch axis."""
+        """Return the map of sigmas, for data that may have gained a batch axis."""
         if self.sigma_map is None or layout is self.layout:
             return self.sigma_map
         shape = [1] * len(layout.shape)
@@ -102,25 +134,28 @@ class Pipeline:
                 )
         return np.reshape(self.sigma_map, shape)
 
-    def sigma(self) -> Any:
-        if self.fitted is None:
-            return np.empty(0)
-        noise = self.fitted.conditions.noise
-        return self.layout.per_channel(noise.sigma * noise.unit)
+    def removes_nothing(self) -> bool:
+        return self.fitted is not None and not self.fitted.preparation.noise.sigma.any()
 
     def noise(self) -> report.FittedNoise:
-        return report.describe(None if self.fitted is None else self.fitted.conditions.noise, self.layout)
+        return report.describe(None if self.fitted is None else self.fitted.preparation.noise, self.layout)
 
-    def mse(self) -> Any:
+    def mse(self) -> PerVector | None:
+        """Return SURE's estimate of a sample's squared error in each signal, or None if it cannot be trusted."""
         if self.fitted is None or self.fitted.method.error is None:
             return None
-        noise = self.fitted.conditions.noise
+        noise = self.fitted.preparation.noise
         error = self.fitted.method.error
         if not noise.exact.all() or not (error.sum(axis=1) >= 0).all():
             return None
         with np.errstate(over="ignore", invalid="ignore"):
-            mse = np.mean(error * (noise.scale * noise.unit) ** 2, axis=1)
+            mse: Floats = np.mean(error * (noise.scale * noise.unit) ** 2, axis=1) * (1 + (self.packing == COMPLEX))
         return mse.reshape(self.layout.batch_shape)[()] if (mse >= 0).all() else None
+
+
+def _is_usual(by_signal: Mask) -> bool:
+    """Return whether something holds for most signals. An array is cut in one way, so they must share some choices."""
+    return bool(2 * np.count_nonzero(by_signal) > len(by_signal))
 
 
 def _refuse_too_large(method: AnyMethod, tiles: Tiles) -> None:
@@ -132,32 +167,45 @@ def _refuse_too_large(method: AnyMethod, tiles: Tiles) -> None:
         )
 
 
-def _in_order(stacks: list[tuple[Array, Fitted]]) -> Fitted:
-    """One record for all the signals, from the numbers and the record of each stack."""
-    if len(stacks) == 1:
-        return stacks[0][1]
-    numbers = [numbers for numbers, _ in stacks]
-    fits = [fitted for _, fitted in stacks]
-    return records.picked(records.joined(fits, list(map(len, numbers))), np.argsort(np.concatenate(numbers)))
+def _denoised_background(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Array, Floats]:
+    """Return the denoised mean frame, and its squared error in each signal and channel over the noise's scale²."""
+    mean, sigma = background.mean_frame(tiles, preparation, axis)
+    data = Data(mean.astype(tiles.dtype))
+    options = Options(
+        sigma, axes=[2 + other for other in range(3) if other != axis], channel_axis=1, workers=tiles.workers
+    )
+    scene = Pipeline.fit(data, options, to_keep=False).apply(data, None, tiles.workers, progress=False)
 
-
-def _of_signals(record: records.Record, count: int, numbers: Array) -> records.Record:
-    """The fit of a single signal serves every number."""
-    return record if count == len(numbers) == 1 else records.picked(record, numbers % count)
+    # What is not removed of the noise's variance stays as error.
+    left = np.nan_to_num(sigma**2 - (mean - scene) ** 2).mean(axis=(2, 3, 4))
+    scale = preparation.noise.scale
+    rows = scene.reshape(-1, *scene.shape[2:])
+    filling.fill(rows, np.isnan(rows), None, None)
+    return scene, np.maximum(left, 0) / np.where(scale > 0, scale, np.inf) ** 2
 
 
 def _denoise_piece(
-    method: AnyMethod, fitted: Fitted, shape: Shape, workers: int | None, numbers: Array, piece: Piece, out: Array
+    method: AnyMethod,
+    fitted: Fitted,
+    scene: Array | None,
+    shape: Shape,
+    workers: int | None,
+    numbers: Integers,
+    piece: Piece,
+    out: Array,
 ) -> None:
-    own = _of_signals(fitted, len(fitted.conditions.noise.sigma), numbers)
-    method.apply(own.method, own.conditions, shape, piece, out, workers)
+    own = records.of_signals(fitted, len(fitted.is_mosaic), numbers)
+    preparation = own.preparation
+    if scene is not None:
+        preparation = dataclasses.replace(preparation, background=records.of_signals(scene, len(scene), numbers))
+    method.apply(own.method, preparation, shape, piece, out, workers)
 
 
-def _check_values(conditions: Conditions, numbers: Array, stack: Piece) -> Study[None]:
-    own = _of_signals(conditions, len(conditions.noise.sigma), numbers)
-    boxes = grid(stack.shape, region(stack.shape, (1, 1, 1), math.ceil(CHECKED_AT_ONCE / len(stack.values))))
+def _check_values(preparation: Preparation, shape: Shape, numbers: Integers) -> Scan[None]:
+    own = records.of_signals(preparation, len(preparation.noise.sigma), numbers)
+    boxes = grid(shape, region(shape, (1, 1, 1), math.ceil(CHECKED_AT_ONCE / own.noise.sigma.size)))
 
     def check(pieces: list[Piece]) -> None:
         own.prepare(pieces[0])
 
-    yield [Reading(check, [stack.part(box, gaps.margin(stack.shape))]) for box in boxes]
+    yield [Read(check, [box], gaps.margin(shape)) for box in boxes]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Integers, Mask
 
 Record = TypeVar("Record")
 
@@ -31,7 +31,7 @@ def _joined(parts: Sequence[Any], counts: Sequence[int]) -> Any:
 
 
 def joined(records: Sequence[Record], counts: Sequence[int]) -> Record:
-    """One record for the signals of all, which have so many each."""
+    """Return one record for the signals of all, which have so many each."""
     return records[0] if len(records) == 1 else cast(Record, _joined(records, counts))
 
 
@@ -44,18 +44,26 @@ def _indexed(record: Any, index: tuple[Any, ...]) -> Any:
     return type(record)(**fields)
 
 
-def picked(record: Record, signals: Array) -> Record:
-    """The record of some numbered signals."""
+def picked(record: Record, signals: Integers) -> Record:
+    """Return the record of some numbered signals."""
     return cast(Record, _indexed(record, (signals,)))
 
 
+def of_signals(record: Record, count: int, numbers: Integers) -> Record:
+    """Return the part of a record of `count` signals that serves some numbered ones. That of one signal serves all."""
+    if len(numbers) > 1:
+        return picked(record, numbers % count)
+    first = int(numbers[0]) % count
+    return record if count == 1 else cast(Record, _indexed(record, (slice(first, first + 1),)))
+
+
 def of_channel(record: Record, signal: int, channel: int) -> Record:
-    """The record of one channel, as if it were a signal of its own. Any second axis of a field must be the channel."""
+    """Return the record of one channel, as if it were a signal. Any second axis of a field must be the channel."""
     return cast(Record, _indexed(record, (slice(signal, signal + 1), slice(channel, channel + 1))))
 
 
-def chosen(first_is_better: Array, first: Record, second: Record) -> Record:
-    """Each signal's fields from the better of two records."""
+def chosen(first_is_better: Mask, first: Record, second: Record) -> Record:
+    """Return each signal's fields from the better of two records."""
     if first_is_better.all():
         return first
     if not first_is_better.any():

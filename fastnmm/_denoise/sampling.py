@@ -8,23 +8,46 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise import gaps
-from fastnmm._denoise.gaps import SPACE, Tile
+from fastnmm._denoise.boxes import SPACE
+from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.noise.model import HALO
 from fastnmm._denoise.transforms.wavelets import dimensions
-from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Box, Piece, Reading, Shape, Study, even_tile, grid, pieces_needed, region, spread
+from fastnmm._engine.tiles import (
+    Box,
+    Piece,
+    Read,
+    Scan,
+    Shape,
+    Tiles,
+    even_tile,
+    grid,
+    pieces_needed,
+    region,
+    shrunk_tile,
+    size_with_halo,
+    spread,
+)
+from fastnmm._types import Array, Floats, Mask
 
 TILE = {1: (1, 1, 1 << 14), 2: (1, 128, 128), 3: (16, 32, 64)}  # by the number of dimensions
 MOST_TILES = 16
 FEWEST_TILES = 2
-JOINED_TILES = 4  # at least, for the threads to share
-MOST_ROWS = 128  # tiles × channels, which bounds the memory and time of a fit
-STARVED = 1 / 4  # the share of clear samples under which better tiles are looked for
+JOINED_TILES = 4  # at most, for the threads to share
+SMALLEST_JOINED = 1 << 16  # samples: a smaller tile is not worth a thread
+MOST_SAMPLES = 2_500_000  # in all the tiles and channels, with their halos: it bounds the memory and time of a fit
+COPIES = 4  # of the tiles, that a fit holds
+WORKSPACE = 24  # times one row of a tile and its halo: about what the kernels of a fit take
+MOSTLY_DEAD = 1 / 4  # the share of clear samples under which better tiles are looked for
 SEARCHED_AT_ONCE = 1 << 20  # samples
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
+    """How a signal is cut into sample tiles, and how many of them are read."""
+
     shape: Shape
+    channels: int
     tile: Shape
+    halo: Shape
     wanted: int
 
     @property
@@ -36,7 +59,7 @@ class Plan(NamedTuple):
         return math.prod(self.grid_shape)
 
     def box(self, number: int) -> Box:
-        """The tiles are numbered in C order."""
+        """Return the box of a tile. They are numbered in C order."""
         sides = []
         for length, step in zip(self.shape[::-1], self.tile[::-1], strict=True):
             number, place = divmod(number, pieces_needed(length, step))
@@ -46,35 +69,52 @@ class Plan(NamedTuple):
     def spread(self) -> list[int]:
         return spread(self.tile_count, self.wanted)
 
+    def memory(self, tiles: Tiles) -> tuple[int, int]:
+        """Return the bytes that each thread of a fit takes, and those that the threads share."""
+        row = size_with_halo(self.shape, self.tile, self.halo) * tiles.dtype.itemsize
+        stack = COPIES * row * self.channels * tiles.axes.stack_length * min(self.wanted, self.tile_count)
+        if tiles.axes.stack_length == tiles.axes.signal_count:
+            return WORKSPACE * row, stack
+        return WORKSPACE * row + stack, 0
+
 
 @functools.lru_cache(16)
-def plan(shape: Shape, channels: int) -> Plan:
-    """If all the tiles of an image are wanted, they are joined into a few, with less halo and less Python."""
-    wanted = min(max(MOST_ROWS // channels, FEWEST_TILES), MOST_TILES)
-    small = Plan(shape, even_tile(shape, TILE[dimensions(shape)]), wanted)
-    if small.tile_count > wanted or dimensions(shape) != 2:
+def plan(shape: Shape, channels: int, reach: Shape) -> TilePlan:
+    """Return the plan for a method that looks so far around a tile.
+
+    If all the tiles of an image are wanted, they are joined into a few, with less halo and less Python.
+    """
+    halo = tuple(
+        max(own, HALO) + margin if margin else 0 for own, margin in zip(reach, gaps.margin(shape), strict=True)
+    )
+    usual = TILE[dimensions(shape)]
+    tile = even_tile(shape, usual)
+    wanted = min(MOST_SAMPLES // (channels * size_with_halo(shape, tile, halo)), MOST_TILES)
+    if wanted < min(FEWEST_TILES, math.prod(map(pieces_needed, shape, tile))):
+        tile = shrunk_tile(shape, usual, halo, MOST_SAMPLES // (channels * FEWEST_TILES))
+    small = TilePlan(shape, channels, tile, halo, max(wanted, FEWEST_TILES))
+    if small.tile_count > small.wanted or dimensions(shape) != 2:
         return small
-    joined = region(shape, small.tile, math.prod(small.tile) * small.tile_count // JOINED_TILES)
-    return Plan(shape, even_tile(shape, joined), wanted)
+    joined = region(shape, tile, max(math.prod(tile) * small.tile_count // JOINED_TILES, SMALLEST_JOINED))
+    return small._replace(tile=even_tile(shape, joined))
 
 
-def is_starved(tiles: Sequence[Tile], channels: int) -> Array:
-    """For each signal, whether some channel has too few samples here that can show the noise."""
+def is_mostly_dead(tiles: Sequence[Tile], channels: int) -> Mask:
+    """Return for each signal whether some channel has too few samples here that can show the noise."""
     if all(tile.dead is None for tile in tiles):
         return np.zeros(len(tiles[0].values) // channels, bool)
     clear = [tile.clear() for tile in tiles]
     shares = np.sum([flags.sum(SPACE) for flags in clear], axis=0) / sum(flags[0].size for flags in clear)
-    return np.asarray(shares.reshape(-1, channels).min(axis=1) < STARVED)
+    return np.asarray(shares.reshape(-1, channels).min(axis=1) < MOSTLY_DEAD)
 
 
-def find_richest(plan: Plan, signals: list[Piece], keep_patches: list[bool]) -> Study[list[list[int]]]:
-    """For each signal, the numbers of tiles that are rich in clear samples. It reads the signals whole."""
-    channels = len(signals[0].values)
+def find_clear_tiles(plan: TilePlan, signals: list[slice], keep_patches: list[bool]) -> Scan[list[list[int]]]:
+    """Return the numbers of tiles with many clear samples, for the signal in each slice of rows. It is read whole."""
+    channels = plan.channels
     regions = grid(plan.shape, region(plan.shape, plan.tile, SEARCHED_AT_ONCE // channels))
-    halo = gaps.margin(plan.shape)
     parts = yield [
-        Reading(functools.partial(_count_clear, keeps, plan.tile), [signal.part(box, halo)])
-        for signal, keeps in zip(signals, keep_patches, strict=True)
+        Read(functools.partial(_count_clear, keeps, plan.tile), [box], gaps.margin(plan.shape), rows)
+        for rows, keeps in zip(signals, keep_patches, strict=True)
         for box in regions
     ]
 
@@ -86,11 +126,11 @@ def find_richest(plan: Plan, signals: list[Piece], keep_patches: list[bool]) -> 
             for side, step in zip(regions[place], plan.tile, strict=True)
         ]
         counts[signal][:, *tiles] = part
-    return [_richest(own, plan.wanted) for own in counts]
+    return [_clearest(own, plan.wanted) for own in counts]
 
 
 def _count_clear(keeps_patches: bool, tile: Shape, pieces: list[Piece]) -> Array:
-    """The clear samples in each row of each tile of one piece."""
+    """Return the number of clear samples in each row of each tile of one piece."""
     values = gaps.load(pieces[0])
     flaws = gaps.find(values, np.full(len(values), keeps_patches), in_units=False)
     dead = [flags for flags in flaws if flags is not None]
@@ -100,11 +140,11 @@ def _count_clear(keeps_patches: bool, tile: Shape, pieces: list[Piece]) -> Array
     return clear
 
 
-def _richest(counts: Array, wanted: int) -> list[int]:
-    """For each channel, a spread of the tiles that have over half as many clear samples as its best."""
+def _clearest(counts: Floats, wanted: int) -> list[int]:
+    """Return a spread, for each channel, of the tiles that have over half as many clear samples as its best."""
     chosen: set[int] = set()
     for channel in counts.reshape(len(counts), -1):
-        rich = np.flatnonzero(channel > channel.max() / 2)
-        if len(chosen.intersection(rich.tolist())) < min(wanted // 2, rich.size):
-            chosen.update(rich[spread(rich.size, wanted)].tolist())
+        good = np.flatnonzero(channel > channel.max() / 2)
+        if len(chosen.intersection(good.tolist())) < min(wanted // 2, good.size):
+            chosen.update(good[spread(good.size, wanted)].tolist())
     return sorted(chosen) or [0]

@@ -1,4 +1,4 @@
-"""What a user can say of the noise: sigmas, a map of them, or a sample."""
+"""What a user can say of the noise: sigmas, a map of them, or a sample. And whether that fits the data."""
 
 import dataclasses
 import functools
@@ -7,29 +7,42 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import gaps, sampling, units
+from fastnmm._denoise import gaps, sampling
 from fastnmm._denoise.arguments import Data
-from fastnmm._denoise.gaps import SPACE
+from fastnmm._denoise.boxes import SPACE
+from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.layout import Layout
-from fastnmm._denoise.noise.model import FEWEST_SAMPLES, HALO
-from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Piece, Reading, Shape, Sliceable, Study, grid, region
+from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey
+from fastnmm._denoise.noise.table import MODELS
+from fastnmm._denoise.packing import COMPLEX, Packing
+from fastnmm._denoise.statistics import quantile
+from fastnmm._engine.tiles import Piece, Read, Scan, Shape, Sliceable, grid, region
 from fastnmm._inputs import checks
+from fastnmm._means.threshold import NORMAL_QUARTILE
+from fastnmm._types import Array, Floats, Integers, Mask
 
 READ_AT_ONCE = 1 << 20  # entries of a map
 PROBES = 1024  # of those, for their median
 
+# The sigma that is seen, over the one that was given. Texture inflates what is seen, so there is more room above.
+LEAST_RATIO = 0.97
+GREATEST_RATIO = 1.12
+CHANCE = 8  # over √samples: three standard errors of a median, on the quarter of them that are quiet
+
 
 class GivenSigma(NamedTuple):
-    typical: Array  # (signals, channels)
+    typical: Floats | None = None  # (signals, channels)
     map: Sliceable | None = None  # with the data's number of axes, if sigma varies within a signal
 
 
 def given_sigma(sigma: Any, layout: Layout, workers: int | None) -> GivenSigma:
+    """Return the user's `sigma` argument, checked."""
+    if sigma is None:
+        return GivenSigma()
     if isinstance(sigma, float | int) or not np.ndim(sigma):
         return GivenSigma(np.full((layout.signal_count, layout.channels), checks.number(sigma, "sigma")))
 
-    values, mask = Data.of(sigma, "sigma")
+    values, mask, _ = Data.of(sigma, "sigma")
     if mask is not None:
         values = np.where(mask, np.nan, values)
     if values.ndim != len(layout.shape):
@@ -43,7 +56,7 @@ def given_sigma(sigma: Any, layout: Layout, workers: int | None) -> GivenSigma:
 
 
 def _only_reading(shape: Shape, layout: Layout) -> Shape:
-    """The shape, with the data's number of axes, that an array of sigmas with fewer stands for."""
+    """Return the shape, with the data's number of axes, that an array of sigmas with fewer stands for."""
 
     def lengths(axes: tuple[int, ...]) -> Shape:
         return tuple(layout.shape[axis] for axis in sorted(axes))
@@ -68,8 +81,8 @@ def _only_reading(shape: Shape, layout: Layout) -> Shape:
     return tuple(length if axis in axes else 1 for axis, length in enumerate(layout.shape))
 
 
-def _by_signal(figures: Array, layout: Layout) -> Array:
-    """A row for each signal, from an array that has length 1 along the transformed axes."""
+def _by_signal(figures: Array, layout: Layout) -> Floats:
+    """Return a row for each signal, from an array that has length 1 along the transformed axes."""
     one_each = tuple(1 if axis in layout.axes else length for axis, length in enumerate(layout.shape))
     return np.array(layout.signals(np.broadcast_to(figures, one_each)), float).reshape(-1, layout.channels)
 
@@ -77,15 +90,15 @@ def _by_signal(figures: Array, layout: Layout) -> Array:
 class _Summary(NamedTuple):
     """Of each row of a map."""
 
-    least: Array  # NaN if there is one
-    greatest: Array
-    typical: Array  # of the entries that are finite and above 0; NaN if there are none
+    least: Floats  # NaN if there is one
+    greatest: Floats
+    typical: Floats  # of the entries that are finite and above 0; NaN if there are none
 
 
 def _read_map(values: Sliceable, layout: Layout, workers: int | None) -> GivenSigma:
     own = dataclasses.replace(layout, shape=values.shape)
     summary = np.empty((len(_Summary._fields), own.signal_count, own.channels))
-    for numbers, found in Data(values, None).tiles(own, workers).study(_study_map):
+    for numbers, found in Data(values).tiles(own, workers).scan(functools.partial(_scan_map, own)):
         summary[:, numbers] = np.reshape(found, (len(found), -1, own.channels))
     least, greatest, typical = summary
 
@@ -94,11 +107,12 @@ def _read_map(values: Sliceable, layout: Layout, workers: int | None) -> GivenSi
     return GivenSigma(typical, None if np.array_equal(least, greatest) else values)
 
 
-def _study_map(numbers: Array, stack: Piece) -> Study[_Summary]:
-    boxes = grid(stack.shape, region(stack.shape, (1, 1, 1), READ_AT_ONCE // len(stack.values)))
-    parts = yield [Reading(_summarise_map, [stack.part(box, (0, 0, 0))]) for box in boxes]
+def _scan_map(layout: Layout, numbers: Integers) -> Scan[_Summary]:
+    shape = layout.signal_shape
+    boxes = grid(shape, region(shape, (1, 1, 1), READ_AT_ONCE // (len(numbers) * layout.channels)))
+    parts = yield [Read(_summarise_map, [box], (0, 0, 0)) for box in boxes]
     least, greatest, typical = np.moveaxis(np.array(parts), 0, -1)
-    return _Summary(least.min(axis=1), greatest.max(axis=1), units.median_of_finite(typical))
+    return _Summary(least.min(axis=1), greatest.max(axis=1), quantile(typical, 0.5))
 
 
 def _summarise_map(pieces: list[Piece]) -> _Summary:
@@ -109,25 +123,61 @@ def _summarise_map(pieces: list[Piece]) -> _Summary:
     greatest = values.max(SPACE)
 
     usable = np.where((values > 0) & (values < np.inf), values, np.nan).reshape(len(values), -1)
-    typical = units.median_of_finite(usable[:, :: usable.shape[1] // PROBES | 1])
+    typical = quantile(usable[:, :: usable.shape[1] // PROBES | 1], 0.5)
     return _Summary(least, greatest, np.where(np.isnan(typical), np.fmax.reduce(usable, axis=1), typical))
 
 
-def sample_pieces(noise_sample: Any, layout: Layout, workers: int | None) -> list[Piece]:
-    """A spread of the tiles of a noise sample, in memory."""
-    data = Data.of(noise_sample, "noise_sample")
+def sample_pieces(noise_sample: Any, layout: Layout, packing: Packing, workers: int | None) -> list[Piece] | None:
+    """Return a spread of the tiles of a noise sample, in memory, if there is one."""
+    if noise_sample is None:
+        return None
+    data = Data.of(noise_sample, "noise_sample", complex_ok=packing == COMPLEX)
+    if packing == COMPLEX and not data.is_complex:
+        raise TypeError("noise_sample must be complex, as x is")
     own = layout.of_sample(data.values.shape)
-    if math.prod(own.signal_shape) < FEWEST_SAMPLES:
+    tiles = packing.tiles(data.tiles(own, workers))
+    if math.prod(tiles.axes.signal_shape) < FEWEST_SAMPLES:
         raise ValueError(f"noise_sample has shape {own.shape}, but needs {FEWEST_SAMPLES} samples in each channel")
 
-    ((_, pieces),) = data.tiles(own, workers).study(functools.partial(_study_sample, own))
+    plan = sampling.plan(tiles.axes.signal_shape, tiles.axes.channels, (0, 0, 0))
+    ((_, pieces),) = tiles.scan(functools.partial(_read_sample, plan))
     if not np.any([np.isfinite(gaps.load(piece)).any(SPACE) for piece in pieces], axis=0).all():
         raise ValueError("noise_sample has a channel with nothing but gaps")
     return pieces
 
 
-def _study_sample(layout: Layout, numbers: Array, stack: Piece) -> Study[list[Piece]]:
-    plan = sampling.plan(layout.signal_shape, layout.channels)
-    halo = [HALO + margin for margin in gaps.margin(layout.signal_shape)]
-    (pieces,) = yield [Reading(list, [stack.part(plan.box(tile), halo) for tile in plan.spread()])]
+def _read_sample(plan: sampling.TilePlan, numbers: Integers) -> Scan[list[Piece]]:
+    (pieces,) = yield [Read(list, list(map(plan.box, plan.spread())), plan.halo)]
     return list(pieces)
+
+
+def sigma_fits(survey: Survey, noise: Noise) -> Mask:
+    """Return for each signal whether the given sigma fits its data well enough for SURE's value to mean something.
+
+    A channel that is left as it is fits, unless that is because it is too short to judge.
+    """
+    if math.prod(survey.shape) < FEWEST_SAMPLES:
+        return np.zeros(survey.signals, bool)
+
+    if survey.tiles[0].local_variance is None:
+        seen = MODELS["gaussian"].fit(dataclasses.replace(survey, given=None)).sigma
+    else:
+        details = np.concatenate([_whitened_details(tile) for tile in survey.tiles], axis=1)
+        seen = quantile(details, 0.5).reshape(noise.scale.shape) / NORMAL_QUARTILE
+
+    live = np.sum([tile.live().sum(SPACE) for tile in survey.tiles], axis=0).reshape(seen.shape)
+    chance = CHANCE / np.sqrt(np.maximum(live, 1))
+    fits = (seen >= (LEAST_RATIO - chance) * noise.scale) & (seen <= (GREATEST_RATIO + chance) * noise.scale)
+    return np.asarray((fits | (noise.scale == 0)).all(axis=1))
+
+
+def _whitened_details(tile: Tile) -> Array:
+    """Return the sizes of second differences along every axis, over the root of their g. NaN is near dead samples."""
+    assert tile.local_variance is not None
+    details = np.where(tile.live() > 0, tile.crop(tile.values), np.nan)
+    variance = tile.crop(tile.local_variance)
+    for axis in SPACE:
+        if details.shape[axis] > 2:
+            details = np.diff(details, 2, axis)
+            variance = np.diff(variance, 2, axis) + 6 * np.delete(variance, [0, -1], axis)  # the weights 1, 4, 1
+    return np.reshape(np.abs(details) / np.sqrt(np.where(variance > 0, variance, math.nan)), (len(details), -1))

@@ -6,7 +6,7 @@ import numpy as np
 import pywt
 from scipy.optimize import lsq_linear
 
-from fastnmm._kernels.cpu.wavelet.gates import KNEES
+from fastnmm._kernels.formulas.gates import KNEES
 
 
 def neighbourhood(ndim, level):

@@ -26,18 +26,18 @@ class BoxBlur(Method):
     takes_local_variance = needs_whole_signal = False
     reach = 0, 1, 1
 
-    def __init__(self, shape, wavelet, levels):
+    def __init__(self, shape, channels, wavelet, levels):
         pass
 
-    def tiling(self, shape, channels):
+    def tiling(self, shape, dtype):
         return Tiling(tile=(1, 50, 70), halo=self.reach)
 
     def fit(self, survey, noise, model):
         return NoFit()
 
-    def apply(self, fit, conditions, shape, piece, out, workers):
-        tile = conditions.prepare(piece)
-        conditions.put_back(tile.crop(uniform_filter(tile.values, (1, 1, 3, 3))), piece, tile.dead, out)
+    def apply(self, fit, preparation, shape, piece, out, workers):
+        tile = preparation.prepare(piece)
+        preparation.put_back(tile.crop(uniform_filter(tile.values, (1, 1, 3, 3))), piece, tile.dead, out)
 
 
 def test_a_new_method_is_a_line_in_the_table(rng, monkeypatch):

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skimage.restoration import denoise_wavelet
 
 import fastnmm as nm
-from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.methods import gating, surelet
 from fastnmm._denoise.transforms import decimated, undecimated, wavelets
 from fastnmm._engine.tiles import whole_box
@@ -66,7 +65,7 @@ def test_undecimated_transform_inverts(rng, wavelet):
     for shape in [*((n,) for n in range(16, 41)), (2, 9), *ODD_SHAPES[1:]]:
         x = rng.standard_normal(shape)
         denoiser = nm.fit_denoiser(x, 1e4, axes=range(x.ndim), wavelet=wavelet, levels=1)
-        denoiser._pipeline.fitted.method.mixes[...] = 1, 0, 0
+        denoiser._pipeline.fitted.method.gates.mixes[...] = 1, 0, 0
         extended, low = (
             np.pad(x, [(0, n) for n in shape], "symmetric"),
             [naive_surelet.band_filters(wavelet, 0)[0]] * x.ndim,
@@ -129,11 +128,11 @@ def test_a_fit_on_some_lines_is_one_with_the_others_dead(rng, shape, name, level
     values = scene(rng, shape)[1].reshape(1, *(1,) * (3 - len(shape)), *shape)
     transforms = (wavelets.Transform(wavelets.named(name), (0,) * (3 - len(shape)) + (levels,) * len(shape)),)
     covariance = undecimated.white_covariance(transforms[0])[None]
-    rows = gating.Rows(values, np.ones(1), covariance[..., 0], rng.uniform(1, 2, values.shape))
-    tile, dead = Tile(values, whole_box(values.shape[1:])), np.ones(values.shape, bool)
+    rows = gating.GateInput(values, whole_box(values.shape[1:]), np.ones(1), rng.uniform(1, 2, values.shape))
+    dead = np.ones(values.shape, bool)
     dead[:, :, ::spacing] = False
-    thinned = gating.moments(transforms, values.shape[1:], tile, rows, covariance, spacing)
-    masked = gating.moments(transforms, values.shape[1:], tile._replace(dead=dead), rows, covariance, 1)
+    thinned = gating.moments(transforms, values.shape[1:], rows, covariance, spacing)
+    masked = gating.moments(transforms, values.shape[1:], rows._replace(dead=dead), covariance, 1)
     for ours, expected in zip(thinned, masked, strict=True):
         assert_allclose(ours, expected, atol=1e-9)
 

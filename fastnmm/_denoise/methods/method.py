@@ -4,16 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+import numpy as np
+
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
-from fastnmm._denoise.stabilised import Conditions
+from fastnmm._denoise.preparation import Preparation
 from fastnmm._denoise.transforms.wavelets import Wavelet
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Piece, Shape, Tiling
+from fastnmm._types import Array, Floats
 
 
 class HasError(Protocol):
     @property
-    def error(self) -> Array | None:
+    def error(self) -> Floats | None:
         """By signal and channel, SURE's estimate of the squared error of a sample, over the noise's scale²."""
 
 
@@ -27,11 +29,12 @@ class Method(ABC, Generic[Fit]):
     """
 
     takes_local_variance: ClassVar[bool]
+    takes_background: ClassVar[bool] = False
     needs_whole_signal: ClassVar[bool]
     most_channels: ClassVar[float] = math.inf
 
     @abstractmethod
-    def __init__(self, shape: Shape, wavelet: Wavelet | None, levels: int | None) -> None: ...
+    def __init__(self, shape: Shape, channels: int, wavelet: Wavelet | None, levels: int | None) -> None: ...
 
     @property
     @abstractmethod
@@ -39,20 +42,20 @@ class Method(ABC, Generic[Fit]):
         """How far around its sample tiles `fit` looks."""
 
     @abstractmethod
-    def tiling(self, shape: Shape, channels: int) -> Tiling:
-        """How `apply` needs a signal of this shape cut."""
+    def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
+        """Return how `apply` needs a signal of this shape cut."""
 
     @abstractmethod
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> Fit:
-        """Fit on stabilised sample tiles."""
+        """Return the fit on stabilised sample tiles."""
 
-    def settle(self, fit: Fit, conditions: Conditions, stack: Piece, workers: int | None) -> Fit:
-        """For a method that needs whole signals: fix what `apply` would otherwise take from the data it is given."""
+    def fit_whole(self, fit: Fit, preparation: Preparation, stack: Piece, workers: int | None) -> Fit:
+        """Return the fit, with what a method that needs whole signals would otherwise find anew in each `apply`."""
         return fit
 
     @abstractmethod
     def apply(
-        self, fit: Fit, conditions: Conditions, shape: Shape, piece: Piece, out: Array, workers: int | None
+        self, fit: Fit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
         """Denoise the core of a piece, which is cut as `tiling` says from signals of `shape`, into `out`."""
 

@@ -14,26 +14,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._kernels.cpu.wavelet import quadratic
-from fastnmm._kernels.cpu.wavelet.gates import GATES
+from fastnmm._kernels.formulas.gates import GATES
+from fastnmm._types import Floats, Mask
 
 PRIOR = 0.0, 0.5, 0.5  # of a: the two lower gates in equal parts
 RIDGE = 4.0  # the prior's weight, in samples of pure noise
 FIXED = 0.0, 1.0, 0.0  # the mixes where SURE cannot be trusted: the middle gate alone
+LEAST_SHARE = 0.1  # a basis with less adds about a hundredth of a decibel, and is not worth its time
+SUM_PENALTY = 1e4  # holds the sum of the bases' shares at 1; their products are about 1
 _MIXES_OF_A = np.array([[-1.0, -1, -1], [0, 1, 0], [0, 0, 1]])
+
+
+class Risk(NamedTuple):
+    """The terms of SURE for one sample of each row, in units of the noise's scale."""
+
+    squares: Floats  # of what is removed
+    divergence: Floats
+    variance: Floats  # the mean of g
+
+    def excess(self) -> Floats:
+        """Return SURE, less the variance of the noise."""
+        return self.squares - 2 * self.divergence
 
 
 class Moments(NamedTuple):
     """Sums over each row's live samples, in units of its noise's scale."""
 
-    products: Array  # (rows, terms, terms)
-    divergences: Array  # (rows, terms)
-    samples: Array  # (rows,)
-    variance: Array  # (rows,): of g
+    products: Floats  # (rows, terms, terms)
+    divergences: Floats  # (rows, terms)
+    samples: Floats  # (rows,)
+    variance: Floats  # (rows,): of g
+
+    @classmethod
+    def total(cls, parts: Sequence["Moments"]) -> "Moments":
+        return cls(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
 
     def padded(self, terms: int) -> "Moments":
-        """With zeros for more terms, whose mixes are then the prior's."""
+        """Return the sums with zeros for more terms, whose mixes are then the prior's."""
         rows, own = self.divergences.shape
         if own == terms:
             return self
@@ -43,37 +61,36 @@ class Moments(NamedTuple):
         divergences[:, :own] = self.divergences
         return self._replace(products=products, divergences=divergences)
 
-    @classmethod
-    def total(cls, parts: Sequence["Moments"]) -> "Moments":
-        if len(parts) == 1:
-            return parts[0]
-        return cls(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
+    def pooled(self, chosen: Mask) -> "Moments":
+        """Return the sums, with their mean in place of those of the channels that each signal has `chosen`."""
+        if not chosen.any():
+            return self
+        weights = chosen / np.maximum(chosen.sum(axis=1, keepdims=True), 1)
+
+        def pool(field: Floats) -> Floats:
+            by_channel = field.reshape(*chosen.shape, -1)
+            mean = np.einsum("sc,scn->sn", weights, by_channel)[:, None]
+            return np.where(chosen[..., None], mean, by_channel).reshape(field.shape)
+
+        return Moments(*map(pool, self))
+
+    def mean_variance(self) -> Floats:
+        return np.where(self.variance > 0, self.variance / np.maximum(self.samples, 1), 1)
+
+    def risk(self, mixes: Floats) -> Risk:
+        """Return the risk of removing each row's terms with these weights."""
+        across = mixes.reshape(len(mixes), 1, -1)
+        count = np.maximum(self.samples, 1)
+        squares = (across @ self.products @ across.swapaxes(1, 2)).ravel()
+        divergence = (across @ self.divergences[..., None]).ravel()
+        return Risk(squares / count, divergence / count, self.mean_variance())
 
 
-class Solution(NamedTuple):
-    """For each row. The figures are for one sample, in units of the noise's scale."""
+def solve(moments: Moments, band_variance: Floats, wavelets: int, is_sparse: Mask) -> Floats:
+    """Return the mixes by row, band and gate. The wavelets have equal shares, unless SURE prefers one alone.
 
-    mixes: Array  # (rows, bands, gates)
-    squares: Array  # of what is removed
-    divergence: Array
-    variance: Array  # the mean of g
-
-    def excess(self) -> Array:
-        """SURE, less the variance of the noise."""
-        return np.asarray(self.squares - 2 * self.divergence)
-
-
-@functools.lru_cache(64)
-def _parameters(bands: int, share: float) -> tuple[Array, Array, Array]:
-    """The matrix and the offset that take a to the mixes, and a's prior."""
-    matrix = np.kron(np.eye(bands), _MIXES_OF_A)
-    return matrix, np.tile([share, 0, 0], bands)[:, None], share * np.tile(PRIOR, bands)
-
-
-def solve(moments: Moments, band_variance: Array, wavelets: int) -> Solution:
-    """The wavelets have equal shares, unless SURE prefers one alone.
-
-    One that does not suit a signal keeps its share of the noise, as Haar's does on a strong smooth wave.
+    One that does not suit a signal keeps its share of the noise, as Haar's does on a strong smooth wave. In a row that
+    `is_sparse`, the sample tiles may have missed every feature, so the middle gate does the work of the widest.
     """
     best = _solve(moments, band_variance, 1 / wavelets)
     each = band_variance.shape[1] // wavelets
@@ -83,32 +100,56 @@ def solve(moments: Moments, band_variance: Array, wavelets: int) -> Solution:
         own = moments._replace(products=moments.products[:, terms, terms], divergences=moments.divergences[:, terms])
         alone = _solve(own, band_variance[:, bands], 1.0)
 
-        is_better = alone.excess() < best.excess()
-        best.mixes[is_better] = 0
-        best.mixes[is_better, bands] = alone.mixes[is_better]
-        best.squares[is_better] = alone.squares[is_better]
-        best.divergence[is_better] = alone.divergence[is_better]
+        is_better = own.risk(alone).excess() < moments.risk(best).excess()
+        best[is_better] = 0
+        best[is_better, bands] = alone[is_better]
+
+    if is_sparse.any():
+        widest = np.maximum(best[..., 0], 0) * is_sparse[:, None]
+        best[..., 0] -= widest
+        best[..., 1] += widest
     return best
 
 
-def _solve(moments: Moments, band_variance: Array, share: float) -> Solution:
+def toward_fixed(mixes: Floats, trust: Floats, wavelets: int) -> Floats:
+    """Return each row's mixes as far as SURE has the `trust` of its noise model, and the fixed gate for the rest."""
+    weight = trust[:, None, None]
+    return weight * mixes + (1 - weight) * np.divide(FIXED, wavelets)
+
+
+def shares_of_bases(moments: Moments, trust: Floats) -> Floats:
+    """Return each row's shares of some finished estimates, which add up to 1. The first has what is not trusted."""
+    count = moments.divergences.shape[1]
+    penalty = SUM_PENALTY * moments.variance[:, None]
+    matrices = moments.products + penalty[..., None] * (1 + np.eye(count) / SUM_PENALTY**2)
+    shares = _minimise(matrices, moments.divergences + penalty, np.full(count, 1 / count))
+    shares[shares < LEAST_SHARE] = 0
+    shares *= trust[:, None] / shares.sum(axis=1, keepdims=True)
+    shares[:, 0] += 1 - trust
+    return shares
+
+
+@functools.lru_cache(64)
+def _parameters(bands: int, share: float) -> tuple[Floats, Floats, Floats]:
+    """Return the matrix and the offset that take a to the mixes, and a's prior."""
+    matrix = np.kron(np.eye(bands), _MIXES_OF_A)
+    return matrix, np.tile([share, 0, 0], bands)[:, None], share * np.tile(PRIOR, bands)
+
+
+def _solve(moments: Moments, band_variance: Floats, share: float) -> Floats:
     rows, bands = band_variance.shape
     to_mixes, offset, prior = _parameters(bands, share)
-    products = moments.products
-    divergences = moments.divergences[..., None]
-    count = np.maximum(moments.samples, 1)
-    variance = np.where(moments.variance > 0, moments.variance / count, 1)
-
-    ridge = (band_variance * (RIDGE * variance[:, None])).repeat(GATES, axis=1)
-    half_turned = to_mixes.T @ products
+    ridge = (band_variance * (RIDGE * moments.mean_variance()[:, None])).repeat(GATES, axis=1)
+    half_turned = to_mixes.T @ moments.products
     matrices = half_turned @ to_mixes
     matrices.reshape(rows, -1)[:, :: len(prior) + 1] += ridge
-    linear = (to_mixes.T @ divergences - half_turned @ offset)[..., 0] + ridge * prior
-    a = prior[None].repeat(rows, axis=0)
-    quadratic.minimise_in_unit_box(matrices, linear, a, matrices.copy(), np.empty((3, len(prior))))
+    linear = (to_mixes.T @ moments.divergences[..., None] - half_turned @ offset)[..., 0] + ridge * prior
+    a = _minimise(matrices, linear, prior)
+    return (offset + to_mixes @ a[..., None]).reshape(rows, bands, GATES)
 
-    mixes = offset + to_mixes @ a[..., None]
-    across = mixes.swapaxes(1, 2)
-    squares = (across @ products @ mixes).ravel()
-    divergence = (across @ divergences).ravel()
-    return Solution(mixes.reshape(rows, bands, GATES), squares / count, divergence / count, variance)
+
+def _minimise(matrices: Floats, linear: Floats, start: Floats) -> Floats:
+    """Return for each row the x between 0 and 1 that minimises xᵀ·matrix·x/2 − linearᵀx."""
+    points = start[None].repeat(len(linear), axis=0)
+    quadratic.minimise_in_unit_box(matrices, linear, points, matrices.copy(), np.empty((3, len(start))))
+    return points

@@ -1,184 +1,178 @@
-"""The default method: in each band of the undecimated transform, a mix of three gates, with weights chosen by SURE."""
+"""The default method: in each band of one basis or several, a mix of three gates, with weights chosen by SURE."""
 
 import dataclasses
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fastnmm._denoise import channels, gaps, records
+from fastnmm._denoise import channels, filling, gaps, records
 from fastnmm._denoise.channels import Rotation
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.methods import gating, mixes, thinning
+from fastnmm._denoise.methods import cosines
+from fastnmm._denoise.methods.bases import Bases, Gates
+from fastnmm._denoise.methods.gating import GateInput, workspace_bytes
 from fastnmm._denoise.methods.method import Method
-from fastnmm._denoise.methods.mixes import Moments, Solution
+from fastnmm._denoise.methods.mixes import Risk
 from fastnmm._denoise.noise import model as noise_model
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
-from fastnmm._denoise.stabilised import Conditions
-from fastnmm._denoise.transforms import undecimated, wavelets
+from fastnmm._denoise.preparation import Preparation
+from fastnmm._denoise.transforms import wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
-from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Piece, Shape, Tiling
-from fastnmm._kernels.cpu.wavelet.gates import GATES
+from fastnmm._engine.tiles import Piece, Shape, Tiling, pieces_needed, shrunk_tile, size_with_halo
+from fastnmm._types import Array, Floats, Mask
 
 # By the number of dimensions.
 WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}  # the longest last
 TILE = {1: (1, 1, 1 << 16), 2: (1, 128, 512), 3: (24, 32, 96)}  # a few slots fit in the second-level cache
 
 WIDEST_TILE = 1 << 22  # samples with the halo: the workspace then takes some hundreds of megabytes for each thread
-LARGEST_TILE = 1 << 21  # samples in all its channels, without the halo
+LARGEST_TILE = 2_500_000  # samples with the halo, in all its channels
+FEWEST_LEVELS = 2  # that many channels may be left with, to keep a tile that small
+COPIES = 7  # of a piece: its values, its components, their g, what is removed, and what filling its gaps takes
 
 
 @dataclass(frozen=True)
 class SureLetFit:
-    noise: Noise  # of what is transformed: the components if there is a rotation, and otherwise the channels
-    band_variance: Array  # (signals, channels, bands)
-    mixes: Array  # (signals, channels, bands, gates)
-    error: Array  # NaN where SURE cannot be trusted
+    noise: Noise  # of what is gated: the components if there is a rotation, and otherwise the channels
+    gates: Gates
+    error: Floats  # NaN where SURE cannot be trusted
     rotation: Rotation | None = None
 
 
 class SureLet(Method[SureLetFit]):
     takes_local_variance = True
+    takes_background = True
     needs_whole_signal = False
     most_channels = 1024  # rotating a sample costs their number squared
 
-    def __init__(self, shape: Shape, wavelet: Wavelet | None, levels: int | None) -> None:
-        chosen = [wavelet] if wavelet else [wavelets.named(name) for name in WAVELETS[wavelets.dimensions(shape)]]
-        if levels is None:
-            depth = wavelets.usual_depth(shape, len(chosen[0]))
-        else:
-            depth = tuple(min(levels, (length - 1).bit_length()) for length in shape)
-        self.transforms = tuple(Transform(taps, depth if any(depth) else (0, 0, 1)) for taps in chosen)
+    def __init__(self, shape: Shape, channels: int, wavelet: Wavelet | None, levels: int | None) -> None:
+        self.channels = channels
+        self.bases = _bases(shape, wavelet, levels, math.inf)
+        deepest = self.bases.transforms[0].levels
+        while levels is None and deepest > FEWEST_LEVELS and self._tile_size(shape) > LARGEST_TILE:
+            deepest -= 1
+            self.bases = _bases(shape, wavelet, levels, deepest)
 
-        widest = math.prod(length + 2 * reach for length, reach in zip(self._tile(shape, 1), self.reach, strict=True))
+        widest = math.prod(length + 2 * reach for length, reach in zip(self._tile(shape), self.reach, strict=True))
         if widest > WIDEST_TILE:
             raise ValueError(
-                f"with {max(depth)} levels of this wavelet, a tile and its halo would hold {widest:,} samples, and the "
+                f"with {deepest} levels of this wavelet, a tile and its halo would hold {widest:,} samples, and the "
                 f"limit is {WIDEST_TILE:,}: use fewer levels, a shorter wavelet or method='sure'"
             )
 
-    @functools.cached_property
+    @property
     def reach(self) -> Shape:
-        return tuple(reach and reach + noise_model.REACH for reach in self.transforms[-1].reach)
+        return tuple([reach and reach + noise_model.REACH for reach in self.bases.reach])
 
-    def tiling(self, shape: Shape, channels: int) -> Tiling:
-        halo = tuple(reach + margin for reach, margin in zip(self.reach, gaps.margin(shape), strict=True))
-        return Tiling(self._tile(shape, channels), halo)
+    def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
+        tile = self._tile(shape)
+        return Tiling(tile, _halo(shape, self.reach), COPIES, workspace_bytes(self.bases.transforms, tile, dtype))
 
-    def _tile(self, shape: Shape, channels: int) -> Shape:
-        longest = self.transforms[-1]
-        return gating.tile_shape(shape, TILE[longest.ndim], longest.reach, LARGEST_TILE // channels)
+    def _tile(self, shape: Shape) -> Shape:
+        usual = TILE[self.bases.transforms[0].ndim]
+        return _tile(shape, usual, self.reach, LARGEST_TILE // self.channels, max(self.bases.hops, default=1))
+
+    def _tile_size(self, shape: Shape) -> int:
+        return self.channels * size_with_halo(shape, self._tile(shape), _halo(shape, self.reach))
 
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> SureLetFit:
-        """Channels are rotated to their principal components where SURE says that is better, or cannot say."""
-        plain, _ = self._fit_mixes(survey, survey, noise)
+        """Return the gates of the channels' principal components, or of the channels where SURE prefers those."""
         if not noise.scale.any() or not 1 < survey.channels <= math.prod(survey.shape):
-            return plain
+            return self._fit_channels(survey, noise)
 
-        rotation = channels.principal_components(survey.tiles, noise.scale)
+        found = channels.principal_components(survey.tiles, noise.scale)
+        rotated = self._fit_components(survey, noise, model, found.rotation, found.empty)
+        can_rotate = (np.count_nonzero(noise.scale, axis=1) > 1) & rotated.noise.scale.any(axis=1)
+        if (can_rotate & found.related).all():
+            return rotated
+
+        plain = self._fit_channels(survey, noise)
+        is_worse = rotated.error.sum(axis=1) >= plain.error.sum(axis=1)  # and not if either is NaN
+        rotates = can_rotate & (found.related | ~is_worse)
+        if rotates.any():
+            identity = np.tile(np.eye(survey.channels), (survey.signals, 1, 1))
+            plain = dataclasses.replace(plain, rotation=Rotation(identity, identity))
+        return records.chosen(rotates, rotated, plain)
+
+    def _fit_channels(self, survey: Survey, noise: Noise) -> SureLetFit:
+        inputs = [gate_input(noise, tile, tile) for tile in survey.tiles]
+        gates, risk = self.bases.fit(survey, inputs, noise, np.zeros(noise.scale.shape, bool))
+        noisy = np.sign(noise.scale)
+        return SureLetFit(noise, gates, _sure(risk, noise, noisy, noisy))
+
+    def _fit_components(
+        self, survey: Survey, noise: Noise, model: NoiseModel, rotation: Rotation, empty: Mask
+    ) -> SureLetFit:
         components = dataclasses.replace(
             survey,
             tiles=survey.map(lambda tile: channels.rotate(tile, rotation.forward, noise.scale)),
             sample=survey.sample and [channels.rotate(tile, rotation.forward) for tile in survey.sample],
         )
-        component_noise = model.fit_components(survey, noise, components, rotation.forward)
-        rotated, solution = self._fit_mixes(survey, components, component_noise)
+        own_noise = model.fit_components(survey, noise, components, rotation.forward)
+        inputs = list(map(functools.partial(gate_input, own_noise), survey.tiles, components.tiles))
+        gates, risk = self.bases.fit(components, inputs, own_noise, empty & (own_noise.scale > 0))
 
-        # Both are judged as if the channels had unit noise, so that neither gains by its estimate of sigma.
-        noisy = np.count_nonzero(noise.scale, axis=1)
-        variance = component_noise.scale**2
-        risk = _sure(solution, component_noise, variance, channels.unit_mean(variance, noisy))
-        is_worse = risk.sum(axis=1) >= plain.error.sum(axis=1)  # and not if either is NaN
-        is_better = (noisy > 1) & component_noise.scale.any(axis=1) & ~is_worse
-
+        # The channels are taken to have unit noise, so that the components do not gain by their own estimate of it.
+        variance = own_noise.scale**2
+        error = _sure(risk, own_noise, variance, channels.unit_mean(variance, np.count_nonzero(noise.scale, axis=1)))
         shares = rotation.back * rotation.forward.swapaxes(1, 2)
-        rotated = dataclasses.replace(rotated, error=np.einsum("sck,sk->sc", shares, risk), rotation=rotation)
-        if is_better.any():
-            identity = np.tile(np.eye(survey.channels), (survey.signals, 1, 1))
-            plain = dataclasses.replace(plain, rotation=Rotation(identity, identity))
-        return records.chosen(is_better, rotated, plain)
-
-    def _fit_mixes(self, unrotated: Survey, survey: Survey, noise: Noise) -> tuple[SureLetFit, Solution]:
-        covariance = gating.covariances(self.transforms, noise)
-        band_variance = covariance[..., 0]
-        sizes = undecimated.group_sizes(self.transforms)
-        trusted = np.asarray(noise.trusted, float).repeat(survey.channels)
-        if trusted.any():
-            moments = self._moments(unrotated, survey, noise, covariance)
-            solution = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
-        else:
-            solution = Solution(np.zeros((len(trusted), len(sizes), GATES)), *np.zeros((3, len(trusted))))
-        weight = trusted[:, None, None]
-        solution.mixes[...] = weight * solution.mixes + (1 - weight) * np.divide(mixes.FIXED, len(self.transforms))
-
-        by_channel = (*noise.scale.shape, -1)
-        noisy = np.sign(noise.scale)
-        fit = SureLetFit(
-            noise=noise,
-            band_variance=band_variance.reshape(by_channel),
-            mixes=solution.mixes.repeat(sizes, axis=1).reshape(*by_channel, GATES),
-            error=_sure(solution, noise, noisy, noisy),
-        )
-        return fit, solution
-
-    def _moments(self, unrotated: Survey, survey: Survey, noise: Noise, covariance: Array) -> Moments:
-        scale = (noise.scale * (noise.trusted[:, None] > 0)).ravel()  # the kernel skips a row whose scale is 0
-        tiles = [
-            tile._replace(local_variance=_local_variance(noise, own.values, tile))
-            for own, tile in zip(unrotated.tiles, survey.tiles, strict=True)
-        ]
-        varies = functools.reduce(np.logical_or, [gating.varies(tile.values, tile.local_variance) for tile in tiles])
-        spacings = thinning.line_spacing(survey, noise, varies)
-        terms = GATES * len(undecimated.group_sizes(self.transforms))
-
-        def sums_at(spacing: int) -> Moments:
-            transforms = thinning.fitted_transforms(self.transforms, survey, spacing)
-            own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
-            own_scale = scale * (spacings == spacing)
-
-            def sums(tile: Tile) -> Moments:
-                rows = gating.Rows(tile.values, own_scale, own[..., 0], tile.local_variance)
-                return gating.moments(transforms, survey.shape, tile, rows, own, spacing)
-
-            return Moments.total(survey.map(sums, tiles)).padded(terms)
-
-        return Moments.total([sums_at(spacing) for spacing in set(spacings.tolist())])
+        return SureLetFit(own_noise, gates, np.einsum("sck,sk->sc", shares, error), rotation)
 
     def apply(
-        self, fit: SureLetFit, conditions: Conditions, shape: Shape, piece: Piece, out: Array, workers: int | None
+        self, fit: SureLetFit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
-        tile = conditions.prepare(piece)
-        estimate = tile.crop(tile.values).copy()
-        tile_shape = self._tile(shape, fit.mixes.shape[1])
-        if fit.rotation is None:
-            self._subtract_noise(fit, tile_shape, tile, tile, estimate)
-        else:
-            unflagged = tile._replace(dead=None, constant=None)  # which saves rotating the flags
-            components = channels.rotate(unflagged, fit.rotation.forward, conditions.noise.scale)
-            change = np.zeros_like(estimate)
-            self._subtract_noise(fit, tile_shape, tile, components, change)
-            channels.mix(fit.rotation.back, change, estimate)
-        conditions.put_back(estimate, piece, tile.dead, out, tile_shape)
-
-    def _subtract_noise(self, fit: SureLetFit, tile_shape: Shape, unrotated: Tile, tile: Tile, out: Array) -> None:
-        rows = gating.Rows(
-            values=tile.values,
-            scale=fit.noise.scale.ravel(),
-            band_variance=fit.band_variance.reshape(len(out), -1),
-            local_variance=_local_variance(fit.noise, unrotated.values, tile),
-        )
-        by_row = fit.mixes.reshape(len(out), -1, GATES)
-        gating.subtract_noise(self.transforms, tile_shape, tile.core, rows, by_row, out)
+        tile_shape = self._tile(shape)
+        tile = preparation.prepare(piece)
+        components = channels.rotate(tile, fit.rotation.forward, preparation.noise.scale) if fit.rotation else tile
+        removed = self.bases.removed(fit.gates, gate_input(fit.noise, tile, components), tile_shape)
+        if fit.rotation:
+            removed = channels.mix(fit.rotation.back, removed)
+        estimate = np.subtract(tile.crop(tile.values), removed, out=removed)
+        preparation.put_back(estimate, piece, tile.dead, out, tile_shape)
 
 
-def _local_variance(noise: Noise, unrotated: Array, tile: Tile) -> Array | None:
-    """g, from the user's map or from the model."""
-    return noise.local_variance(unrotated) if tile.local_variance is None else tile.local_variance
+def gate_input(noise: Noise, tile: Tile, components: Tile) -> GateInput:
+    """Return what the gates see: the components less any background, with g from the user's map or from the model."""
+    values = components.values
+    if components.background is not None:
+        values = values - components.background
+        if components.dead is not None:
+            filling.fill(values, components.dead, np.zeros(len(values)), None)
+    local_variance = noise.local_variance(tile.values) if tile.local_variance is None else components.local_variance
+    return GateInput(values, tile.core, noise.scale.ravel(), local_variance, components.dead)
 
 
-def _sure(solution: Solution, noise: Noise, assumed: Array, actual: Array) -> Array:
-    """The error of a sample, if the gates took its noise to have one variance and it has another."""
-    squares, divergence, mean_g = (figure.reshape(assumed.shape) for figure in solution[1:])
+def _bases(shape: Shape, wavelet: Wavelet | None, levels: int | None, most_levels: float) -> Bases:
+    """Return the user's wavelet and levels, or the usual ones. A long signal of one axis then gets cosines too."""
+    ndim = wavelets.dimensions(shape)
+    chosen = [wavelet] if wavelet else [wavelets.named(name) for name in WAVELETS[ndim]]
+    if levels is None:
+        depth = tuple(int(min(own, most_levels)) for own in wavelets.usual_depth(shape, len(chosen[0])))
+    else:
+        depth = tuple(min(levels, (length - 1).bit_length()) for length in shape)
+    transforms = tuple(Transform(taps, depth if any(depth) else (0, 0, 1)) for taps in chosen)
+
+    hops = cosines.hops_for(shape[2]) if ndim == 1 and wavelet is None and levels is None else ()
+    return Bases(transforms, tuple(hop for hop in hops if cosines.REACH * hop <= transforms[-1].reach[2]))
+
+
+def _halo(shape: Shape, reach: Shape) -> Shape:
+    return tuple([own + margin for own, margin in zip(reach, gaps.margin(shape), strict=True)])
+
+
+@functools.lru_cache(64)
+def _tile(shape: Shape, usual: Shape, reach: Shape, largest: int, hop: int) -> Shape:
+    """Return a tile that is a whole number of hops wide, so that the frames of one run on into the next."""
+    # The kernels mirror a thin signal out to their reach, so that it leaves no room for a longer tile.
+    mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, reach, strict=True))
+    depth, height, width = map(min, shape, shrunk_tile(mirrored, usual, _halo(shape, reach), largest))
+    return depth, height, hop * pieces_needed(width, hop)
+
+
+def _sure(risk: Risk, noise: Noise, assumed: Floats, actual: Floats) -> Floats:
+    """Return the error of a sample, if the gates took its noise to have one variance and it has another."""
+    squares, divergence, mean_g = (figure.reshape(assumed.shape) for figure in risk)
     return np.where(noise.trusted[:, None] == 1, assumed * squares + actual * (mean_g - 2 * divergence), np.nan)

@@ -11,7 +11,6 @@ import numpy as np
 
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
 from fastnmm._engine import tasks
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import (
     Box,
     Corner,
@@ -25,6 +24,7 @@ from fastnmm._engine.tiles import (
     region,
 )
 from fastnmm._kernels.cpu.wavelet import decimated
+from fastnmm._types import Array
 
 ORIGIN = 0, 0, 0
 # The coefficients of each band that one task makes, by the number of dimensions: about half a megabyte.
@@ -34,7 +34,7 @@ FEWEST_TASKS = 16
 
 
 def _boxes(shape: Shape, ndim: int, multiple: int) -> list[Box]:
-    """Boxes for tasks, whose corners lie on a multiple."""
+    """Return boxes for tasks, whose corners lie on a multiple."""
     coarse = tuple(pieces_needed(length, multiple) for length in shape)
     usual = region(coarse, _TASK[ndim], min(math.prod(coarse) // FEWEST_TASKS, LARGEST_TASK))
     return grid(shape, [multiple * length for length in even_tile(coarse, usual)])
@@ -43,7 +43,7 @@ def _boxes(shape: Shape, ndim: int, multiple: int) -> list[Box]:
 def decompose(
     read: Callable[[Box], tuple[Array, Corner]], shape: Shape, transform: Transform, idle: Array, workers: int | None
 ) -> list[Array]:
-    """The pyramid of a stack of `shape`.
+    """Return the pyramid of a stack of `shape`.
 
     `read` gives the samples that a box of the first level needs, and where they start. The later levels are put in the
     flat array `idle` for as long as it has room.

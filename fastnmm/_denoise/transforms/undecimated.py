@@ -1,4 +1,4 @@
-"""The undecimated transform with gated bands, as plans for the kernels.
+"""The undecimated transform with gated bands, as recipes.
 
 Analysis filters look forward, and their adjoints back. The bands of several transforms are numbered in one run.
 """
@@ -10,16 +10,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastnmm._denoise.transforms.programs import Plan, Recipe, Step, Sum, Tap
+from fastnmm._denoise.transforms.recipes import Recipe, Step, Sum, Tap
 from fastnmm._denoise.transforms.wavelets import Band, Transform, filter_pair
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
 from fastnmm._kernels.cpu.wavelet import steps
-from fastnmm._kernels.cpu.wavelet.gates import GATES
+from fastnmm._kernels.formulas.gates import GATES
+from fastnmm._types import Floats, Integers
 
 Transforms = tuple[Transform, ...]
 
-FIRST_SHARED = 3  # from this level on, the bands of a level share their mixes: they have too few coefficients to differ
+FIRST_SHARED = 3  # from this level on, the bands of a level share their mixes
+SHORT_SIGNAL = 8  # with one axis and at most so many levels, neighbouring levels share theirs
+GROUPING = 0, 1, 2, 3, 4, 5, 6, 7
 
 
 class _Cascade:
@@ -35,15 +37,15 @@ class _Cascade:
         taps = self._down(self.recipe.samples, band.level, self.pair[0])
         for axis in self.transform.split_axes(band.level):
             taps = self.recipe.filtered(taps, self.pair[int(band.high[axis])], axis, 1 << band.level)
-        return self.recipe.run(taps)
+        return self.recipe.step_for(taps)
 
     def variance(self, level: int) -> Step:
-        """The mean of g over the support of a level's coefficients. For Haar's wavelet that is their exact variance."""
+        """Return the mean of g over the support of a level's coefficients, which for Haar's is their variance."""
         (tap,) = self._down(self.recipe.variance, level + 1, np.mean(self.pair**2, axis=0))
         return tap.source
 
     def gate(self, band: Band, parts: int = 1, more_taps: Sum = ()) -> Step:
-        """What a mix of the gates removes from a band, or with a part for each, what each does."""
+        """Return what a mix of the gates removes from a band, or with a part for each gate, what each removes."""
         coefficients = self.coefficients(band)
         lags = self.transform.lags(band.level)
         columns = np.zeros((3, 3), int)  # along a single axis there is nothing to share, and one sum stands thrice
@@ -63,21 +65,18 @@ class _Cascade:
         )
         return self.recipe.add(step)
 
-    def removed(self, level: int = 0) -> Sum:
-        """What the gates remove from this level and the coarser ones."""
-        if level == self.transform.levels:
-            return ()
-        return self._merged(level, lambda band: (Tap(self.gate(band)),) if any(band.high) else self.removed(level + 1))
+    def removed(self) -> Sum:
+        """Return what the mixes of the gates remove from all the bands, as samples."""
+        return self._rebuilt(0, self.transform.levels - 1, lambda band: (Tap(self.gate(band)),))
 
     def terms(self, bands: tuple[Band, ...], spacing: int) -> list[Step]:
-        """What each gate alone removes from some bands of one level, as samples.
+        """Return what each gate alone removes from a group of bands, as samples.
 
         Filters commute. Coarse ones first would shrink the box soonest, but those that reach between the lines which
         are kept go before them, since all that come after can skip the other lines.
         """
         level = bands[0].level
-        others = self.transform.lags(level)[own_first(self.transform, level)][1:]
-        gates = {band: self.gate(band, GATES, _shifted(self.coefficients(band), others)) for band in bands}
+        gates = {band: self.gate(band, GATES, self._neighbours(band)) for band in bands}
         between_lines = spacing.bit_length() - 1
         order = sorted(range(level + 1), key=lambda own: own if own < between_lines else between_lines + level - own)
 
@@ -86,13 +85,25 @@ class _Cascade:
             if len(bands) == 1:
                 taps: Sum = (Tap(gates[bands[0]], part=gate),)
             else:
-                taps = self._merged(level, functools.partial(_part, gates, gate))
+                taps = self._rebuilt(level, bands[-1].level, functools.partial(_part, gates, gate))
             for own in order:
                 if own < level or len(bands) == 1:
                     for axis in self.transform.split_axes(own):
                         taps = self._up(taps, int(own == level and bands[0].high[axis]), axis, own)
-            results.append(self.recipe.run(taps))
+            results.append(self.recipe.step_for(taps))
         return results
+
+    def _neighbours(self, band: Band) -> Sum:
+        others = self.transform.lags(band.level)[own_first(self.transform, band.level)][1:]
+        return _shifted(self.coefficients(band), others)
+
+    def _rebuilt(self, level: int, last: int, detail: Callable[[Band], Sum]) -> Sum:
+        """Return the low-pass band above `level`, rebuilt from the `detail` in each band from there to `last`."""
+        if level > last:
+            return ()
+        return self._merged(
+            level, lambda band: detail(band) if any(band.high) else self._rebuilt(level + 1, last, detail)
+        )
 
     def _merged(self, level: int, content: Callable[[Band], Sum], high: tuple[bool, ...] = ()) -> Sum:
         """Undo the splits of a level, for the bands whose flags start with `high`. The low-pass band is one of them."""
@@ -104,7 +115,7 @@ class _Cascade:
         halves = [self._merged(level, content, (*high, side)) for side in (False, True)]
         return self.recipe.stored(self._up(halves[0], 0, axis, level) + self._up(halves[1], 1, axis, level))
 
-    def _down(self, source: Step, levels: int, weights: Array) -> Sum:
+    def _down(self, source: Step, levels: int, weights: Floats) -> Sum:
         taps: Sum = (Tap(source),)
         for level in range(levels):
             for axis in self.transform.split_axes(level):
@@ -113,7 +124,7 @@ class _Cascade:
         return taps
 
     def _up(self, taps: Sum, side: int, axis: int, level: int) -> Sum:
-        """Halved, since without decimation each sample is rebuilt twice."""
+        """Return a sum after a synthesis filter, halved since without decimation each sample is rebuilt twice."""
         return self.recipe.filtered(taps, self.pair[side] / 2, axis, -(1 << level))
 
 
@@ -121,19 +132,24 @@ def _part(gates: dict[Band, Step], part: int, band: Band) -> Sum:
     return (Tap(gates[band], part=part),) if band in gates else ()
 
 
-def _shifted(source: Step, lags: Array) -> Sum:
+def _shifted(source: Step, lags: Integers) -> Sum:
     return tuple(Tap(source, tuple(lag)) for lag in lags.tolist())
 
 
 def _groups(transform: Transform) -> list[tuple[Band, ...]]:
-    """The bands that share their mixes."""
-    runs = itertools.groupby(transform.bands, key=lambda band: band if band.level < FIRST_SHARED else band.level)
-    return [tuple(bands) for _, bands in runs]
+    """Return the runs of bands that share their mixes, because alone they have too few coefficients to differ."""
+
+    def group_of(band: Band) -> Band | int:
+        if transform.ndim == 1 and transform.levels <= SHORT_SIGNAL:
+            return GROUPING[band.level]
+        return band if band.level < FIRST_SHARED else band.level
+
+    return [tuple(bands) for _, bands in itertools.groupby(transform.bands, group_of)]
 
 
 @functools.lru_cache(64)
-def group_sizes(transforms: Transforms) -> Array:
-    """How many successive bands share each set of mixes."""
+def group_sizes(transforms: Transforms) -> Integers:
+    """Return how many successive bands share each set of mixes."""
     return np.array([len(group) for transform in transforms for group in _groups(transform)])
 
 
@@ -143,40 +159,40 @@ def _cascades(recipe: Recipe, transforms: Transforms) -> list[_Cascade]:
 
 
 @functools.lru_cache(64)
-def removal(transforms: Transforms) -> Plan:
-    """For what the fitted mixes remove from a tile."""
+def removal(transforms: Transforms) -> Recipe:
+    """Return the recipe for what the fitted mixes remove from a tile."""
     recipe = Recipe()
     (result,) = recipe.stored(sum((cascade.removed() for cascade in _cascades(recipe, transforms)), ()))
-    return recipe.finish([result.source], packed=False)
+    return recipe.finish([result.source])
 
 
 @functools.lru_cache(64)
-def expansion(transforms: Transforms, spacing: int) -> Plan:
-    """For the terms of a fit: what each gate of each group of bands would remove, in every `spacing`-th line."""
+def expansion(transforms: Transforms, spacing: int) -> Recipe:
+    """Return the recipe for a fit's terms: what each gate removes from each group, in every `spacing`-th line."""
     recipe = Recipe()
     cascades = _cascades(recipe, transforms)
     terms = [
         term for cascade in cascades for bands in _groups(cascade.transform) for term in cascade.terms(bands, spacing)
     ]
-    return recipe.finish(terms, packed=True, spacing=spacing)
+    return recipe.finish(terms, spacing)
 
 
-def own_first(transform: Transform, level: int) -> Array:
-    """The order in which the kernels take `Transform.lags`: a coefficient itself, and then its neighbours."""
+def own_first(transform: Transform, level: int) -> Integers:
+    """Return the order in which the kernels take `Transform.lags`: a coefficient itself, and then its neighbours."""
     return np.argsort(transform.lags(level).any(axis=1), kind="stable")
 
 
 @functools.lru_cache(64)
-def lag_order(transform: Transform) -> Array:
-    """`own_first` for each band, padded to one length with the places that are not used."""
+def lag_order(transform: Transform) -> Integers:
+    """Return `own_first` for each band, padded to one length with the places that are not used."""
     orders = [own_first(transform, band.level) for band in transform.bands]
     most = max(map(len, orders))
     return np.array([[*order, *range(len(order), most)] for order in orders])
 
 
 @functools.lru_cache(64)
-def white_covariance(transform: Transform) -> Array:
-    """For white noise of variance 1, the covariance of each band's coefficients, in the order `own_first`."""
+def white_covariance(transform: Transform) -> Floats:
+    """Return the covariance of each band's coefficients under unit white noise, in the order `own_first`."""
     covariance = np.zeros(lag_order(transform).shape)
     for number, band in enumerate(transform.bands):
         lags = np.abs(transform.lags(band.level))[own_first(transform, band.level)]
@@ -189,8 +205,8 @@ def white_covariance(transform: Transform) -> Array:
 
 
 @functools.lru_cache(64)
-def divergences(transforms: Transforms, shape: Shape) -> Array:
-    """For each band, the divergence for one sample of keeping it whole, in a signal of this shape."""
+def divergences(transforms: Transforms, shape: Shape) -> Floats:
+    """Return the divergence, for one sample, of keeping each band whole in a signal of this shape."""
     return np.array(
         [
             math.prod(map(functools.partial(_share, band.level), shape, transform.depth, band.high))
@@ -201,7 +217,7 @@ def divergences(transforms: Transforms, shape: Shape) -> Array:
 
 
 def _share(level: int, length: int, levels: int, high: bool) -> float:
-    """Along one axis. Mirrored edges move a filter H's share by (|H(0)|² − |H(π)|²)/2n, which matters for small n."""
+    """Return a filter H's share along one axis. Mirrored edges move it by (|H(0)|² − |H(π)|²)/2n."""
     if not levels:
         return 1.0
     halvings = min(levels, level + 1)

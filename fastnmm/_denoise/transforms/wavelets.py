@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
+from fastnmm._types import Floats, Integers
 
 Wavelet = tuple[float, ...]  # the low-pass analysis filter, as PyWavelets lists it
 
@@ -22,11 +22,12 @@ _HALVINGS = {1: 10, 2: 9, 3: 9}  # of all axes together: what is not split then 
 
 
 def dimensions(shape: Shape) -> int:
+    """Return how many axes are longer than 1, or 1 if none is."""
     return max(sum(length > 1 for length in shape), 1)
 
 
 def wavelet_taps(wavelet: Any) -> Wavelet:
-    """The filter of a user's `wavelet` argument."""
+    """Return the filter of a user's `wavelet` argument."""
     import pywt
 
     if not isinstance(wavelet, str | pywt.Wavelet):
@@ -40,8 +41,8 @@ def wavelet_taps(wavelet: Any) -> Wavelet:
     return tuple(map(float, wavelet.dec_lo))
 
 
-def _is_orthogonal(low: Array, high: Array, low_back: Array, high_back: Array) -> bool:
-    """All four filters count: the first of rbio1.3 is Haar's, though the wavelet is not."""
+def _is_orthogonal(low: Floats, high: Floats, low_back: Floats, high_back: Floats) -> bool:
+    """Return whether all four filters are an orthogonal wavelet's. The first of rbio1.3 is, but not the others."""
     if low.size % 2:
         return False
     overlaps = np.correlate(low, low, "full")[low.size - 1 :: 2]
@@ -58,14 +59,14 @@ def _is_orthogonal(low: Array, high: Array, low_back: Array, high_back: Array) -
 named = functools.cache(wavelet_taps)
 
 
-def filter_pair(wavelet: Wavelet) -> Array:
-    """The low-pass and high-pass filters, in the order in which they meet the samples."""
+def filter_pair(wavelet: Wavelet) -> Floats:
+    """Return the low-pass and high-pass filters, in the order in which they meet the samples."""
     return np.array([wavelet[::-1], np.multiply(wavelet, (-1.0) ** np.arange(len(wavelet)))])
 
 
 @functools.lru_cache(64)
-def cascade(wavelet: Wavelet, levels: int) -> Array:
-    """The low-pass and high-pass filters from the samples straight to the last of so many levels."""
+def cascade(wavelet: Wavelet, levels: int) -> Floats:
+    """Return the low-pass and high-pass filters from the samples straight to the last of so many levels."""
     if not levels:
         return np.ones((2, 1))
     low = cascade(wavelet, levels - 1)[0]
@@ -77,7 +78,7 @@ def cascade(wavelet: Wavelet, levels: int) -> Array:
 
 
 def usual_depth(shape: Shape, taps: int) -> Shape:
-    """How many levels split each axis. A short axis drops out early, and the others then go deeper."""
+    """Return how many levels split each axis. A short axis drops out early, and the others then go deeper."""
     ndim = dimensions(shape)
     most = [max(length.bit_length() - 1 - _UNSPLIT_OCTAVES[ndim], 1) if length > 1 else 0 for length in shape]
     levels = 1
@@ -116,6 +117,13 @@ class Transform:
             for levels in self.depth
         )
 
+    @functools.cached_property
+    def smooth_variance(self) -> float:
+        """The variance of the unit white noise that is left when every detail band is removed."""
+        lows = [cascade(self.wavelet, levels)[0] for levels in self.depth]
+        squares = math.prod(float(np.sum(np.convolve(low, low[::-1]) ** 2)) for low in lows)
+        return math.ldexp(squares, -2 * sum(self.depth))
+
     def split_axes(self, level: int) -> list[int]:
         return [axis for axis, levels in enumerate(self.depth) if levels > level]
 
@@ -130,15 +138,15 @@ class Transform:
                 bands.append(Band(level, tuple(axis in high for axis in range(3))))
         return tuple(bands)
 
-    def filters(self, band: Band) -> list[Array]:
-        """A band's filter along each axis. Each has unit norm."""
+    def filters(self, band: Band) -> list[Floats]:
+        """Return a band's filter along each axis. Each has unit norm."""
         return [
             cascade(self.wavelet, min(levels, band.level + 1))[int(high)]
             for levels, high in zip(self.depth, band.high, strict=True)
         ]
 
     def neighbourhood(self, level: int) -> range:
-        """Along each split axis, the coefficients whose mean square drives the gates.
+        """Return the offsets, along each split axis, of the coefficients whose mean square drives the gates.
 
         Coarse bands are smooth, so coefficients half a level's step apart say more than adjacent ones. With only one
         axis there are five, since three would be too few.
@@ -147,7 +155,7 @@ class Transform:
         reach = 2 * spacing if self.ndim == 1 and level else spacing
         return range(-reach, reach + 1, spacing)
 
-    def lags(self, level: int) -> Array:
-        """The whole neighbourhood, with a row of three offsets for each coefficient."""
+    def lags(self, level: int) -> Integers:
+        """Return the whole neighbourhood, with a row of three offsets for each coefficient."""
         along = [self.neighbourhood(level) if levels > level else [0] for levels in self.depth]
         return np.array(list(itertools.product(*along)))

@@ -1,4 +1,4 @@
-"""Studying sample tiles of signals, and mapping a function with a halo over all their tiles, wherever they lie."""
+"""Scanning sample tiles of signals, and mapping a function with a halo over all their tiles, wherever they lie."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, tasks
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.base import Reading, Study, Tiles, Tiling
+from fastnmm._engine.tiles.base import Read, Scan, StartScan, TileFunction, Tiles, Tiling
 from fastnmm._engine.tiles.geometry import (
     Box,
     Corner,
@@ -22,22 +21,26 @@ from fastnmm._engine.tiles.geometry import (
     grid,
     pieces_needed,
     region,
+    shrunk_tile,
+    size_with_halo,
     spread,
     whole_box,
 )
 from fastnmm._engine.tiles.lazy import ChunkedTiles
 from fastnmm._engine.tiles.memory import MemoryTiles
-from fastnmm._engine.tiles.workspaces import workspace
+from fastnmm._types import Array, Mask
 
 __all__ = [
     "Box",
     "Corner",
     "Piece",
-    "Reading",
+    "Read",
+    "Scan",
     "Shape",
     "SignalAxes",
     "Sliceable",
-    "Study",
+    "StartScan",
+    "TileFunction",
     "Tiles",
     "Tiling",
     "box_corner",
@@ -47,18 +50,19 @@ __all__ = [
     "grid",
     "pieces_needed",
     "region",
+    "shrunk_tile",
+    "size_with_halo",
     "source",
     "spread",
     "tiles_of",
     "whole_box",
-    "workspace",
 ]
 
 
 def source(
-    given: Any, name: str, convert: Callable[[Any, str], tuple[Array, Array | None]]
-) -> tuple[Sliceable, Array | None]:
-    """An argument's values and mask. A store stays as it is, so that tasks can read their halos straight from it."""
+    given: Any, name: str, convert: Callable[[Any, str], tuple[Array, Mask | None]]
+) -> tuple[Sliceable, Mask | None]:
+    """Return an argument's values and mask. A store stays as it is, so that tasks can read their halos from it."""
     if not chunked.is_chunked(given):
         return convert(given, name)
     if isinstance(given, chunked.dask_array().Array):
@@ -70,12 +74,12 @@ def tiles_of(
     axes: SignalAxes,
     values: Sliceable,
     *,
-    mask: Array | None = None,
+    mask: Mask | None = None,
     operand: Sliceable | None = None,
     workers: int | None = None,
     progress: bool = False,
 ) -> Tiles:
-    """The one place where the back end is chosen. A chunked array carries its own mask, and shows no progress."""
+    """Return an array's tiles, on the back end for its kind. A chunked array has its own mask, and no progress bar."""
     tasks.check_workers(workers)
     if not isinstance(values, np.ndarray):
         return ChunkedTiles(axes, values, operand, workers)

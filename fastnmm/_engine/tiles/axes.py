@@ -7,15 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.tiles.geometry import (
-    Piece,
-    Shape,
-    Sliceable,
-    whole_box,
-)
+from fastnmm._engine.tiles.geometry import Piece, Shape, Sliceable, whole_box
 
 LARGEST_STACK = 1 << 17  # samples of small signals that are handled together: they stay in the second-level cache
-SMALLEST_STACK = 1 << 14  # below this, Python costs more than the kernels
+SMALLEST_STACK = 1 << 16  # below this, Python costs more than the kernels
 STACKS_WANTED = 16  # so that every thread has some
 
 
@@ -55,7 +50,7 @@ class SignalAxes:
         return self.channels * math.prod(self.signal_shape)
 
     def signals(self, array: Sliceable) -> Sliceable:
-        """A view with the batch axes first, and then (channels, depth, height, width)."""
+        """Return a view with the batch axes first, and then (channels, depth, height, width)."""
         used = self.batch + self.channel + self.axes
         unused = tuple(axis for axis in range(len(self.shape)) if axis not in used)
         index: list[Any] = [0] * len(unused) + [slice(None)] * len(self.batch)
@@ -63,21 +58,25 @@ class SignalAxes:
         index += [None] * (3 - len(self.axes))
         return array.transpose(unused + used)[(*index, ...)]
 
+    @cached_property
+    def stack_length(self) -> int:
+        """How many signals go in a stack."""
+        samples = min(max(self.signal_count * self.signal_size // STACKS_WANTED, SMALLEST_STACK), LARGEST_STACK)
+        return max(min(samples // self.signal_size, self.signal_count), 1)
+
     def groups(self) -> list[range]:
-        """The numbers of the signals that go in each stack."""
+        """Return the numbers of the signals that go in each stack."""
         count = self.signal_count
-        samples = min(max(count * self.signal_size // STACKS_WANTED, SMALLEST_STACK), LARGEST_STACK)
-        step = max(samples // self.signal_size, 1)
-        return [range(start, min(start + step, count)) for start in range(0, count, step)]
+        return [range(start, min(start + self.stack_length, count)) for start in range(0, count, self.stack_length)]
 
     def index(self, group: range) -> tuple[Any, ...]:
-        """Picks a group from `signals`: as a view if it is one signal, and otherwise as a copy."""
+        """Return the index of a group in `signals`. It gives a view of one signal, or a copy of several."""
         if not self.batch:
             return ()
         return np.unravel_index(group[0] if len(group) == 1 else np.array(group), self.batch_shape)
 
     def stack(self, group: range, values: Sliceable, mask: Sliceable = None, operand: Sliceable = None) -> Piece:
-        """A group of signals, from arrays of this shape."""
+        """Return a group of signals, from arrays of this shape."""
 
         def rows(array: Sliceable) -> Sliceable:
             if array is None:

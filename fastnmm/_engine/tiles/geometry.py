@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Mask
 
 Shape = tuple[int, ...]
 Corner = tuple[int, int, int]
@@ -28,7 +28,7 @@ def box_corner(box: Box) -> Corner:
 
 
 def box_size(box: Box) -> Corner:
-    """The shape of a box of a stack, as kernels take it."""
+    """Return the shape of a box of a stack, as kernels take it."""
     depth, height, width = box_shape(box)
     return depth, height, width
 
@@ -42,7 +42,7 @@ def pieces_needed(length: int, step: int) -> int:
 
 
 def grid(shape: Shape, tile: Sequence[int]) -> list[Box]:
-    """The boxes that cover a shape, in C order. The last along each axis may be short."""
+    """Return the boxes that cover a shape, in C order. The last along each axis may be short."""
     cuts = [
         [slice(start, min(start + step, length)) for start in range(0, length, step)]
         for length, step in zip(shape, tile, strict=True)
@@ -51,7 +51,7 @@ def grid(shape: Shape, tile: Sequence[int]) -> list[Box]:
 
 
 def region(shape: Shape, tile: Sequence[int], samples: int) -> Shape:
-    """Whole tiles that make up about so many samples. The last axis grows fastest, as long lines read quickly."""
+    """Return a shape of whole tiles with about so many samples. Its lines grow fastest, as long ones read quickly."""
     lengths = list(tile)
     grown = True
     while grown:
@@ -64,14 +64,31 @@ def region(shape: Shape, tile: Sequence[int], samples: int) -> Shape:
 
 
 def even_tile(shape: Shape, usual: Sequence[int]) -> Shape:
-    """A tile that covers the shape with little to spare. It is longer than `usual` only if the shape is thinner."""
+    """Return a tile that covers the shape with little to spare. It exceeds `usual` only if the shape is thinner."""
     largest = region(shape, list(map(min, shape, usual)), math.prod(usual))
     counts = map(pieces_needed, shape, largest)
     return tuple(map(pieces_needed, shape, counts))
 
 
+def size_with_halo(shape: Shape, tile: Sequence[int], halo: Sequence[int]) -> int:
+    """Return the most samples that a tile and its halo have, in a signal of this shape."""
+    return math.prod(min(side + 2 * reach, length) for side, reach, length in zip(tile, halo, shape, strict=True))
+
+
+def shrunk_tile(shape: Shape, usual: Shape, halo: Shape, samples: int) -> Shape:
+    """Return an even tile that has at most so many samples with its halo, but is no shorter than that halo."""
+    tile = list(even_tile(shape, [max(length, 2 * reach) for length, reach in zip(usual, halo, strict=True)]))
+    while size_with_halo(shape, tile, halo) > samples:
+        long_axes = [axis for axis, reach in enumerate(halo) if tile[axis] > max(reach, 1)]
+        if not long_axes:
+            break
+        longest = max(long_axes, key=tile.__getitem__)
+        tile[longest] = max(pieces_needed(tile[longest], 2), halo[longest])
+    return even_tile(shape, tile)
+
+
 def spread(count: int, wanted: int) -> list[int]:
-    """One number from each `wanted`-th part of range(count), placed so that tiles with those numbers do not line up."""
+    """Return one number from each `wanted`-th part of range(count), such that tiles so numbered do not line up."""
     if count <= wanted:
         return list(range(count))
     ends = [count * part // wanted for part in range(wanted + 1)]
@@ -86,15 +103,16 @@ class Piece(NamedTuple):
 
     values: Sliceable
     core: Box
-    mask: Array | None = None
+    mask: Mask | None = None
     operand: Sliceable | None = None  # a second array, with an entry for each of the values
+    origin: Shape = 0, 0, 0  # where the values start in the whole signal
 
     @property
     def shape(self) -> Shape:
         return box_shape(self.core)
 
     def part(self, box: Box, halo: Sequence[int]) -> "Piece":
-        """A box of the core, as views."""
+        """Return a box of the core and its halo, as views."""
         outer = [slice(None)]
         core = []
         for mine, wanted, margin, length in zip(self.core, box, halo, self.values.shape[1:], strict=True):
@@ -103,12 +121,13 @@ class Piece(NamedTuple):
             first = max(start - margin, 0)
             outer.append(slice(first, min(stop + margin, length)))
             core.append(slice(start - first, stop - first))
-        return self._sliced(tuple(outer), tuple(core))
+        origin = tuple([start + side.start for start, side in zip(self.origin, outer[1:], strict=True)])
+        return self._sliced(tuple(outer), tuple(core), origin)
 
     def rows(self, rows: slice) -> "Piece":
-        return self._sliced((rows,), self.core)
+        return self._sliced((rows,), self.core, self.origin)
 
-    def _sliced(self, index: Box, core: Box) -> "Piece":
+    def _sliced(self, index: Box, core: Box, origin: Shape) -> "Piece":
         mask = None if self.mask is None else self.mask[index]
         operand = None if self.operand is None else self.operand[index]
-        return Piece(self.values[index], core, mask, operand)
+        return Piece(self.values[index], core, mask, operand, origin)

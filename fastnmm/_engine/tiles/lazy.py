@@ -1,4 +1,4 @@
-"""Studying and mapping the tiles of Dask and Zarr arrays.
+"""Scanning and mapping the tiles of Dask and Zarr arrays.
 
 Chunks are cut along the tiles, so a result has the bits of the in-memory one.
 """
@@ -13,18 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnmm._engine import chunked, outputs, tasks
-from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.base import Result, StartStudy, Study, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import (
-    Box,
-    Piece,
-    Shape,
-    Sliceable,
-    box_shape,
-    region,
-)
+from fastnmm._engine.tiles.base import Result, Scan, StartScan, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable, box_shape, region
 from fastnmm._engine.tiles.memory import MemoryTiles
+from fastnmm._types import Array, Integers, Mask
 
 BLOCK = 1 << 22  # samples that a task takes: enough to hide Dask's cost for it
 
@@ -40,19 +34,23 @@ class ChunkedTiles(Tiles):
 
     largest_whole_signal = 1 << 25  # samples: a task that holds a few copies of them stays under a gigabyte
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return working_dtype(self.values.dtype)
+
     def check_out(self, out: Any) -> None:
         if out is not None:
             raise ValueError(outputs.NO_OUT_WHEN_LAZY)
 
-    def study(self, start: StartStudy[Result], whole: bool = False) -> list[tuple[Array, Result]]:
+    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
         if whole or self.axes.signal_size <= BLOCK:
-            return self._study_in_tasks(start)
+            return self._scan_in_tasks(start)
         arrays = [self._as_dask(array) for array in self._arrays()]
         operand = arrays[1] if self.operand is not None else None
         groups = self.axes.groups()
         numbers = [np.arange(group.start, group.stop) for group in groups]
         stacks = [self.axes.stack(group, arrays[0], operand=operand) for group in groups]
-        return list(zip(numbers, self._follow_in_step(list(map(start, numbers, stacks))), strict=True))
+        return list(zip(numbers, self._follow_in_step(list(map(start, numbers)), stacks), strict=True))
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         da = chunked.dask_array()
@@ -69,9 +67,9 @@ class ChunkedTiles(Tiles):
             for array, store in zip(self._arrays(), stores, strict=True)
             if store is None
         ]
-        dtype = working_dtype(self.values.dtype)
         task = functools.partial(_map_block, _Mapping(function, tiling, self.axes, halo, stores))
-        return da.map_blocks(task, *overlapped, chunks=chunks, dtype=dtype, meta=np.empty((0,) * len(halo), dtype))
+        meta = np.empty((0,) * len(halo), self.dtype)
+        return da.map_blocks(task, *overlapped, chunks=chunks, dtype=self.dtype, meta=meta)
 
     def _arrays(self) -> list[Sliceable]:
         return [self.values] if self.operand is None else [self.values, self.operand]
@@ -86,7 +84,7 @@ class ChunkedTiles(Tiles):
         return da.broadcast_to(lazy, self.axes.shape)
 
     def _chunks(self, box: Shape) -> tuple[Shape, ...]:
-        """Chunks that hold a box of this shape from every channel, and from as many signals as make up a block."""
+        """Return chunks that hold this box from every channel, and from as many signals as make up a block."""
         da = chunked.dask_array()
         lengths = dict(zip(self.axes.axes[::-1], box[::-1], strict=False))
         lengths |= dict.fromkeys(self.axes.channel, self.axes.channels)
@@ -95,39 +93,39 @@ class ChunkedTiles(Tiles):
         chunk = tuple(lengths.get(axis, 1) for axis in range(len(self.axes.shape)))
         return tuple(da.core.normalize_chunks(chunk, self.axes.shape))
 
-    def _study_in_tasks(self, start: StartStudy[Result]) -> list[tuple[Array, Result]]:
-        """Each task holds whole signals, and studies them in memory."""
+    def _scan_in_tasks(self, start: StartScan[Result]) -> list[tuple[Integers, Result]]:
+        """Return what the scans find, from tasks that each hold whole signals in memory."""
         da = chunked.dask_array()
         chunks = self._chunks(self.axes.signal_shape)
         blocks = [self._as_dask(array).rechunk(chunks).to_delayed().ravel() for array in self._arrays()]
         calls = [
-            (functools.partial(_study_block, start, self.axes, box), arrays)
+            (functools.partial(_scan_block, start, self.axes, box), arrays)
             for box, *arrays in zip(da.core.slices_from_chunks(chunks), *blocks, strict=True)
         ]
         return [stack for block in self._compute(calls) for stack in block]
 
-    def _follow_in_step(self, studies: list[Study[Result]]) -> list[Result]:
-        """Take all the studies a step at a time, so that they share each reading of the chunks."""
+    def _follow_in_step(self, scans: list[Scan[Result]], stacks: list[Piece]) -> list[Result]:
+        """Return what each scan finds. All take a step at a time, so that they share each pass over the chunks."""
         found: dict[int, Result] = {}
-        answers: dict[int, Any] = dict.fromkeys(range(len(studies)))
+        answers: dict[int, Any] = dict.fromkeys(range(len(scans)))
         while answers:
             wanted = {}
             for number, answer in answers.items():
                 try:
-                    wanted[number] = studies[number].send(answer)
+                    wanted[number] = scans[number].send(answer)
                 except StopIteration as finished:
                     found[number] = finished.value
             calls = [
-                (functools.partial(_read, reading.function), reading.pieces)
-                for readings in wanted.values()
-                for reading in readings
+                (functools.partial(_read, read.function), read.pieces(stacks[number]))
+                for number, reads in wanted.items()
+                for read in reads
             ]
             results = iter(self._compute(calls))
-            answers = {number: [next(results) for _ in readings] for number, readings in wanted.items()}
-        return [found[number] for number in range(len(studies))]
+            answers = {number: [next(results) for _ in reads] for number, reads in wanted.items()}
+        return [found[number] for number in range(len(scans))]
 
     def _compute(self, calls: Sequence[tuple[Callable[[Any], Any], Any]]) -> Sequence[Any]:
-        """Each function of its argument, with the Dask objects in that computed."""
+        """Return each function of its argument, with the Dask objects in that computed."""
         import dask
 
         return chunked.compute(
@@ -136,14 +134,14 @@ class ChunkedTiles(Tiles):
 
 
 def _long_enough(chunks: tuple[Shape, ...], halo: Sequence[int]) -> tuple[Shape, ...]:
-    """A halo comes from one neighbour, so a last chunk that is shorter than it joins the one before."""
+    """Return the chunks, with a last one that is shorter than the halo joined to the one before, which needs it."""
     return tuple(
         (*lengths[:-2], sum(lengths[-2:])) if len(lengths) > 1 and lengths[-1] < margin else lengths
         for lengths, margin in zip(chunks, halo, strict=True)
     )
 
 
-def _mask_of(block: Array) -> Array | None:
+def _mask_of(block: Array) -> Mask | None:
     return np.ma.getmaskarray(block) if np.ma.is_masked(block) else None
 
 
@@ -155,24 +153,24 @@ def _read(function: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
 
 
 def _in_memory(axes: SignalAxes, blocks: Sequence[Array]) -> MemoryTiles:
-    """A block of the values, and perhaps one of the operand."""
+    """Return the tiles of a block of the values, and perhaps of one of the operand."""
     values = blocks[0]
     operand = blocks[1] if len(blocks) > 1 else None
     return MemoryTiles(dataclasses.replace(axes, shape=values.shape), np.asarray(values), _mask_of(values), operand, 1)
 
 
-def _signal_numbers(axes: SignalAxes, box: Box) -> Array:
-    """The numbers of the signals that a box of the array has parts of."""
+def _signal_numbers(axes: SignalAxes, box: Box) -> Integers:
+    """Return the numbers of the signals that a box of the array has parts of."""
     ranges = np.ix_(*(np.arange(box[axis].start, box[axis].stop) for axis in axes.batch))
     return np.ravel(np.ravel_multi_index(ranges, axes.batch_shape) if axes.batch else 0)
 
 
-def _study_block(
-    start: StartStudy[Result], axes: SignalAxes, box: Box, blocks: list[Array]
-) -> list[tuple[Array, Result]]:
+def _scan_block(
+    start: StartScan[Result], axes: SignalAxes, box: Box, blocks: list[Array]
+) -> list[tuple[Integers, Result]]:
     numbers = _signal_numbers(axes, box)
     with tasks.serial():
-        stacks = _in_memory(axes, blocks).study(lambda within, stack: start(numbers[within], stack))
+        stacks = _in_memory(axes, blocks).scan(lambda within: start(numbers[within]))
     return [(numbers[within], found) for within, found in stacks]
 
 
@@ -194,12 +192,14 @@ def _map_block(mapping: _Mapping, *brought: Array, block_info: Any) -> Array:
     tiles = _in_memory(mapping.axes, [next(from_dask) if store is None else store[outer] for store in mapping.stores])
 
     numbers = _signal_numbers(mapping.axes, box)
-    signal_core = (slice(0, 1),) * (3 - len(mapping.axes.axes)) + tuple(core[axis] for axis in mapping.axes.axes)
-    result = np.empty(box_shape(box), working_dtype(tiles.values.dtype))
+    unused = 3 - len(mapping.axes.axes)
+    signal_core = (slice(0, 1),) * unused + tuple(core[axis] for axis in mapping.axes.axes)
+    origin = (0,) * unused + tuple(outer[axis].start for axis in mapping.axes.axes)
+    result = np.empty(box_shape(box), tiles.dtype)
 
-    def renumbered(within: Array, piece: Piece, out: Array) -> None:
+    def renumbered(within: Integers, piece: Piece, out: Array) -> None:
         mapping.function(numbers[within], piece, out)
 
     with tasks.serial():
-        tiles.map_within(renumbered, mapping.tiling, result, signal_core)
+        tiles.map_core(renumbered, mapping.tiling, result, signal_core, origin)
     return result if tiles.mask is None else np.ma.masked_array(result, tiles.mask[core])

@@ -1,5 +1,6 @@
-"""Studying the signals of a NumPy array, and mapping a function over their tiles, on the pool's threads."""
+"""Scanning the signals of a NumPy array, and mapping a function over their tiles, on the pool's threads."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -9,22 +10,20 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import outputs, tasks
-from fastnmm._engine.blocks import SHORT, Array, working_dtype
+from fastnmm._engine.blocks import SHORT, working_dtype
 from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.base import Result, StartStudy, Study, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import (
-    Box,
-    Piece,
-    Shape,
-    box_shape,
-    grid,
-    region,
-)
+from fastnmm._engine.tiles.base import Result, Scan, StartScan, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.geometry import Box, Piece, Shape, box_shape, grid, region, size_with_halo
+from fastnmm._types import Array, Integers, Mask
 
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
-USUAL_TASK = 1 << 20  # samples: each thread holds a few copies of its task
+USUAL_TASK = 1 << 20  # samples
 LARGEST_TASK = 1 << 22  # for a signal that has twice TASKS_WANTED of them. Fewer tasks mean less time with the GIL.
 STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each
+
+# What all the threads together may hold: a little under the documented limit.
+FIXED_ALLOWANCE = 110_000_000  # bytes
+SAMPLE_ALLOWANCE = 0.75  # bytes more for each sample of the array
 
 
 @dataclass(frozen=True)
@@ -33,97 +32,105 @@ class MemoryTiles(Tiles):
 
     axes: SignalAxes
     values: Array
-    mask: Array | None
+    mask: Mask | None
     operand: Array | None
     workers: int | None
     progress: bool = False
 
     largest_whole_signal = math.inf
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return working_dtype(self.values.dtype)
+
+    @property
+    def _allowance(self) -> int:
+        return FIXED_ALLOWANCE + int(SAMPLE_ALLOWANCE * self.values.size)
+
+    def within_memory(self, each: int, shared: int = 0) -> "MemoryTiles":
+        affordable = max((self._allowance - shared) // max(each, 1), 1)
+        return dataclasses.replace(self, workers=min(tasks.thread_count(self.workers), affordable))
+
     def check_out(self, out: Any) -> None:
         if out is not None:
-            outputs.output(
-                out, self.axes.shape, working_dtype(self.values.dtype), self.values, self.operand, in_place=False
-            )
+            outputs.output(out, self.axes.shape, self.dtype, self.values, self.operand, in_place=False)
 
-    def study(self, start: StartStudy[Result], whole: bool = False) -> list[tuple[Array, Result]]:
+    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
         with tasks.progress_bar(self.values.size, "samples fitted", self.progress) as advance:
 
-            def study_stack(group: range) -> tuple[Array, Result]:
+            def scan_stack(group: range) -> tuple[Integers, Result]:
                 numbers = np.arange(group.start, group.stop)
                 stack = self._stack(group)
-                found = self._follow(start(numbers, stack))
+                found = self._follow(start(numbers), stack)
                 advance(stack.values.size)
                 return numbers, found
 
-            return self._each_stack(study_stack)
+            return self._each_stack(scan_stack)
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Array:
-        result = np.empty(self.axes.shape, working_dtype(self.values.dtype)) if out is None else out
-        self.map_within(function, tiling, np.asarray(result), None)
+        result = np.empty(self.axes.shape, self.dtype) if out is None else out
+        self.map_core(function, tiling, np.asarray(result))
         return result
 
-    def map_within(self, function: TileFunction, tiling: Tiling, out: Array, core: Box | None) -> None:
-        """`map` for a `core` of each signal, which is then all that `out` holds."""
-        results = self.axes.signals(out)
-        with tasks.progress_bar(out.size, "samples", self.progress) as advance:
-
-            def map_stack(group: range) -> None:
-                stack = self._stack(group)
-                if core is not None:
-                    stack = stack._replace(core=core)
-                numbers = np.arange(group.start, group.stop)
-                index = self.axes.index(group)
-                if len(group) == 1:
-                    self._map_tiles(function, tiling, numbers, stack, results[index], advance)
-                    return
-                # Several signals cannot be picked as a view, so their results are copied into place.
-                together = np.empty((len(stack.values), *stack.shape), working_dtype(self.values.dtype))
-                self._map_tiles(function, tiling, numbers, stack, together, advance)
-                results[index] = together.reshape(len(group), -1, *stack.shape)
-
-            self._each_stack(map_stack)
-
-    def _map_tiles(
-        self,
-        function: TileFunction,
-        tiling: Tiling,
-        numbers: Array,
-        stack: Piece,
-        out: Array,
-        advance: Callable[[int], Any],
+    def map_core(
+        self, function: TileFunction, tiling: Tiling, out: Array, core: Box | None = None, origin: Shape = (0, 0, 0)
     ) -> None:
-        def map_box(box: Box) -> None:
-            function(numbers, stack.part(box, tiling.halo), out[(slice(None), *box)])
+        """Write the result for a `core` of each signal. The array may be the part of a larger one from `origin` on."""
+        rows = self.axes.channels * self.axes.stack_length
+        tile_bytes = rows * size_with_halo(self.axes.signal_shape, tiling.tile, tiling.halo) * self.dtype.itemsize
+        tile_bytes = max(tile_bytes * tiling.copies, 1)
+        limited = self.within_memory(tile_bytes + tiling.workspace)
+        most_tiles = (self._allowance // tasks.thread_count(limited.workers) - tiling.workspace) // tile_bytes
+        results = self.axes.signals(out)
 
-        boxes = _task_boxes(stack.shape, len(out), tiling.tile)
-        tasks.run(map_box, boxes, self.workers, lambda box, _: advance(len(out) * math.prod(box_shape(box))))
+        def map_tiles(group: range, stack: Piece, target: Array) -> None:
+            def map_box(box: Box) -> None:
+                function(np.arange(group.start, group.stop), stack.part(box, tiling.halo), target[(slice(None), *box)])
+
+            boxes = _task_boxes(stack.shape, len(target), tiling.tile, most_tiles)
+            tasks.run(map_box, boxes, limited.workers, lambda box, _: advance(len(target) * math.prod(box_shape(box))))
+
+        def map_stack(group: range) -> None:
+            stack = self._stack(group)
+            stack = stack._replace(core=core or stack.core, origin=origin)
+            index = self.axes.index(group)
+            if len(group) == 1:
+                map_tiles(group, stack, results[index])
+                return
+            # Several signals cannot be picked as a view, so their results are copied into place.
+            together = np.empty((len(stack.values), *stack.shape), self.dtype)
+            map_tiles(group, stack, together)
+            results[index] = together.reshape(len(group), -1, *stack.shape)
+
+        with tasks.progress_bar(out.size, "samples", self.progress) as advance:
+            limited._each_stack(map_stack)
 
     def _stack(self, group: range) -> Piece:
         operand = None if self.operand is None else np.broadcast_to(self.operand, self.axes.shape)
         return self.axes.stack(group, self.values, self.mask, operand)
 
     def _each_stack(self, task: Callable[[range], Result]) -> list[Result]:
-        """Share out the stacks if they are many, or their signals small. Otherwise each shares out its tiles."""
+        """Return the task's result for each stack. Threads share out many or small stacks, and else their tiles."""
         groups = self.axes.groups()
         small = math.prod(self.axes.signal_shape) < SHORT
         if small or len(groups) >= STACKS_FOR_A_THREAD * tasks.thread_count(self.workers):
             return tasks.collect(task, groups, self.workers)
         return [task(group) for group in groups]
 
-    def _follow(self, study: Study[Result]) -> Result:
+    def _follow(self, scan: Scan[Result], stack: Piece) -> Result:
+        """Make the reads that a scan asks for, and return what it finds."""
         try:
-            readings = next(study)
+            reads = next(scan)
             while True:
-                results = tasks.collect(lambda reading: reading.function(reading.pieces), readings, self.workers)
-                readings = study.send(results)
+                reads = scan.send(tasks.collect(lambda read: read.function(read.pieces(stack)), reads, self.workers))
         except StopIteration as finished:
             found: Result = finished.value
             return found
 
 
 @functools.lru_cache(16)
-def _task_boxes(shape: Shape, rows: int, tile: Shape) -> list[Box]:
+def _task_boxes(shape: Shape, rows: int, tile: Shape, most_tiles: int) -> list[Box]:
+    """Return the boxes of whole tiles that the threads take one by one."""
     share = rows * math.prod(shape) // TASKS_WANTED
-    samples = min(share, max(share // 2, USUAL_TASK), LARGEST_TASK)
-    return grid(shape, region(shape, tile, samples // rows))
+    samples = min(share, max(share // 2, USUAL_TASK), LARGEST_TASK) // rows
+    return grid(shape, region(shape, tile, min(samples, most_tiles * math.prod(tile))))

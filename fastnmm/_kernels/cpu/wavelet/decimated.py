@@ -9,21 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
-from fastnmm._kernels.cpu.simd.operations import (
-    copysign,
-    evens,
-    interleave,
-    lanes_in,
-    load,
-    load_some,
-    magnitude,
-    maximum,
-    muladd,
-    store,
-    store_some,
-)
+from fastnmm._kernels.compiler import helper, inline, kernel
+from fastnmm._kernels.cpu.simd.operations import evens, interleave, lanes_in, load, load_some, store, store_some
 from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner, mirrored
+from fastnmm._kernels.formulas.primitives import muladd
+from fastnmm._kernels.formulas.thresholds import soft_threshold
+from fastnmm._types import Array
 
 SLACK = 128  # spare elements after each line, for loops that overshoot
 
@@ -45,7 +36,7 @@ def _copy(source: Array, start: int, out: Array, at: int, length: int) -> None:
 
 @helper
 def _split(source: Array, starts: Array, taps: Array, out: Array, halves: Halves) -> None:
-    """out[low + i] = Σₜ taps[0, t]·source[starts[t] + i], and out[high + i] likewise with taps[1]."""
+    """Set out[low + i] = Σₜ taps[0, t]·source[starts[t] + i], and out[high + i] likewise with taps[1]."""
     lanes = lanes_in(source, STRIP)
     rest = halves.length % lanes
     whole = halves.length - rest
@@ -68,15 +59,17 @@ def _split(source: Array, starts: Array, taps: Array, out: Array, halves: Halves
 
 
 @inline
-def _aim_across(base: int, stride: int, count: int, first: int, starts: Array) -> None:
+def _set_starts_across(base: int, stride: int, count: int, first: int, starts: Array) -> None:
     """Set the `starts` of a filter across `count` lines or planes that lie `stride` apart, from number `first` on."""
     for t in range(starts.size):
         starts[t] = base + mirrored(first + t, count) * stride
 
 
 @helper
-def _aim_along(lines: Array, start: int, length: int, first: int, count: int, phases: Array, starts: Array) -> None:
-    """The same for `count` coefficients along a line, from sample `first` on.
+def _set_starts_along(
+    lines: Array, start: int, length: int, first: int, count: int, phases: Array, starts: Array
+) -> None:
+    """Set the `starts` of a filter for `count` coefficients along a line, from sample `first` on.
 
     The line's even and odd samples are parted into the two halves of `phases`, which makes every load whole.
     """
@@ -115,23 +108,23 @@ def _analyse(values: Array, origin: Corner, taps: Array, ndim: int, corner: Corn
 
     for i in range(box[0]):
         if ndim == 3:
-            _aim_across(0, plane_size, depth, first[0] + 2 * i, starts)
+            _set_starts_across(0, plane_size, depth, first[0] + 2 * i, starts)
             _split(source, starts, taps, planes, Halves(0, plane_size, plane_size))
         for plane_side in range(1 + (ndim == 3)):
             for j in range(box[1]):
                 if ndim >= 2:
-                    _aim_across(plane_side * plane_size, width, height, first[1] + 2 * j, starts)
+                    _set_starts_across(plane_side * plane_size, width, height, first[1] + 2 * j, starts)
                     _split(planes, starts, taps, lines, Halves(0, width, width))
                 place = ((corner[0] + i) * band_height + corner[1] + j) * band_width + corner[2]
                 for line_side in range(1 + (ndim >= 2)):
                     low = (4 * plane_side + 2 * line_side) * band_size + place
-                    _aim_along(lines, line_side * width, width, first[2], box[2], phases, starts)
+                    _set_starts_along(lines, line_side * width, width, first[2], box[2], phases, starts)
                     _split(phases, starts, taps, bands, Halves(low, low + band_size, box[2]))
 
 
 @helper
 def _merge(source: Array, starts: Array, taps: Array, out: Array, at: int, length: int) -> None:
-    """out[at + i] = Σₜ taps[t]·source[starts[t] + i]. It reads and writes up to a strip further."""
+    """Set out[at + i] = Σₜ taps[t]·source[starts[t] + i]. It reads and writes up to a strip further."""
     lanes = lanes_in(source, STRIP)
     for i in range(0, length, lanes):
         value = load(source, starts[0] + i, lanes) * taps[0]
@@ -155,7 +148,7 @@ def _merge_along(
     for side, start in enumerate((halves.low, halves.high)):
         for i in range(0, needed, lanes):
             w = load_some(bands, start + i, lanes, needed - i)
-            store(scratch, side * quarter + i, copysign(maximum(magnitude(w) - thresholds[side], 0.0), w))
+            store(scratch, side * quarter + i, soft_threshold(w, thresholds[side]))
         for t in range(span):
             starts[side * span + t] = side * quarter + t
 
@@ -168,7 +161,7 @@ def _merge_along(
 
 
 @inline
-def _aim_at_rings(stride: int, number: int, starts: Array) -> None:
+def _set_starts_in_rings(stride: int, number: int, starts: Array) -> None:
     """Set the `starts` that make a numbered line or plane from two rings, which hold the latest of each side."""
     span = starts.size // 2
     for t in range(starts.size):
@@ -211,13 +204,13 @@ def _synthesise(
                 for line in range(max(2 * (j + 1 - span), 0), min(2 * (j + 2 - span), box[1])):
                     in_planes = (plane_side * span + i % span) * plane_size + line * line_size
                     ring, at = (planes, in_planes) if ndim == 3 else (finished, 0)
-                    _aim_at_rings(line_size, line, starts)
+                    _set_starts_in_rings(line_size, line, starts)
                     _merge(lines, starts, taps[line % 2], ring, at, box[2])
                     if ndim == 2:
                         _copy(finished, 0, out, target + line * width, box[2])
 
         for plane in range(max(2 * (i + 1 - span), 0), min(2 * (i + 2 - span), box[0]) if ndim == 3 else 0):
-            _aim_at_rings(plane_size, plane, starts)
+            _set_starts_in_rings(plane_size, plane, starts)
             _merge(planes, starts, taps[plane % 2], finished, 0, plane_size - SLACK)
             for line in range(box[1]):
                 _copy(finished, line * line_size, out, target + (plane * height + line) * width, box[2])
@@ -225,7 +218,7 @@ def _synthesise(
 
 @kernel
 def analyse(values: Array, origin: Corner, taps: Array, ndim: int, corner: Corner, box: Corner, bands: Array) -> None:
-    """For each of a stack, write a box of each band from values[row, 0], which starts at `origin` of the whole."""
+    """Write a box of each band of each row, from values[row, 0], which starts at `origin` of the whole."""
     for row in range(len(bands)):
         _analyse(values[row, 0], origin, taps, ndim, corner, box, bands[row])
 
@@ -234,7 +227,7 @@ def analyse(values: Array, origin: Corner, taps: Array, ndim: int, corner: Corne
 def synthesise(
     bands: Array, thresholds: Array, taps: Array, ndim: int, corner: Corner, box: Corner, out: Array, origin: Corner
 ) -> None:
-    """For each of a stack, write a box with an even corner to out[row, 0], from soft-thresholded bands.
+    """Write a box with an even corner to out[row, 0], from soft-thresholded bands.
 
     `out` starts at `origin` of the whole. taps[p] makes the samples of parity p, from the low-pass coefficients and
     then the high-pass ones.

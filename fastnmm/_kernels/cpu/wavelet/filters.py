@@ -1,17 +1,9 @@
 """Loops over a whole tile that come before and after a transform, and what the transforms' kernels share."""
 
-from fastnmm._kernels.compiler import Array, inline, kernel
-from fastnmm._kernels.cpu.simd.operations import (
-    bits,
-    lanes_in,
-    load_some,
-    magnitude,
-    maximum,
-    minimum,
-    muladd,
-    store_some,
-    total,
-)
+from fastnmm._kernels.compiler import inline, kernel
+from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load_some, store_some, total
+from fastnmm._kernels.formulas.primitives import magnitude, maximum, minimum, muladd
+from fastnmm._types import Array
 
 Corner = tuple[int, int, int]
 
@@ -21,7 +13,7 @@ STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers 
 
 @inline
 def mirrored(index: int, length: int) -> int:
-    """The sample that stands at `index` when the edges are extended by half-sample symmetry."""
+    """Return the sample that stands at `index` when the edges are extended by half-sample symmetry."""
     if 0 <= index < length:
         return index
     index %= 2 * length
@@ -30,9 +22,9 @@ def mirrored(index: int, length: int) -> int:
 
 @kernel
 def screen(values: Array, patch: Array, largest: float, jump: float) -> tuple[bool, bool, bool]:
-    """Whether any value is NaN or above the `largest`, any is a `jump` from the next, and any may start a patch.
+    """Return whether any value is NaN or above `largest`, any is a `jump` from the next, and any may start a patch.
 
-    That is one which equals all those at the flat offsets in `patch`.
+    A value may start a patch if it equals all those at the flat offsets in `patch`.
     """
     lanes = lanes_in(values, STRIP)
     everything = (1 << lanes) - 1
@@ -58,17 +50,27 @@ def screen(values: Array, patch: Array, largest: float, jump: float) -> tuple[bo
 
 @kernel
 def mix_channels(matrices: Array, channels: Array, out: Array) -> None:
-    """out += matrices @ channels, with rounding that does not depend on where a sample lies."""
-    lanes, (signals, count, length) = lanes_in(out, STRIP), out.shape
+    """Write matrices @ channels, with rounding that does not depend on where a sample lies.
+
+    Three rows are made at once, which share their loads. The last row stands in for any beyond it.
+    """
+    lanes = lanes_in(out, STRIP)
+    signals, count, length = out.shape
     for signal in range(signals):
+        matrix = matrices[signal]
         for i in range(0, length, lanes):
-            for row in range(count):
-                at = (signal * count + row) * length + i
-                value = load_some(out, at, lanes, length - i)
+            start = signal * count * length + i
+            for row0 in range(0, count, 3):
+                row1, row2 = min(row0 + 1, count - 1), min(row0 + 2, count - 1)
+                sum0 = sum1 = sum2 = load_some(out, 0, lanes, 0)
                 for column in range(count):
-                    x = load_some(channels, (signal * count + column) * length + i, lanes, length - i)
-                    value = muladd(x, matrices[signal, row, column], value)
-                store_some(out, at, value, length - i)
+                    x = load_some(channels, start + column * length, lanes, length - i)
+                    sum0 = muladd(x, matrix[row0, column], sum0)
+                    sum1 = muladd(x, matrix[row1, column], sum1)
+                    sum2 = muladd(x, matrix[row2, column], sum2)
+                store_some(out, start + row0 * length, sum0, length - i)
+                store_some(out, start + row1 * length, sum1, length - i)
+                store_some(out, start + row2 * length, sum2, length - i)
 
 
 @kernel

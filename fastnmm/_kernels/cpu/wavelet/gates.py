@@ -1,31 +1,13 @@
-"""SURE-LET on tiles of the undecimated transform: applying fitted weights, and the sums that fit them.
-
-Everything works on what is *removed* from a coefficient w, which is w times a mix of gates t⁴/(t⁴ + E⁴). E is the mean
-square of its neighbourhood over the variance V·g of its noise. What is removed is bounded, so strong features pass
-untouched and lose no precision.
-"""
+"""Running the gates on tiles of the undecimated transform: to remove noise, and for the sums that fit their mixes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, inline, kernel, leaf_helper
-from fastnmm._kernels.cpu.simd.operations import (
-    Vector,
-    bits,
-    lanes_in,
-    load,
-    load_some,
-    maximum,
-    minimum,
-    muladd,
-    store,
-    store_some,
-    total,
-    where,
-)
+from fastnmm._kernels.compiler import kernel, leaf_helper
+from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, store, store_some, total
 from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner
-from fastnmm._kernels.cpu.wavelet.quadratic import gram
+from fastnmm._kernels.cpu.wavelet.quadratic import add_gram
 from fastnmm._kernels.cpu.wavelet.steps import (
     FILTER,
     FILTER_VARIANCE,
@@ -40,16 +22,9 @@ from fastnmm._kernels.cpu.wavelet.steps import (
     read,
     shared_offset,
 )
-
-KNEES = 64.0, 8.0, 3.0  # each gate's t, at which it is half shut
-GATES = len(KNEES)
-
-# E is held within the range over which the gates move, and shrunk, so that its twelfth power fits in a float32.
-SHRINK = 2.0**-10
-LEAST_ENERGY = 1e-3 * SHRINK
-MOST_ENERGY = 1e6 * SHRINK
-T0, T1, T2 = ((knee * SHRINK) ** 4 for knee in KNEES)
-TINY = 1e-20  # stands for a variance, or a sum of squares, that is not above 0
+from fastnmm._kernels.formulas.gates import TINY, each_gate, gate_divergence, removed_share
+from fastnmm._kernels.formulas.primitives import maximum, muladd, where
+from fastnmm._types import Array
 
 
 class Stack(NamedTuple):
@@ -63,12 +38,6 @@ class Stack(NamedTuple):
     band_variance: Array  # (rows, bands): V
 
 
-@inline
-def _fourth_power(energy: Vector) -> Vector:
-    held = maximum(minimum(energy, MOST_ENERGY), LEAST_ENERGY)
-    return (held * held) * (held * held)
-
-
 @leaf_helper
 def _gate(
     step: Array, offsets: Array, plane: int, line: int, variance: float, varies: bool, mix: Array, work: Array
@@ -77,15 +46,8 @@ def _gate(
     lanes = lanes_in(work, STRIP)
     first = step["first_tap"]
     own, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
-    per_square = SHRINK / (step["neighbours"] * variance)
-
-    # The gates go over one denominator, since division is slow.
-    b0, b1, b2 = mix[0] * T0, mix[1] * T1, mix[2] * T2
-    n2 = b0 + b1 + b2
-    n1 = b0 * (T1 + T2) + b1 * (T0 + T2) + b2 * (T0 + T1)
-    n0 = b0 * T1 * T2 + b1 * T0 * T2 + b2 * T0 * T1
-    d2, d1, d0 = T0 + T1 + T2, T0 * T1 + T0 * T2 + T1 * T2, T0 * T1 * T2
-
+    per_square = 1 / (step["neighbours"] * variance)
+    mix0, mix1, mix2 = mix[0], mix[1], mix[2]
     local_variance = step["variance"]
     target = step["target"]
     for i in range(step["planes"]):
@@ -97,8 +59,7 @@ def _gate(
                 energy = squares * per_square
                 if varies:
                     energy = energy / maximum(load(work, local_variance + at, lanes), TINY)
-                q = _fourth_power(energy)
-                share = muladd(muladd(q, n2, n1), q, n0) / muladd(muladd(q + d2, q, d1), q, d0)
+                share = removed_share(energy, mix0, mix1, mix2)
                 store(work, target + at, load(work, own + at, lanes) * share)
                 at += lanes
 
@@ -118,10 +79,10 @@ def _gate_terms(
     first = step["first_tap"]
     centre, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
     others = step["taps"] - 4
-    steepness = 8.0 * step["neighbours"] / (1 + others)  # of E⁴, allowing for squares that are counted thrice
+    per_product = 2.0 * step["neighbours"] / (1 + others)  # allowing for squares that are counted thrice
     target, local_variance, live_start = step["target"], step["variance"], step["live"]
     variance = covariance[0]
-    per_square = SHRINK / (step["neighbours"] * variance)
+    per_square = 1 / (step["neighbours"] * variance)
     zero = load_some(work, 0, lanes, 0)
 
     for i in range(step["planes"]):
@@ -139,23 +100,20 @@ def _gate_terms(
                     local = maximum(load(work, local_variance + at, lanes), TINY)
                     energy = energy / local
                     weight = where(counts, local, 0.0)
-                q = _fourth_power(energy)
-                # Three divisions overlap. One that they share would make a longer chain.
-                gate0, gate1, gate2 = T0 / (q + T0), T1 / (q + T1), T2 / (q + T2)
+                gate0, gate1, gate2 = each_gate(energy)
                 store(work, target + at, own * gate0)
                 store(work, target + program.slot + at, own * gate1)
                 store(work, target + 2 * program.slot + at, own * gate2)
 
                 if bits(counts):
-                    leaning = own * variance
+                    along_noise = own * variance
                     for other in range(others):
                         neighbour = load(work, at + offsets[np.uint64(first + 4 + other)], lanes)
-                        leaning = muladd(neighbour, covariance[np.uint64(1 + other)], leaning)
-                    # The coefficient, times the change that its noise makes in log E⁴.
-                    shutting = where(counts, own * leaning * steepness / maximum(squares, TINY), 0.0)
-                    slope0 = muladd(weight * gate0, muladd(gate0 - 1.0, shutting, variance), slope0)
-                    slope1 = muladd(weight * gate1, muladd(gate1 - 1.0, shutting, variance), slope1)
-                    slope2 = muladd(weight * gate2, muladd(gate2 - 1.0, shutting, variance), slope2)
+                        along_noise = muladd(neighbour, covariance[np.uint64(1 + other)], along_noise)
+                    response = where(counts, own * along_noise * per_product / maximum(squares, TINY), 0.0)
+                    slope0 = muladd(weight, gate_divergence(gate0, variance, response), slope0)
+                    slope1 = muladd(weight, gate_divergence(gate1, variance, response), slope1)
+                    slope2 = muladd(weight, gate_divergence(gate2, variance, response), slope2)
                 at += lanes
         slopes[0] += total(slope0)
         slopes[1] += total(slope1)
@@ -164,7 +122,7 @@ def _gate_terms(
 
 @leaf_helper
 def _plain_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
-    """Any step but a gate, for the tile at `corner`."""
+    """Run any step but a gate, for the tile at `corner`."""
     kind = step["kind"]
     if kind == FILTER or (kind == FILTER_VARIANCE and stack.varies[row]):
         add_taps(step, program.offsets, program.weights, program.plane, work)
@@ -182,13 +140,14 @@ def _plain_step(step: Array, stack: Stack, row: int, corner: Corner, program: Pr
 
 
 @kernel
-def subtract_noise(stack: Stack, program: Program, mixes: Array, work: Array, out: Array) -> None:
-    """Subtract from each row of `out` what its mixes[row, band] remove from the stack's core, which has that shape."""
+def find_removed(stack: Stack, program: Program, mixes: Array, work: Array, out: Array) -> None:
+    """Write what mixes[row, band] remove from the stack's core, which has the shape of `out`."""
     lanes = lanes_in(work, LINE)
     rows, depth, height, width = out.shape
     tile = program.tile
     for row in range(rows):
         scale = stack.scale[row]
+        varies = stack.varies[row]
         for z in range(0, depth if scale else 0, tile[0]):
             for y in range(0, height, tile[1]):
                 for x in range(0, width, tile[2]):
@@ -198,7 +157,6 @@ def subtract_noise(stack: Stack, program: Program, mixes: Array, work: Array, ou
                         if step["kind"] == GATE:
                             variance = stack.band_variance[row, step["band"]]
                             mix = mixes[row, step["band"]]
-                            varies = stack.varies[row]
                             _gate(step, program.offsets, program.plane, program.line, variance, varies, mix, work)
                         else:
                             _plain_step(step, stack, row, corner, program, work)
@@ -209,10 +167,7 @@ def subtract_noise(stack: Stack, program: Program, mixes: Array, work: Array, ou
                             removed = program.result + i * program.plane + j * program.line
                             at = ((row * depth + z + i) * height + y + j) * width + x
                             for k in range(0, length, lanes):
-                                left = (
-                                    load_some(out, at + k, lanes, length - k) - load(work, removed + k, lanes) * scale
-                                )
-                                store_some(out, at + k, left, length - k)
+                                store_some(out, at + k, load(work, removed + k, lanes) * scale, length - k)
 
 
 class Terms(NamedTuple):
@@ -225,7 +180,7 @@ class Terms(NamedTuple):
 
 
 @kernel
-def moments(
+def add_moments(
     stack: Stack,
     program: Program,
     terms: Terms,
@@ -234,7 +189,7 @@ def moments(
     products: Array,
     slopes: Array,
 ) -> None:
-    """For each row of one tile, add the terms' Gram matrix to `products`, and their slopes to slopes[row, band]."""
+    """Add the Gram matrix of one tile's terms to products[row], and their derivatives to slopes[row, band]."""
     lanes = lanes_in(work, LINE)
     for row in range(len(products)):
         if not stack.scale[row]:
@@ -254,4 +209,4 @@ def moments(
             for k in range(0, terms.size, lanes):
                 kept = load(terms.kept, own * terms.size + k, lanes) > 0.0
                 store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
-        gram(work, program.result, terms.stride, terms.size, products[row])
+        add_gram(work, program.result, terms.stride, terms.size, products[row])

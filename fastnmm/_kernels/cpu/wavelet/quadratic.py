@@ -3,9 +3,11 @@
 SciPy's bounded least squares takes milliseconds and holds the GIL, which is most of the cost for a small signal.
 """
 
-from fastnmm._kernels.compiler import Array, kernel, leaf_helper
-from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, muladd, store_some, total
+from fastnmm._kernels.compiler import kernel, leaf_helper
+from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store_some, total
 from fastnmm._kernels.cpu.wavelet.steps import LINE
+from fastnmm._kernels.formulas.primitives import muladd
+from fastnmm._types import Array
 
 HALF_LINE = LINE // 2  # bytes: nine sums of this size fit in the registers of AVX2
 RUN = 2048  # samples summed in the data's precision before they are added to a float64
@@ -14,7 +16,7 @@ NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
 
 
 @leaf_helper
-def gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
+def add_gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
     """Add the products of rows that lie `stride` apart to a symmetric `out`, in blocks of three by three."""
     lanes = lanes_in(work, HALF_LINE)
     zero = load_some(work, 0, lanes, 0)

@@ -1,7 +1,7 @@
 """The steps that every undecimated transform here is made of.
 
 A tile lies flat in a *slot* of a workspace, so a filter along any axis is a sum of shifted copies. A step fills a box
-of one slot from others. Python plans the steps (`_denoise/transforms/programs.py`), which leaves little to compile.
+of one slot from others. Python plans the steps (`_denoise/transforms/placement.py`), which leaves little to compile.
 Loops run past the end of a line by up to a strip: what they write there is never used.
 """
 
@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, leaf_helper
-from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, maximum, minimum, muladd, store
+from fastnmm._kernels.compiler import leaf_helper
+from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store
 from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner, mirrored
+from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
+from fastnmm._types import Array
 
 LINE = 64  # bytes in a cache line, and in the vectors of most steps
 FEW_TAPS = 4  # a filter with so many keeps its weights in registers; shorter ones are padded to it
@@ -57,7 +59,7 @@ class Program(NamedTuple):
 
 @leaf_helper
 def shared_offset(values: Array, corner: Corner, tile: Corner) -> float:
-    """An offset that a lattice of a tile's samples shares. Taking it away gains digits, and can lose none."""
+    """Return an offset that a lattice of a tile's samples shares. Taking it away gains digits, and can lose none."""
     low = high = values[corner]
     for i in range(corner[0], min(corner[0] + tile[0], values.shape[0]), 1 + tile[0] // PROBES):
         for j in range(corner[1], min(corner[1] + tile[1], values.shape[1]), 1 + tile[1] // PROBES):

@@ -7,30 +7,33 @@ import numpy as np
 from fastnmm._denoise import gaps, units
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import Noise
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Piece, Shape
+from fastnmm._types import Array, Floats, Mask
 
 LARGEST_RATIO = 1e6  # of a map's sigma to its typical one, so that squares stay far within float32
 
 
 @dataclass(frozen=True)
-class Conditions:
+class Preparation:
     """What a fit has found out about the data, whatever the method."""
 
     noise: Noise
-    baseline: Array | None  # (signals, channels): a typical stabilised value, for the gaps that are far from any data
+    baseline: Floats | None  # (signals, channels): a typical stabilised value, for gaps that are far from any data
+    background: Array | None = None  # (signals, channels, depth, height, width), with length 1 along the frames
 
     def prepare(self, piece: Piece) -> Tile:
-        """The stabilised tile of a piece, whose operand is the user's map of sigmas if there is one."""
+        """Return the stabilised tile of a piece, whose operand is the user's map of sigmas if there is one."""
         noise = self.noise
         values = gaps.load(piece, noise.unit)
         flaws = gaps.find(values, noise.keeps_patches.repeat(noise.unit.shape[1]))
         noise.stabilise(values)
-        tile = gaps.mended(values, piece.core, flaws, self.baseline, noise.scale)
-        return tile if piece.operand is None else self._with_map(tile, np.asarray(piece.operand))
+        tile = gaps.filled_tile(values, piece.core, flaws, self.baseline, noise.scale)
+        if self.background is not None:
+            tile = tile._replace(background=_part_under(piece, self.background).astype(values.dtype, "C"))
+        return tile if piece.operand is None else self._with_map(tile, piece.operand)
 
     def _with_map(self, tile: Tile, sigma: Array) -> Tile:
-        """A sample without noise is dead, though it keeps its value. One that fills a gap has no noise of its own."""
+        """Return the tile with its g. A sample without noise is dead, and one that fills a gap has none of its own."""
         typical = (self.noise.scale * self.noise.unit).reshape(-1, 1, 1, 1)
         with np.errstate(over="ignore"):
             ratio = np.minimum(sigma / np.where(typical > 0, typical, 1), LARGEST_RATIO).astype(tile.values.dtype)
@@ -38,11 +41,9 @@ class Conditions:
         if noiseless.any():
             ratio[noiseless] = 0
             tile = tile._replace(dead=noiseless if tile.dead is None else tile.dead | noiseless)
-        return tile._replace(local_variance=np.square(ratio, order="C"))
+        return tile._replace(local_variance=np.ascontiguousarray(ratio * ratio))
 
-    def put_back(
-        self, estimate: Array, piece: Piece, dead: Array | None, out: Array, tile: Shape | None = None
-    ) -> None:
+    def put_back(self, estimate: Array, piece: Piece, dead: Mask | None, out: Array, tile: Shape | None = None) -> None:
         """Write the estimate of a piece's core in the data's units, with dead samples and clean rows as they came.
 
         If the core may be any number of whole tiles, the result must not depend on that: give the `tile`.
@@ -55,3 +56,10 @@ class Conditions:
         if not self.noise.sigma.all():
             clean = self.noise.sigma.ravel() == 0
             out[clean] = piece.values[core][clean]
+
+
+def _part_under(piece: Piece, background: Array) -> Array:
+    """Return the part of a background that lies under a piece's values, by row."""
+    sides = zip(piece.origin, piece.values.shape[1:], background.shape[2:], strict=True)
+    part = background[:, :, *(slice(start, start + size) if length > 1 else slice(1) for start, size, length in sides)]
+    return part.reshape(-1, *part.shape[2:])

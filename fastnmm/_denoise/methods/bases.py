@@ -1,0 +1,165 @@
+"""The bases in which the default method gates its rows: wavelets, and for one long axis, local cosines.
+
+Each basis is fitted alone, and SURE then gives each its share of the estimate.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._denoise.boxes import SPACE
+from fastnmm._denoise.methods import cosines, gating, mixes, thinning
+from fastnmm._denoise.methods.gating import GateInput
+from fastnmm._denoise.methods.mixes import Moments, Risk
+from fastnmm._denoise.noise.model import Noise, Survey
+from fastnmm._denoise.transforms import undecimated
+from fastnmm._denoise.transforms.undecimated import Transforms
+from fastnmm._engine import tasks
+from fastnmm._engine.tiles import Shape, box_shape
+from fastnmm._kernels.formulas.gates import GATES, TINY, removed_share
+from fastnmm._types import Array, Floats, Mask
+
+
+@dataclass(frozen=True)
+class Gates:
+    """The fitted gates. It is a record, whose fields start with the axes (signals, channels)."""
+
+    band_variance: Floats  # (bands,)
+    mixes: Floats  # (bands, gates), times the share of the wavelets
+    centre: Floats  # the mean of a row, if what follows needs it
+    smooth_variance: Floats | None = None  # of the noise that the wavelets leave in a row that is mostly empty, or 0
+    cosine_variance: Floats | None = None  # (hops, frequencies)
+    cosine_mixes: Floats | None = None  # (hops, bands, gates), times the share of each hop
+
+    def reshaped(self, axes: int, shape: Shape) -> "Gates":
+        """Return the gates with another shape in place of so many first axes: by row, or by signal and channel."""
+        fields = {name: field for name, field in vars(self).items() if field is not None}
+        return Gates(**{name: field.reshape(*shape, *field.shape[axes:]) for name, field in fields.items()})
+
+
+class Bases(NamedTuple):
+    transforms: Transforms
+    hops: tuple[int, ...]  # of the cosines, which reach no further than the last transform
+
+    @property
+    def reach(self) -> Shape:
+        return self.transforms[-1].reach
+
+    def removed(self, gates: Gates, rows: GateInput, tile: Shape) -> Array:
+        """Return what the gates remove from the core of some rows, which is made of whole tiles."""
+        gates = gates.reshaped(2, (-1,))
+        removed = gating.removed(self.transforms, tile, rows, gates.band_variance, gates.mixes)
+        if gates.cosine_variance is not None and gates.cosine_mixes is not None:
+            for number in np.flatnonzero(gates.cosine_mixes.any(axis=(0, 2, 3))):
+                own = gates.cosine_variance[:, number], gates.cosine_mixes[:, number]
+                cosines.add_removed(rows, gates.centre, self.hops[number], *own, tile[2], removed)
+        if gates.smooth_variance is not None:
+            removed += _smooth_noise(rows, gates.centre, gates.smooth_variance, removed)
+        return removed
+
+    def fit(self, survey: Survey, inputs: Sequence[GateInput], noise: Noise, empty: Mask) -> tuple[Gates, Risk]:
+        """Return the gates for some sample tiles, and the risk of each row.
+
+        The rows of a signal that are `empty` share one fit. They, and rows with a background, hold only rare features.
+        """
+        trust = np.asarray(noise.trusted, float).repeat(survey.channels)
+        is_sparse = empty.ravel() | (survey.tiles[0].background is not None)
+        covariance = gating.covariances(self.transforms, noise)
+        band_variance = covariance[..., 0]
+        sizes = undecimated.group_sizes(self.transforms)
+
+        moments = self._moments(survey, [rows._replace(scale=rows.scale * (trust > 0)) for rows in inputs], covariance)
+        moments = moments.pooled(empty)
+        own = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms), is_sparse)
+        risk = moments.risk(own)
+        own = mixes.toward_fixed(own, trust, len(self.transforms)).repeat(sizes, axis=1)
+
+        gates = Gates(band_variance, own, _mean(inputs) if self.hops or is_sparse.any() else np.zeros(len(own)))
+        if self.hops:
+            gates, risk = self._with_cosines(gates, risk, inputs, noise, trust, survey.workers)
+        if is_sparse.any():
+            gates = dataclasses.replace(
+                gates, smooth_variance=np.where(is_sparse, self.transforms[0].smooth_variance, 0)
+            )
+        return gates.reshaped(1, empty.shape), risk
+
+    def _moments(self, survey: Survey, inputs: Sequence[GateInput], covariance: Floats) -> Moments:
+        """Return the sums for the wavelets, over the lines that each row is fitted on."""
+        spacings = thinning.line_spacing(survey, inputs)
+        terms = GATES * len(undecimated.group_sizes(self.transforms))
+
+        def sums_at(spacing: int) -> Moments:
+            transforms = thinning.fitted_transforms(self.transforms, inputs, spacing)
+            own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
+            scale = inputs[0].scale * (spacings == spacing)
+
+            def sums(rows: GateInput) -> Moments:
+                return gating.moments(transforms, survey.shape, rows._replace(scale=scale), own, spacing)
+
+            return Moments.total(tasks.collect(sums, inputs, survey.workers)).padded(terms)
+
+        return Moments.total([sums_at(spacing) for spacing in set(spacings.tolist())])
+
+    def _with_cosines(
+        self, gates: Gates, risk: Risk, inputs: Sequence[GateInput], noise: Noise, trust: Floats, workers: int | None
+    ) -> tuple[Gates, Risk]:
+        """Return the wavelets' gates with those of the cosines, each times its share, and the risk of them all."""
+        count = len(trust)
+        variance = np.ones((count, len(self.hops), max(self.hops) + 1))
+        own_mixes = np.empty((count, len(self.hops), cosines.BANDS, GATES))
+        divergences = [risk.divergence]
+        for number, hop in enumerate(self.hops):
+            frame_noise = cosines.frame_noise(noise, hop)
+            sums = functools.partial(_cosine_moments, gates.centre, hop, frame_noise)
+            moments = Moments.total(tasks.collect(sums, inputs, workers))
+            by_band = mixes.solve(moments, cosines.band_variance(frame_noise), 1, np.zeros(count * cosines.BANDS, bool))
+            variance[:, number, : hop + 1] = frame_noise.variance
+            own_mixes[:, number] = by_band.reshape(count, -1, GATES)
+            divergences.append(moments.risk(by_band).divergence.reshape(count, -1).sum(axis=1))
+
+        def products_of_removals(rows: GateInput) -> Floats:
+            each = [gating.removed(self.transforms, box_shape(rows.core), rows, gates.band_variance, gates.mixes)]
+            for number, hop in enumerate(self.hops):
+                each.append(cosines.Frames(rows, gates.centre, hop).removed(variance[:, number], own_mixes[:, number]))
+            removed = np.concatenate(each, axis=2)[:, 0].astype(float) * rows.live()[:, 0]
+            return np.asarray(np.einsum("rin,rjn->rij", removed, removed))
+
+        scale = inputs[0].scale
+        samples = np.maximum(sum(rows.live().sum(SPACE, float) for rows in inputs) * scale**2, TINY)
+        products = sum(tasks.collect(products_of_removals, inputs, workers)) / samples[:, None, None]
+        of_bases = Moments(products, np.stack(divergences, axis=1), np.ones(count), risk.variance)
+        shares = mixes.shares_of_bases(of_bases, trust * (scale > 0))
+
+        gates = dataclasses.replace(gates, mixes=gates.mixes * shares[:, :1, None])
+        if shares[:, 1:].any():
+            own_mixes *= shares[:, 1:, None, None]
+            gates = dataclasses.replace(gates, cosine_variance=variance, cosine_mixes=own_mixes)
+        return gates, of_bases.risk(shares)
+
+
+def _mean(inputs: Sequence[GateInput]) -> Floats:
+    """Return the mean of each row's live samples."""
+    total = sum((rows.crop(rows.values) * rows.live()).sum(SPACE, float) for rows in inputs)
+    return np.asarray(total / np.maximum(sum(rows.live().sum(SPACE, float) for rows in inputs), 1))
+
+
+def _cosine_moments(centre: Floats, hop: int, noise: cosines.FrameNoise, rows: GateInput) -> Moments:
+    return cosines.Frames(rows, centre, hop).moments(noise)
+
+
+def _smooth_noise(rows: GateInput, centre: Floats, smooth_variance: Floats, removed: Array) -> Array:
+    """Return what the middle gate removes from the low-pass band of the rows that are mostly empty.
+
+    The wavelets leave that band alone. Over hundreds of such rows or frames, its noise would be most of the error.
+    """
+    dtype = removed.dtype
+    variance = (smooth_variance * rows.scale**2).astype(dtype).reshape(-1, 1, 1, 1)
+    left = rows.crop(rows.values) - removed - centre.astype(dtype).reshape(-1, 1, 1, 1)
+    local = variance if rows.local_variance is None else variance * rows.crop(rows.local_variance)
+    with np.errstate(over="ignore"):
+        energy = left * left / np.maximum(local, TINY)
+    return np.asarray(left * removed_share(energy, *mixes.FIXED) * (variance > 0))

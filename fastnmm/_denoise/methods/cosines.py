@@ -1,0 +1,162 @@
+"""Gating a signal of one axis in local cosines, whose narrow bands part a hum or a voice from its neighbours.
+
+A frame is the signal under a sine window, and frames overlap by half. Each cosine is paired with the sine of its
+frequency, as a complex coefficient, so that what is removed does not depend on the phase of a tone. A coefficient's
+energy is the mean square of it and of the same frequency in the frames on either side.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._denoise.methods.gating import LEAST_VARIANCE, GateInput
+from fastnmm._denoise.methods.mixes import Moments
+from fastnmm._denoise.noise.model import Noise
+from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence, removed_share
+from fastnmm._types import Array, Floats, Integers
+
+HOPS = 128, 512, 2048  # half of each window: at 44 kHz, for consonants, for vowels and for a hum
+FEWEST_FRAMES = 32
+NEIGHBOURS = 3
+REACH = 3  # hops around a sample that its estimate looks at
+BANDS = 16  # of frequency, each with its own mixes
+LOUDEST = 1e9  # in units of the noise; the energy of anything louder could overflow float32
+
+
+class FrameNoise(NamedTuple):
+    """For each row and frequency."""
+
+    variance: Floats
+    covariance: Array  # with the coefficient in the next frame
+
+
+def hops_for(length: int) -> tuple[int, ...]:
+    return tuple(hop for hop in HOPS if hop * FEWEST_FRAMES <= length)
+
+
+@functools.cache
+def _window(hop: int) -> Floats:
+    return np.sin(np.pi / (2 * hop) * (np.arange(2 * hop) + 0.5))
+
+
+@functools.cache
+def _band_ends(hop: int) -> Integers:
+    """Return where the bands start and stop. They widen with the frequency, as a voice's and a room's spectra do."""
+    return np.ceil((hop + 1) * np.linspace(0, 1, BANDS + 1) ** 2).astype(np.int64)
+
+
+def frame_noise(noise: Noise, hop: int) -> FrameNoise:
+    """Return what the noise's spectrum gives each coefficient, with what the window lets in from other frequencies."""
+    size = 4 * hop
+    power = noise.power(size)
+    if power is None:
+        by_lag = np.eye(1, size)
+    else:
+        half_step = np.exp(-0.5j * np.pi / size * np.arange(size))
+        by_lag = (np.fft.rfft(power, 2 * size)[:, :size] * half_step).real / size
+
+    lags = np.fft.ifftshift(np.arange(-2 * hop, 2 * hop))
+    overlap = np.fft.irfft(np.abs(np.fft.rfft(_window(hop), size)) ** 2) / (2 * hop)
+    own, following = (np.fft.rfft(overlap * by_lag[:, np.abs(lags + shift)])[:, ::2] for shift in (0, hop))
+    shape = noise.scale.size, hop + 1
+    return FrameNoise(np.broadcast_to(np.maximum(own.real, LEAST_VARIANCE), shape), np.broadcast_to(following, shape))
+
+
+class Frames:
+    """The frames that cover the core of some rows, in units of their noise, with one more frame at either end."""
+
+    def __init__(self, rows: GateInput, centre: Floats, hop: int) -> None:
+        self.rows = rows
+        self.hop = hop
+        self.dtype = rows.values.dtype
+        self.window = _window(hop).astype(self.dtype)
+
+        per_scale = np.divide(1, rows.scale, out=np.zeros_like(rows.scale), where=rows.scale > 0)
+        samples = (self._around_core(rows.values) - centre.astype(self.dtype)[:, None]) * per_scale.astype(self.dtype)[
+            :, None
+        ]
+        spectra = np.fft.rfft(self._cut(np.clip(samples, -LOUDEST, LOUDEST)) * self.window, norm="ortho")
+        self.coefficients = spectra[:, 1:-1]
+        self.before, self.after = spectra[:, :-2], spectra[:, 2:]
+        squares = spectra.real**2 + spectra.imag**2
+        self.own_squares = squares[:, 1:-1]
+        self.squares = squares[:, :-2] + self.own_squares + squares[:, 2:]
+
+        self.local_variance = np.ones((1, 1, 1), self.dtype)
+        if rows.local_variance is not None:
+            self.local_variance = np.maximum(self._frame_means(self._around_core(rows.local_variance)), TINY)
+
+    def _around_core(self, stack: Array) -> Array:
+        """Return the samples under the frames, with mirrored edges."""
+        core = self.rows.core[2]
+        first = core.start - 2 * self.hop
+        stop = core.stop + (core.start - core.stop) % self.hop + 2 * self.hop
+        beyond = max(-first, 0), max(stop - stack.shape[3], 0)
+        inside = stack[:, 0, 0, max(first, 0) : stop]
+        return np.pad(inside, [(0, 0), beyond], "symmetric") if any(beyond) else inside
+
+    def _cut(self, samples: Array) -> Array:
+        halves = samples.reshape(len(samples), -1, self.hop)
+        return np.concatenate([halves[:, :-1], halves[:, 1:]], axis=2)
+
+    def _frame_means(self, samples: Array) -> Array:
+        return np.asarray((self._cut(samples)[:, 1:-1] * self.window**2).sum(axis=2, keepdims=True) / self.hop)
+
+    def _energy(self, variance: Floats) -> Array:
+        with np.errstate(over="ignore"):
+            energy = self.squares * (1 / (NEIGHBOURS * variance)).astype(self.dtype)[:, None]
+            return np.asarray(energy if self.rows.local_variance is None else energy / self.local_variance)
+
+    def removed(self, variance: Floats, mixes: Floats) -> Array:
+        """Return what mixes[row, band] remove from the core, in the units of the values."""
+        by_frequency = mixes.astype(self.dtype).repeat(np.diff(_band_ends(self.hop)), axis=1)
+        share = removed_share(self._energy(variance[:, : self.hop + 1]), *by_frequency.transpose(2, 0, 1)[:, :, None])  # type: ignore[arg-type]
+        frames = np.fft.irfft(self.coefficients * share, norm="ortho") * self.window
+        samples = (frames[:, :-1, self.hop :] + frames[:, 1:, : self.hop]).reshape(len(frames), 1, 1, -1)
+        core = self.rows.core[2]
+        return np.asarray(
+            samples[..., : core.stop - core.start] * self.rows.scale.astype(self.dtype).reshape(-1, 1, 1, 1)
+        )
+
+    def moments(self, noise: FrameNoise) -> Moments:
+        """Return the sums of a fit, with a row for each band of each row.
+
+        The squares are those of the coefficients. That is a little more than those of the samples that they rebuild.
+        """
+        live = self.rows.live()[:, 0, 0]
+        weights = self._frame_means(np.pad(live, [(0, 0), (2 * self.hop, -live.shape[1] % self.hop + 2 * self.hop)]))
+        variance = noise.variance.astype(self.dtype)[:, None]
+        covariance = noise.covariance.astype(self.coefficients.dtype)[:, None]
+        along_neighbours = (self.coefficients.conj() * (self.after * covariance.conj() + self.before * covariance)).real
+        response = (self.own_squares * variance + along_neighbours) / np.maximum(self.squares, TINY)
+
+        gates: Array = np.stack(each_gate(self._energy(noise.variance)))  # type: ignore[arg-type]
+        slopes = gate_divergence(gates, variance, response) * (weights * self.local_variance)  # type: ignore[arg-type]
+        products = np.einsum("irfk,jrfk->rkij", gates * (self.own_squares * weights), gates)
+
+        def by_band(sums: Array) -> Floats:
+            doubled = 2.0 * sums.astype(float)  # for the negative frequencies, which the two ends lack
+            doubled[:, [0, -1]] /= 2
+            return np.add.reduceat(doubled, _band_ends(self.hop)[:-1], axis=1).reshape(-1, *sums.shape[2:])
+
+        samples = live.sum(axis=1, dtype=float)
+        total_variance = self.hop * (weights * self.local_variance).sum(axis=(1, 2), dtype=float)
+        divergences = np.einsum("irfk->rki", slopes).reshape(len(live), -1, GATES)
+        return Moments(by_band(products), by_band(divergences), samples.repeat(BANDS), total_variance.repeat(BANDS))
+
+
+def add_removed(
+    rows: GateInput, centre: Floats, hop: int, variance: Floats, mixes: Floats, tile_width: int, out: Array
+) -> None:
+    """Add what mixes[row, band] remove from the core of some rows to `out`, a tile at a time."""
+    core = rows.core[2]
+    for start in range(core.start, core.stop, tile_width):
+        tile = rows._replace(core=(*rows.core[:2], slice(start, min(start + tile_width, core.stop))))
+        out[..., start - core.start :][..., :tile_width] += Frames(tile, centre, hop).removed(variance, mixes)
+
+
+def band_variance(noise: FrameNoise) -> Floats:
+    """Return the mean variance of a coefficient, with a row for each band of each row."""
+    ends = _band_ends(noise.variance.shape[1] - 1)
+    return np.reshape(np.add.reduceat(noise.variance, ends[:-1], axis=1) / np.diff(ends), (-1, 1))

@@ -1,0 +1,196 @@
+"""Channels that are packed into one: the two parts of complex data, and the four colours of a Bayer mosaic.
+
+`UnpackedTiles` takes each piece apart as it is read, so the rest of the denoiser sees only real channels.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fastnmm._denoise.gaps import Tile
+from fastnmm._engine.tiles import (
+    Box,
+    Piece,
+    Read,
+    Scan,
+    Shape,
+    SignalAxes,
+    Sliceable,
+    StartScan,
+    TileFunction,
+    Tiles,
+    Tiling,
+    box_shape,
+    pieces_needed,
+)
+from fastnmm._types import Array, Integers, Mask
+
+Result = TypeVar("Result")
+
+PROBED_LINES = 32  # along each of the two axes, in the test for a mosaic
+LAGS = 3, 4, 5, 6  # at which the second differences of white noise are independent
+LEAST_ALTERNATION = 0.08  # where four channels begin to do better than one: a colour of about a third of sigma
+CHANCE = 4.0  # standard errors
+
+
+class Packing(NamedTuple):
+    """How many channels each of the array's own channels holds, and the block of samples that has one value of each."""
+
+    parts: int
+    cell: Shape
+
+    def unpack(self, piece: Piece) -> Piece:
+        """Return a piece with a row for each part. It must start at the corner of a cell."""
+        core = tuple(
+            slice(side.start // step, pieces_needed(side.stop, step))
+            for side, step in zip(piece.core, self.cell, strict=True)
+        )
+        origin = tuple(map(operator.floordiv, piece.origin, self.cell))
+        if self == COMPLEX:
+            values, mask, operand = _complex_parts(piece.values, piece.mask, piece.operand)
+        else:
+            values = _colours(piece.values)
+            mask, operand = (None if array is None else _colours(array) for array in (piece.mask, piece.operand))
+        return Piece(values, core, mask, operand, origin)
+
+    def pack(self, rows: Array, out: Array) -> None:
+        """Write the parts back where they came from."""
+        if self == COMPLEX:
+            out.real[...] = rows[0::2]
+            out.imag[...] = rows[1::2]
+            return
+        for part in range(self.parts):
+            target = out[..., part // 2 :: 2, part % 2 :: 2]
+            target[...] = rows[part :: self.parts, :, : target.shape[2], : target.shape[3]]
+
+    def tiles(self, packed: Tiles) -> Tiles:
+        """Return an array's tiles as real channels."""
+        return packed if self == PLAIN else UnpackedTiles(packed, self)
+
+    def scaled(self, lengths: Sequence[int]) -> Shape:
+        """Return lengths in samples, from lengths in cells."""
+        return tuple(map(operator.mul, lengths, self.cell))
+
+
+PLAIN = Packing(1, (1, 1, 1))
+COMPLEX = Packing(2, (1, 1, 1))
+MOSAIC = Packing(4, (1, 2, 2))
+
+
+def _complex_parts(values: Array, mask: Mask | None, operand: Array | None) -> tuple[Array, Mask | None, Array | None]:
+    """Return the three arrays with two rows for each. A gap in either part is one in both."""
+    parts = np.stack([values.real, values.imag], axis=1).reshape(-1, *values.shape[1:])
+    gaps = ~np.isfinite(values) if mask is None else ~np.isfinite(values) | mask
+    return parts, gaps.repeat(2, axis=0) if gaps.any() else None, None if operand is None else operand.repeat(2, axis=0)
+
+
+def _colours(mosaic: Array) -> Array:
+    """Return four rows for each. An odd edge is completed from the nearest samples of the colours that it lacks."""
+    rows, depth, height, width = mosaic.shape
+    if height % 2 or width % 2:
+        mosaic = np.pad(mosaic, [(0, 0), (0, 0), (0, height % 2), (0, width % 2)], "reflect")
+    colours = np.stack([mosaic[..., down::2, across::2] for down in (0, 1) for across in (0, 1)], axis=1)
+    return colours.reshape(4 * rows, depth, *colours.shape[3:])
+
+
+def looks_like_mosaic(tiles: Sequence[Tile]) -> Mask:
+    """Return for each row whether its samples alternate between two levels, both across and down."""
+    found = _alternates([tile.crop(tile.values) for tile in tiles])
+    if found.any():
+        found &= _alternates([tile.crop(tile.values).swapaxes(2, 3) for tile in tiles])
+    return found
+
+
+def _alternates(stacks: list[Array]) -> Mask:
+    """Return for each row whether second differences along the last axis agree at even lags, and differ at odd ones.
+
+    Only their signs count, so that a few strong edges do not hide a faint colour.
+    """
+    rows, _, height, width = stacks[0].shape
+    if min(height, width) <= 2 * max(LAGS):
+        return np.zeros(rows, bool)
+    step = height * len(stacks) // PROBED_LINES | 1  # odd, to see both kinds of line
+    lines = np.concatenate([stack[:, 0, ::step].reshape(rows, -1) for stack in stacks], axis=1)
+    signs = np.sign(np.diff(lines, 2))
+    count = signs.shape[1]
+    least = count * max(LEAST_ALTERNATION, CHANCE / math.sqrt(count))
+    found = np.ones(rows, bool)
+    for lag in LAGS:
+        found &= np.einsum("rn,rn->r", signs[:, lag:], signs[:, :-lag]) * (-1) ** lag > least
+        if not found.any():
+            break
+    return found
+
+
+@dataclass
+class UnpackedTiles(Tiles):
+    """The tiles of an array, with its packed channels taken apart."""
+
+    packed: Tiles
+    packing: Packing
+
+    def __post_init__(self) -> None:
+        own = self.packed.axes
+        lengths = map(pieces_needed, own.signal_shape, self.packing.cell)
+        self.axes = SignalAxes((own.signal_count, own.channels * self.packing.parts, *lengths), (2, 3, 4), (1,))
+        self.workers = self.packed.workers
+        self.largest_whole_signal = self.packed.largest_whole_signal
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.finfo(self.packed.dtype).dtype
+
+    def within_memory(self, each: int, shared: int = 0) -> Tiles:
+        return dataclasses.replace(self, packed=self.packed.within_memory(each, shared))
+
+    def check_out(self, out: Any) -> None:
+        self.packed.check_out(out)
+
+    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
+        return self.packed.scan(functools.partial(_scan, self.packing, self.packed.axes.signal_shape, start), whole)
+
+    def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
+        tile, halo = self.packing.scaled(tiling.tile), self.packing.scaled(tiling.halo)
+        on_packed = functools.partial(_map_piece, self.packing, self.dtype, function)
+        return self.packed.map(on_packed, Tiling(tile, halo, tiling.copies + 2, tiling.workspace), out)
+
+
+def _scan(packing: Packing, shape: Shape, start: StartScan[Result], numbers: Integers) -> Scan[Result]:
+    """Pass on a scan's reads as reads of the packed array, and return what it finds."""
+
+    def packed_box(box: Box) -> Box:
+        sides = zip(box, packing.cell, shape, strict=True)
+        return tuple(slice(side.start * step, min(side.stop * step, length)) for side, step, length in sides)
+
+    def packed_read(read: Read) -> Read:
+        rows = slice(*(end and end // packing.parts for end in (read.rows.start, read.rows.stop)))
+        function = functools.partial(_on_unpacked, packing, read.function)
+        return Read(function, list(map(packed_box, read.boxes)), packing.scaled(read.halo), rows)
+
+    scan = start(numbers)
+    try:
+        reads = next(scan)
+        while True:
+            reads = scan.send((yield list(map(packed_read, reads))))
+    except StopIteration as finished:
+        found: Result = finished.value
+        return found
+
+
+def _on_unpacked(packing: Packing, function: Callable[[list[Piece]], Result], pieces: list[Piece]) -> Result:
+    return function(list(map(packing.unpack, pieces)))
+
+
+def _map_piece(
+    packing: Packing, dtype: np.dtype[Any], function: TileFunction, numbers: Integers, piece: Piece, out: Array
+) -> None:
+    unpacked = packing.unpack(piece)
+    rows = np.empty((len(unpacked.values), *box_shape(unpacked.core)), dtype)
+    function(numbers, unpacked, rows)
+    packing.pack(rows, out)

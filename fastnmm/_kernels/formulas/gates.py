@@ -1,0 +1,54 @@
+"""The gates of the default denoiser.
+
+A gate removes the share t⁴/(t⁴ + E⁴) of a coefficient. The energy E is the mean square of the coefficients around it,
+over the variance of their noise, and the knee t is the energy at which the gate removes half. What is removed is
+bounded, so strong features pass untouched and lose no precision.
+"""
+
+from fastnmm._kernels.compiler import formula
+from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
+
+KNEES = 64.0, 8.0, 3.0
+GATES = len(KNEES)
+STEEPNESS = 4.0  # the power of the energy
+TINY = 1e-20  # stands for a variance, or a sum of squares, that is not above 0
+
+# The energy is held within the range over which the gates move, and scaled, so that its twelfth power fits a float32.
+LEAST_ENERGY = 1e-3
+MOST_ENERGY = 1e6
+SCALE = 2.0**-10
+T0, T1, T2 = ((knee * SCALE) ** STEEPNESS for knee in KNEES)
+
+
+@formula
+def removed_share(energy: float, mix0: float, mix1: float, mix2: float) -> float:
+    """Return the share of a coefficient that a mix of the three gates removes."""
+    held = maximum(minimum(energy, MOST_ENERGY), LEAST_ENERGY) * SCALE
+    power = (held * held) * (held * held)
+
+    # The gates go over one denominator, since division is slow.
+    quadratic = mix0 * T0 + mix1 * T1 + mix2 * T2
+    linear = mix0 * (T0 * (T1 + T2)) + mix1 * (T1 * (T0 + T2)) + mix2 * (T2 * (T0 + T1))
+    constant = (mix0 + mix1 + mix2) * (T0 * T1 * T2)
+    numerator = muladd(muladd(power, quadratic, linear), power, constant)
+    denominator = muladd(muladd(power + (T0 + T1 + T2), power, T0 * T1 + T0 * T2 + T1 * T2), power, T0 * T1 * T2)
+    return numerator / denominator
+
+
+@formula
+def each_gate(energy: float) -> tuple[float, float, float]:
+    """Return the share that each gate alone removes."""
+    return (
+        removed_share(energy, 1.0, 0.0, 0.0),
+        removed_share(energy, 0.0, 1.0, 0.0),
+        removed_share(energy, 0.0, 0.0, 1.0),
+    )
+
+
+@formula
+def gate_divergence(share: float, variance: float, response: float) -> float:
+    """Return the derivative, along the noise, of what one gate removes from a coefficient.
+
+    `response` is the coefficient times the derivative of log E along the noise.
+    """
+    return share * muladd(share - 1.0, response * STEEPNESS, variance)
