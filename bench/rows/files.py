@@ -1,4 +1,4 @@
-"""The command line on streamed files: ten times the data in ten times the time, and within the memory limit."""
+"""The command line: on pictures against a short script, and on streamed files against itself on less data."""
 
 import contextlib
 import io
@@ -11,6 +11,7 @@ import numpy as np
 import pywt
 import zarr
 from numpy.testing import assert_allclose
+from PIL import Image
 
 import fastnmm as nm
 from bench.table import MB, Race, row
@@ -65,3 +66,26 @@ streamed("denoise", "x.zarr", ".npy")
 streamed("denoise", "packed.zarr", ".zarr")
 streamed("shrink", "x.npy", ".zarr")
 streamed("shrink", "packed.zarr", ".npy")
+
+
+@row("`fastnmm denoise`, a colour PNG of 2048²", "Pillow around `denoise`", 2048**2, 1.5)
+def png(n):
+    folder = tempfile.TemporaryDirectory()
+    places = np.arange(math.isqrt(n)) % STRIP
+    truth = np.dstack([pywt.data.camera(), pywt.data.ascent(), pywt.data.aero()])[np.ix_(places, places)]
+    noisy = (truth + nm.normal(truth.shape, sigma=10, rng=0)).clip(0, 255).astype(np.uint8)
+    Image.fromarray(noisy).save(Path(folder.name, "x.png"))
+
+    def command():
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert main(["denoise", str(Path(folder.name, "x.png")), str(Path(folder.name, "ours.png"))]) == 0
+
+    def script():
+        estimate = nm.denoise(np.asarray(Image.open(Path(folder.name, "x.png"))), channel_axis=2)
+        Image.fromarray(estimate.round().clip(0, 255).astype(np.uint8)).save(Path(folder.name, "theirs.png"))
+
+    def agree(*_):
+        ours, theirs = (np.asarray(Image.open(Path(folder.name, name)), int) for name in ("ours.png", "theirs.png"))
+        assert_allclose(ours, theirs, atol=1)
+
+    return Race(command, script, agree)

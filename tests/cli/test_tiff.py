@@ -455,3 +455,28 @@ def test_a_tag_that_cannot_be_copied_gets_a_warning(run, rng):
         Path("x.tif").write_bytes(whole.replace(struct.pack("<HH", 65000, 4), struct.pack("<HH", code, field_type)))
         run("denoise x.tif y.tif")
         assert f"TiffTag {code}" in run.warnings
+
+
+@pytest.mark.parametrize("planarconfig", ["contig", "separate"])
+def test_what_a_mask_hides_is_a_gap(run, rng, planarconfig):
+    axis = 2 if planarconfig == "contig" else 0
+    x = picture(rng, np.uint8, (), (3,))
+    is_shown = np.ones((64, 80), bool)
+    is_shown[:20, :50] = False
+    x[~is_shown] = 7
+    expected = nm.denoise(np.where(is_shown[..., None], x, np.float32("nan")), channel_axis=2)
+    tifffile.imwrite("x.tif", np.moveaxis(x, 2, axis), photometric="rgb", planarconfig=planarconfig, metadata=None)
+    tifffile.imwrite("x.tif", is_shown, photometric="mask", subfiletype=4, metadata=None, append=True)
+
+    run("denoise x.tif y.npy")
+    assert_allclose(np.moveaxis(np.load("y.npy"), axis, 2), expected, atol=1e-2)
+    run("denoise x.tif y.tif")
+    assert_allclose(Image.open("y.tif"), np.nan_to_num(expected, nan=7).clip(0, 255), atol=0.51)
+
+
+@pytest.mark.parametrize("compression", ["zstd", "lzma", "png", "webp", "jpeg2000", "jpegxl", "jpegxr", "lerc"])
+def test_further_compressions(run, rng, compression):
+    x = picture(rng, np.uint8, (), (3,))
+    tifffile.imwrite("x.tif", x, compression=compression, tile=(32, 32))
+    run("denoise x.tif y.tif --sigma 0")
+    assert_array_equal(imagecodecs.tiff_decode(Path("y.tif").read_bytes()), x)

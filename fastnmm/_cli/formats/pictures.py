@@ -84,25 +84,18 @@ def check_dtype(encoding: Encoding, names: Collection[str], format_name: str) ->
 
 
 def gaps_as_alpha(recording: Recording) -> Recording:
-    """Return a picture whose masked and missing pixels are transparent, as a map viewer shows them."""
+    """Return a picture whose gaps are transparent, as a map viewer shows them."""
     encoding = recording.encoding
-    if recording.appearance is None or encoding.dtype.kind != "u" or encoding.is_packed:
+    if recording.appearance is None or encoding.dtype.kind != "u" or encoding.is_packed or not encoding.missing:
         return recording
-    mask = recording.appearance.mask
-    if not encoding.markers and mask is None:
-        return recording
-
     values = _channels_last(recording)
     is_gap = np.isnan(values)
-    is_hidden = is_gap.all(axis=-1)
-    if mask is not None:
-        is_hidden |= ~mask
     values = np.where(is_gap, next(iter(encoding.markers), 0), values)
     alpha = recording.alpha
     if not alpha:
         alpha = (recording.channels,)
         values = np.concatenate([values, np.full_like(values[..., :1], encoding.highest)], axis=-1)
-    values[is_hidden, alpha[0]] = 0
+    values[is_gap.all(axis=-1), alpha[0]] = 0
     unmarked = Encoding(encoding.dtype, encoding.bits)
     return recording.replace(values=values, encoding=unmarked, channel_axis=values.ndim - 1, alpha=alpha)
 

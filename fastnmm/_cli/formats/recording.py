@@ -31,7 +31,6 @@ class Appearance:
     space: ColourSpace = ColourSpace.LIGHT
     premultiplied: bool = False  # by alpha
     tint: Array | None = None  # an 8-bit colour for each intensity
-    mask: Array | None = None  # whether each pixel is shown, if that is kept apart from the samples
     luma: tuple[float, ...] = (0.299, 0.587, 0.114)  # YCbCr's weights of red, green and blue; these are TIFF's default
     black_and_white: tuple[float, ...] = (0, 255, 128, 255, 128, 255)  # YCbCr's codes for them, in each channel
     profile: bytes | None = None  # ICC

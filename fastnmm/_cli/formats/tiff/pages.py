@@ -171,7 +171,7 @@ def alpha_channels(pixels: PixelFormat) -> tuple[int, ...]:
     return tuple(first_extra + at for at, meaning in enumerate(pixels.extra_samples) if meaning and first_extra > 0)
 
 
-def appearance_of(page: TiffPage, pixels: PixelFormat, mask: Array | None) -> Appearance:
+def appearance_of(page: TiffPage, pixels: PixelFormat) -> Appearance:
     exif = pictures.exif_tags(None)
     if page.tags.valueof("Orientation") in pictures.TURNED:
         exif[pictures.ORIENTATION_TAG] = int(page.tags.valueof("Orientation"))
@@ -182,7 +182,6 @@ def appearance_of(page: TiffPage, pixels: PixelFormat, mask: Array | None) -> Ap
         space=SPACES[pixels.photometric],
         premultiplied=EXTRASAMPLE.ASSOCALPHA in pixels.extra_samples and bool(alpha_channels(pixels)),
         tint=_palette(page) if is_tinted else None,
-        mask=mask,
         luma=_ratios(page, "YCbCrCoefficients") or Appearance.luma,
         black_and_white=_ratios(page, "ReferenceBlackWhite") or Appearance.black_and_white,
         profile=page.iccprofile if isinstance(page.iccprofile, bytes) else None,

@@ -16,6 +16,7 @@ from fastnmm._cli.formats.recording import Recording
 from fastnmm._cli.formats.tiff import directories, pages
 from fastnmm._cli.formats.tiff.pages import PixelFormat
 from fastnmm._cli.streaming import Array, Shape
+from fastnmm._types import Mask
 
 GUESSED_SERIES = "generic", "uniform"  # tifffile groups these by their compression, out of order, so we do our own
 OTHER_PHOTOGRAPHS = "label", "macro"  # of a slide; they are marked as reduced, but show something else
@@ -182,6 +183,22 @@ def _joined(stacks: list[Stack]) -> Iterator[Stack]:
         yield Stack((1 + len(others), *first.shape), "I" + first.axes, first.pixels, members) if others else first
 
 
+def _unmarked_gaps(source: Source, stack: Stack) -> Mask | None:
+    """Return which samples lie under a mask, or in a plane that was never recorded; None if none do."""
+    pixels = stack.pixels
+    size = tuple(length for length, axis in zip(pixels.shape, pixels.axes, strict=True) if axis != "S")
+    masks = [page for page in source.pages.values() if _is_mask(page) and page.shape == size]
+    if len(masks) == len(stack.pages):
+        gaps = np.array([mask.asarray() == 0 for mask in masks])
+    else:
+        gaps = np.array([page is None for page in stack.pages]).reshape(-1, *(1 for _ in size))
+    if not gaps.any():
+        return None
+    if "S" in pixels.axes:
+        gaps = np.expand_dims(gaps, 1 + pixels.axes.index("S"))
+    return np.broadcast_to(gaps, (len(gaps), *pixels.shape)).reshape(stack.shape)
+
+
 def _recording(source: Source, stack: Stack) -> Recording:
     samples = np.zeros(stack.shape, stack.pixels.dtype)
     for page, planes in stack.split(samples):
@@ -195,14 +212,11 @@ def _recording(source: Source, stack: Stack) -> Recording:
 
     encoding = pages.encoding_of(stack.pixels)
     values = encoding.decoded(samples)
-    if None in stack.pages:  # planes that were never recorded are gaps
+    if (gaps := _unmarked_gaps(source, stack)) is not None:
         encoding = dataclasses.replace(encoding, missing=encoding.missing or (math.nan,))
-        values = values.astype(encoding.float_dtype)
-        values.reshape(len(stack.pages), -1)[[page is None for page in stack.pages]] = np.nan
+        values = np.where(gaps, np.nan, values.astype(encoding.float_dtype))
 
     first = next(page for page in stack.pages if page is not None)
-    masks = (page for page in source.pages.values() if _is_mask(page))
-    mask = next((page.asarray() != 0 for page in masks if page.shape == (first.imagelength, first.imagewidth)), None)
     channel_axis = next((stack.axes.index(letter) for letter in "SC" if letter in stack.axes), None)
     return Recording(
         values,
@@ -211,6 +225,6 @@ def _recording(source: Source, stack: Stack) -> Recording:
         axes=tuple(axis for axis, letter in enumerate(stack.axes) if letter in "YX") or None,
         channel_axis=channel_axis,
         alpha=pages.alpha_channels(stack.pixels) if channel_axis is not None else (),
-        appearance=pages.appearance_of(first, stack.pixels, mask),
+        appearance=pages.appearance_of(first, stack.pixels),
         original=Original(source, stack, samples),
     )

@@ -73,6 +73,8 @@ def rewrite(path: Path, recordings: Sequence[Recording], execution: Execution) -
         original: Original = recording.original
         source, stack, samples = original
         for (page, before), (_, values) in zip(stack.split(samples), stack.split(recording.values), strict=True):
+            if np.isnan(values).any():  # what lies under a mask stays as it was
+                values = np.where(np.isnan(values), recording.encoding.decoded(before), values)
             after = recording.encoding.encode_whole(values)
             changes[page.offset] = Change(page, stack.pixels, recording.encoding, before, after)
     changes |= {change.page.offset: change for change in pyramids.rebuilt(source, changes)}
