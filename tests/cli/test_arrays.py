@@ -236,6 +236,7 @@ def test_an_absurd_zarr_array_is_refused(run, command, shape, chunks, limit):
     assert f"the limit is {limit};" in run.fails(f"{command} x.zarr y.zarr --sigma 1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["y.zarr", "y.tif", "y.npy --dtype float64"])
 def test_a_mapped_file_is_never_held_in_memory(run, rng, monkeypatch, target):
     monkeypatch.setattr(streaming, "BLOCK", 1 << 16)
@@ -247,3 +248,24 @@ def test_a_mapped_file_is_never_held_in_memory(run, rng, monkeypatch, target):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < Path("x.npy").stat().st_size / 2
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+@pytest.mark.parametrize("source", ["npy", "zarr", "tif"])
+@pytest.mark.parametrize("target", ["npy", "zarr", "tif"])
+def test_complex_data(run, rng, dtype, source, target):
+    x = (picture(rng, np.float64) + 1j * picture(rng, np.float64)[::-1]).astype(dtype)
+    np.save("x.npy", x)
+    zarr.create_array("x.zarr", data=x, chunks=(30, 30))
+    tifffile.imwrite("x.tif", x, compression="zlib")
+    run(f"denoise x.{source} y.{target}")
+    stored = {"npy": np.load, "zarr": zarr.load, "tif": tifffile.imread}[target](f"y.{target}")
+    assert_array_equal(stored, nm.denoise(x), strict=True)
+
+
+def test_complex_data_is_drawn_but_never_made_real(run, rng):
+    np.save("x.npy", picture(rng, np.float32) + 1j * picture(rng, np.float32))
+    run("denoise x.npy y.npy --plot plot.png")
+    assert (Path("plot.png").is_file(), run.warnings) == (True, "")
+    assert "PNG cannot hold complex64" in run.fails("denoise x.npy y.png")
+    assert "only one is complex" in run.fails("denoise x.npy y.png --dtype uint8")

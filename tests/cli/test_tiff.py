@@ -299,7 +299,9 @@ def test_ome_with_two_images_and_channel_names(run, rng, flags):
     with tifffile.TiffFile("clean.ome.tif") as file:
         assert file.ome_metadata == expected != xml
         first, second = (series.asarray() for series in file.series)
-    assert_allclose(first, nm.denoise(images[0], channel_axis=0).clip(*([None] * 2 if flags else [0, 65535])), atol=0.5)
+    assert_allclose(
+        first, nm.denoise(images[0], channel_axis=0).clip(*([-np.inf, np.inf] if flags else [0, 65535])), atol=0.5
+    )
     assert second.shape == images[1].shape
     assert "OME-TIFF cannot hold" in run.fails("denoise x.ome.tif y.tif --dtype float16")
 

@@ -42,7 +42,7 @@ def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Fi
     with formats.format_of(options.input, SUFFIXES).read(options.input) as (stored,):
         checks.numeric_dtype(stored.encoding.dtype, str(options.input))
         source = _in_floats(stored)
-        unit = abs(stored.encoding.scale)
+        unit = abs(float(stored.encoding.scale))
         sigma = None if options.estimate_sigma else options.sigma * unit
         axis = checks.axis(options.axis, source.values.ndim)
         z = source.values

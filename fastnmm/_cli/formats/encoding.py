@@ -21,8 +21,8 @@ class Encoding:
     # Zarr's own fill value marks gaps too, but other programs read it as a number. So it stays one in any format.
     missing_is_literal: bool = False
     # A stored value means value * scale + offset. Each is a number, or an array with one for each channel.
-    scale: Any = 1.0
-    offset: Any = 0.0
+    scale: float | Array = 1.0
+    offset: float | Array = 0.0
 
     def __post_init__(self) -> None:
         if not (np.all(self.scale) and np.isfinite(self.scale + self.offset).all()):

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastnmm._cli import streaming
 from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.streaming import Array
+from fastnmm._cli.streaming import AnyArray, Array
 
 
 class ColourSpace(enum.Enum):
@@ -49,7 +49,7 @@ class Sound:
 
 @dataclass(frozen=True)
 class Recording:
-    values: Any  # in the units of the stored samples, with NaN in gaps; a NumPy, Zarr or Dask array
+    values: AnyArray  # in the units of the stored samples, with NaN in gaps
     encoding: Encoding
     axis_names: tuple[str | None, ...] = ()
     axes: tuple[int, ...] | None = None  # those of one signal; None if the file does not say
@@ -77,7 +77,7 @@ class Recording:
         opacity = self._opacity()
         return colours if opacity is None else colours / np.where(opacity > 0, opacity, 1)
 
-    def with_colours(self, colours: Any) -> Self:
+    def with_colours(self, colours: AnyArray) -> Self:
         """Return this recording with other colours, and its own alpha."""
         if not self.alpha or self.channel_axis is None:
             return self.replace(values=colours)

@@ -53,7 +53,7 @@ class _Chunk(NamedTuple):
     body: bytes
 
 
-class _Format(NamedTuple):
+class _FormatChunk(NamedTuple):
     """The fields of the `fmt ` chunk."""
 
     code: int
@@ -80,9 +80,9 @@ class _Container(NamedTuple):
         return BYTE_ORDERS[self.signature]
 
     @property
-    def format(self) -> _Format:
+    def format(self) -> _FormatChunk:
         fields = struct.Struct(self.order + FORMAT_FIELDS)
-        return _Format(*fields.unpack_from(dict(self.chunks).get(b"fmt ", b"") + bytes(fields.size)))
+        return _FormatChunk(*fields.unpack_from(dict(self.chunks).get(b"fmt ", b"") + bytes(fields.size)))
 
 
 @contextlib.contextmanager

@@ -68,13 +68,13 @@ def _has_proportions_of(page: TiffPage, full: TiffPage) -> bool:
 def _copy_of(full: Change, page: TiffPage) -> Change:
     pixels = pages.pixel_format(page)
     encoding = full.encoding
-    after = _shrunk(full.after[0], full, page)
+    after = _downsampled(full.after[0], full, page)
     units = [(form.dtype, form.bits, form.photometric) for form in (pixels, full.pixels)]
     if units[0] != units[1] or page.samplesperpixel != full.page.samplesperpixel:
         # A thumbnail in other units, such as 8-bit colour for 16-bit grey, moves by the change in its own units.
         encoding = Encoding(pixels.dtype, pixels.bits)
         thumbnail = _channels_last(pages.decode(page, pixels), pixels.axes)
-        before = _shrunk(full.before[0], full, page)
+        before = _downsampled(full.before[0], full, page)
         after = thumbnail + np.nan_to_num(after - before) @ _gains(before, thumbnail)
     after = np.moveaxis(after, -1, pixels.axes.index("S")) if "S" in pixels.axes else after[..., 0]
     return full._replace(page=page, pixels=pixels, encoding=encoding, after=encoding.encode(after)[None])
@@ -92,7 +92,7 @@ def _gains(source: Array, target: Array) -> Array:
     return gains
 
 
-def _shrunk(samples: Array, full: Change, page: TiffPage) -> Array:
+def _downsampled(samples: Array, full: Change, page: TiffPage) -> Array:
     """Return the mean of the pixels that each of a page's pixels covers, leaving out gaps; with channels last."""
     values = _channels_last(full.encoding.decoded(samples), full.pixels.axes)
     counts = np.isfinite(values)
