@@ -69,3 +69,9 @@ def test_no_import_of_our_own_is_hidden_in_a_function():
         imports = [node for f in functions for node in ast.walk(f) if isinstance(node, ast.Import | ast.ImportFrom)]
         hidden |= {line for line in map(ast.unparse, imports) if "fastnmm" in line or "from ." in line}
     assert hidden <= {"from fastnmm import plot"}
+
+
+@pytest.mark.parametrize("path", PUBLIC | METHODS)
+def test_signatures_name_their_types_and_do_not_spell_them_out(path):
+    """`help()` writes ArrayLike as 700 characters, unless the module has `from __future__ import annotations`."""
+    assert "numpy._typing" not in str(inspect.signature((PUBLIC | METHODS)[path]))
