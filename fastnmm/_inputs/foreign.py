@@ -161,6 +161,8 @@ def _read_polars(column: Any, name: str) -> Array:
     """Return a Polars Series' values."""
     import polars as pl
 
+    if column.dtype == pl.Struct:
+        return _read_polars_frame(column.struct.unnest(), name)
     if column.dtype in (pl.Decimal, pl.Int128) or (column.dtype == pl.Boolean and column.null_count()):
         column = column.cast(pl.Float64)
     return np.asarray(column)

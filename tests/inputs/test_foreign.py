@@ -62,6 +62,11 @@ def test_dates_are_not_numbers(table):
         nm.sure_shrink(table({"day": DATES})["day"], 1)
 
 
+def test_dates_in_a_polars_struct_are_not_numbers():
+    with pytest.raises(TypeError, match="its column 'day' holds"):
+        nm.sure_shrink(pl.DataFrame({"z": Z, "day": DATES}).to_struct(), 1)
+
+
 @each(
     {
         "Masked": Masked(Z, HIDDEN),
