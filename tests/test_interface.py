@@ -62,13 +62,13 @@ def test_only_three_modules_are_public():
 
 
 def test_no_import_of_our_own_is_hidden_in_a_function():
-    """Only `plot` may be, by the program: it needs an extra."""
+    """Only `plot` and `tables` may be, by the program: each needs an extra."""
     hidden = set()
     for path in PACKAGE.rglob("*.py"):
         functions = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef)]
         imports = [node for f in functions for node in ast.walk(f) if isinstance(node, ast.Import | ast.ImportFrom)]
         hidden |= {line for line in map(ast.unparse, imports) if "fastnmm" in line or "from ." in line}
-    assert hidden <= {"from fastnmm import plot"}
+    assert hidden <= {"from fastnmm import plot", "from fastnmm._cli import tables"}
 
 
 @pytest.mark.parametrize("path", PUBLIC | METHODS)
