@@ -138,6 +138,7 @@ def test_a_long_run_is_stopped_from_outside(tmp_path, stop):
     assert (ending(process), os.listdir(tmp_path)) == (STOPPED, ["x.zarr"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", MISHAPS)
 def test_the_earlier_output_stays_wherever_the_stop_lands(tmp_path, where):
     assert run_with(MISHAPS[where], tmp_path) == (STOPPED, {"x.zarr", "y.zarr"}, [1, 1, 1])
