@@ -1,6 +1,8 @@
 """Where the means and their sigma come from: repeated measurements, and the residuals of a smoother."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,13 +10,19 @@ from numpy.typing import ArrayLike, NDArray
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled, pairwise
 from fastnmm._inputs.units import unit_of_largest
+from fastnmm._types import Estimate, Floats
 
 # A smoother this close to the identity, in Frobenius norm, leaves residuals that are mostly rounding.
 LEAST_DISTANCE_FROM_IDENTITY = 1e-8
 
 
-class ExperimentMeans(NamedTuple):
-    """What `experiment_means` returns.
+class _MeansAndSigma(NamedTuple):
+    means: Estimate
+    sigma: Floats
+
+
+class ExperimentMeans(_MeansAndSigma):
+    """What `experiment_means` returns. It unpacks into the means and their sigma.
 
     Attributes
     ----------
@@ -22,6 +30,8 @@ class ExperimentMeans(NamedTuple):
         The mean of each quantity's measurements.
     sigma : ndarray
         The standard error of each mean.
+    df : ndarray
+        The degrees of freedom of each sigma, as `empirical_bayes` takes them.
 
     Examples
     --------
@@ -30,11 +40,17 @@ class ExperimentMeans(NamedTuple):
     array([ 2., 11.])
     """
 
-    means: NDArray[np.floating[Any]]
-    sigma: NDArray[np.float64]
+    df: Floats | None
+
+    def __new__(cls, means: Estimate, sigma: Floats, df: Floats | None = None) -> Self:
+        result = super().__new__(cls, means, sigma)
+        result.df = df
+        return result
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**{**self._asdict(), "df": self.df, **changes})
 
 
-@labelled("reduction")
 def experiment_means(table: ArrayLike, *, axis: int | str = 0, pooled: bool = True) -> ExperimentMeans:
     """Turn repeated measurements into a mean for each quantity, and the sigma of each mean.
 
@@ -51,18 +67,29 @@ def experiment_means(table: ArrayLike, *, axis: int | str = 0, pooled: bool = Tr
     Returns
     -------
     ExperimentMeans
-        ``(means, sigma)``, each with the table's shape less `axis`.
+        ``(means, sigma)``, and the attribute `df`, each with the table's shape less `axis`.
 
     Notes
     -----
     With nᵢ measurements of quantity i, whose squared deviations from their mean add up to Sᵢ, sigma is sᵢ/√nᵢ.
-    Pooled, s² = ΣSᵢ / Σ(nᵢ − 1). Otherwise sᵢ² = Sᵢ / (nᵢ − 1).
+    Pooled, s² = ΣSᵢ / Σ(nᵢ − 1). Otherwise sᵢ² = Sᵢ / (nᵢ − 1). `df` is the divisor.
 
     Examples
     --------
     >>> experiment_means([[1.0, 10.0], [3.0, 12.0]])
     ExperimentMeans(means=array([ 2., 11.]), sigma=array([1., 1.]))
     """
+    return ExperimentMeans(*_means_sigma_and_df(table, axis=axis, pooled=pooled))
+
+
+class _Figures(NamedTuple):
+    means: Estimate
+    sigma: Floats
+    df: Floats
+
+
+@labelled("reduction")
+def _means_sigma_and_df(table: ArrayLike, *, axis: int | str, pooled: bool) -> _Figures:
     given = checks.in_memory(table, "table")
     along = checks.axis(axis, given.ndim)
 
@@ -79,17 +106,18 @@ def experiment_means(table: ArrayLike, *, axis: int | str = 0, pooled: bool = Tr
     means = values.sum(axis=along, keepdims=True) / counts
     squares = np.sum((values - means) ** 2, axis=along, keepdims=True, where=present)
 
+    df = np.full(counts.shape, np.sum(counts - 1) if pooled else counts - 1, float)
     if pooled:
         # The unit comes from the scatter, since a quantity may be huge and yet never vary.
         common_unit = unit_of_largest(np.sqrt(squares) * (units / np.sqrt(counts)))
         ratios = np.where(squares > 0, units, 0) / common_unit
-        variance = np.sum(squares * ratios**2) / np.sum(counts - 1)
+        variance = np.sum(squares * ratios**2) / df
         sigma = np.sqrt(variance / counts) * common_unit
     else:
-        sigma = np.sqrt(squares / (counts - 1) / counts) * units
+        sigma = np.sqrt(squares / df / counts) * units
 
     means = (means * units).astype(np.result_type(given.dtype, np.float32))
-    return ExperimentMeans(means.squeeze(along), sigma.squeeze(along))
+    return _Figures(means.squeeze(along), sigma.squeeze(along), df.squeeze(along))
 
 
 def _require_measurements(counts: NDArray[np.intp], pooled: bool) -> None:

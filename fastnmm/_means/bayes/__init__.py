@@ -1,10 +1,11 @@
 """Empirical Bayes: fit a prior to the data, and give each mean's posterior under it.
 
-One pass reduces each vector to cells (`summary`). Weighted points stand in for them (`points`) while a prior is fitted
-(`families`, `averaging`, `weights`). A second pass maps each element to a statistic (`statistics`, `tables`).
+A pass reduces each vector to cells (`summary`), and one kernel fits a prior to points that stand in for them
+(`fitting`). Estimated sigmas and covariates first need a sample (`elements`), to which the variances' prior and the
+`trend` are fitted. Each statistic is then one more pass (`model`, `tables`).
 """
 
-from fastnmm._means.bayes.fitting import empirical_bayes, posterior_mean
+from fastnmm._means.bayes.calls import empirical_bayes, posterior_mean
 from fastnmm._means.bayes.posterior import Posterior
 from fastnmm._means.bayes.prior import Prior
 

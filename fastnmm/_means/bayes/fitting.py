@@ -1,229 +1,240 @@
-"""The public calls: check the arguments, and fit a prior to each vector in one pass."""
+"""The passes that fit a prior, and any trend in it, to each vector."""
 
-import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fastnmm._engine.vectors import Block, Vectors, vectors_of
+from fastnmm._engine.vectors import Block, vectors_of
 from fastnmm._inputs import checks
-from fastnmm._inputs.checks import Parameter
-from fastnmm._inputs.labels import labelled
-from fastnmm._kernels.cpu.bayes.points import Points
-from fastnmm._kernels.cpu.bayes.posterior import MEAN
-from fastnmm._means.bayes import averaging, families, summary, tables
-from fastnmm._means.bayes.families import Mixture
-from fastnmm._means.bayes.points import points_of
-from fastnmm._means.bayes.posterior import Posterior
+from fastnmm._kernels.cpu.bayes import families
+from fastnmm._kernels.cpu.bayes.cells import CELL_FIELDS, COUNT, INVERSE_DF, POINT_FIELDS, SIGMA, SPREAD, Z
+from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA
+from fastnmm._means.bayes import elements, summary, tables
+from fastnmm._means.bayes.elements import Sample, VariancePrior
+from fastnmm._means.bayes.model import Fitted, Model, Observations
 from fastnmm._means.bayes.prior import Prior
-from fastnmm._means.bayes.statistics import Model, packed
 from fastnmm._means.bayes.summary import Summary
-from fastnmm._means.bayes.tables import BusyCells
-from fastnmm._types import Axis, Estimate
+from fastnmm._means.bayes.trend import Line, fit_line
+from fastnmm._types import Floats
 
-FAMILIES: dict[str, Callable[[Points], Mixture]] = {
-    "auto": averaging.average_prior,
-    "normal": lambda points: families.fit_normal(points).prior,
-    "point_normal": lambda points: families.fit_point_normal(points).prior,
-    "scale_mixture": lambda points: families.fit_scale_mixture(points).prior,
-    "npmle": lambda points: families.fit_npmle(points).prior,
+FAMILIES = {
+    "auto": families.AUTO,
+    "normal": families.NORMAL,
+    "point_normal": families.POINT_NORMAL,
+    "scale_mixture": families.SCALE_MIXTURE,
+    "npmle": families.NPMLE,
 }
 
+_SCEPTIC_ZEROS = 9.0  # means that the sceptic takes to be 0 before seeing any data, as in Stephens (2017)
+# Elements that share a few replicates share their accidents too, which widen the null for all of them at once, and no
+# number of elements averages that out. So the sceptic sees one more zero for each element with so many degrees of
+# freedom.
+_SCEPTIC_DF = 3.0
 
-def prior_of(mixture: Mixture, unit: float) -> Prior:
-    """A fitted mixture, in the units of the data."""
-    with np.errstate(over="ignore"):  # a component reaches beyond the data, which may be near the greatest float
-        means, sds = np.clip([mixture.means * unit, mixture.sds * unit], -sys.float_info.max, sys.float_info.max)
-    return Prior(mixture.weights, means, sds)
+# What a trend must gain in log-likelihood, beyond one for each slope.
+_GAIN_PER_ELEMENT = 1e-3  # which keeps out one that is certain, but too slight to matter
+_GAIN_IF_UNASKED = 6.0  # for log sigma; chance gains so much once in 3,000 data sets
+
+_TIED_SIGMA = 1e-3  # of the variances' prior sigma: moderating a smaller one gives what 0 does
+_NO_CELLS = np.empty((0, CELL_FIELDS))
+_NO_COMPONENTS = np.empty((0, 3))
 
 
-class _Fitted(NamedTuple):
-    prior: Prior
-    busy_cells: BusyCells
-    valid: bool
+class PointFit(NamedTuple):
+    """The fit of a family to some points."""
+
+    mixture: Floats  # the weight, the mean and the sd of each component. The first is the atom at 0.
+    sceptic: Floats
+    score: float  # the log-likelihood less the number of parameters
+    evidence_of_trend: float
+
+
+def fit_points(points: Floats, family: str, for_signs: bool = False, test_trend: bool = False) -> PointFit:
+    out = np.empty((families.MOST_COMPONENTS, 3))
+    zeros = 0.0
+    if for_signs and family == "auto":
+        zeros = _SCEPTIC_ZEROS + _SCEPTIC_DF * float(np.sum(points[:, COUNT] * points[:, INVERSE_DF]))
+    count, stop, score, evidence, typical, widest = families.fit_prior(points, FAMILIES[family], zeros, test_trend, out)
+    if widest / families.WIDEST_SIGMA > typical:
+        raise ValueError(
+            f"sigma ranges from about {typical:.3g} to {widest:.3g}, and one prior can span a factor of "
+            f"{families.WIDEST_SIGMA:g}: fit the groups apart"
+        )
+    return PointFit(out[:count].copy(), out[count:stop].copy(), score, evidence)
+
+
+def _least_gain(points: Floats, is_unasked: bool) -> float:
+    return _GAIN_IF_UNASKED * is_unasked + _GAIN_PER_ELEMENT * float(points[:, COUNT].sum())
+
+
+def _cost_of(line: Line, points: Floats, residuals: Floats) -> float:
+    """Return what to take from the score of a fit to the residuals, to compare it with that of a fit to the points."""
+    log_stretches = np.log(points[:, SIGMA] / residuals[:, SIGMA])
+    slopes = np.count_nonzero(line.slopes[:, 1:])
+    return float(np.sum(points[:, COUNT] * log_stretches)) + slopes + _least_gain(points, any(line.slopes[0, 1:]))
+
+
+def _as_points(given: Floats, counts: Floats | float, variances: VariancePrior) -> tuple[Floats, Floats]:
+    """Return the elements that are not known exactly, as points with moderated sigmas, and their covariates."""
+    points = np.zeros((len(given), POINT_FIELDS))
+    points[:, Z] = given[:, elements.Z]
+    points[:, COUNT] = counts
+    with np.errstate(divide="ignore", invalid="ignore"):
+        points[:, SIGMA], points[:, INVERSE_DF] = variances.moderate(given[:, elements.SIGMA], given[:, elements.DF])
+    is_uncertain = points[:, SIGMA] >= LEAST_SIGMA
+    return points[is_uncertain], given[is_uncertain, elements.COVARIATES :]
+
+
+def _best_line(points: Floats, covariates: Floats, family: str) -> Line | None:
+    """Return the trend in the covariates, in log sigma or in both under which the family fits best, if any helps."""
+
+    def score(points: Floats) -> float:
+        cells = summary.with_points(Summary(_NO_CELLS), points, summary.unit_of(points[:, SIGMA].min()))
+        return fit_points(summary.points_of(cells), family).score
+
+    is_covariate = np.arange(1 + covariates.shape[1]) > 0
+    choices = [is_covariate]
+    if family == "auto" and np.ptp(points[:, SIGMA]):
+        choices += [~is_covariate, is_covariate | True]
+
+    best, best_score = None, score(points)
+    for followed in choices:
+        line = fit_line(points, covariates, followed, has_atom=family != "normal")
+        residuals = line.removed_from(points, covariates)
+        own_score = score(residuals) - _cost_of(line, points, residuals)
+        if own_score > best_score and line.slopes[:, 1:].any():
+            best, best_score = line, own_score
+    return best
+
+
+class _Adjustment(NamedTuple):
+    """What a vector's sample shows, and its elements are adjusted by."""
+
+    variances: VariancePrior = VariancePrior()
+    line: Line | None = None
+    valid: bool = True
 
 
 @dataclass(frozen=True)
-class _FitPrior:
-    """The reduction of a vector to its prior."""
+class _Fitting:
+    """The reduction of a vector to its fit. Its operands are sigma, df, the covariates and the vector's number."""
 
     prior: str | Prior
+    for_signs: bool
     sigma_varies: bool
+    df: float | None  # unless it is an array
+    covariates: int
     vectors: int
+    units: Sequence[float]
+    adjustments: Sequence[_Adjustment] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether z and sigma say all that there is to say of an element, so that they can be tallied as they are."""
+        return self.df is not None and not self.covariates
+
+    def adjustment_for(self, sample: Sample) -> _Adjustment:
+        if not sample.valid:
+            return _Adjustment(valid=False)
+        variances = VariancePrior() if self.df == math.inf else VariancePrior.fitted_to(sample.elements, sample.counts)
+        points, covariates = _as_points(sample.elements, sample.counts, variances)
+        return _Adjustment(variances, _best_line(points, covariates, str(self.prior)) if covariates.size else None)
 
     def summarise(self, blocks: Iterable[Block]) -> Summary:
-        return summary.summarised(blocks, self.sigma_varies)
+        whole = Summary(_NO_CELLS)
+        for block in blocks:
+            vector = int(block.operands[-1].item())
+            unit = self.units[vector]
+            variances, line, _ = self.adjustments[vector]
+            whole = Summary(whole.cells, whole.grid, whole.valid, vector)
+            if self.is_plain:
+                floor = _TIED_SIGMA * variances.sigma or -math.inf
+                whole = summary.tallied(whole, block.values, block.operands[0], self.sigma_varies, floor, unit)
+                continue
+            for given, _ in elements.pieces_of(block, elements.COVARIATES + self.covariates):
+                points, covariates = _as_points(given, 1.0, variances)
+                whole = summary.with_points(whole, line.removed_from(points, covariates) if line else points, unit)
+        return whole
 
     def merge(self, first: Summary, second: Summary) -> Summary:
         return summary.merged(first, second)
 
-    def finish(self, whole: Summary) -> _Fitted:
+    def finish(self, whole: Summary) -> Fitted:
+        variances, line, _ = self.adjustments[whole.vector]
+        busy = tables.busy_cells(whole, self.sigma_varies, self.vectors) if self.is_plain else None
         if isinstance(self.prior, Prior):
-            prior = self.prior
-        elif len(whole.cells):
-            points, unit = points_of(whole, self.sigma_varies)
-            prior = prior_of(FAMILIES[self.prior](points), unit)
-        else:
-            prior = Prior(1.0, 0.0, 0.0)
-        return _Fitted(prior, tables.busy_cells(whole.cells, self.sigma_varies, self.vectors), whole.valid)
+            mixture = np.column_stack([self.prior.weights, self.prior.means, self.prior.sds])
+            return Fitted(mixture, _NO_COMPONENTS, variances, None, busy, whole.valid)
+        if not len(whole.cells):
+            return Fitted(np.array([[1.0, 0.0, 0.0]]), _NO_COMPONENTS, variances, None, busy, whole.valid)
+
+        points = summary.points_of(whole, self.sigma_varies or not self.is_plain)
+        if self.is_plain and self.df is not None and self.df < math.inf:
+            sigma, points[:, INVERSE_DF] = variances.moderate(points[:, SIGMA], self.df)
+            points[:, SPREAD] *= (points[:, SIGMA] / sigma) ** 2
+            points[:, SIGMA] = sigma
+
+        # Without covariates the cells can show a trend in log sigma. A quick test says whether to look for it.
+        test_trend = self.prior == "auto" and self.sigma_varies and not self.covariates
+        best = fit_points(points, self.prior, self.for_signs, test_trend)
+        if test_trend and best.evidence_of_trend > _least_gain(points, is_unasked=True):
+            no_covariates = np.empty((len(points), 0))
+            candidate = fit_line(points, no_covariates, np.ones(1, bool), has_atom=True)
+            residuals = candidate.removed_from(points, no_covariates)
+            other = fit_points(residuals, self.prior, self.for_signs)
+            if other.score - _cost_of(candidate, points, residuals) > best.score and candidate.slopes[0, 1:].any():
+                best, line = other, candidate
+        return Fitted(best.mixture, best.sceptic, variances, line, busy, whole.valid)
 
 
-def _refuse(z: Vectors, sigma: Parameter) -> None:
-    """Say where the pass met what it cannot use. This costs more passes, and the array operations suit any back end."""
+def _refuse(observed: Observations) -> None:
+    """Say where a pass met what it cannot use. This costs more passes, and the array operations suit any back end."""
+    z, sigma, df, covariates = observed
+    is_present = ~(np.isnan(z.array) | np.isnan(sigma) | np.isnan(df))
     faults = {
         "sigma must be at least 0, but is negative": np.less(sigma, 0),
+        "df must be at least 0, but is negative": np.less(df, 0),
         "z has an infinity": np.isinf(z.array) & np.less(sigma, np.inf),
     }
+    for name, values in covariates.items():
+        faults[f"covariates must be finite, but {name!r} is not"] = is_present & ~np.isfinite(values)
     for message, is_faulty in faults.items():
         if is_faulty.any():
             index = tuple(map(int, np.unravel_index(int(is_faulty.argmax()), is_faulty.shape)))
             raise ValueError(f"{message} at index {index[0] if len(index) == 1 else index}" if index else message)
 
 
-def _checked(z: Any, sigma: Any, prior: Any, axis: Any, workers: Any) -> tuple[Vectors, Parameter]:
-    if not isinstance(prior, Prior) and not (isinstance(prior, str) and prior in FAMILIES):
-        raise ValueError(f"prior must be one of {', '.join(map(repr, FAMILIES))}, or a Prior, not {prior!r}")
-    vectors = checks.vectors(checks.masked_as_nan(z, "z"), axis, workers)
-    if isinstance(prior, str):
-        vectors.require_values()
-    return vectors, checks.unchecked_parameter(checks.masked_as_nan(sigma, "sigma"), "sigma", vectors.array)
-
-
-def _fit(z: Vectors, sigma: Parameter, prior: str | Prior) -> tuple[Model, list[Prior]]:
-    """The model, and the prior of each vector."""
+def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> Model:
+    """Return the model of the data. It has the sceptic's priors only if it is `for_signs`."""
+    z, sigma, df, covariates = observed
     # A given prior is the same for every vector, so they can share one summary and one table.
-    groups = vectors_of(z.array, None, z.workers) if isinstance(prior, Prior) else z
+    groups = vectors_of(z.array, None, z.workers) if isinstance(prior, Prior) and not observed.has_df else z
     sigma_varies = checks.varies_along(sigma, groups.axis)
-    reduction = _FitPrior(prior, sigma_varies, groups.count)
-    fitted: list[_Fitted] = groups.reduce(reduction, sigma, finish=reduction.finish)
-    if not all(each.valid for each in fitted):
-        _refuse(z, sigma)
+    if sigma_varies:
+        least = np.reshape(groups.reduce(summary.LeastSigma(), sigma), groups.kept_shape)
+    else:
+        least = np.full(groups.kept_shape, groups.computed(sigma), float)
+    units = list(map(summary.unit_of, least.ravel().tolist()))
 
-    priors = [each.prior for each in fitted]
-    busy_cells = tables.of_all_vectors([each.busy_cells for each in fitted])
-    model = Model(z, sigma, groups.numbers(), packed(priors), busy_cells, sigma_varies)
-    return model, [prior] * z.count if isinstance(prior, Prior) else priors
+    fitting = _Fitting(
+        prior, for_signs, sigma_varies, df if type(df) is float else None, len(covariates), groups.count, units
+    )
+    operands = [sigma] if fitting.is_plain and not observed.has_df else [sigma, df, *covariates.values()]
+    adjustments = [_Adjustment()] * groups.count
+    if len(operands) > 1:
+        adjustments = groups.reduce(
+            elements.Sampling(1 + len(operands)), *operands, least, finish=fitting.adjustment_for
+        )
+    if not all(each.valid for each in adjustments):
+        _refuse(observed)
 
-
-@labelled("fitted")
-def empirical_bayes(
-    z: ArrayLike,
-    sigma: ArrayLike,
-    *,
-    prior: str | Prior = "auto",
-    axis: Axis = None,
-    workers: int | None = None,
-) -> Posterior:
-    """Learn the distribution of the true means from all the estimates, and give each mean's posterior.
-
-    Parameters
-    ----------
-    z : array_like
-        The estimates. One that is NaN or masked gets NaN.
-    sigma : float or array_like
-        Their standard errors: one number, one for each vector or one for each element. An element with 0 is known, one
-        with infinity gets the prior, and one with NaN or a mask gets NaN. None of these enters the fit.
-    prior : {"auto", "normal", "point_normal", "scale_mixture", "npmle"} or Prior, optional
-        The default averages several fits, and is the one to use for intervals and false sign rates. The others are
-        fitted by maximum likelihood: a normal with any mean (the random-effects model), an atom at 0 and a normal
-        around it, any mixture of normals around 0, and any distribution at all. A `Prior` is used as it is.
-    axis : int or str, optional
-        Each slice along it gets a prior of its own. By default the whole array has one.
-    workers : int, optional
-        The most threads to use. The result does not depend on it.
-
-    Returns
-    -------
-    Posterior
-        It refers to `z` and `sigma` and holds no copy, so leave them unchanged while it is in use.
-
-    See Also
-    --------
-    posterior_mean : The estimates alone.
-
-    Notes
-    -----
-    The model is zᵢ ~ N(μᵢ, σᵢ²) with μᵢ ~ g, so the means must not depend on their standard errors. The prior g is a
-    mixture of normals, fitted to the marginal likelihood in one pass over the data. With nothing to fit, it is an atom
-    at 0.
-
-    "auto" averages a normal, a point-normal, a scale mixture and three free-form fits of different smoothness, with
-    Akaike weights. It then mixes in a broad normal with weight 4/(n + 4), and last an atom at 0 with weight
-    3/(n + 3). So 0 should mean "no effect": subtract any other baseline from `z`.
-
-    References
-    ----------
-    .. [1] J. Kiefer and J. Wolfowitz, "Consistency of the maximum likelihood estimator in the presence of infinitely
-       many incidental parameters", Annals of Mathematical Statistics 27, 1956.
-    .. [2] M. Stephens, "False discovery rates: a new deal", Biostatistics 18, 2017.
-
-    Examples
-    --------
-    Of a thousand effects, the first fifty are real:
-
-    >>> import numpy as np
-    >>> from fastnmm import empirical_bayes, normal
-    >>> z = np.where(np.arange(1000) < 50, 5, 0) + normal(1000, rng=0)
-    >>> posterior = empirical_bayes(z, sigma=1)
-    >>> found = posterior.lfsr() < 0.05
-    >>> int(found[:50].sum()), int(found[50:].sum())
-    (46, 0)
-    """
-    model, priors = _fit(*_checked(z, sigma, prior, axis, workers), prior)
-    return Posterior(model, priors)
-
-
-@labelled("estimate")
-def posterior_mean(
-    z: ArrayLike,
-    sigma: ArrayLike,
-    *,
-    prior: str | Prior = "auto",
-    axis: Axis = None,
-    out: Estimate | None = None,
-    workers: int | None = None,
-) -> Estimate:
-    """Estimate the means by empirical Bayes, which suits sparse and dense means and unequal standard errors alike.
-
-    Parameters
-    ----------
-    z : array_like
-        The estimates. One that is NaN or masked gets NaN.
-    sigma : float or array_like
-        Their standard errors: one number, one for each vector or one for each element. See `empirical_bayes` for 0,
-        infinity and NaN.
-    prior : {"auto", "normal", "point_normal", "scale_mixture", "npmle"} or Prior, optional
-        The family to fit, or the prior itself, as in `empirical_bayes`.
-    axis : int or str, optional
-        Each slice along it gets a prior of its own. By default the whole array has one.
-    out : ndarray, optional
-        Where to write the result. It may be `z` itself.
-    workers : int, optional
-        The most threads to use. The result does not depend on it.
-
-    Returns
-    -------
-    ndarray
-        E[μᵢ | zᵢ] under the fitted prior, with the shape and the labels of `z`. It is lazy for chunked data.
-
-    See Also
-    --------
-    empirical_bayes : The whole posterior, with intervals and false sign rates.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from fastnmm import normal, posterior_mean, sure_shrink
-    >>> mu = np.where(np.arange(1000) < 50, 5, 0)
-    >>> z = mu + normal(1000, rng=0)
-    >>> [round(np.sum((estimate - mu) ** 2)) for estimate in (z, sure_shrink(z, 1), posterior_mean(z, 1))]
-    [988, 177, 69]
-    """
-    vectors, noise = _checked(z, sigma, prior, axis, workers)
-    vectors.check_out(out)
-    model, _ = _fit(vectors, noise, prior)
-    estimate: Estimate = model.statistic(MEAN, out=out)
-    return estimate
+    # The numbers are always an array, and so make every operand one: the kernels are then compiled for that kind only.
+    numbers = np.array(groups.numbers(), float, ndmin=z.array.ndim)
+    fitting = replace(fitting, adjustments=adjustments)
+    fits = groups.reduce(fitting, *operands, numbers, finish=fitting.finish)
+    if not all(each.valid for each in fits):
+        _refuse(observed)
+    return Model.of(observed, prior, fits, numbers, np.reshape(units, groups.kept_shape), sigma_varies)

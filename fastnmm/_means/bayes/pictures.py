@@ -1,18 +1,20 @@
 """The numbers behind the plots of a posterior, from a sample of its data where that is large."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array
-from fastnmm._means.bayes.fitting import empirical_bayes
+from fastnmm._engine.vectors import vectors_of
+from fastnmm._kernels.formulas.bayes import LOG_DENSITY
+from fastnmm._means.bayes.model import Model
 from fastnmm._means.bayes.posterior import Posterior
-from fastnmm._means.bayes.prior import Prior
+from fastnmm._types import Array
 
 _MOST_READ = 1 << 21  # elements, evenly spaced through the data
 _MOST_DRAWN = 2000
-_MOST_SIGMAS = 200  # that the marginal density is averaged over
+_MOST_AVERAGED = 400  # elements, whose marginal densities are averaged
 _MOST_BINS = 100
 _CURVE_POINTS = 600
 _FAR = 6  # interquartile ranges beyond a quartile, which is 9 standard deviations from the middle of normal data
@@ -41,25 +43,25 @@ class Densities(NamedTuple):
 class _Sample(NamedTuple):
     z: Array  # sorted
     sigma: Array
-    prior: Prior
+    model: Model  # of these elements
 
 
 def _sample(posterior: Posterior) -> _Sample:
-    """Elements that enter the fit."""
+    """Return elements that enter the fit."""
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must be what empirical_bayes returns, not {type(posterior).__name__}")
-    vectors = posterior._model.z
+    vectors = posterior._model.observed.z
     if vectors.count != 1:
         raise ValueError(f"posterior has {vectors.count} vectors; to draw one, call empirical_bayes on it alone")
 
     step = max(math.ceil(vectors.length / _MOST_READ), 1)
-    arrays = vectors.array, np.broadcast_to(posterior._model.sigma, vectors.array.shape)
-    z, sigma = (np.asarray(array.reshape(-1)[::step], float) for array in arrays)
-    (usable,) = np.nonzero(np.isfinite(z) & (sigma > 0) & (sigma < np.inf))
+    model = posterior._model.rearranged(lambda values: np.asarray(values.reshape(-1)[::step], float))
+    z, sigma, df = np.broadcast_arrays(model.observed.z.array, model.observed.sigma, model.observed.df)
+    (usable,) = np.nonzero(np.isfinite(z) & ((sigma > 0) | (df < np.inf)) & (sigma < np.inf) & ~np.isnan(df))
     if not usable.size:
         raise ValueError("there is nothing to draw: no element has a finite z and a positive, finite sigma")
     order = usable[np.argsort(z[usable])]
-    return _Sample(z[order], sigma[order], posterior._priors[0])
+    return _Sample(z[order], sigma[order], model.rearranged(lambda values: values[order]))
 
 
 def _evenly_spaced(count: int, most: int) -> Array:
@@ -73,7 +75,7 @@ def shrinkage(posterior: Posterior) -> Shrinkage:
         # Half go by rank and half by value, so that neither the bulk nor the tails are left bare.
         by_value = np.searchsorted(sample.z, np.linspace(sample.z[0], sample.z[-1], _MOST_DRAWN // 2))
         drawn = np.union1d(_evenly_spaced(drawn.size, _MOST_DRAWN // 2), by_value)
-    part = empirical_bayes(sample.z[drawn], sample.sigma[drawn], prior=sample.prior)
+    part = Posterior(sample.model.rearranged(lambda values: values[drawn]))
     lower, upper = part.interval()
     bulk = np.quantile(np.abs(sample.z), _BULK_SHARE, method="lower") + np.median(sample.sigma)
     return Shrinkage(sample.z[drawn], part.mean(), lower, upper, float(bulk))
@@ -99,21 +101,21 @@ def _edges(sample: _Sample) -> Array:
 
 def densities(posterior: Posterior) -> Densities:
     sample = _sample(posterior)
-    prior = sample.prior
+    (prior,) = sample.model.priors()
     edges = _edges(sample)
     histogram = np.histogram(sample.z, edges)[0] / sample.z.size / np.diff(edges)
     x, spacing = np.linspace(edges[0], edges[-1], _CURVE_POINTS, retstep=True)
 
-    # The middles of equal shares of the sorted sigmas.
-    count = min(sample.sigma.size, _MOST_SIGMAS)
-    sigmas = np.quantile(sample.sigma, (np.arange(count) + 0.5) / count, method="inverted_cdf")
-    marginals = [_mixture_density(x, prior.weights, prior.means, np.hypot(prior.sds, sigma)) for sigma in sigmas]
+    # The elements in the middles of equal shares, in order of sigma, each with every x in place of its z.
+    count = min(sample.z.size, _MOST_AVERAGED)
+    chosen = np.argsort(sample.sigma, kind="stable")[((np.arange(count) + 0.5) * (sample.z.size / count)).astype(int)]
+    model = sample.model.rearranged(lambda values: values[chosen, None])
+    observed = model.observed._replace(z=vectors_of(np.tile(x, (count, 1)), None, None))
+    marginal = np.exp(replace(model, observed=observed).statistic(LOG_DENSITY)).mean(axis=0)
 
     is_wide = prior.sds > spacing
     smooth_part = _mixture_density(x, prior.weights[is_wide], prior.means[is_wide], prior.sds[is_wide])
     atoms, index = np.unique(prior.means[~is_wide], return_inverse=True)
     atom_weights = np.bincount(index, prior.weights[~is_wide])
     visible = (atom_weights >= _LEAST_ATOM) & (edges[0] <= atoms) & (atoms <= edges[-1])
-    return Densities(
-        edges, histogram, x, np.mean(marginals, axis=0), smooth_part, atoms[visible], atom_weights[visible]
-    )
+    return Densities(edges, histogram, x, marginal, smooth_part, atoms[visible], atom_weights[visible])

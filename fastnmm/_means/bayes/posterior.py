@@ -1,5 +1,7 @@
 """What `empirical_bayes` returns."""
 
+from __future__ import annotations
+
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import Labels, elementwise
-from fastnmm._kernels.compiler import Array
-from fastnmm._kernels.cpu.bayes.posterior import LOG_LFSR, MEAN, QUANTILE, STD
+from fastnmm._kernels.formulas.bayes import CDF, LFSR, MEAN, QUANTILE, SF, STD
+from fastnmm._means.bayes.model import Model
 from fastnmm._means.bayes.prior import Prior
-from fastnmm._means.bayes.statistics import Model
-from fastnmm._types import Estimate, PerVector
+from fastnmm._means.bayes.trend import Trend
+from fastnmm._types import Array, Estimate, PerVector
 
 if TYPE_CHECKING:
     import pandas
@@ -35,13 +37,6 @@ class Posterior:
     ----------
     model : object
         The data and the fit. Only `empirical_bayes` makes one.
-    priors : list of Prior
-        The prior of each vector.
-
-    Attributes
-    ----------
-    prior : Prior or list of Prior
-        The fitted prior. With `axis`, a list with one for each vector, in C order.
 
     Examples
     --------
@@ -53,25 +48,58 @@ class Posterior:
 
     _labels: Labels | None = None
 
-    def __init__(self, model: Model, priors: list[Prior]) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
-        self._priors = priors
-        self.prior: Prior | list[Prior] = priors[0] if model.z.axis is None else priors
+        self._z = model.observed.z
 
     def __repr__(self) -> str:
-        z = self._model.z
+        z = self._z
         return f"<Posterior of shape {z.array.shape}{'' if z.axis is None else f', along axis {z.axis}'}>"
 
-    def _labelled(self, values: Any) -> Estimate:
-        result: Estimate = values if self._labels is None else self._labels.wrap(values)
-        return result
+    def _labelled(self, values: Any, name: str | None = None) -> Estimate:
+        """Return values with the data's labels if they have its shape. A `name` says that they are not in its units."""
+        if self._labels is not None and values.ndim == self._z.array.ndim:
+            values = (self._labels if name is None else self._labels.renamed(name)).wrap(values)
+        return values  # type: ignore[no-any-return]
+
+    def _at(self, statistic: int, x: Array, name: str) -> Any:
+        """Return a statistic at values that broadcast against the data, and may have more axes in front."""
+        z = self._z.array
+        if x.ndim > z.ndim:
+            return np.stack([self._at(statistic, part, name) for part in x])
+        return self._model.statistic(statistic, checks.unchecked_parameter(np.array(x, ndmin=z.ndim), name, z))
+
+    def _tail(self, statistic: int, x: ArrayLike, name: str) -> Estimate:
+        values = checks.in_memory(elementwise(x, "x", self._labels), "x").astype(float)
+        if np.isnan(values).any():
+            raise ValueError("x must not be NaN")
+        return self._labelled(self._at(statistic, values, "x"), name)
+
+    @functools.cached_property
+    def prior(self) -> Prior | list[Prior]:
+        """The fitted prior of a typical element. With `axis`, a list with one for each vector, in C order."""
+        priors = self._model.priors()
+        return priors[0] if self._z.axis is None else priors
+
+    @functools.cached_property
+    def trend(self) -> Trend | list[Trend]:
+        """How the prior's centre and spread follow the covariates and log sigma. With `axis`, a list.
+
+        Its dicts `centre` and `log_spread` hold the slopes by name, and `typical` the values at which the prior is
+        `prior`. It is false if the prior follows nothing.
+        """
+        names = list(self._model.observed.covariates)
+        trends = [each.line.described(names) if each.line else Trend() for each in self._model.fits]
+        if len(trends) != self._z.count:  # a given prior serves every vector
+            trends *= self._z.count
+        return trends[0] if self._z.axis is None else trends
 
     @functools.cached_property
     def log_likelihood(self) -> PerVector:
         """The log marginal likelihood of the elements that enter the fit; with `axis`, one for each vector."""
         totals = self._model.log_likelihood()
         if self._labels is not None:
-            totals = self._labels.renamed("log_likelihood").wrap_reduced(totals, self._model.z.axis)
+            totals = self._labels.renamed("log_likelihood").wrap_reduced(totals, self._z.axis)
         return totals  # type: ignore[no-any-return]
 
     def mean(self) -> Estimate:
@@ -106,12 +134,47 @@ class Posterior:
         """
         return self._labelled(self._model.statistic(STD))
 
-    def _quantiles(self, q: Array) -> Any:
-        z = self._model.z.array
-        if q.ndim > z.ndim:
-            return np.stack([self._quantiles(part) for part in q])
-        operand = checks.parameter(np.array(q, ndmin=z.ndim), "q", z)
-        return self._model.statistic(QUANTILE, operand)
+    def cdf(self, x: ArrayLike) -> Estimate:
+        """Compute the chance that each mean is at most `x`.
+
+        Parameters
+        ----------
+        x : float or array_like
+            A threshold, or an array of them, which broadcasts as in `ppf`.
+
+        Returns
+        -------
+        ndarray
+            P(μᵢ ≤ x | zᵢ).
+
+        Examples
+        --------
+        >>> from fastnmm import Prior, empirical_bayes
+        >>> empirical_bayes([0.0, 5.0], 3, prior=Prior(1, 0, 4)).cdf(0).round(2)
+        array([0.5 , 0.09])
+        """
+        return self._tail(CDF, x, "cdf")
+
+    def sf(self, x: ArrayLike) -> Estimate:
+        """Compute the chance that each mean is above `x`. Unlike 1 − `cdf`, it keeps the digits of a small chance.
+
+        Parameters
+        ----------
+        x : float or array_like
+            A threshold, or an array of them, which broadcasts as in `ppf`.
+
+        Returns
+        -------
+        ndarray
+            P(μᵢ > x | zᵢ).
+
+        Examples
+        --------
+        >>> from fastnmm import Prior, empirical_bayes
+        >>> empirical_bayes([0.0, 5.0], 3, prior=Prior(1, 0, 4)).sf(3.2).round(2)
+        array([0.09, 0.5 ])
+        """
+        return self._tail(SF, x, "sf")
 
     def ppf(self, q: ArrayLike) -> Estimate:
         """Compute posterior quantiles.
@@ -133,9 +196,47 @@ class Posterior:
         >>> empirical_bayes([1.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3])).ppf(0.5).round(2)
         array([0. , 4.5])
         """
-        probabilities = _probabilities(elementwise(q, "q", self._labels), "q")
-        quantiles: Estimate = self._quantiles(probabilities)
-        return quantiles if probabilities.ndim > self._model.z.array.ndim else self._labelled(quantiles)
+        return self._labelled(self._at(QUANTILE, _probabilities(elementwise(q, "q", self._labels), "q"), "q"))
+
+    def rvs(self, size: int | tuple[int, ...] | None = None, rng: Any = None) -> Estimate:
+        """Draw the means from their posteriors, independently of each other.
+
+        Parameters
+        ----------
+        size : int or tuple of int, optional
+            How many draws to make of every mean, along new axes in front, without labels. A tuple that ends in the
+            data's shape is the whole shape, as in SciPy. By default there is one draw, with the data's labels.
+        rng : int or numpy.random.Generator, optional
+            Anything that `numpy.random.default_rng` takes.
+
+        Returns
+        -------
+        ndarray
+            The draws.
+
+        Examples
+        --------
+        The chance that each mean is the greatest:
+
+        >>> import numpy as np
+        >>> from fastnmm import Prior, empirical_bayes
+        >>> draws = empirical_bayes([0.0, 4.0, 5.0], 1, prior=Prior(1, 0, 4)).rvs(10_000, rng=0)
+        >>> (np.bincount(draws.argmax(axis=1)) / 10_000).round(1)
+        array([0. , 0.2, 0.8])
+        """
+        z = self._z.array
+        shape = checks.shape(size)
+        if not (np.iterable(size) and shape[max(len(shape) - z.ndim, 0) :] == z.shape):
+            shape += z.shape
+        model = self._model.rearranged(lambda values: np.broadcast_to(values, shape))
+        generator = checks.generator(rng)
+        if checks.is_chunked(z):
+            from dask.array.random import default_rng
+
+            uniforms = default_rng(generator.integers(2**63)).random(shape, chunks=model.observed.z.array.chunks)
+        else:
+            uniforms = generator.random(shape)
+        return self._labelled(model.statistic(QUANTILE, uniforms))
 
     def interval(self, confidence: float = 0.95) -> tuple[Estimate, Estimate]:
         """Compute credible intervals with equal tails.
@@ -178,10 +279,9 @@ class Posterior:
         >>> empirical_bayes([1.0, 3.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3])).lfsr().round(3)
         array([0.957, 0.333, 0.   ])
         """
-        rates: Estimate = self._model.statistic(LOG_LFSR)
-        return rates if self._labels is None else self._labels.renamed("lfsr").wrap(rates)
+        return self._labelled(self._model.statistic(LFSR), "lfsr")
 
-    def to_frame(self, confidence: float = 0.95) -> "pandas.DataFrame":
+    def to_frame(self, confidence: float = 0.95) -> pandas.DataFrame:
         """Make a table with a row for each element, in C order. It needs pandas, and is held in memory.
 
         Parameters
@@ -205,11 +305,11 @@ class Posterior:
         """
         import pandas
 
-        z = self._model.z.array
+        z = self._z.array
         lower, upper = self.interval(confidence)
         columns = {
             "z": z,
-            "sigma": np.broadcast_to(self._model.sigma, z.shape),
+            "sigma": np.broadcast_to(self._model.observed.sigma, z.shape),
             "posterior_mean": self.mean(),
             "posterior_sd": self.std(),
             "lower": lower,

@@ -1,12 +1,15 @@
 """The one form that every prior takes."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
+from fastnmm._types import Floats
 
 _ROUNDING = 1e-12  # weights whose sum is this close to 1 keep their bits
 
@@ -43,9 +46,9 @@ class Prior:
     array([0.05, 1.8 , 5.4 ])
     """
 
-    weights: NDArray[np.float64]
-    means: NDArray[np.float64]
-    sds: NDArray[np.float64]
+    weights: Floats
+    means: Floats
+    sds: Floats
 
     def __init__(self, weights: ArrayLike, means: ArrayLike, sds: ArrayLike) -> None:
         given = {"weights": weights, "means": means, "sds": sds}

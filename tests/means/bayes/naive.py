@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import special, stats
 
-from fastnmm._means.bayes.fitting import FAMILIES, prior_of
-from fastnmm._means.bayes.points import in_units
+import fastnmm as nm
+from fastnmm._means.bayes.fitting import fit_points
 
 
 def log_densities(z, sigma, means, sds):
@@ -58,5 +58,5 @@ def optimality_gap(z, sigma, prior, means, sds):
 
 def unbinned_prior(z, sigma, family="auto"):
     """The library's fit, given the elements themselves in place of the summary. It shows what binning costs."""
-    points, unit = in_units(z, np.broadcast_to(sigma, z.shape), np.ones(z.size), np.zeros(z.size))
-    return prior_of(FAMILIES[family](points), unit)
+    points = np.column_stack(np.broadcast_arrays(z, sigma, 1.0, 0.0, 0.0, 0.0))
+    return nm.Prior(*fit_points(points, family).mixture.T)

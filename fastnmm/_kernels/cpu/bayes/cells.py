@@ -1,76 +1,131 @@
-"""Summarising data as cells, each with the count and the moments of its elements, and merging such cells."""
+"""Summarising data as cells, each with the count and the moments of its elements, and turning cells into points."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, kernel, leaf
-from fastnmm._kernels.cpu.bayes.grid import (
-    BATCH,
+from fastnmm._kernels.compiler import helper, kernel, leaf, leaf_helper
+from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, doubles, operand
+from fastnmm._kernels.cpu.simd.operations import Vector, bits, convert, interleave, least, load, prefetch, splat, store
+from fastnmm._kernels.formulas.bayes_cells import (
     COLUMNS_PER_SIGMA,
-    EMPTY,
+    LEAST_SIGMA,
     NO_ROW,
-    base_of_row,
-    empty_index,
-    find,
-    key_of,
+    ROW_SHIFT,
+    is_invalid,
     locate,
     log_over_base,
-    row_of,
 )
-from fastnmm._kernels.cpu.simd.elementary import MANTISSA_BITS
-from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, operand, row_operand
-from fastnmm._kernels.cpu.simd.operations import (
-    Vector,
-    bits,
-    interleave,
-    load,
-    magnitude,
-    prefetch,
-    reinterpret,
-    splat,
-    store,
-)
+from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
+from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret, where
+from fastnmm._types import Array
 
-# The fields of a cell, which is a row of a float64 array. A widened cell is off the grid, and has a negative ROW.
-ROW, COLUMN, COUNT = 0, 1, 2
-Z, SIGMA = 3, 4  # the mean of z, and the geometric mean of σ
-Z_VARIANCE, Z_THIRD_MOMENT, COVARIANCE, LOG_SIGMA_VARIANCE = 5, 6, 7, 8  # central moments of z/SIGMA and log σ
-FIELDS = 9
+# A point stands for COUNT elements. ZERO is where 0 lies once a trend has been taken out of z. SPREAD is the elements'
+# variance about Z over σ², which is 0 but for wide cells.
+Z, SIGMA, COUNT, ZERO, INVERSE_DF, SPREAD = range(6)
+POINT_FIELDS = 6
+# A cell starts with the same fields, as means over its elements (a geometric one for σ). Its SPREAD is the first of the
+# central moments of z/SIGMA and log σ.
+Z_THIRD_MOMENT, COVARIANCE, LOG_SIGMA_VARIANCE, ROW, COLUMN = range(6, 11)
+CELL_FIELDS = 11
+
+BATCH = 256  # elements that are located at a time, before the scalar loop that visits their cells
+EMPTY = -1
 
 # While a cell fills, it holds these sums over its elements, with u for z and v for log σ, from some origin in the cell.
 _N, _U, _UU, _UUU, _V, _UV, _VV = range(7)
 _SUMS = 8
 _HALF = 4  # the sums of u alone, which are all that one sigma needs
 
-# Widened cells have the grid's width near the centre. From so many sigmas out, they grow in step with their distance.
-_CORE = 4.0
-_CORE_BITS = int(np.float64(_CORE).view(np.int64))
-_WIDENED_SHIFT = MANTISSA_BITS - 5  # 32 cells for each doubling of the distance
+_SLOTS_PER_CELL = 3  # at least; so that few searches need a second probe
+# Its high bits are the golden ratio's, whose multiples stay far apart. Its low bits lay the rows 251 slots apart.
+_ROW_FACTOR = 0x61C88646_800000FB
+
+_NO_VARIANCE = 1e-10  # a cell's moments are mostly rounding below this
+# Points further than σ/2 from their cell's mean would look like clusters of their own. The rest becomes their spread.
+_MOST_VARIANCE = 0.25
+
+
+class Index(NamedTuple):
+    """A hash table from the keys of cells to their numbers."""
+
+    keys: Array
+    numbers: Array  # EMPTY in a free slot
+
+
+@leaf
+def key_of(row: Vector, column: Vector) -> Vector:
+    """Return one word for a cell. Cells within 2⁴⁵ columns of 0 have different keys."""
+    return column + row * _ROW_FACTOR
 
 
 @helper
-def _set_moments(cells: Array, cell: int, sums: Array, origin: float, unit: float, base: float) -> None:
-    """Fill in a cell from its sums, in which u = (z − origin)/unit and v = log(σ/base)."""
-    count = sums[cell, _N]
-    u = sums[cell, _U] / count
-    v = sums[cell, _V] / count
-    variance = max(sums[cell, _UU] / count - u * u, 0.0)
-    sigma = base * math.exp(v)
-    rescale = unit / sigma
+def empty_index(cells: int) -> Index:
+    """Return an index with room for so many cells."""
+    size = 1
+    while size <= _SLOTS_PER_CELL * cells:
+        size *= 2
+    return Index(np.zeros(size, np.int64), np.full(size, EMPTY, np.int32))
 
-    cells[cell, COUNT] = count
-    cells[cell, Z] = origin + u * unit
-    cells[cell, SIGMA] = sigma
-    cells[cell, Z_VARIANCE] = variance * rescale * rescale
-    cells[cell, Z_THIRD_MOMENT] = (sums[cell, _UUU] / count - u * (3 * variance + u * u)) * rescale * rescale * rescale
-    cells[cell, COVARIANCE] = (sums[cell, _UV] / count - u * v) * rescale
-    cells[cell, LOG_SIGMA_VARIANCE] = max(sums[cell, _VV] / count - v * v, 0.0)
+
+@leaf
+def find(index: Index, key: int) -> np.uint64:
+    """Return the slot that holds a key, or else the empty slot where it belongs.
+
+    A key's first slot is its low bits, so the busy cells lie together in the cache. Later ones are scattered.
+    """
+    mask = len(index.keys) - 1
+    slot = np.uint64(key & mask)
+    while index.keys[slot] != key and index.numbers[slot] != EMPTY:
+        step = (key ^ key >> 32) * _ROW_FACTOR >> 32 | 1
+        slot = np.uint64((np.int64(slot) + step) & mask)
+    return slot
+
+
+@leaf
+def number_of(index: Index, key: int, unused: int) -> int:
+    """Return a cell's number. A cell that is new to the index gets the `unused` one."""
+    slot = find(index, key)
+    if index.numbers[slot] == EMPTY:
+        index.keys[slot] = key
+        index.numbers[slot] = unused
+    return int(index.numbers[slot])
+
+
+@kernel
+def least_sigma(sigma: Array) -> float:
+    """Return the least sigma that is not 0, or infinity if there is none."""
+    lowest = splat(np.inf, LANES)
+    for at in range(0, sigma.size, LANES):
+        prefetch(sigma, at + AHEAD)
+        values = doubles(sigma, at, sigma.size - at)
+        lowest = minimum(where(values >= LEAST_SIGMA, values, np.inf), lowest)
+    return float(least(lowest))
+
+
+@leaf_helper
+def _set_moments(cell: Array, sums: Array, origin: float, width: float, base: float) -> None:
+    """Fill in a cell from its sums, in which u = (z − origin)/width and v = log(σ/base)."""
+    count = sums[_N]
+    u = sums[_U] / count
+    v = sums[_V] / count
+    variance = max(sums[_UU] / count - u * u, 0.0)
+    sigma = base * math.exp(v)
+    rescale = width / sigma
+
+    cell[COUNT] = count
+    cell[Z] = origin + u * width
+    cell[SIGMA] = sigma
+    cell[SPREAD] = variance * rescale * rescale
+    cell[Z_THIRD_MOMENT] = (sums[_UUU] / count - u * (3 * variance + u * u)) * rescale * rescale * rescale
+    cell[COVARIANCE] = (sums[_UV] / count - u * v) * rescale
+    cell[LOG_SIGMA_VARIANCE] = max(sums[_VV] / count - v * v, 0.0)
 
 
 @leaf
 def _by_element(first: Vector, second: Vector, third: Vector, fourth: Vector) -> Vector:
-    """Four terms of each element side by side, so that one addition takes them to its cell."""
+    """Return four terms of each element side by side, so that one addition takes them to its cell."""
     return interleave(interleave(first, third), interleave(second, fourth))
 
 
@@ -80,39 +135,40 @@ def _add_terms(sums: Array, at: int, terms: Array, element: int) -> None:
 
 
 @kernel
-def tally(z: Array, operands: Operands, sigma_varies: bool, start: int, limit: int) -> tuple[Array, int, bool]:
-    """The cells of a one-row block, from `start` until it ends or they number about `limit`.
+def tally(
+    z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float, start: int, cells: Array
+) -> tuple[int, int, bool]:
+    """Write the cells of a one-row block, from `start` until it ends or `cells` is nearly full.
 
-    Also returns where it stopped, and whether it met no negative sigma and no infinite z with a finite sigma.
+    No sigma counts as less than the `floor`. Returns the number of cells, where it stopped, and whether every element
+    was valid.
     """
-    (sigma,) = operands
-    room = min(z.size - start, limit + BATCH)
+    room = len(cells)
     index = empty_index(room + 1)
-    positions = np.empty((room, 2), np.int64)  # each cell's row and column
     sums = np.empty((room + 1, _SUMS))
 
     # A spare cell takes the elements that say nothing.
-    index.numbers[find(index, key_of(NO_ROW, 0))] = room
+    number_of(index, key_of(NO_ROW, 0), room)
     store(sums, room * _SUMS, splat(0.0, _SUMS))
 
     keys = np.empty(BATCH, np.int64)
     rows = np.empty(BATCH, np.int64)
-    columns = np.empty(BATCH, np.int64)
+    columns = np.empty(BATCH)
     numbers = np.empty(BATCH, np.int32)
     u_terms = np.empty(BATCH * _HALF)
     v_terms = np.empty(BATCH * _HALF)
 
     used = 0
     invalid = 0
-    while start < z.size and used < limit:
+    while start < z.size and used + min(BATCH, z.size - start) <= room:
         length = min(BATCH, z.size - start)
         for at in range(0, length, LANES):
             prefetch(z, start + at + AHEAD)
             values = doubles(z, start + at, length - at)
             sigmas = operand(sigma, 0, start + at, length - at)
-            invalid |= bits((sigmas < 0.0) | ((magnitude(values) == np.inf) & (sigmas < np.inf)))
-            row, column, u, sigmas = locate(values, sigmas, sigma_varies)
-            store(keys, at, key_of(row, column))
+            invalid |= bits(is_invalid(values, sigmas))
+            row, column, u, sigmas = locate(values, maximum(floor, sigmas), unit)
+            store(keys, at, key_of(row, convert(column, np.int64)))
             store(rows, at, row)
             store(columns, at, column)
             store(u_terms, at * _HALF, _by_element(splat(1.0, LANES), u, u * u, u * u * u))
@@ -124,10 +180,9 @@ def tally(z: Array, operands: Operands, sigma_varies: bool, start: int, limit: i
         for at in range(length):
             slot = find(index, keys[at])
             if index.numbers[slot] == EMPTY:
-                index.keys[slot] = keys[at]
-                index.numbers[slot] = used
-                positions[used, 0] = rows[at]
-                positions[used, 1] = columns[at]
+                number_of(index, keys[at], used)
+                cells[used, ROW] = rows[at]
+                cells[used, COLUMN] = columns[at]
                 store(sums, used * _SUMS, splat(0.0, _SUMS))
                 used += 1
             numbers[at] = index.numbers[slot]
@@ -138,81 +193,98 @@ def tally(z: Array, operands: Operands, sigma_varies: bool, start: int, limit: i
                 _add_terms(sums, numbers[at] * _SUMS + _HALF, v_terms, at)
         start += length
 
-    cells = np.empty((used, FIELDS))
-    for cell in range(used):
-        cells[cell, ROW] = positions[cell, 0]
-        cells[cell, COLUMN] = positions[cell, 1]
-        base = base_of_row(positions[cell, 0])
-        if not sigma_varies:
-            base = max(base, row_operand(sigma, 0))
-        width = base / COLUMNS_PER_SIGMA
-        _set_moments(cells, cell, sums, positions[cell, 1] * width, width, base)
-    return cells, start, invalid == 0
+    for number in range(used):
+        cell = cells[number]
+        base_bits = np.int64(cell[ROW]) << ROW_SHIFT
+        width = unit * reinterpret(base_bits >> MANTISSA_BITS << MANTISSA_BITS, np.float64) / COLUMNS_PER_SIGMA
+        _set_moments(cell, sums[number], cell[COLUMN] * width, width, unit * reinterpret(base_bits, np.float64))
+        cell[ZERO] = 0.0
+        cell[INVERSE_DF] = 0.0
+    return used, start, invalid == 0
 
 
 @leaf
-def _widened_key(z: float, sigma: float, centre: float, coarseness: int) -> tuple[int, int]:
-    """A cell on a grid that widens away from `centre`. Each step of `coarseness` doubles its width and its height."""
-    row = max(row_of(sigma) >> coarseness << coarseness, 1)
-    distance = abs(z - centre) / base_of_row(row)
-    column = (reinterpret(distance + _CORE, np.int64) - _CORE_BITS) >> (_WIDENED_SHIFT + coarseness)
-    return -row, column if z >= centre else -1 - column
-
-
-@kernel
-def widen(cells: Array, light: float, centre: float, coarseness: int) -> None:
-    """Give the keys of a coarser grid to cells with a count of at most `light`, and to those widened before."""
-    for cell in range(len(cells)):
-        if cells[cell, COUNT] <= light or cells[cell, ROW] < 0:
-            row, column = _widened_key(cells[cell, Z], cells[cell, SIGMA], centre, coarseness)
-            cells[cell, ROW] = row
-            cells[cell, COLUMN] = column
-
-
-@leaf
-def _add_cell(sums: Array, group: int, cells: Array, cell: int, first: int) -> None:
-    """Add a cell to its group's sums, whose origin and unit are those of the group's `first` cell."""
-    count = cells[cell, COUNT]
-    rescale = cells[cell, SIGMA] / cells[first, SIGMA]
-    u = (cells[cell, Z] - cells[first, Z]) / cells[first, SIGMA]
+def _add_cell(sums: Array, cell: Array, origin: float, base: float) -> None:
+    count = cell[COUNT]
+    rescale = cell[SIGMA] / base
+    u = (cell[Z] - origin) / base
     v = math.log(rescale)
-    variance = cells[cell, Z_VARIANCE] * rescale * rescale
-    third_moment = cells[cell, Z_THIRD_MOMENT] * rescale * rescale * rescale
+    variance = cell[SPREAD] * rescale * rescale
+    third_moment = cell[Z_THIRD_MOMENT] * rescale * rescale * rescale
 
-    sums[group, _N] += count
-    sums[group, _U] += count * u
-    sums[group, _UU] += count * (variance + u * u)
-    sums[group, _UUU] += count * (third_moment + u * (3 * variance + u * u))
-    sums[group, _V] += count * v
-    sums[group, _UV] += count * (cells[cell, COVARIANCE] * rescale + u * v)
-    sums[group, _VV] += count * (cells[cell, LOG_SIGMA_VARIANCE] + v * v)
+    sums[_N] += count
+    sums[_U] += count * u
+    sums[_UU] += count * (variance + u * u)
+    sums[_UUU] += count * (third_moment + u * (3 * variance + u * u))
+    sums[_V] += count * v
+    sums[_UV] += count * (cell[COVARIANCE] * rescale + u * v)
+    sums[_VV] += count * (cell[LOG_SIGMA_VARIANCE] + v * v)
+
+
+@leaf_helper
+def _absorb(cell: Array, other: Array, sums: Array) -> None:
+    store(sums, 0, splat(0.0, _SUMS))
+    _add_cell(sums, cell, cell[Z], cell[SIGMA])
+    _add_cell(sums, other, cell[Z], cell[SIGMA])
+    for field in ZERO, INVERSE_DF:
+        cell[field] += (other[field] - cell[field]) * (other[COUNT] / sums[_N])
+    _set_moments(cell, sums, cell[Z], cell[SIGMA], cell[SIGMA])
 
 
 @kernel
-def combine(cells: Array, widened_too: bool) -> Array:
-    """Merge the cells that have the same key. The keys of widened cells agree only if one call of `widen` gave them."""
+def combine(cells: Array) -> int:
+    """Merge the cells that have the same row and column, in place. Returns how many are left."""
     index = empty_index(len(cells))
-    sums = np.empty((len(cells), _SUMS))
-    firsts = np.empty(len(cells), np.int64)
-
+    sums = np.empty(_SUMS)
     used = 0
-    for cell in range(len(cells)):
-        row = int(cells[cell, ROW])
-        key = key_of(row, int(cells[cell, COLUMN]) if row > 0 or widened_too else cell)
-        slot = find(index, key)
-        if index.numbers[slot] == EMPTY:
-            index.keys[slot] = key
-            index.numbers[slot] = used
-            firsts[used] = cell
-            store(sums, used * _SUMS, splat(0.0, _SUMS))
+    for at in range(len(cells)):
+        number = number_of(index, key_of(int(cells[at, ROW]), int(cells[at, COLUMN])), used)
+        if number < used:
+            _absorb(cells[number], cells[at], sums)
+        else:
+            for field in range(CELL_FIELDS):
+                cells[used, field] = cells[at, field]
             used += 1
-        group = index.numbers[slot]
-        _add_cell(sums, group, cells, cell, firsts[group])
+    return used
 
-    merged = np.empty((used, FIELDS))
-    for group in range(used):
-        first = firsts[group]
-        merged[group, ROW] = cells[first, ROW]
-        merged[group, COLUMN] = cells[first, COLUMN]
-        _set_moments(merged, group, sums, cells[first, Z], cells[first, SIGMA], cells[first, SIGMA])
-    return merged
+
+@leaf
+def _gauss_nodes(skewness: float) -> tuple[float, float]:
+    """Return the two values that a variable of mean 0, variance 1 and this skewness takes, if it takes only two."""
+    half_gap = math.sqrt(1 + skewness * skewness / 4)
+    return skewness / 2 - half_gap, skewness / 2 + half_gap
+
+
+@kernel
+def split(cells: Array, points: Array) -> int:
+    """Write up to four points for each cell that have its moments, and return their number.
+
+    Two places in z match three moments (Gauss's rule). Each gets the log σ that a regression on z predicts, plus and
+    minus the residual's standard deviation. So a cell with one or two elements gives them back.
+    """
+    used = 0
+    for cell in cells:
+        variance = cell[SPREAD]
+        kept_variance = min(variance, _MOST_VARIANCE)
+        places = 2 if variance > _NO_VARIANCE else 1
+        low = high = slope = 0.0
+        if places == 2:
+            low, high = _gauss_nodes(cell[Z_THIRD_MOMENT] / (variance * math.sqrt(variance)))
+            slope = cell[COVARIANCE] / math.sqrt(variance)
+        residual = cell[LOG_SIGMA_VARIANCE] - slope * slope
+        heights = 2 if residual > _NO_VARIANCE else 1
+
+        for place in range(places):
+            node = high if place else low
+            share = 1 - abs(node) / (high - low) if places == 2 else 1.0
+            for height in range(heights):
+                shift = (2 * height - 1) * math.sqrt(residual) if heights == 2 else 0.0
+                growth = math.exp(slope * node + shift)
+                points[used, Z] = cell[Z] + node * math.sqrt(kept_variance) * cell[SIGMA]
+                points[used, SIGMA] = cell[SIGMA] * growth
+                points[used, COUNT] = cell[COUNT] * share / heights
+                points[used, ZERO] = cell[ZERO]
+                points[used, INVERSE_DF] = cell[INVERSE_DF]
+                points[used, SPREAD] = (variance - kept_variance) / (growth * growth)
+                used += 1
+    return used

@@ -1,69 +1,55 @@
-"""Posterior statistics of a block: from a polynomial where the element's cell has one, and directly elsewhere."""
+"""The CPU's map of a posterior statistic: from a polynomial where an element's cell has one, and else directly."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
-from fastnmm._kernels.compiler import Array, allocating, inline, kernel, leaf, leaf_helper
-from fastnmm._kernels.cpu.bayes.grid import (
-    BATCH,
-    EMPTY,
-    LEAST_SIGMA,
-    ROWS,
-    Index,
-    empty_index,
-    find,
-    key_of,
-    locate,
-    place_up,
-)
-from fastnmm._kernels.cpu.bayes.posterior import PRIOR_FIELDS, WORK_FIELDS, Layout, evaluate, log_density
-from fastnmm._kernels.cpu.loops import mapping, summing
-from fastnmm._kernels.cpu.simd.elementary import exp, odds
-from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, element_operand, operand
+from fastnmm._kernels.compiler import allocating, by_type, kernel, leaf, leaf_helper
+from fastnmm._kernels.cpu.bayes.cells import BATCH, EMPTY, Index, find, key_of, number_of
+from fastnmm._kernels.cpu.loops import tuned_map
+from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, numbers_at, operand
 from fastnmm._kernels.cpu.simd.operations import (
+    bits,
     convert,
     evens,
     load,
-    muladd,
+    odds,
     prefetch,
     splat,
     store,
     store_some,
     total,
-    where,
 )
+from fastnmm._kernels.formulas.bayes import (
+    LFSR,
+    QUANTILE,
+    Element,
+    Request,
+    Table,
+    anywhere,
+    element_of,
+    posterior_statistic,
+    statistic_of,
+)
+from fastnmm._kernels.formulas.bayes_cells import ROWS, locate, place_up
+from fastnmm._kernels.formulas.elementary import exp
+from fastnmm._kernels.formulas.primitives import minimum, muladd
+from fastnmm._types import Array
 
 TERMS = 4  # of a cubic
 _ALL_TERMS = TERMS * LANES
-_SPARSENESS = 2  # busy cells fill only part of each row, so rows need more slots if they are not to overlap
+_SIGMA, _DF, _X, _VECTOR, _UNIT, _COVARIATES = range(6)  # the operands
+_MOST_QUEUES = 512
+_FIELDS = len(Element._fields) + 1  # with x
 
 
-class Priors(NamedTuple):
-    """The prior of every vector, packed end to end."""
-
-    components: Array  # the first rows of a work array
-    starts: Array  # each prior's first column, and then the end of the last
-    atoms: Array
-    vague: Array
-    widest: int
-
-
-class Table(NamedTuple):
-    """A polynomial in an element's place within its cell, for some cells of the grid."""
-
-    cells: Index  # in its keys, a cell's row has ROWS times its vector's number added
-    # By cell, power of the place up (only the first, for one sigma) and power of the place across. Before the first
-    # cell is one of NaNs, which stands for all that are left out.
-    coefficients: Array
-
-
-class Request(NamedTuple):
-    statistic: int
-    exponentiate: bool  # the false sign rate is tabulated as its log, so that small ones keep their digits
-    priors: Priors
-    table: Table
+@by_type(anywhere)
+def _anywhere(condition: Any) -> Any:
+    if isinstance(condition, types.Boolean):
+        return lambda condition: condition
+    return lambda condition: bits(condition) != 0
 
 
 class Batch(NamedTuple):
@@ -76,57 +62,56 @@ class Batch(NamedTuple):
     results: Array
 
 
+class Queues(NamedTuple):
+    """Elements that wait to be evaluated directly, until there are enough with one prior to fill the lanes."""
+
+    vectors: Array  # by queue
+    counts: Array
+    places: Array  # by queue and lane: the flat index
+    fields: Array  # by queue, field and lane
+
+
 @kernel
-def index_of(positions: Array) -> Index:
-    """Of the cells with these rows and columns."""
-    index = empty_index(_SPARSENESS * len(positions))
+def fill_index(positions: Array, index: Index) -> None:
+    """Number the cells that have these rows and columns."""
     for cell in range(len(positions)):
-        key = key_of(positions[cell, 0], positions[cell, 1])
-        slot = find(index, key)
-        index.keys[slot] = key
-        index.numbers[slot] = cell
-    return index
-
-
-@leaf
-def _load_prior(priors: Priors, vector: int, work: Array) -> Layout:
-    start = priors.starts[vector]
-    width = priors.starts[vector + 1] - start
-    for field in range(PRIOR_FIELDS):
-        for k in range(0, width, LANES):
-            components = load(priors.components, field * priors.components.shape[1] + start + k, LANES)
-            store(work, field * priors.widest + k, components)
-    return Layout(width, priors.atoms[vector], priors.vague[vector])
-
-
-@inline
-def _new_batch() -> Batch:
-    return Batch(
-        keys=np.empty(BATCH, np.int64),
-        across=np.empty(BATCH),
-        up=np.empty(BATCH),
-        terms=np.zeros(BATCH * TERMS),
-        results=np.empty(BATCH),
-    )
-
-
-@leaf
-def _first_coefficient(index: Index, key: int, cubics: int) -> int:
-    return int((index.numbers[find(index, key)] - EMPTY) * cubics * TERMS)
+        number_of(index, key_of(positions[cell, 0], positions[cell, 1]), cell)
 
 
 @leaf_helper
-def _look_up(table: Table, batch: Batch, length: int) -> bool:
-    """Set each element's result, which is NaN if its cell has no polynomial. Says whether every one has."""
+def _locate(
+    z: Array, sigma: Array, unit: Array, vector: Array, batch: Batch, row: int, first: int, length: int
+) -> None:
+    for at in range(0, length, LANES):
+        i = first + at
+        count = length - at
+        prefetch(z, i + AHEAD)
+        rows, columns, across, sigmas = locate(
+            doubles(z, i, count), operand(sigma, row, i, count), operand(unit, row, i, count)
+        )
+        rows = rows + convert(operand(vector, row, i, count), np.int64) * ROWS
+        store(batch.keys, at, key_of(rows, convert(columns, np.int64)))
+        store(batch.across, at, across)
+        store(batch.up, at, place_up(sigmas))
+
+
+@leaf
+def _first_coefficient(table: Table, key: int, cubics: int) -> int:
+    return int((table.numbers[find(Index(table.keys, table.numbers), key)] - EMPTY) * cubics * TERMS)
+
+
+@leaf_helper
+def _look_up(table: Table, batch: Batch, length: int, is_logarithm: bool) -> bool:
+    """Set each element's result, which is NaN if its cell has no polynomial. Returns whether every one has."""
     # First the terms of each element's cubic across its cell, and then all the cubics at once.
     coefficients = table.coefficients
     if coefficients.shape[1] == 1:
         for at in range(length):
-            first = _first_coefficient(table.cells, batch.keys[at], 1)
+            first = _first_coefficient(table, batch.keys[at], 1)
             store(batch.terms, at * TERMS, load(coefficients, first, TERMS))
     else:
         for at in range(length):
-            first = _first_coefficient(table.cells, batch.keys[at], TERMS)
+            first = _first_coefficient(table, batch.keys[at], TERMS)
             terms = load(coefficients, first + 3 * TERMS, TERMS)
             for power in (2, 1, 0):
                 terms = muladd(terms, batch.up[at], load(coefficients, first + power * TERMS, TERMS))
@@ -140,69 +125,90 @@ def _look_up(table: Table, batch: Batch, length: int) -> bool:
         across = load(batch.across, at, LANES)
         higher = muladd(odds(odd_powers), across, odds(even_powers))
         result = muladd(muladd(higher, across, evens(odd_powers)), across, evens(even_powers))
-        store(batch.results, at, result)
+        store(batch.results, at, exp(minimum(0.0, result)) if is_logarithm else result)
         checks = checks + result
     return not math.isnan(total(checks))
 
 
-@mapping
+@leaf_helper
+def _evaluate(fields: Array, at: int, vector: int, request: Request) -> None:
+    """Write the statistic of a queue's elements over their first field."""
+    element = Element(
+        load(fields, at, LANES),
+        load(fields, at + LANES, LANES),
+        load(fields, at + 2 * LANES, LANES),
+        load(fields, at + 3 * LANES, LANES),
+        load(fields, at + 4 * LANES, LANES),
+    )
+    store(fields, at, statistic_of(element, load(fields, at + 5 * LANES, LANES), vector, request))
+
+
+@leaf_helper
+def _empty_queue(queues: Queues, queue: int, request: Request, out: Array, row: int) -> None:
+    count = queues.counts[queue]
+    for field in range(_FIELDS):
+        for lane in range(count, LANES):
+            queues.fields[queue, field, lane] = queues.fields[queue, field, 0]
+    _evaluate(queues.fields, queue * _FIELDS * LANES, queues.vectors[queue], request)
+    for lane in range(count):
+        out[row, queues.places[queue, lane] - row * out.shape[1]] = queues.fields[queue, 0, lane]
+    queues.counts[queue] = 0
+
+
+@leaf
+def _enqueue(queues: Queues, z: float, operands: Operands, request: Request, out: Array, row: int, i: int) -> None:
+    values = numbers_at(operands, row, i)
+    vector = int(values[_VECTOR])
+    queue = vector % _MOST_QUEUES if len(queues.counts) > 1 else 0
+    if queues.counts[queue] == LANES or (queues.counts[queue] and queues.vectors[queue] != vector):
+        _empty_queue(queues, queue, request, out, row)
+
+    lane = queues.counts[queue]
+    element = element_of(z, values[_SIGMA], values[_DF], vector, values[_COVARIATES:], request)
+    for field in range(_FIELDS - 1):
+        queues.fields[queue, field, lane] = element[field]
+    queues.fields[queue, _FIELDS - 1, lane] = values[_X]
+    queues.places[queue, lane] = i
+    queues.vectors[queue] = vector
+    queues.counts[queue] += 1
+
+
+@tuned_map(posterior_statistic)
 @allocating
-def posterior_statistic(
+def _posterior_statistics(
     z: Array, operands: Operands, constants: tuple[Request], out: Array, row: int, start: int, stop: int
 ) -> None:
-    """The operands are sigma, the vector's number, and a quantile's probability."""
-    sigma, vectors, q = operands
     (request,) = constants
-    sigma_varies = request.table.coefficients.shape[1] > 1
-    batch = _new_batch()
-    work = np.empty((WORK_FIELDS, request.priors.widest))
-    loaded = -1  # the vector whose prior is in the work array
-    layout = Layout(0, 0, 0.0)
+    has_table = len(request.table.coefficients) > 1
+    batch = Batch(
+        keys=np.empty(BATCH, np.int64),
+        across=np.empty(BATCH),
+        up=np.empty(BATCH),
+        terms=np.zeros(BATCH * TERMS),
+        results=np.empty(BATCH),
+    )
+    count = min(len(request.vectors), _MOST_QUEUES) if operands[_VECTOR].shape[1] > 1 else 1
+    queues = Queues(
+        vectors=np.empty(count, np.int64),
+        counts=np.zeros(count, np.int64),
+        places=np.empty((count, LANES), np.int64),
+        fields=np.empty((count, _FIELDS, LANES)),
+    )
 
     for first in range(start, stop, BATCH):
         length = min(BATCH, stop - first)
-        for at in range(0, length, LANES):
-            prefetch(z, first + at + AHEAD)
-            values = doubles(z, first + at, length - at)
-            rows, columns, across, sigmas = locate(values, operand(sigma, row, first + at, length - at), sigma_varies)
-            rows = rows + convert(operand(vectors, row, first + at, length - at), np.int64) * ROWS
-            store(batch.keys, at, key_of(rows, columns))
-            store(batch.across, at, across)
-            if sigma_varies:
-                store(batch.up, at, place_up(sigmas))
+        if has_table:
+            _locate(z, operands[_SIGMA], operands[_UNIT], operands[_VECTOR], batch, row, first, length)
+        is_complete = has_table and _look_up(request.table, batch, length, LFSR <= request.statistic < QUANTILE)
+        for at in range(0, length if is_complete else 0, LANES):
+            store_some(out, first + at, load(batch.results, at, LANES), length - at)
+        for at in range(0 if is_complete else length):
+            column = first + at - row * z.shape[1]
+            if has_table and not math.isnan(batch.results[at]):
+                out[row, column] = batch.results[at]
+            else:
+                _enqueue(queues, np.float64(z[row, column]), operands, request, out, row, first + at)
 
-        complete = _look_up(request.table, batch, length)
-        for at in range(0 if complete else length):
-            if math.isnan(batch.results[at]):
-                i = first + at
-                vector = int(element_operand(vectors, row, i))
-                if vector != loaded:
-                    layout = _load_prior(request.priors, vector, work)
-                    loaded = vector
-                value = np.float64(z[row, i - row * z.shape[1]])
-                batch.results[at] = evaluate(
-                    work, layout, request.statistic, value, element_operand(sigma, row, i), element_operand(q, row, i)
-                )
-
-        for at in range(0, length, LANES):
-            result = load(batch.results, at, LANES)
-            if request.exponentiate:
-                result = where(result > 0.0, 1.0, exp(result))
-            store_some(out, first + at, result, length - at)
-
-
-@summing
-@allocating
-def log_likelihood(z: Array, operands: Operands, constants: tuple[Priors], row: int, start: int, stop: int) -> float:
-    """Of the elements that enter the fit. The operands are sigma and the vector's number."""
-    sigma, vectors = operands
-    (priors,) = constants
-    work = np.empty((WORK_FIELDS, priors.widest))
-    layout = _load_prior(priors, int(element_operand(vectors, row, start)), work)
-    terms = 0.0
-    for i in range(start, stop):
-        value = np.float64(z[row, i - row * z.shape[1]])
-        own_sigma = element_operand(sigma, row, i)
-        if LEAST_SIGMA <= own_sigma < np.inf and abs(value) < np.inf:
-            terms += log_density(work, layout.width, value, own_sigma)
-    return terms
+    for queue in range(count):
+        if queues.counts[queue]:
+            _empty_queue(queues, queue, request, out, row)

@@ -1,0 +1,496 @@
+"""The whole fit of a prior to weighted points, in one call that does not hold the GIL.
+
+The default averages fits of several families. Beside it goes the sceptic's prior, which only sign rates read.
+"""
+
+import math
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._kernels.compiler import helper, kernel, leaf
+from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, SIGMA, SPREAD, ZERO, Z
+from fastnmm._kernels.cpu.bayes.components import centred_normals, grid_step, peaked_at_zero, scales, shifted_normals
+from fastnmm._kernels.cpu.bayes.weights import (
+    MEAN,
+    PADDING,
+    SD,
+    WEIGHT,
+    Points,
+    dot,
+    fit_weights,
+    likelihoods,
+    log_density,
+    normalise,
+)
+from fastnmm._kernels.cpu.simd.operands import LANES
+from fastnmm._kernels.cpu.simd.operations import load, splat, store, total
+from fastnmm._kernels.formulas.bayes import T_NODES, noise_node
+from fastnmm._kernels.formulas.bayes_cells import RESOLUTION
+from fastnmm._kernels.formulas.elementary import clip, exp, log
+from fastnmm._kernels.formulas.primitives import magnitude, maximum, minimum, where
+from fastnmm._types import Array
+
+AUTO, NORMAL, POINT_NORMAL, SCALE_MIXTURE, NPMLE = range(5)
+_CAUTIOUS_NORMAL = 5  # a part of AUTO
+MOST_COMPONENTS = 3000  # that a fit writes, with the sceptic's
+WIDEST_SIGMA = 1e60  # in typical sigmas: beyond it, a prior within _RANGE would shrink a real effect away
+
+_RANGE = 1e70  # in typical sigmas, and its reciprocal: the square of the ratio of any two such numbers is still a float
+_GREATEST = sys.float_info.max
+_LOG_TOLERANCE = 1e-9
+
+_NARROWEST = 0.1  # of a sigma: a narrower normal cannot be told from an atom
+_NARROWEST_SCEPTIC = 0.5  # a narrower one takes so much data to tell from the atom that it could stand in for it
+_GOLDEN = (3 - math.sqrt(5)) / 2
+_SCALE_TOLERANCE = 5e-4  # relative, before a last parabola that about squares it
+_LEAST_LOG_RATIO = -200.0  # of two densities: small enough to mean nothing, and large enough to square
+_SHARE_TOLERANCE = 1e-9  # of a Newton step, relative; the error after that step is about its square
+_MOST_STEPS = 100
+_REWEIGHTINGS = 6  # of a mean, under t noise
+
+_MOST_ATOMS = 1000
+_MOST_LIKELIHOODS = 1 << 23  # entries of the matrix, which are float32
+_MOST_NORMALS = 200  # on the even grid of each of the default's free-form fits
+_MOST_FITS = 9  # that the default averages
+_LEAST_OTHERS = 0.1  # see _fit_mixture
+_LEAST_SHARE = 1e-4  # a fit with less is left out, since every component costs time in each posterior
+
+# The default is as if a few more means had been seen. A small sample may have none of the zeros that its source has,
+# and false sign rates would then be far too low. It may also look narrower than its source, and intervals would miss.
+_NULL_ELEMENTS = 3
+_BROAD_ELEMENTS = 4
+
+_NUDGE = 1e-4  # of a centre or a log spread, for a derivative
+_MOST_SCORE = 4.0  # of one element, so that an outlier can neither make a trend nor hide one
+
+
+class Fit(NamedTuple):
+    mixture: Array
+    score: float  # the log-likelihood less the number of parameters
+
+
+@helper
+def _typical_sigma(given: Array) -> float:
+    """Return a smooth form of the sigmas' lower tercile, which is sigma itself if they are all equal.
+
+    The precise elements decide how fine a prior can be fitted, and a few wild sigmas must not move the unit. Unlike a
+    quantile, this one is all but the same for the points as for the data, so that binning does not shift the grids.
+    """
+    low = high = given[0, SIGMA]
+    for point in given:
+        low = min(low, point[SIGMA])
+        high = max(high, point[SIGMA])
+
+    # Newton's method on the log, with bisection where it leaves the bracket.
+    unit = low
+    while high > low * (1 + _LOG_TOLERANCE):
+        if not low < unit < high:
+            unit = math.sqrt(low) * math.sqrt(high)
+        excess = slope = 0.0
+        for i in range(len(given)):
+            is_precise = 1 / (1 + 2 * (given[i, SIGMA] / unit) ** 2)
+            excess += given[i, COUNT] * (is_precise - 1 / 3)
+            slope += given[i, COUNT] * 2 * is_precise * (1 - is_precise)
+        if abs(excess) < _LOG_TOLERANCE * slope:
+            return float(unit)
+        low, high = (low, unit) if excess > 0 else (unit, high)
+        unit *= math.exp(-excess / slope)
+    return float(low)
+
+
+@helper
+def _widest_real_sigma(given: Array) -> float:
+    """Return the greatest sigma that stands neither for infinity nor for the rounding of a huge z."""
+    widest = 0.0
+    for point in given:
+        if 2 * RESOLUTION * abs(point[Z]) < point[SIGMA] and point[SIGMA] / 10 < abs(point[Z]):
+            widest = max(widest, point[SIGMA])
+    return widest
+
+
+@helper
+def _in_units(given: Array, unit: float) -> Points:
+    # A point out of range is drawn in, keeping z/σ. Its place is no longer exact, which a spread tells the fit.
+    divisors = np.empty(len(given))
+    places = np.empty(len(given))
+    nodes = 0
+    for i in range(len(given)):
+        divisors[i] = max(max(abs(given[i, Z]), abs(given[i, ZERO]), given[i, SIGMA]) / _RANGE, unit)
+        places[i] = given[i, Z] / divisors[i]
+        nodes = T_NODES if given[i, INVERSE_DF] else nodes
+
+    order = np.argsort(places)
+    size = (len(given) // PADDING + 1) * PADDING
+    fields = np.empty((5, size))
+    points = Points(
+        fields[0], fields[1], fields[2], fields[3], fields[4], np.empty((nodes, size)), np.empty((nodes, size))
+    )
+    df = np.empty(size)
+    for i in range(size):
+        at = order[min(i, len(given) - 1)]
+        points.z[i] = places[at]
+        points.raw[i] = places[at] - given[at, ZERO] / divisors[at]
+        points.weight[i] = given[at, COUNT] if i < len(given) else 0.0
+        points.variance[i] = max(given[at, SIGMA] / divisors[at], 1 / _RANGE) ** 2
+        points.spread[i] = given[at, SPREAD] * points.variance[i] if divisors[at] == unit else places[at] ** 2 / 100
+        df[i] = 1 / given[at, INVERSE_DF]
+
+    for i in range(0, size if nodes else 0, LANES):
+        whole = splat(0.0, LANES)
+        for node in range(nodes):
+            whole = whole + exp(noise_node(load(df, i, LANES), node)[1])
+        for node in range(nodes):
+            variance, log_weight = noise_node(load(df, i, LANES), node)
+            store(points.noise_variances, node * size + i, variance * load(points.variance, i, LANES))
+            store(points.noise_weights, node * size + i, exp(log_weight) / whole)
+    return points
+
+
+@helper
+def _normal_profile(points: Points, sd: float) -> tuple[float, float, float]:
+    """Return the log-likelihood of the prior N(mean, sd²) with the best mean, that mean, and its precision."""
+    precisions = weighted = terms = splat(0.0, LANES)
+    for i in range(0, len(points.z), LANES):
+        precision = load(points.weight, i, LANES) / (load(points.variance, i, LANES) + sd * sd)
+        precisions = precisions + precision
+        weighted = weighted + precision * load(points.z, i, LANES)
+
+    mean = 0.0
+    for _ in range(_REWEIGHTINGS if len(points.noise_weights) else 1):
+        mean = total(weighted) / total(precisions)
+        precisions = weighted = terms = splat(0.0, LANES)
+        for i in range(0, len(points.z), LANES):
+            term, precision = log_density(points, i, load(points.z, i, LANES) - mean, sd)
+            terms = terms + load(points.weight, i, LANES) * term
+            precisions = precisions + load(points.weight, i, LANES) * precision
+            weighted = weighted + load(points.weight, i, LANES) * precision * load(points.z, i, LANES)
+    return total(terms), mean, total(precisions)
+
+
+@helper
+def _slope_and_curvature(weight: Array, null: Array, slab: Array, share: float) -> tuple[float, float]:
+    """Return the log-likelihood's first derivative in the slab's share, and minus its second."""
+    slope = curvature = splat(0.0, LANES)
+    for i in range(0, len(weight), LANES):
+        first = load(null, i, LANES)
+        second = load(slab, i, LANES)
+        score = (second - first) / ((1 - share) * first + share * second)
+        slope = slope + load(weight, i, LANES) * score
+        curvature = curvature + load(weight, i, LANES) * score * score
+    return total(slope), total(curvature)
+
+
+@helper
+def _best_share(weight: Array, null: Array, slab: Array) -> float:
+    """Return the slab's share, by Newton's method on share × slope, which has no pole at 0, and by bisection."""
+    if _slope_and_curvature(weight, null, slab, 0.0)[0] <= 0:
+        return 0.0
+    if _slope_and_curvature(weight, null, slab, 1.0)[0] >= 0:
+        return 1.0
+
+    low = 0.0
+    high = 1.0
+    share = 0.5
+    for _ in range(_MOST_STEPS):
+        slope, curvature = _slope_and_curvature(weight, null, slab, share)
+        low, high = (share, high) if slope > 0 else (low, share)
+        step = share * slope / (share * curvature - slope)
+        if abs(step) <= _SHARE_TOLERANCE * min(share, 1 - share):
+            return share + step
+        share = share + step if low < share + step < high else (low + high) / 2
+    return share
+
+
+@helper
+def _point_normal_profile(points: Points, sd: float) -> tuple[float, float]:
+    """Return the log-likelihood of the best mixture of the atom at 0 and the slab N(0, sd²), and the slab's share."""
+    # Each point's two densities, over the greater of them.
+    null = np.empty(len(points.z))
+    slab = np.empty(len(points.z))
+    terms = splat(0.0, LANES)
+    for i in range(0, len(points.z), LANES):
+        log_null, _ = log_density(points, i, load(points.raw, i, LANES), 0.0)
+        log_slab, _ = log_density(points, i, load(points.z, i, LANES), sd)
+        lesser = exp(0.0 - minimum(magnitude(log_slab - log_null), -_LEAST_LOG_RATIO))
+        store(null, i, where(log_null < log_slab, lesser, 1.0))
+        store(slab, i, where(log_null < log_slab, 1.0, lesser))
+        terms = terms + load(points.weight, i, LANES) * maximum(log_null, log_slab)
+
+    share = _best_share(points.weight, null, slab)
+    for i in range(0, len(points.z), LANES):
+        mixed = (1 - share) * load(null, i, LANES) + share * load(slab, i, LANES)
+        terms = terms + load(points.weight, i, LANES) * log(mixed)
+    return total(terms), share
+
+
+@helper
+def _profile(points: Points, family: int, sd: float) -> float:
+    """Return what a family with one scale maximises.
+
+    For the cautious normal it is the restricted likelihood, times the sd so that this is never 0. After Morris and Tang
+    (2011), "Estimating random effects via adjustment for density maximization".
+    """
+    if family == POINT_NORMAL:
+        return _point_normal_profile(points, sd)[0]
+    log_likelihood, _, precision = _normal_profile(points, sd)
+    return log_likelihood if family == NORMAL else log_likelihood + math.log(sd) - 0.5 * math.log(precision)
+
+
+@helper
+def _best_scale(points: Points, family: int, sds: Array) -> float:
+    """Return the sd at the highest of a profile's peaks: by a scan, by golden sections, and last by a parabola."""
+    values = np.empty(len(sds))
+    best = 0
+    for k in range(len(sds)):
+        values[k] = _profile(points, family, sds[k])
+        best = k if values[k] > values[best] else best
+    following = min(best + 1, len(sds) - 1)
+    low, at_low = (sds[best - 1], values[best - 1]) if best else (0.0, -np.inf)
+    middle, at_middle = sds[best], values[best]
+    high, at_high = sds[following], values[following]
+
+    while high - low > _SCALE_TOLERANCE * sds[best]:
+        sd = middle + _GOLDEN * (high - middle if high - middle > middle - low else low - middle)
+        value = _profile(points, family, sd)
+        if value > at_middle:
+            sd, middle = middle, sd
+            value, at_middle = at_middle, value
+        if sd < middle:
+            low, at_low = sd, value
+        else:
+            high, at_high = sd, value
+
+    left = (middle - low) * (at_middle - at_high)
+    right = (high - middle) * (at_middle - at_low)
+    vertex = middle + ((high - middle) * right - (middle - low) * left) / (2 * (left + right))
+    return float(vertex if low < vertex < high else middle)
+
+
+@helper
+def _fit_one_scale(points: Points, family: int, narrowest: float) -> Fit:
+    mixture = np.zeros((2, 3))
+    centre = 0.0 if family == POINT_NORMAL else _normal_profile(points, _RANGE)[1]
+    sd = _best_scale(points, family, scales(points, centre, narrowest, 2.0))
+    if family == POINT_NORMAL:
+        log_likelihood, mixture[1, WEIGHT] = _point_normal_profile(points, sd)
+    else:
+        if family == NORMAL and _profile(points, family, 0.0) >= _profile(points, family, sd):
+            sd = 0.0
+        log_likelihood, mixture[1, MEAN], precision = _normal_profile(points, sd)
+        mixture[1, WEIGHT] = 1.0
+        if family == _CAUTIOUS_NORMAL:
+            sd = math.sqrt(sd * sd + 1 / precision)  # widened by the error of its mean
+    mixture[0, WEIGHT] = 1 - mixture[1, WEIGHT]
+    mixture[1, SD] = sd
+    return Fit(mixture, log_likelihood - 2)
+
+
+@leaf
+def _count_parameters(mixture: Array) -> float:
+    """Count a weight and a place for each run of neighbours in use, which stands for one component between them."""
+    parameters = 0.0 if mixture[0, WEIGHT] > 0 else -1.0
+    for k in range(1, len(mixture)):
+        gap = abs(mixture[k, MEAN] - mixture[k - 1, MEAN])
+        is_on_grid = mixture[k, SD] == mixture[k - 1, SD] and gap < 2.5 * grid_step(mixture[k, SD])
+        is_scaled = mixture[k, MEAN] * mixture[k - 1, SD] == mixture[k - 1, MEAN] * mixture[k, SD] != 0
+        is_in_run = k > 1 and mixture[k - 1, WEIGHT] > 0 and (is_on_grid or gap == 0 or is_scaled)
+        if mixture[k, WEIGHT] > 0 and not is_in_run:
+            parameters += 2
+    return parameters
+
+
+@helper
+def _fit_mixture(points: Points, mixture: Array, blur: bool) -> Fit:
+    """Fit the weights. `blur` then widens each component but the atom at 0 by the standard error of its mean.
+
+    That error leaves one member out, since an element must not vouch for the component that it alone put there.
+    """
+    table = likelihoods(points, mixture)
+    log_likelihood, mixed = fit_weights(table, points.weight, mixture)
+    parameters = _count_parameters(mixture)
+    counts = np.empty(len(mixed))
+    precisions = np.empty(len(mixed))
+    for k in range(1, len(mixture) if blur else 0):
+        if mixture[k, WEIGHT] > 0:
+            start = table.bands[k, 0]
+            stop = table.bands[k, 1]
+            for i in range(start, stop, LANES):
+                count = mixture[k, WEIGHT] * load(points.weight, i, LANES) / load(mixed, i, LANES)
+                store(counts, i, count)
+                store(precisions, i, count / (load(points.variance, i, LANES) + mixture[k, SD] ** 2))
+            members = dot(table, k, counts, start, stop)
+            variance = members / dot(table, k, precisions, start, stop) / max(members - 1, _LEAST_OTHERS)
+            mixture[k, SD] = math.sqrt(mixture[k, SD] ** 2 + variance)
+    return Fit(mixture, log_likelihood - parameters)
+
+
+@leaf
+def _append(mixture: Array, share: float, out: Array, count: int) -> int:
+    """Add a share of a mixture to the `count` components in `out`, and return their new count."""
+    out[0, WEIGHT] += share * mixture[0, WEIGHT]
+    for k in range(1, len(mixture)):
+        if share * mixture[k, WEIGHT] > 0:
+            out[count, WEIGHT] = share * mixture[k, WEIGHT]
+            out[count, MEAN] = mixture[k, MEAN]
+            out[count, SD] = mixture[k, SD]
+            count += 1
+    return count
+
+
+@helper
+def _append_average(fits: list[Fit], share: float, out: Array, count: int) -> int:
+    """`_append` the average of some fits under their Akaike weights."""
+    best = max([fit.score for fit in fits])
+    shares = np.zeros(len(fits))
+    for at in range(len(fits)):
+        if fits[at].score - best > math.log(_LEAST_SHARE):
+            shares[at] = math.exp(fits[at].score - best)
+    normalise(shares)
+    for at in range(len(fits)):
+        count = _append(fits[at].mixture, share * shares[at], out, count)
+    return count
+
+
+@helper
+def _fit_default(points: Points, n: float, out: Array) -> tuple[int, float]:
+    """Write the average of several fits. Returns its length, and the best fit's score."""
+    normal = _fit_one_scale(points, _CAUTIOUS_NORMAL, _NARROWEST)
+    fits = [normal, _fit_one_scale(points, POINT_NORMAL, _NARROWEST)]
+    fits.append(_fit_mixture(points, centred_normals(points, _NARROWEST), False))
+
+    # The free-form fits have components of sd 0, ½ and 1, and then wider ones for as long as that helps.
+    sd = 0.0
+    while sd <= 1 or (fits[-1].score > fits[-2].score and sd < normal.mixture[1, SD] and len(fits) < _MOST_FITS):
+        fit = _fit_mixture(points, shifted_normals(points, sd, False, _MOST_NORMALS), True)
+        fits.append(Fit(fit.mixture, fit.score - (sd > 0)))
+        sd = max(2 * sd, 0.5)
+
+    out[0, WEIGHT] = _NULL_ELEMENTS / (n + _NULL_ELEMENTS)
+    broad_share = (1 - out[0, WEIGHT]) * _BROAD_ELEMENTS / (n + _BROAD_ELEMENTS)
+    count = _append(normal.mixture, broad_share, out, 1)
+    out[1, SD] = math.hypot(out[1, SD], 1.0)
+    count = _append_average(fits, 1 - out[0, WEIGHT] - broad_share, out, count)
+    return count, max([fit.score for fit in fits])
+
+
+@helper
+def _fit_with_more_zeros(points: Points, mixture: Array, zeros: float) -> Fit:
+    """Return the weights that would fit best with so many more zeros, and the score of those that do without them."""
+    table = likelihoods(points, mixture)
+    score = fit_weights(table, points.weight, mixture)[0] - _count_parameters(mixture)
+
+    # The last point of the padding becomes the zeros, which only the atom explains.
+    counts = points.weight.copy()
+    counts[-1] = zeros
+    for k in range(len(mixture)):
+        table.matrix[k, -1] = k == 0
+    table.bands[0, 1] = len(counts)
+    fit_weights(table, counts, mixture)
+    return Fit(mixture, score)
+
+
+@helper
+def _fit_sceptic(given: Points, zeros: float, out: Array) -> int:
+    """Write a prior that peaks at 0, fitted as if so many more `zeros` had been seen. Returns its length.
+
+    Data cannot tell an atom at 0 from mass just beside it, so a false sign rate must hold under this prior too. It is
+    the average of a symmetric fit, which costs fewer discoveries where the data allows it, and a lopsided one.
+    """
+    points = Points(given.raw, given.raw, *given[2:])
+    symmetric = _fit_with_more_zeros(points, centred_normals(points, _NARROWEST_SCEPTIC), zeros)
+    lopsided = _fit_with_more_zeros(points, peaked_at_zero(points, _NARROWEST_SCEPTIC), zeros)
+    out[0, WEIGHT] = out[0, MEAN] = out[0, SD] = 0.0
+    return _append_average([symmetric, lopsided], 1.0, out, 1)
+
+
+@helper
+def _log_densities(points: Points, mixture: Array, shift: float, stretch: float) -> Array:
+    """Return each point's log density, with all but the atom at 0 stretched about their mean, and then shifted."""
+    weights = mixture[:, WEIGHT].copy()
+    centre = 0.0
+    for k in range(1, len(mixture)):
+        centre += weights[k] * mixture[k, MEAN] / (1 - weights[0])
+    moved = mixture.copy()
+    for k in range(1, len(mixture)):
+        moved[k, MEAN] += shift + (stretch - 1) * (mixture[k, MEAN] - centre)
+        moved[k, SD] *= stretch
+
+    logs = np.empty(len(points.z))
+    for i in range(0, len(logs), LANES):
+        top = splat(-np.inf, LANES)
+        density = splat(0.0, LANES)
+        for k in range(len(moved)):
+            distance = load(points.z, i, LANES) - moved[k, MEAN] if k else load(points.raw, i, LANES)
+            own, _ = log_density(points, i, distance, moved[k, SD])
+            lesser = exp(0.0 - magnitude(own - top))
+            density = where(own > top, density * lesser + weights[k], density + lesser * weights[k])
+            top = maximum(own, top)
+        store(logs, i, top + log(density))
+    return logs
+
+
+@helper
+def _evidence_of_trend(points: Points, mixture: Array) -> float:
+    """Return a score test's χ², on two degrees of freedom, for a centre and a spread that follow sigma."""
+    logs = _log_densities(points, mixture, 0.0, 1.0)
+    evidence = 0.0
+    for shift, stretch in (_NUDGE, 1.0), (0.0, 1 + _NUDGE):
+        nudged = _log_densities(points, mixture, shift, stretch)
+        scores = squares = with_x = squares_with_x = squares_with_xx = 0.0
+        for i in range(len(logs)):
+            score = clip((nudged[i] - logs[i]) / _NUDGE, _MOST_SCORE)
+            x = 1 / (1 + points.variance[i])  # bounded, so that no sigma has much leverage
+            scores += points.weight[i] * score
+            with_x += points.weight[i] * score * x
+            squares += points.weight[i] * score * score
+            squares_with_x += points.weight[i] * score * score * x
+            squares_with_xx += points.weight[i] * score * score * x * x
+        mean_x = squares_with_x / squares
+        information = squares_with_xx - mean_x * squares_with_x
+        if information > _LOG_TOLERANCE * squares:
+            evidence += (with_x - mean_x * scores) ** 2 / information
+    return evidence
+
+
+@kernel
+def fit_prior(
+    given: Array, family: int, zeros: float, test_trend: bool, out: Array
+) -> tuple[int, int, float, float, float, float]:
+    """Write a family's fit to the given points, and after it the sceptic's, if that is to see any `zeros`.
+
+    Returns where each of the two stops in `out`; the log-likelihood less the number of parameters; the evidence of a
+    trend, if that is to be tested; and the typical and the widest sigma.
+    """
+    unit = _typical_sigma(given)
+    points = _in_units(given, unit)
+    n = 0.0
+    least_variance = 1.0
+    for i in range(len(points.z)):
+        n += points.weight[i]
+        least_variance = min(least_variance, points.variance[i])
+    narrowest = _NARROWEST * 2.0 ** np.rint(0.5 * math.log2(least_variance))
+
+    out[0, WEIGHT] = out[0, MEAN] = out[0, SD] = 0.0
+    if family == AUTO:
+        count, score = _fit_default(points, n, out)
+    else:
+        if family == SCALE_MIXTURE:
+            fit = _fit_mixture(points, centred_normals(points, narrowest), False)
+        elif family == NPMLE:
+            most = min(_MOST_ATOMS, _MOST_LIKELIHOODS // len(points.z))
+            fit = _fit_mixture(points, shifted_normals(points, 0.0, True, most), False)
+        else:
+            fit = _fit_one_scale(points, family, narrowest)
+        count = _append(fit.mixture, 1.0, out, 1)
+        score = fit.score
+    evidence = _evidence_of_trend(points, out[:count]) if test_trend else 0.0
+
+    stop = count + (_fit_sceptic(points, zeros, out[count:]) if zeros else 0)
+
+    # A component reaches beyond the data, which may be near the greatest float.
+    for k in range(stop):
+        out[k, MEAN] = clip(out[k, MEAN] * unit, _GREATEST)
+        out[k, SD] = min(out[k, SD] * unit, _GREATEST)
+    return count, stop, score - n * math.log(unit), evidence, unit, _widest_real_sigma(given)
