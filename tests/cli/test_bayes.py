@@ -165,6 +165,34 @@ def test_missing_cells_give_empty_results(run):
     assert [row[3:] for row in cells()[5:]] == [[""] * 5] * 5
 
 
+@pytest.mark.parametrize("df", ["4", "n"])
+@pytest.mark.parametrize("source", ["in.csv", "in.parquet"])
+def test_degrees_of_freedom_and_covariates_reach_the_fit(run, rng, source, df):
+    frame = pd.DataFrame({"n": rng.integers(3, 9, 400), "age": rng.normal(size=400), "treated": rng.random(400) < 0.5})
+    frame["se"] = np.sqrt(rng.chisquare(frame.n) / frame.n)
+    frame["z"] = 2 * frame.age + 3 * frame.treated + rng.normal(0, 1.5, 400)
+    frame.loc[:2, "se"] = 0
+    frame.loc[0, ["z", "age"]] = np.nan
+    (frame.to_csv if source == "in.csv" else frame.to_parquet)(source)
+    figures = run(f"bayes {source} out.csv {COLUMNS} --df {df} --covariate age treated --covariate se")
+
+    covariates = {name: frame[name].to_numpy(float) for name in ("age", "treated", "se")}
+    posterior = nm.empirical_bayes(frame.z, frame.se, df=frame.get(df, 4), covariates=covariates, prior="normal")
+    assert_array_equal(results(cells()), posterior.to_frame()[ADDED])
+    assert (figures["missing"], figures["zero_se"]) == (1, 2)
+    slopes = {slope["per"]: slope["centre"] for slope in figures["trend"]}
+    assert_allclose([slopes["age"], slopes["treated"]], [2, 3], atol=0.4)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--df", "row 2 (line 3), column 'n': '-1' is negative"), ("--covariate", "row 3 (line 4), column 'n': '' is no")],
+)
+def test_a_bad_df_or_covariate_is_refused_with_its_place(run, option, message):
+    save("z,se,n\nNA,1,\n1,1,-1\n2,1,\n")
+    assert message in run.fails(f"bayes in.csv out.csv {COLUMNS} {option} n")
+
+
 def test_a_row_of_totals_is_no_estimate(run):
     save(CLEAN + "Total,1197.125,122\n")
     assert run(f"bayes in.csv out.csv {COLUMNS}")["total_row"] == 5
@@ -191,7 +219,7 @@ def test_an_ambiguous_comma_must_be_settled(run, mark, first):
 
 def test_in_place_loses_nothing(run):
     save("A title\n" + CLEAN)
-    run(f"bayes in.csv in.csv {COLUMNS}")
+    assert run(f"bayes in.csv in.csv {COLUMNS}")["title_lines"] == 1
     assert cells("in.csv")[0] == ["A title"]
     assert "--prefix" in run.fails(f"bayes in.csv in.csv {COLUMNS}")
     run(f"bayes in.csv in.csv {COLUMNS} --prefix again_")
@@ -245,6 +273,10 @@ def test_a_bad_table_is_refused_with_its_cause(run, text, message):
         (f"parts.parquet out.parquet {COLUMNS}", "is a folder"),
         (f"in.csv out.csv.bgz {COLUMNS}", "not .bgz"),
         (f"in.csv out.parquet.gz {COLUMNS}", "must end in .csv"),
+        (f"in.csv out.csv {COLUMNS} --df -1", "--df"),
+        (f"in.csv out.csv {COLUMNS} --df n", "no column 'n'"),
+        (f"in.csv out.csv {COLUMNS} --covariate Z", "same column"),
+        (f"in.csv out.csv {COLUMNS} --covariate id", "row 3 (line 4), column 'id': 'TRUE' is not a number"),
         (f"book.xlsx out.csv {COLUMNS}", "save the table as CSV"),
         (f"in.csv out.csv {COLUMNS} --plot fit.gif", ".png"),
         (f"in.csv out.csv {COLUMNS} --plot absent/fit.png", "no folder"),
@@ -386,7 +418,9 @@ def test_pandas_reads_back_the_same_columns(run, monkeypatch, kind):
     assert list(pq.read_schema("in.parquet"))[:-10] == list(schema)
 
 
-FAR_YEARS = pa.array([datetime.datetime(1, 1, 1, 5), None, datetime.datetime(9999, 12, 31), datetime.datetime(2024, 3, 1)])
+FAR_YEARS = pa.array(
+    [datetime.datetime(1, 1, 1, 5), None, datetime.datetime(9999, 12, 31), datetime.datetime(2024, 3, 1)]
+)
 
 
 @pytest.mark.parametrize("times", [FAR_YEARS, pa.array([1, -1, None, 2**60], pa.timestamp("ns"))], ids=["us", "ns"])

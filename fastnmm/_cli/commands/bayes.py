@@ -7,7 +7,7 @@ import math
 import re
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from fastnmm._cli.errors import require
 from fastnmm._engine import tasks
 from fastnmm._inputs import checks
 from fastnmm._means.bayes.fitting import FAMILIES
-from fastnmm._types import Floats
+from fastnmm._types import Floats, Mask
 
 if TYPE_CHECKING:
     from fastnmm._cli.tables import Table
+    from fastnmm._means.bayes.trend import Trend
 
 ADDED = ("posterior_mean", "posterior_sd", "lower", "upper", "lfsr")
 CLEAR_SIGN = 0.05  # the false sign rate below which a row is counted in the report
@@ -36,11 +37,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     noise = parser.add_mutually_exclusive_group(required=True)
     noise.add_argument("--se", metavar="COLUMN", help="the column of their standard errors")
     noise.add_argument("--sigma", type=float, metavar="S", help="one standard error for all: 1 for z-scores")
+    parser.add_argument("--df", type=_name_or_number, metavar="COLUMN_OR_NUMBER", help="their degrees of freedom")
+    parser.add_argument(
+        "--covariate",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COLUMN",
+        help="numbers that the prior may follow",
+    )
     parser.add_argument("--prior", choices=list(FAMILIES), default="auto", help="the family to fit (default: auto)")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the fitted prior and the shrinkage")
     parser.add_argument("--encoding", type=_encoding, default="utf-8", metavar="E", help="of IN (default: utf-8)")
     parser.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=". or , if IN leaves it open")
     parser.add_argument("--prefix", default="", metavar="TEXT", help="put this before the names of the new columns")
+
+
+def _name_or_number(word: str) -> str | float:
+    try:
+        return float(word)
+    except ValueError:
+        return word
 
 
 def _encoding(name: str) -> str:
@@ -65,20 +82,25 @@ def run(options: argparse.Namespace) -> report.Figures:
         draft = stack.enter_context(replacing(options.output))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=draft.parent)))
 
-        wanted = [options.estimate] if options.se is None else [options.estimate, options.se]
+        wanted = [name for name in (options.estimate, options.se, options.df) if isinstance(name, str)]
+        wanted += options.covariate
         table = tables.open_table(options.input, wanted, options.encoding, scratch)
-        columns = [table.find(name) for name in wanted]
         table.require_new(added_names)
+        numbers = tables.read_numbers(table, [table.find(name) for name in wanted], options.decimal)
 
-        numbers = tables.read_numbers(table, columns, options.decimal)
-        estimates = numbers.columns[0]
-        errors = options.sigma if options.se is None else numbers.columns[1]
-        _require_usable(table, columns, estimates, errors)
+        values = dict(zip(wanted, numbers.columns, strict=True))
+        estimates = values[options.estimate]
         total_row = _total_row(table, estimates)
         if total_row is not None:
-            estimates = np.where(np.arange(estimates.size) == total_row, np.nan, estimates)
+            estimates[total_row] = np.nan
+        errors = values.get(options.se, options.sigma)
+        df = values.get(options.df, options.df)
+        covariates = {name: values[name] for name in options.covariate} or None
+        _require_usable(table, options, values)
 
-        posterior = empirical_bayes(estimates, errors, prior=options.prior, workers=options.workers)
+        posterior = empirical_bayes(
+            estimates, errors, df=df, covariates=covariates, prior=options.prior, workers=options.workers
+        )
         if plot_draft:
             _draw(posterior, plot_draft)
         lower, upper = posterior.interval()
@@ -96,6 +118,8 @@ def run(options: argparse.Namespace) -> report.Figures:
         "rows": estimates.size,
         "missing": int(np.isnan(lfsr).sum()),
         "total_row": None if total_row is None else total_row + 1,
+        "zero_se": int(np.sum((errors == 0) & ~np.isnan(estimates))),
+        "trend": _slopes(posterior) or None,
         "clear_sign": int(np.sum(lfsr < CLEAR_SIGN)),
         "log_likelihood": float(posterior.log_likelihood),
     }
@@ -105,33 +129,54 @@ def _check_options(options: argparse.Namespace) -> None:
     """Refuse what can be refused before a long read."""
     if options.sigma is not None:
         checks.number(options.sigma, "--sigma")
+    if isinstance(options.df, float):
+        checks.number(options.df, "--df", infinite=True)
     if options.plot:
         if options.plot.suffix.lower() != ".png":
             raise ValueError(f"--plot writes a PNG, so {options.plot} must end in .png")
         require("matplotlib", "plot", "--plot")
 
 
-def _require_usable(table: "Table", columns: list[int], estimates: Floats, errors: Floats | float) -> None:
-    if len(set(columns)) < len(columns):
-        raise ValueError("--estimate and --se name the same column")
-    if np.isinf(estimates).any():
-        raise table.bad_cell(int(np.isinf(estimates).argmax()), columns[0], "is infinite; leave the cell empty")
-    is_negative = np.less(errors, 0)
-    if is_negative.any():
-        raise table.bad_cell(int(is_negative.argmax()), columns[1], "is negative, which a standard error cannot be")
-    if (np.isnan(estimates) | np.isnan(errors)).all():
-        raise ValueError(f"{table.path} has no row with both an estimate and its standard error")
+def _require_usable(table: "Table", options: argparse.Namespace, values: dict[str, Floats]) -> None:
+    """Refuse the first cell that the fit cannot take. The fit would refuse it too, but could not say where it is."""
+
+    def refuse(name: str, is_bad: Mask, problem: str) -> None:
+        if is_bad.any():
+            raise table.bad_cell(int(is_bad.argmax()), table.find(name), problem)
+
+    scales = [name for name in (options.se, options.df) if name in values]
+    if table.find(options.estimate) in map(table.find, scales + options.covariate):
+        raise ValueError("--estimate names the same column as --se, --df or --covariate")
+    refuse(options.estimate, np.isinf(values[options.estimate]), "is infinite; leave the cell empty")
+
+    is_complete = ~np.isnan(values[options.estimate])
+    for name in scales:
+        refuse(name, values[name] < 0, "is negative, which standard errors and degrees of freedom cannot be")
+        is_complete &= ~np.isnan(values[name])
+    if not is_complete.any():
+        raise ValueError(f"{table.path} has no row with a number in {' and '.join([options.estimate, *scales])}")
+    for name in options.covariate:
+        refuse(name, is_complete & ~np.isfinite(values[name]), "is no finite number, which a covariate must be")
 
 
 def _total_row(table: "Table", estimates: Floats) -> int | None:
     """Return the last row if it is labelled as a total and is the sum of the others. It would spoil the fit."""
-    last = estimates.size - 1 - int(np.isnan(estimates[::-1]).argmin())
+    rows = np.flatnonzero(~np.isnan(estimates))
+    if rows.size < 2:
+        return None
+    last = int(rows[-1])
     with np.errstate(over="ignore", invalid="ignore"):
         tolerance = TOTAL_TOLERANCE * np.nansum(np.abs(estimates))
         is_the_sum = math.isclose(estimates[last], np.nansum(estimates[:last]), abs_tol=tolerance)
-    if not last or not is_the_sum:
+    if not is_the_sum:
         return None
     return last if any(re.fullmatch(TOTAL_LABEL, cell, re.IGNORECASE) for cell in table.text_of(last)) else None
+
+
+def _slopes(posterior: Posterior) -> list[report.Figures]:
+    """Return how much the prior's centre and log spread rise for a unit of each covariate that they follow."""
+    trend = cast("Trend", posterior.trend)  # a list only with an axis
+    return [{"per": name, "centre": trend.centre[name], "log_spread": trend.log_spread[name]} for name in trend.centre]
 
 
 def _draw(posterior: Posterior, path: Path) -> None:

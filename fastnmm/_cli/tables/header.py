@@ -61,13 +61,16 @@ def _named_header(rows: list[Row], wanted: Sequence[str]) -> Row | None:
         if all(columns_named(name, row.cells) for name in wanted):
             named = [other for other in named if other.lines == row.lines] + [row]
         for header in named:
-            # The row may start with a name that the header lacks, or lack cells at its end unless spaces part them.
-            padded = row.cells + ["?"] * len(header.cells) * (row.syntax.delimiter != " ")
-            is_its_data = is_data(padded, header, wanted) or is_data(row.cells[1:], header, wanted)
-            if row.syntax == header.syntax and is_its_data:
+            if row.syntax == header.syntax and _is_first_data(row, header, wanted):
                 return header
     # Spaces part the words of any sentence, so without data below they are no sign of a header.
     return next((header for header in named if header.syntax.delimiter != " "), None)
+
+
+def _is_first_data(row: Row, header: Row, wanted: Sequence[str]) -> bool:
+    """Return whether a row is data, allowing for a row name, and for cells lacking at its end except between spaces."""
+    lacking = [] if row.syntax.delimiter == " " else ["?"] * len(header.cells)
+    return is_data(row.cells + lacking, header, wanted) or is_data(row.cells[1:], header, wanted)
 
 
 def _likeliest_header(rows: list[Row]) -> Row:

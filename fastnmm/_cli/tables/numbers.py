@@ -64,7 +64,8 @@ def _better_reading(table: Table, columns: Sequence[int], usual: Numbers, other:
 def _read(table: Table, columns: Sequence[int], mark: str) -> Numbers:
     parsed = [[_parsed(cells, mark) for cells in batch.columns] for batch in table.batches(columns)]
     whole = [pa.chunked_array([parts[n] for parts in parsed], pa.float64()) for n in range(len(columns))]
-    return Numbers([values.to_numpy() for values in whole], [values.is_null().to_numpy() for values in whole], mark)
+    writable = [np.require(values.to_numpy(), requirements="W") for values in whole]
+    return Numbers(writable, [values.is_null().to_numpy() for values in whole], mark)
 
 
 def _is_numeric(cells: pa.Array) -> bool:
@@ -83,6 +84,10 @@ def _parsed(cells: pa.Array, mark: str) -> pa.Array:
         text = pc.replace_substring(pc.replace_substring(text, ".", "'"), ",", ".")
     with contextlib.suppress(pa.ArrowInvalid):  # what follows is several times slower, and is seldom needed
         return text.cast(pa.float64()).fill_null(np.nan)
+
+    flags = pc.index_in(text, pa.array(["false", "true"]))
+    if flags.null_count == text.null_count:  # one among numbers would be a slip
+        return flags.cast(pa.float64()).fill_null(np.nan)
 
     text = pc.replace_substring(text, "−", "-")
     ungrouped = pc.replace_substring_regex(text, THOUSANDS_MARK, "")

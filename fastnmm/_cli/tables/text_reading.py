@@ -9,7 +9,7 @@ import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import TextIO
 
 import pyarrow as pa
 
@@ -57,7 +57,7 @@ def open_text(path: Path, wanted: Sequence[str], encoding: str, scratch: Path) -
     raise ValueError(f"{path}, line {line}: {problem}")
 
 
-def _load(path: Path, file: IO[str], wanted: Sequence[str], quoting: Quoting, copy: Path) -> Table:
+def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, copy: Path) -> Table:
     """Find the header, copy the cells below it to the scratch file, and return the table that reads them there."""
     start = _whole_lines(file, HEAD_CHARACTERS)
     if "\0" in start.partition("\n")[0]:
@@ -66,7 +66,7 @@ def _load(path: Path, file: IO[str], wanted: Sequence[str], quoting: Quoting, co
     header = find_header(path, "".join(head), wanted, quoting)
     require_narrow(path, len(header.cells))
     if quoting is Quoting.NONE and header.syntax.delimiter in ",;":
-        raise _BadRow(0, "a CSV needs its quotes, since its cells often hold the delimiter")
+        raise _BadRow(0, BAD_QUOTE)  # a CSV needs its quotes, since its cells often hold the delimiter
     try:
         next(header.syntax.reader(header.syntax.lines("".join(head[header.lines.start :]))))
     except csv.Error as error:  # the search for the header forgave bad quotes
@@ -103,7 +103,7 @@ def _batches(copy: Path, columns: Sequence[int] | None) -> Iterator[pa.RecordBat
             yield batch if columns is None else batch.select(columns)
 
 
-def _whole_lines(file: IO[str], characters: int) -> str:
+def _whole_lines(file: TextIO, characters: int) -> str:
     """Return so many more characters of the file, and the rest of the line in which they end."""
     text, rest = file.read(characters), file.readline(LONGEST_ROW + 1)
     if len(rest) > LONGEST_ROW:
@@ -111,7 +111,7 @@ def _whole_lines(file: IO[str], characters: int) -> str:
     return text + rest
 
 
-def _blocks(file: IO[str], header: Row, wanted: Sequence[str]) -> Iterator[Block]:
+def _blocks(file: TextIO, header: Row, wanted: Sequence[str]) -> Iterator[Block]:
     """Yield the rest of the file, a block at a time."""
     width = len(header.cells)
     line = header.lines.stop + 1
@@ -124,9 +124,7 @@ def _blocks(file: IO[str], header: Row, wanted: Sequence[str]) -> Iterator[Block
             yield block
 
 
-def _split_with_care(
-    text: str, file: IO[str], first_line: int, header: Row, wanted: Sequence[str]
-) -> tuple[Block, int]:
+def _split_with_care(text: str, file: TextIO, first_line: int, header: Row, wanted: Sequence[str]) -> tuple[Block, int]:
     """Return the rows that start in `text`, and the number of the next line. The last row may go on in the file."""
     syntax, width = header.syntax, len(header.cells)
     lines = syntax.lines(text)
