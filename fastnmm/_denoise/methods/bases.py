@@ -74,7 +74,9 @@ class Bases(NamedTuple):
 
         moments = self._moments(survey, [rows._replace(scale=rows.scale * (trust > 0)) for rows in inputs], covariance)
         moments = moments.pooled(empty)
-        own = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms), is_sparse)
+        own = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
+        if is_sparse.any():
+            own = mixes.for_sparse_rows(own, moments, is_sparse, len(self.transforms))
         risk = moments.risk(own)
         own = mixes.toward_fixed(own, trust, len(self.transforms)).repeat(sizes, axis=1)
 
@@ -116,7 +118,7 @@ class Bases(NamedTuple):
             frame_noise = cosines.frame_noise(noise, hop)
             sums = functools.partial(_cosine_moments, gates.centre, hop, frame_noise)
             moments = Moments.total(tasks.collect(sums, inputs, workers))
-            by_band = mixes.solve(moments, cosines.band_variance(frame_noise), 1, np.zeros(count * cosines.BANDS, bool))
+            by_band = mixes.solve(moments, cosines.band_variance(frame_noise), 1)
             variance[:, number, : hop + 1] = frame_noise.variance
             own_mixes[:, number] = by_band.reshape(count, -1, GATES)
             divergences.append(moments.risk(by_band).divergence.reshape(count, -1).sum(axis=1))

@@ -21,6 +21,7 @@ from fastnmm._types import Floats, Mask
 PRIOR = 0.0, 0.5, 0.5  # of a: the two lower gates in equal parts
 RIDGE = 4.0  # the prior's weight, in samples of pure noise
 FIXED = 0.0, 1.0, 0.0  # the mixes where SURE cannot be trusted: the middle gate alone
+CLEAR_GAIN = 0.005  # of the variance of the noise: more than SURE seems to gain by chance on tiles of pure noise
 LEAST_SHARE = 0.1  # a basis with less adds about a hundredth of a decibel, and is not worth its time
 SUM_PENALTY = 1e4  # holds the sum of the bases' shares at 1; their products are about 1
 _MIXES_OF_A = np.array([[-1.0, -1, -1], [0, 1, 0], [0, 0, 1]])
@@ -86,11 +87,10 @@ class Moments(NamedTuple):
         return Risk(squares / count, divergence / count, self.mean_variance())
 
 
-def solve(moments: Moments, band_variance: Floats, wavelets: int, is_sparse: Mask) -> Floats:
+def solve(moments: Moments, band_variance: Floats, wavelets: int) -> Floats:
     """Return the mixes by row, band and gate. The wavelets have equal shares, unless SURE prefers one alone.
 
-    One that does not suit a signal keeps its share of the noise, as Haar's does on a strong smooth wave. In a row that
-    `is_sparse`, the sample tiles may have missed every feature, so the middle gate does the work of the widest.
+    One that does not suit a signal keeps its share of the noise, as Haar's does on a strong smooth wave.
     """
     best = _solve(moments, band_variance, 1 / wavelets)
     each = band_variance.shape[1] // wavelets
@@ -103,12 +103,21 @@ def solve(moments: Moments, band_variance: Floats, wavelets: int, is_sparse: Mas
         is_better = own.risk(alone).excess() < moments.risk(best).excess()
         best[is_better] = 0
         best[is_better, bands] = alone[is_better]
-
-    if is_sparse.any():
-        widest = np.maximum(best[..., 0], 0) * is_sparse[:, None]
-        best[..., 0] -= widest
-        best[..., 1] += widest
     return best
+
+
+def for_sparse_rows(mixes: Floats, moments: Moments, is_sparse: Mask, wavelets: int) -> Floats:
+    """Return the mixes, with more cautious ones for the rows that hold only rare features.
+
+    The sample tiles may have missed all of those, so the middle gate does the work of the widest. And the least noise
+    that is kept is then much of the error, so the fixed gate stays unless SURE clearly gains on it.
+    """
+    widest = np.maximum(mixes[..., :1], 0)
+    narrower = mixes + widest * [-1, 1, 0]
+    fixed = np.broadcast_to(np.divide(FIXED, wavelets), mixes.shape)
+    gain = moments.risk(fixed).excess() - moments.risk(narrower).excess()
+    cautious = np.where((gain > CLEAR_GAIN * moments.mean_variance())[:, None, None], narrower, fixed)
+    return np.where(is_sparse[:, None, None], cautious, mixes)
 
 
 def toward_fixed(mixes: Floats, trust: Floats, wavelets: int) -> Floats:

@@ -20,8 +20,7 @@ from fastnmm._types import Floats, Integers
 Transforms = tuple[Transform, ...]
 
 FIRST_SHARED = 3  # from this level on, the bands of a level share their mixes
-SHORT_SIGNAL = 8  # with one axis and at most so many levels, neighbouring levels share theirs
-GROUPING = 0, 1, 2, 3, 4, 5, 6, 7
+SHORT_SIGNAL_GROUPS = 0, 1, 2, 2, 3, 3, 3  # for each level of a signal of one axis that has no more than these
 
 
 class _Cascade:
@@ -140,8 +139,8 @@ def _groups(transform: Transform) -> list[tuple[Band, ...]]:
     """Return the runs of bands that share their mixes, because alone they have too few coefficients to differ."""
 
     def group_of(band: Band) -> Band | int:
-        if transform.ndim == 1 and transform.levels <= SHORT_SIGNAL:
-            return GROUPING[band.level]
+        if transform.ndim == 1 and transform.levels <= len(SHORT_SIGNAL_GROUPS):
+            return SHORT_SIGNAL_GROUPS[band.level]
         return band if band.level < FIRST_SHARED else band.level
 
     return [tuple(bands) for _, bands in itertools.groupby(transform.bands, group_of)]
