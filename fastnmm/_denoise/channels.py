@@ -12,7 +12,7 @@ from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.statistics import marchenko_pastur
 from fastnmm._engine.tiles import box_shape
 from fastnmm._kernels.cpu.wavelet import filters
-from fastnmm._types import Array, Floats, Mask
+from fastnmm._types import Array, Floats, Integers, Mask
 
 LAG = 2  # between the samples that are compared: further than demosaicing spreads the noise
 SAMPLES_PER_CHANNEL = 4096  # enough for a covariance, so that other lines are skipped
@@ -86,11 +86,9 @@ def principal_components(tiles: Sequence[Tile], sigma: Floats) -> Components:
     weight = np.divide(1, sigma, out=np.zeros_like(sigma), where=is_noisy)
     of_values, of_steps, samples = _scatter(tiles, weight)
 
-    variances, vectors = np.linalg.eigh(of_values)
-    is_noise = variances < (SIGMA_ERROR * samples * marchenko_pastur(count, samples)[1])[:, None]
-    onto_empty = (vectors * is_noise[:, None]) @ vectors.swapaxes(1, 2)
-    onto_rest = np.eye(count) - onto_empty
     related = _are_related(of_steps, is_noisy)
+    onto_empty, empty_count = _onto_noise(of_values, samples)
+    onto_rest = np.subtract(np.eye(count), onto_empty, out=of_values)
 
     # One matrix has both kinds as its eigenvectors: the empty ones with negative eigenvalues.
     own_places = np.arange(1, count + 1) + count * ~is_noisy
@@ -100,8 +98,16 @@ def principal_components(tiles: Sequence[Tile], sigma: Floats) -> Components:
     vectors *= takes_part[:, None]
 
     rotation = Rotation(forward=vectors.swapaxes(1, 2) * weight[:, None], back=vectors * sigma[..., None])
-    empty = takes_part & (np.arange(count) < np.count_nonzero(is_noise, axis=1, keepdims=True))
+    empty = takes_part & (np.arange(count) < empty_count[:, None])
     return Components(rotation, empty, related)
+
+
+def _onto_noise(scatter: Floats, samples: Floats) -> tuple[Floats, Integers]:
+    """Return the projection onto the directions that vary no more than unit noise would, and their number."""
+    variances, vectors = np.linalg.eigh(scatter)
+    is_noise = variances < (SIGMA_ERROR * samples * marchenko_pastur(scatter.shape[1], samples)[1])[:, None]
+    vectors *= is_noise[:, None]
+    return vectors @ vectors.swapaxes(1, 2), np.count_nonzero(is_noise, axis=1)
 
 
 def _scatter(tiles: Sequence[Tile], weight: Floats) -> tuple[Floats, Floats, Floats]:

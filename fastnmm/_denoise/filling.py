@@ -8,6 +8,7 @@ from fastnmm._types import Array, Floats, Integers, Mask
 
 RADIUS = {1: 12, 2: 4, 3: 2}  # how far a gap looks, by the number of dimensions: some 25 to 125 samples
 CLEARLY_APART = 2.0  # sigmas
+AT_ONCE = 1 << 18  # samples, or one row: the work takes several copies
 
 
 def fill(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | None) -> None:
@@ -16,6 +17,14 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | Non
     The mean has little noise, but misses where the signal is steep. So if the `scale` of each row's noise is known, a
     straight line across the gap takes its place where the two are clearly apart.
     """
+    count = max(AT_ONCE // values[0].size, 1)
+    for start in range(0, len(values), count):
+        some = slice(start, start + count)
+        own_baseline, own_scale = (None if figures is None else figures.ravel()[some] for figures in (baseline, scale))
+        _fill_rows(values[some], gaps[some], own_baseline, own_scale)
+
+
+def _fill_rows(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | None) -> None:
     values[gaps] = 0
     if baseline is None:
         baseline = values.sum(SPACE, float) / np.maximum((~gaps).sum(SPACE), 1)
@@ -29,7 +38,7 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | Non
     places = np.flatnonzero(gaps)[counts > 0]
     flat = values.reshape(-1)
     line = _across(values, gaps, places, radius)
-    is_apart = np.abs(line - flat[places]) > CLEARLY_APART * scale.ravel()[places // values[0].size]
+    is_apart = np.abs(line - flat[places]) > CLEARLY_APART * scale[places // values[0].size]
     flat[places[is_apart]] = line[is_apart]
 
 

@@ -104,6 +104,7 @@ class Fitter:
         scene = None if self.background is None else records.of_signals(self.background, len(self.background), numbers)
         has_dead = any(tile.dead is not None for tile in survey.tiles)
         if has_dead or noise.stabilises or pieces[0].operand is not None or scene is not None:
+            survey = dataclasses.replace(survey, tiles=[])  # frees them before the next are made
             prepared = tasks.collect(Preparation(noise, None, scene).prepare, pieces, self.workers)
             survey = dataclasses.replace(survey, tiles=prepared)
         if self.to_keep and self.given is not None:

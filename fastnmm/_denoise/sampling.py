@@ -35,8 +35,8 @@ FEWEST_TILES = 2
 JOINED_TILES = 4  # at most, for the threads to share
 SMALLEST_JOINED = 1 << 16  # samples: a smaller tile is not worth a thread
 MOST_SAMPLES = 2_500_000  # in all the tiles and channels, with their halos: it bounds the memory and time of a fit
-COPIES = 4  # of the tiles, that a fit holds
-WORKSPACE = 24  # times one row of a tile and its halo: about what the kernels of a fit take
+COPIES = 5  # of the tiles, that a fit holds
+WORKSPACE = 48  # arrays that the kernels of a fit take, each about one row of a tile and half its halo
 MOSTLY_DEAD = 1 / 4  # the share of clear samples under which better tiles are looked for
 SEARCHED_AT_ONCE = 1 << 20  # samples
 
@@ -71,11 +71,15 @@ class TilePlan(NamedTuple):
 
     def memory(self, tiles: Tiles) -> tuple[int, int]:
         """Return the bytes that each thread of a fit takes, and those that the threads share."""
-        row = size_with_halo(self.shape, self.tile, self.halo) * tiles.dtype.itemsize
-        stack = COPIES * row * self.channels * tiles.axes.stack_length * min(self.wanted, self.tile_count)
+        itemsize = tiles.dtype.itemsize
+        workspace = (
+            WORKSPACE * itemsize * math.prod(side + halo for side, halo in zip(self.tile, self.halo, strict=True))
+        )
+        samples = size_with_halo(self.shape, self.tile, self.halo) * min(self.wanted, self.tile_count)
+        stack = COPIES * itemsize * samples * self.channels * tiles.axes.stack_length
         if tiles.axes.stack_length == tiles.axes.signal_count:
-            return WORKSPACE * row, stack
-        return WORKSPACE * row + stack, 0
+            return workspace, stack
+        return workspace + stack, 0
 
 
 @functools.lru_cache(16)

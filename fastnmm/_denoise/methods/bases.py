@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,11 @@ class Bases(NamedTuple):
     def reach(self) -> Shape:
         return self.transforms[-1].reach
 
+    def workspace_bytes(self, tile: Shape, dtype: np.dtype[Any]) -> int:
+        """Return the memory that `removed` takes on each thread, beyond copies of its rows."""
+        of_cosines = cosines.COPIES * cosines.AT_ONCE * dtype.itemsize if self.hops else 0
+        return gating.workspace_bytes(self.transforms, tile, dtype) + of_cosines
+
     def removed(self, gates: Gates, rows: GateInput, tile: Shape) -> Array:
         """Return what the gates remove from the core of some rows, which is made of whole tiles."""
         gates = gates.reshaped(2, (-1,))
@@ -56,7 +61,7 @@ class Bases(NamedTuple):
         if gates.cosine_variance is not None and gates.cosine_mixes is not None:
             for number in np.flatnonzero(gates.cosine_mixes.any(axis=(0, 2, 3))):
                 own = gates.cosine_variance[:, number], gates.cosine_mixes[:, number]
-                cosines.add_removed(rows, gates.centre, self.hops[number], *own, tile[2], removed)
+                removed += cosines.removed(rows, gates.centre, self.hops[number], *own, tile[2])
         if gates.smooth_variance is not None:
             removed += _smooth_noise(rows, gates.centre, gates.smooth_variance, removed)
         return removed
@@ -116,7 +121,7 @@ class Bases(NamedTuple):
         divergences = [risk.divergence]
         for number, hop in enumerate(self.hops):
             frame_noise = cosines.frame_noise(noise, hop)
-            sums = functools.partial(_cosine_moments, gates.centre, hop, frame_noise)
+            sums = functools.partial(cosines.moments, gates.centre, hop, frame_noise)
             moments = Moments.total(tasks.collect(sums, inputs, workers))
             by_band = mixes.solve(moments, cosines.band_variance(frame_noise), 1)
             variance[:, number, : hop + 1] = frame_noise.variance
@@ -124,11 +129,14 @@ class Bases(NamedTuple):
             divergences.append(moments.risk(by_band).divergence.reshape(count, -1).sum(axis=1))
 
         def products_of_removals(rows: GateInput) -> Floats:
-            each = [gating.removed(self.transforms, box_shape(rows.core), rows, gates.band_variance, gates.mixes)]
+            tile = box_shape(rows.core)
+            each = [gating.removed(self.transforms, tile, rows, gates.band_variance, gates.mixes)]
             for number, hop in enumerate(self.hops):
-                each.append(cosines.Frames(rows, gates.centre, hop).removed(variance[:, number], own_mixes[:, number]))
-            removed = np.concatenate(each, axis=2)[:, 0].astype(float) * rows.live()[:, 0]
-            return np.asarray(np.einsum("rin,rjn->rij", removed, removed))
+                each.append(
+                    cosines.removed(rows, gates.centre, hop, variance[:, number], own_mixes[:, number], tile[2])
+                )
+            removed = np.concatenate(each, axis=2)[:, 0] * rows.live()[:, 0]
+            return np.asarray(np.einsum("rin,rjn->rij", removed, removed, dtype=float))
 
         scale = inputs[0].scale
         samples = np.maximum(sum(rows.live().sum(SPACE, float) for rows in inputs) * scale**2, TINY)
@@ -147,10 +155,6 @@ def _mean(inputs: Sequence[GateInput]) -> Floats:
     """Return the mean of each row's live samples."""
     total = sum((rows.crop(rows.values) * rows.live()).sum(SPACE, float) for rows in inputs)
     return np.asarray(total / np.maximum(sum(rows.live().sum(SPACE, float) for rows in inputs), 1))
-
-
-def _cosine_moments(centre: Floats, hop: int, noise: cosines.FrameNoise, rows: GateInput) -> Moments:
-    return cosines.Frames(rows, centre, hop).moments(noise)
 
 
 def _smooth_noise(rows: GateInput, centre: Floats, smooth_variance: Floats, removed: Array) -> Array:

@@ -6,6 +6,7 @@ energy is the mean square of it and of the same frequency in the frames on eithe
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from fastnmm._denoise.methods.gating import LEAST_VARIANCE, GateInput
 from fastnmm._denoise.methods.mixes import Moments
 from fastnmm._denoise.noise.model import Noise
+from fastnmm._engine.tiles import box_shape
 from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence, removed_share
 from fastnmm._types import Array, Floats, Integers
 
@@ -21,6 +23,8 @@ FEWEST_FRAMES = 32
 NEIGHBOURS = 3
 REACH = 3  # hops around a sample that its estimate looks at
 BANDS = 16  # of frequency, each with its own mixes
+AT_ONCE = 1 << 16  # samples
+COPIES = 24  # of those, at most
 LOUDEST = 1e9  # in units of the noise; the energy of anything louder could overflow float32
 
 
@@ -63,7 +67,7 @@ def frame_noise(noise: Noise, hop: int) -> FrameNoise:
     return FrameNoise(np.broadcast_to(np.maximum(own.real, LEAST_VARIANCE), shape), np.broadcast_to(following, shape))
 
 
-class Frames:
+class _Frames:
     """The frames that cover the core of some rows, in units of their noise, with one more frame at either end."""
 
     def __init__(self, rows: GateInput, centre: Floats, hop: int) -> None:
@@ -111,27 +115,22 @@ class Frames:
     def removed(self, variance: Floats, mixes: Floats) -> Array:
         """Return what mixes[row, band] remove from the core, in the units of the values."""
         by_frequency = mixes.astype(self.dtype).repeat(np.diff(_band_ends(self.hop)), axis=1)
-        share = removed_share(self._energy(variance[:, : self.hop + 1]), *by_frequency.transpose(2, 0, 1)[:, :, None])  # type: ignore[arg-type]
+        share = removed_share(self._energy(variance), *by_frequency.transpose(2, 0, 1)[:, :, None])  # type: ignore[arg-type]
         frames = np.fft.irfft(self.coefficients * share, norm="ortho") * self.window
-        samples = (frames[:, :-1, self.hop :] + frames[:, 1:, : self.hop]).reshape(len(frames), 1, 1, -1)
-        core = self.rows.core[2]
-        return np.asarray(
-            samples[..., : core.stop - core.start] * self.rows.scale.astype(self.dtype).reshape(-1, 1, 1, 1)
-        )
+        samples = (frames[:, :-1, self.hop :] + frames[:, 1:, : self.hop]).reshape(len(frames), -1)
+        return np.asarray(samples[:, : box_shape(self.rows.core)[2]] * self.rows.scale.astype(self.dtype)[:, None])
 
-    def moments(self, noise: FrameNoise) -> Moments:
-        """Return the sums of a fit, with a row for each band of each row.
-
-        The squares are those of the coefficients. That is a little more than those of the samples that they rebuild.
-        """
+    def moments(self, variance: Floats, covariance: Array) -> Moments:
+        """Return the sums of a fit. The squares are the coefficients', which exceed the rebuilt samples' a little."""
         live = self.rows.live()[:, 0, 0]
         weights = self._frame_means(np.pad(live, [(0, 0), (2 * self.hop, -live.shape[1] % self.hop + 2 * self.hop)]))
-        variance = noise.variance.astype(self.dtype)[:, None]
-        covariance = noise.covariance.astype(self.coefficients.dtype)[:, None]
+        energy = self._energy(variance)
+        variance = variance.astype(self.dtype)[:, None]
+        covariance = covariance.astype(self.coefficients.dtype)[:, None]
         along_neighbours = (self.coefficients.conj() * (self.after * covariance.conj() + self.before * covariance)).real
         response = (self.own_squares * variance + along_neighbours) / np.maximum(self.squares, TINY)
 
-        gates: Array = np.stack(each_gate(self._energy(noise.variance)))  # type: ignore[arg-type]
+        gates: Array = np.stack(each_gate(energy))  # type: ignore[arg-type]
         slopes = gate_divergence(gates, variance, response) * (weights * self.local_variance)  # type: ignore[arg-type]
         products = np.einsum("irfk,jrfk->rkij", gates * (self.own_squares * weights), gates)
 
@@ -146,14 +145,33 @@ class Frames:
         return Moments(by_band(products), by_band(divergences), samples.repeat(BANDS), total_variance.repeat(BANDS))
 
 
-def add_removed(
-    rows: GateInput, centre: Floats, hop: int, variance: Floats, mixes: Floats, tile_width: int, out: Array
-) -> None:
-    """Add what mixes[row, band] remove from the core of some rows to `out`, a tile at a time."""
+def _in_frames(rows: GateInput, centre: Floats, hop: int) -> Iterator[tuple[slice, _Frames]]:
+    """Yield the frames of a few rows at a time, since the work on them takes many copies."""
+    count = max(AT_ONCE // box_shape(rows.core)[2], 1)
+    for start in range(0, len(centre), count):
+        some = slice(start, start + count)
+        yield some, _Frames(rows.rows(some), centre[some], hop)
+
+
+def removed(rows: GateInput, centre: Floats, hop: int, variance: Floats, mixes: Floats, tile_width: int) -> Array:
+    """Return what mixes[row, band] remove from the core of some rows. It is found a tile at a time."""
     core = rows.core[2]
+    out = np.empty_like(rows.crop(rows.values))
     for start in range(core.start, core.stop, tile_width):
         tile = rows._replace(core=(*rows.core[:2], slice(start, min(start + tile_width, core.stop))))
-        out[..., start - core.start :][..., :tile_width] += Frames(tile, centre, hop).removed(variance, mixes)
+        for some, frames in _in_frames(tile, centre, hop):
+            out[some, 0, 0, start - core.start :][:, :tile_width] = frames.removed(
+                variance[some, : hop + 1], mixes[some]
+            )
+    return out
+
+
+def moments(centre: Floats, hop: int, noise: FrameNoise, rows: GateInput) -> Moments:
+    """Return the sums of a fit on one tile, with a row for each band of each row."""
+    parts = [
+        frames.moments(noise.variance[some], noise.covariance[some]) for some, frames in _in_frames(rows, centre, hop)
+    ]
+    return Moments(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def band_variance(noise: FrameNoise) -> Floats:

@@ -38,6 +38,10 @@ class GateInput(NamedTuple):
     def crop(self, stack: Array) -> Array:
         return stack[(slice(None), *self.core)]
 
+    def rows(self, some: slice) -> "GateInput":
+        local_variance, dead = (None if array is None else array[some] for array in (self.local_variance, self.dead))
+        return GateInput(self.values[some], self.core, self.scale[some], local_variance, dead)
+
     def live(self) -> Array:
         """Return 1 at the live samples of the core, and 0 at the dead."""
         core = self.crop(self.values)

@@ -13,7 +13,7 @@ from fastnmm._denoise.channels import Rotation
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.methods import cosines
 from fastnmm._denoise.methods.bases import Bases, Gates
-from fastnmm._denoise.methods.gating import GateInput, workspace_bytes
+from fastnmm._denoise.methods.gating import GateInput
 from fastnmm._denoise.methods.method import Method
 from fastnmm._denoise.methods.mixes import Risk
 from fastnmm._denoise.noise import model as noise_model
@@ -29,7 +29,7 @@ WAVELETS = {1: ("haar", "sym4"), 2: ("haar",), 3: ("haar",)}  # the longest last
 TILE = {1: (1, 1, 1 << 16), 2: (1, 128, 512), 3: (24, 32, 96)}  # a few slots fit in the second-level cache
 
 WIDEST_TILE = 1 << 22  # samples with the halo: the workspace then takes some hundreds of megabytes for each thread
-LARGEST_TILE = 2_500_000  # samples with the halo, in all its channels
+LARGEST_TILE = 1_600_000  # samples with the halo, in all its channels
 FEWEST_LEVELS = 2  # that many channels may be left with, to keep a tile that small
 COPIES = 7  # of a piece: its values, its components, their g, what is removed, and what filling its gaps takes
 
@@ -69,7 +69,7 @@ class SureLet(Method[SureLetFit]):
 
     def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
         tile = self._tile(shape)
-        return Tiling(tile, _halo(shape, self.reach), COPIES, workspace_bytes(self.bases.transforms, tile, dtype))
+        return Tiling(tile, _halo(shape, self.reach), COPIES, self.bases.workspace_bytes(tile, dtype))
 
     def _tile(self, shape: Shape) -> Shape:
         usual = TILE[self.bases.transforms[0].ndim]

@@ -22,7 +22,7 @@ LARGEST_TASK = 1 << 22  # for a signal that has twice TASKS_WANTED of them. Fewe
 STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each
 
 # What all the threads together may hold: a little under the documented limit.
-FIXED_ALLOWANCE = 110_000_000  # bytes
+FIXED_ALLOWANCE = 100_000_000  # bytes
 SAMPLE_ALLOWANCE = 0.75  # bytes more for each sample of the array
 
 

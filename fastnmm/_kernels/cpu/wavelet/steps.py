@@ -5,15 +5,18 @@ of one slot from others. Python plans the steps (`_denoise/transforms/placement.
 Loops run past the end of a line by up to a strip: what they write there is never used.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastnmm._kernels.compiler import leaf_helper
+from fastnmm._kernels.compiler import leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store
 from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner, mirrored
 from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
 from fastnmm._types import Array
+
+Item = TypeVar("Item")
+Four = tuple[Item, Item, Item, Item]
 
 LINE = 64  # bytes in a cache line, and in the vectors of most steps
 FEW_TAPS = 4  # a filter with so many keeps its weights in registers; shorter ones are padded to it
@@ -78,34 +81,53 @@ def read(values: Array, first: Corner, offset: float, scale: float, step: Array,
     inside = max(-left, 0)
     length = step["length"]
     outside = min(width - left, length)
+    # A last tile may reach so far beyond the edge that it holds nothing to mirror there. That part is never used.
+    beyond = length - outside if left <= 0 else min(length - outside, outside)
     stride = step["target_line"]
     for i in range(step["planes"]):
         plane = mirrored(first[0] + i, depth) * height
         start = step["target"] + i * step["target_plane"]
-        end = start + step["lines"] * stride
         for j in range(step["lines"]):
             source = (plane + mirrored(first[1] + j, height)) * width + left
             for k in range(inside, outside, lanes):
                 scaled = (load_some(values, source + k, lanes, width - left - k) - offset) * scale
                 store(work, start + j * stride + k, maximum(minimum(scaled, LOUDEST), -LOUDEST))
+        for j in range(step["lines"]):
+            line = start + j * stride
+            _mirror(work, line + inside - 1, -1, inside, width)
+            _mirror(work, line + outside, 1, beyond, width)
 
-        # Column by column, since finding a mirror image takes a division.
-        for number in range(inside + length - outside):
-            k = number if number < inside else outside + number - inside
-            image = max(mirrored(left + k, width) - left, inside)
-            at = start
-            while at < end:
-                work[np.uint64(at + k)] = work[np.uint64(at + image)]
-                at += stride
+
+@leaf
+def _mirror(work: Array, first: int, direction: int, count: int, width: int) -> None:
+    """Fill `count` places from `first` on with the mirror image of the `width` before them, again and again."""
+    while count > 0:
+        for k in range(min(count, width)):
+            work[np.uint64(first + direction * k)] = work[np.uint64(first - direction * (k + 1))]
+        first += direction * width
+        count -= width
+
+
+@leaf
+def _four_taps(work: Array, at: int, offsets: Four[int], weights: Four[float]) -> Any:
+    lanes = lanes_in(work, LINE)
+    value = muladd(load(work, at + offsets[1], lanes), weights[1], load(work, at + offsets[0], lanes) * weights[0])
+    value = muladd(load(work, at + offsets[2], lanes), weights[2], value)
+    return muladd(load(work, at + offsets[3], lanes), weights[3], value)
+
+
+@leaf
+def _four(array: Array, first: int) -> Four[Any]:
+    return array[first], array[first + 1], array[first + 2], array[first + 3]
 
 
 @leaf_helper
 def add_taps(step: Array, offsets: Array, weights: Array, plane: int, work: Array) -> None:
-    """Fill a box with a weighted sum of shifted copies."""
-    first = step["first_tap"]
-    length = step["length"]
-    o0, o1, o2, o3 = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
-    w0, w1, w2, w3 = weights[first], weights[first + 1], weights[first + 2], weights[first + 3]
+    """Fill a box with a weighted sum of shifted copies. Filters of four and of eight taps keep them in registers."""
+    first, taps, length = step["first_tap"], step["taps"], step["length"]
+    second = first + FEW_TAPS * (taps == 2 * FEW_TAPS)
+    offsets0, weights0 = _four(offsets, first), _four(weights, first)
+    offsets1, weights1 = _four(offsets, second), _four(weights, second)
     lanes = lanes_in(work, LINE)
     strip = lanes_in(work, STRIP)
     for i in range(step["planes"]):
@@ -113,16 +135,16 @@ def add_taps(step: Array, offsets: Array, weights: Array, plane: int, work: Arra
             source = i * plane + j * step["source_line"]
             target = step["target"] + i * step["target_plane"] + j * step["target_line"]
             k = 0
-            if step["taps"] == FEW_TAPS:
-                while k < length:
-                    at = source + k
-                    value = muladd(load(work, at + o1, lanes), w1, load(work, at + o0, lanes) * w0)
-                    value = muladd(load(work, at + o2, lanes), w2, value)
-                    store(work, target + k, muladd(load(work, at + o3, lanes), w3, value))
-                    k += lanes
+            while k < length and taps == FEW_TAPS:
+                store(work, target + k, _four_taps(work, source + k, offsets0, weights0))
+                k += lanes
+            while k < length and taps == 2 * FEW_TAPS:
+                early = _four_taps(work, source + k, offsets0, weights0)
+                store(work, target + k, early + _four_taps(work, source + k, offsets1, weights1))
+                k += lanes
             while k < length:
-                total = load(work, source + k + o0, strip) * w0
-                for tap in range(np.uint64(first + 1), np.uint64(first + step["taps"])):
+                total = load(work, source + k + offsets[first], strip) * weights[first]
+                for tap in range(np.uint64(first + 1), np.uint64(first + taps)):
                     total = muladd(load(work, source + k + offsets[tap], strip), weights[tap], total)
                 store(work, target + k, total)
                 k += strip
