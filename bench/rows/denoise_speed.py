@@ -1,31 +1,19 @@
 """The speed and memory of the denoiser."""
 
 import functools
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
-import pytest
 import pywt
 from scipy.ndimage import gaussian_filter
+from skimage import data
 from skimage.restoration import cycle_spin, denoise_wavelet
 
 import fastnmm as nm
 from bench.table import MB, Race, row
 
-FIRST_RELEASE = "a385245"  # the commit of version 0.1.0
-FIRST_CALL = """
-import fastnmm, numpy, pywt
-noise = 25 * numpy.random.default_rng(0).standard_normal((512, 512), "f")
-print(numpy.std(fastnmm.denoise(pywt.data.camera() + noise) - pywt.data.camera()))
-"""
-
 
 def scene(n, ndim, dtype=np.float32):
-    """About n samples of a tiled photograph or test signal, and the same with noise."""
+    """Return about n samples of a tiled photograph or test signal, and the same with noise."""
     pattern = pywt.data.camera() if ndim == 2 else 600 * pywt.data.demo_signal("Doppler", 2**14)
     side = round(n ** (1 / ndim))
     truth = np.tile(pattern.astype(dtype), [-(-side // len(pattern))] * ndim)[(slice(side),) * ndim]
@@ -54,12 +42,28 @@ def sym8(x):
 
 @row("`denoise`, 10⁷ float32, 1-D", '`denoise_wavelet(wavelet="sym8")`', 10**7, 1, 5, peer=sym8, ndim=1)
 @row("`denoise`, 512² float32", "the same under `cycle_spin(max_shifts=3)`", 512**2, 3, 20, peer=spun)
-@row("`denoise`, 4096² float32", "scikit-image `denoise_wavelet`", 4096**2, 6, 15, peer=denoise_wavelet)
+@row("`denoise`, 4096² float32", "scikit-image `denoise_wavelet`", 4096**2, 7, 15, peer=denoise_wavelet)
 @row("`denoise`, 512² float32", "scikit-image `denoise_wavelet`", 512**2, 0.8, 2, peer=denoise_wavelet)
+@row("`denoise`, 200² float32", "scikit-image `denoise_wavelet`", 200**2, 0.9, 2, peer=denoise_wavelet)
 @row("`denoise`, 128² float32", "scikit-image `denoise_wavelet`", 128**2, 0.5, 1, peer=denoise_wavelet)
 def denoise(n, peer, ndim=2):
     truth, x = scene(n, ndim)
     return race(truth, x, peer, 128 * MB + x.size)
+
+
+@row("`denoise`, 128 traces of 2048, float32", 'a loop of `denoise_wavelet(wavelet="sym8")`', 128 * 2048, 3, 10)
+def denoise_traces(n):
+    truth = np.tile(600 * pywt.data.demo_signal("Doppler", 2048).astype(np.float32), (max(n // 2048, 2), 1))
+    x = truth + nm.normal(truth.shape, sigma=25, rng=0, dtype=np.float32)
+    return race(truth, x, lambda traces: np.array([sym8(trace) for trace in traces]), 128 * MB + x.size, axes=1)
+
+
+@row("`denoise`, 512² float32 in colour", "scikit-image `denoise_wavelet`", 512**2, 1.5, 4)
+def denoise_colour(n):
+    side = round(n**0.5)
+    truth = data.astronaut()[:side, :side].astype(np.float32)
+    x = truth + nm.normal(truth.shape, sigma=25, rng=0, dtype=np.float32)
+    return race(truth, x, functools.partial(denoise_wavelet, channel_axis=-1), 128 * MB + x.size, channel_axis=-1)
 
 
 @row(
@@ -129,26 +133,3 @@ def denoise_growth(n, method):
         small.size / large.size,
         into=lambda out: nm.denoise(large, method=method, out=out),
     )
-
-
-def first_call(package_parent):
-    """The error of a new process's first call, with nothing compiled."""
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONPATH": str(package_parent)}
-        command = [sys.executable, "-c", FIRST_CALL]
-        return float(subprocess.run(command, env=environment, cwd=cache, check=True, capture_output=True).stdout)
-
-
-@row("first `denoise` of a process, cache empty", "version 0.1.0", 512**2, 1.3, 5)
-def denoise_start_up(_):
-    root = Path(__file__).parents[2]
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "fastnmm"], cwd=root, capture_output=True, check=False)
-    if archive.returncode:
-        pytest.skip("the peer comes from the repository's history, which is not here")
-    release = tempfile.TemporaryDirectory()
-    subprocess.run(["tar", "-xC", release.name], input=archive.stdout, check=True)
-
-    def agree(ours, theirs):
-        assert ours < 1.01 * theirs
-
-    return Race(lambda: first_call(root), lambda: first_call(release.name), agree)

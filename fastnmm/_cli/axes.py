@@ -27,7 +27,7 @@ def layout_of(recording: Recording, axes_flag: Sequence[str] | None, channel_fla
 
 
 def _numbers(word: str, recording: Recording, flag: str) -> list[int]:
-    """The axes that a word means: a number, a name, or several names of one letter, such as ZYX."""
+    """Return the axes that a word means: a number, a name, or several names of one letter, such as ZYX."""
     if INTEGER.fullmatch(word):
         return [int(word)]
     names = recording.axis_names
@@ -44,7 +44,7 @@ def _listed(recording: Recording) -> str:
 
 
 def _with_flags(message: str, recording: Recording) -> str:
-    """The library's advice, in the words of the command line."""
+    """Return the library's advice, in the words of the command line."""
     message = re.sub(r"axes=\((.*?),?\)", lambda axes: "--axes " + axes[1].replace(",", ""), message)
     message = message.replace("channel_axis=", "--channel-axis ").replace("pass axes", "pass --axes")
     return "; ".join(filter(None, [message, _listed(recording)]))

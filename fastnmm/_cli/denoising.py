@@ -25,7 +25,7 @@ EXACT_IN_FLOAT64 = 1 << 53
 
 
 @dataclass(frozen=True)
-class Request:
+class DenoiseFlags:
     """The flags of `fastnmm denoise`."""
 
     sigma: float | list[float] | None
@@ -40,7 +40,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class _Prepared:
+class _Input:
     layout: Layout
     source: Recording
     converted: Recording  # the source, as the output's format holds it
@@ -48,34 +48,34 @@ class _Prepared:
 
 @dataclass(frozen=True)
 class _Denoised:
-    job: _Prepared
+    image: _Input
     estimate: Recording  # in the units of the source
     figures: Figures
 
 
-def denoise_file(request: Request, path: Path, output: Path) -> Figures:
+def denoise_file(flags: DenoiseFlags, path: Path, output: Path) -> Figures:
     formats.format_of(path)
     target = formats.format_of(output)
     with contextlib.ExitStack() as drafts:
-        picture = drafts.enter_context(replacing(request.plot)) if request.plot else None
+        picture = drafts.enter_context(replacing(flags.plot)) if flags.plot else None
         draft = drafts.enter_context(formats.drafting(output))
-        return _denoise_into(draft, picture, target, path, request)
+        return _denoise_into(draft, picture, target, path, flags)
 
 
-def _denoise_into(draft: Path, picture: Path | None, target: Format, path: Path, request: Request) -> Figures:
+def _denoise_into(draft: Path, picture: Path | None, target: Format, path: Path, flags: DenoiseFlags) -> Figures:
     with formats.format_of(path).read(path) as recordings:
         if len(recordings) > 1 and not target.HOLDS_SEVERAL:
             raise Unsupported(f"{path} holds images of different sizes or kinds, and {target.NAME} one; write a TIFF")
         for recording in recordings:
-            _check_numbers(recording, path, request.execution)
-        jobs = [_prepare(recording, target, request) for recording in recordings]
-        results = [_denoise(job, draft, request) for job in jobs]
+            _check_numbers(recording, path, flags.execution)
+        images = [_check_input(recording, target, flags) for recording in recordings]
+        results = [_denoise(image, draft, flags) for image in images]
 
-        stored, note = _as_stored(results, target, request)
-        target.write(draft, stored, request.execution)
+        stored, note = _as_stored(results, target, flags)
+        target.write(draft, stored, flags.execution)
         if picture:
             first = results[0]
-            preview.draw(picture, first.job.source.values, first.estimate.values, first.job.layout)
+            preview.draw(picture, first.image.source.values, first.estimate.values, first.image.layout)
 
     each = [result.figures | {"dtype": kept.encoding.name} for result, kept in zip(results, stored, strict=True)]
     return (each[0] if len(each) == 1 else {"images": each}) | ({"note": note} if note else {})
@@ -92,56 +92,56 @@ def _check_numbers(recording: Recording, path: Path, execution: Execution) -> No
         raise Unsupported(f"{path} has integers of 2⁵³ or more, which would lose digits; subtract an offset first")
 
 
-def _prepare(source: Recording, target: Format, request: Request) -> _Prepared:
-    """Everything that can be refused before the work begins."""
-    layout = layout_of(source, request.axes, request.channel_axis)
+def _check_input(source: Recording, target: Format, flags: DenoiseFlags) -> _Input:
+    """Return an image with its layout, after refusing all that can be refused before the work begins."""
+    layout = layout_of(source, flags.axes, flags.channel_axis)
     if source.axes is None:
         source = source.replace(channel_axis=next(iter(layout.channel), None))
-    return _Prepared(layout, source, target.convert(source, request.encoding))
+    return _Input(layout, source, target.convert(source, flags.encoding))
 
 
-def _denoise(job: _Prepared, draft: Path, request: Request) -> _Denoised:
-    layout = job.layout
-    source = job.source
-    execution = request.execution
+def _denoise(image: _Input, draft: Path, flags: DenoiseFlags) -> _Denoised:
+    layout = image.layout
+    source = image.source
+    execution = flags.execution
     sample = None
-    if request.noise_sample:
-        sample = noise_samples.for_signal(request.noise_sample, source, layout, axes_were_given=bool(request.axes))
+    if flags.noise_sample:
+        sample = noise_samples.for_signal(flags.noise_sample, source, layout, axes_were_given=bool(flags.axes))
     noisy = zarr.staged(source, draft.with_name(f"{draft.name}.staged"), execution).colours()
     denoiser = fit_denoiser(
         noisy,
-        request.sigma,
+        flags.sigma,
         axes=layout.axes or None,
         channel_axis=next(iter(layout.channel), None),
-        method=request.method,
-        noise=request.noise,
+        method=flags.method,
+        noise=flags.noise,
         noise_sample=sample,
         workers=execution.workers,
         progress=execution.progress,
     )
-    room = npy.mapped_output(source, job.converted.encoding, draft)
+    room = npy.mapped_output(source, image.converted.encoding, draft)
     estimate = denoiser(noisy, out=room, workers=execution.workers, progress=execution.progress)
 
     figures: Figures = {"noise": denoiser.noise, "sigma": denoiser.sigma, "mse": denoiser.mse}
     if source.encoding.is_packed:
         figures["scale"] = np.squeeze(source.encoding.scale)
-    return _Denoised(job, source.with_colours(estimate), figures)
+    return _Denoised(image, source.with_colours(estimate), figures)
 
 
-def _as_stored(results: list[_Denoised], target: Format, request: Request) -> tuple[list[Recording], str | None]:
-    """The estimates as the output's format holds them, and a note if rounding was a problem."""
-    stored = [target.convert(result.estimate, request.encoding) for result in results]
-    if request.encoding:
+def _as_stored(results: list[_Denoised], target: Format, flags: DenoiseFlags) -> tuple[list[Recording], str | None]:
+    """Return the estimates as the output's format holds them, and a note if rounding was a problem."""
+    stored = [target.convert(result.estimate, flags.encoding) for result in results]
+    if flags.encoding:
         return stored, None
 
     note = None
     for number, result in enumerate(results):
         rounded = stored[number]
-        harm = rounding.harm(result.job.converted, rounded, request.execution)
+        harm = rounding.harm(result.image.converted, rounded, flags.execution)
         if harm is Harm.NONE:
             continue
         dtype = rounded.encoding.name
-        finer = rounding.finer(rounded, request.execution)
+        finer = rounding.finer(rounded, flags.execution)
         try:
             # Metadata such as OME's cannot tell apart images of one dtype, so they all change.
             stored = [

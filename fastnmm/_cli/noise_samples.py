@@ -14,7 +14,7 @@ from fastnmm._inputs import checks
 
 
 def read(path: Path) -> Recording:
-    """It is copied to memory, since an output may replace its file."""
+    """Return the sample, copied to memory since an output may replace its file."""
     with formats.format_of(path).read(path) as (recording, *_):
         checks.numeric_dtype(recording.encoding.dtype, str(path), complex_ok=True)
         limits.check(path, recording.values.size, "samples", limits.MOST_IN_MEMORY, "give a part of it")
@@ -22,7 +22,7 @@ def read(path: Path) -> Recording:
 
 
 def for_signal(sample: Recording, source: Recording, layout: Layout, *, axes_were_given: bool) -> Array:
-    """The first signal of a noise sample, in the source's units, and with its axes in the source's order."""
+    """Return the first signal of a noise sample, in the source's units, and with its axes in the source's order."""
     values = _in_units_of(source, sample)
     if values.ndim == len(layout.shape) and (sample.axes is None or axes_were_given):
         own = layout
@@ -38,7 +38,7 @@ def for_signal(sample: Recording, source: Recording, layout: Layout, *, axes_wer
 
 
 def _channel_place(layout: Layout) -> int:
-    """Among the axes of one signal."""
+    """Return the place of the channels among the axes of one signal."""
     return sorted(layout.axes + layout.channel).index(layout.channel[0])
 
 

@@ -257,9 +257,8 @@ def denoise(
     The default method is a form of SURE-LET [1]_ on the undecimated wavelet transform. Let v be the variance of a
     coefficient's noise, which the model gives as V(band) × g(position), and E the mean square of the coefficients
     around it. Each of three gates removes the share 1/(1 + (E/tv)⁴) of the coefficient, for t = 3, 8 and 64. Each band
-    mixes its gates with the bounded weights that minimise Stein's unbiased estimate of the error. Where the levels of
-    the noise are too uncertain for that, one fixed gate serves. A long signal of one axis is also gated in local
-    cosines, and the same estimate of the error gives each basis its share.
+    mixes its gates with the bounded weights that minimise Stein's unbiased estimate of the error. A long signal of one
+    axis is also gated in local cosines, and the same estimate gives each basis its share.
 
     References
     ----------

@@ -83,7 +83,7 @@ class Pipeline:
         fitted = dataclasses.replace(
             fitted, method=dataclasses.replace(fitted.method, error=fitted.method.error + 2 * error)
         )
-        if fitted.method.error.sum() >= self.fitted.method.error.sum():  # and not if they are NaN
+        if fitted.method.error.sum() >= self.fitted.method.error.sum():
             return self
         return dataclasses.replace(self, fitted=fitted, frame_axis=axis, background=None if fitter.to_keep else scene)
 

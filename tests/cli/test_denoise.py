@@ -15,6 +15,7 @@ from PIL import Image
 import fastnmm as nm
 from fastnmm._cli import main
 from tests.cli.samples import PICTURE, denoised, picture, rms
+from tests.denoise import scenes
 
 
 @pytest.mark.parametrize(
@@ -218,3 +219,21 @@ def test_progress_is_shown_on_a_terminal(run, rng, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     assert main(["denoise", "in", "out"]) == 0
     assert "0/3" in capsys.readouterr().err
+
+
+def test_a_file_from_which_nothing_is_removed_gets_a_warning(run):
+    np.save("x.npy", np.repeat([0.0, 5, -2, 7], 50))
+    run("denoise x.npy y.npy")
+    assert "warning: nothing was removed" in run.warnings
+
+
+@pytest.mark.parametrize("kind", ["sound", "stack", "mosaic"])
+def test_each_kind_of_data_gets_what_the_library_gives_it(run, rng, kind):
+    raw = scenes.mosaic(np.dstack([PICTURE, PICTURE / 2, 255 - PICTURE]))
+    truth = {"sound": 20 * scenes.voice(20_000), "stack": np.stack([PICTURE[:40, :40]] * 40), "mosaic": raw}[kind]
+    x = np.float32(truth + 10 * rng.standard_normal(truth.shape))
+    np.save("x.npy", x)
+    run("denoise x.npy y.zarr")
+    run("denoise x.npy y.npy")
+    assert_array_equal(np.load("y.npy"), nm.denoise(x))
+    assert_array_equal(zarr.open_array("y.zarr")[...], nm.denoise(x))

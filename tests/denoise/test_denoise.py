@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import pywt
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from skimage import data
 
@@ -21,8 +22,8 @@ def noisy(rng, truth, sigma):
 
 
 def error(estimate, truth, where=...):
-    """In dB."""
-    return 10 * np.log10(np.mean((estimate - truth)[where] ** 2))
+    """Return the mean squared error in dB."""
+    return 10 * np.log10(np.mean(np.abs(estimate - truth)[where] ** 2))
 
 
 @pytest.mark.parametrize(("method", "at_most"), [("surelet", 80), ("sure", 135), ("bayes", 135)])
@@ -82,11 +83,28 @@ CLEAN = {
 @every_method
 @pytest.mark.parametrize("name", CLEAN)
 @pytest.mark.parametrize("sigma", [None, 0.1])
+@pytest.mark.filterwarnings("ignore:nothing was removed")
 def test_clean_data_comes_back(method, name, sigma):
     assert_array_equal(nm.denoise(CLEAN[name], sigma, method=method), CLEAN[name], strict=True)
 
 
+@pytest.mark.parametrize("call", [nm.denoise, nm.fit_denoiser])
+@pytest.mark.parametrize("label", [np.asarray, xr.DataArray])
+@pytest.mark.parametrize(("sigma", "advice"), [(None, "give its sigma"), (0.1, "check which axes")])
+def test_a_call_that_removes_nothing_says_so_at_its_own_line(call, label, sigma, advice):
+    with pytest.warns(UserWarning, match=f"nothing was removed.*{advice}") as caught:
+        call(label(CLEAN["steps"]), sigma)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_warning_if_any_channel_is_denoised_or_there_is_no_data(rng):
+    nm.denoise(np.stack([noisy(rng, DOPPLER, 1), np.zeros_like(DOPPLER)]), channel_axis=0)
+    nm.denoise(CLEAN["empty"])
+
+
 @every_method
+@pytest.mark.filterwarnings("error")
 def test_sigma_zero_returns_the_data(rng, method):
     x = noisy(rng, DOPPLER, 1)
     assert_array_equal(nm.denoise(x, 0, method=method), x)
@@ -236,6 +254,7 @@ def test_a_thin_stack_is_at_least_as_good_as_its_frames(rng, drift):
 
 @every_method
 @pytest.mark.parametrize("colour", [False, True])
+@pytest.mark.filterwarnings("ignore:nothing was removed")
 def test_each_of_a_batch_is_as_if_alone(rng, method, colour):
     truth, options = (COLOUR[:30, :40], {"channel_axis": -1}) if colour else (CAMERA[200:230, 200:240], {})
     frames = np.array([[noisy(rng, truth, sigma) for sigma in (3, 10, 40, 0)] for _ in range(3)])

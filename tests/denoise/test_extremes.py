@@ -122,6 +122,33 @@ def test_memory_keeps_in_step_with_awkward_shapes(rng, shape, options):
     assert estimate.std() < 0.9 * x.std()
 
 
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((200_000, 5), {}),
+        ((200_000, 5), {"channel_axis": 1}),
+        ((20_000, 6, 6), {}),
+        pytest.param((40_000, 64), {"channel_axis": 1}, marks=pytest.mark.slow),
+        pytest.param((128, 128, 400), {"channel_axis": 2}, marks=pytest.mark.slow),
+        pytest.param((64, 32, 32, 32), {"axes": (1, 2, 3)}, marks=pytest.mark.slow),
+        pytest.param((200, 200, 200), {}, marks=pytest.mark.slow),
+    ],
+)
+def test_memory_is_within_the_limit_on_many_workers(rng, shape, options):
+    x = rng.standard_normal(shape, np.float32)
+    out = nm.denoise(x, workers=1, **options)  # compiles
+    tracemalloc.start()
+    nm.denoise(x, out=out, workers=16, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 128e6 + x.size
+
+
+def test_a_thin_array_is_denoised_as_its_transpose_is(rng):
+    x = noisy(rng, 10 * DOPPLER[:, None] + np.arange(5), 5)
+    assert_array_equal(nm.denoise(x), nm.denoise(x.T).T)
+
+
 @pytest.mark.parametrize("side", [128, 384])
 @pytest.mark.parametrize("first", range(4))
 def test_detail_on_every_fourth_line_is_seen_by_the_fit(rng, side, first):
@@ -138,6 +165,7 @@ def test_detail_on_every_fourth_line_is_seen_by_the_fit(rng, side, first):
     ("noise", "sigma"),
     [("auto", None), ("auto", 2.0), ("poisson", None), ("poisson-gaussian", None), ("correlated", None)],
 )
+@pytest.mark.filterwarnings("ignore:nothing was removed")
 def test_a_few_samples_are_left_as_they_are_and_their_error_is_unknown(rng, shape, channels, noise, sigma):
     x = rng.poisson(20, (*shape, channels)).astype(float)
     denoiser = nm.fit_denoiser(x, sigma, noise=noise, axes=tuple(range(len(shape))), channel_axis=-1)

@@ -62,15 +62,15 @@ class SmearedNoise(Noise):
         return BandNoise(covariance.max(axis=2), covariance)
 
 
-@pytest.mark.parametrize(("method", "trusted"), [("surelet", True), ("surelet", False), ("sure", True)])
-def test_a_new_model_is_a_line_in_the_table(rng, monkeypatch, method, trusted):
+@pytest.mark.parametrize(("method", "exact"), [("surelet", True), ("surelet", False), ("sure", True)])
+def test_a_new_model_is_a_line_in_the_table(rng, monkeypatch, method, exact):
     def fit(survey):
         noise = SmearedNoise.white(survey, "smeared", 25 / survey.unit)
-        return dataclasses.replace(noise, trusted=np.array([trusted]), exact=np.array([trusted]))
+        return dataclasses.replace(noise, exact=np.array([exact]))
 
     monkeypatch.setitem(table.MODELS, "smeared", NoiseModel(fit, None))
     white = 25 * rng.standard_normal((512, 513))
     x = CAMERA + (white[:, 1:] + white[:, :-1]) / 2**0.5
     denoiser = nm.fit_denoiser(x, noise="smeared", method=method)
     assert error(denoiser(x), CAMERA) < error(nm.denoise(x, 25, method=method), CAMERA) - 0.5
-    assert denoiser.mse == (pytest.approx(np.mean((denoiser(x) - CAMERA) ** 2), rel=0.15) if trusted else None)
+    assert denoiser.mse == (pytest.approx(np.mean((denoiser(x) - CAMERA) ** 2), rel=0.15) if exact else None)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from fastnmm._cli import folders, noise_samples
-from fastnmm._cli.denoising import Request, denoise_file
+from fastnmm._cli.denoising import DenoiseFlags, denoise_file
 from fastnmm._cli.errors import require
 from fastnmm._cli.formats import FORMATS
 from fastnmm._cli.formats.encoding import Encoding
@@ -15,11 +15,11 @@ from fastnmm._cli.streaming import Execution
 from fastnmm._denoise.denoiser import METHODS, NOISES
 
 INTEGERS = "uint8", "int8", "uint16", "int16", "int24", "uint32", "int32", "uint64", "int64"
-DTYPES = *INTEGERS, "float16", "float32", "float64"
+DTYPES = *INTEGERS, "float16", "float32", "float64", "complex64", "complex128"
 
 
 def numbers(text: str) -> list[float]:
-    """The program joins the numbers that follow --sigma with commas."""
+    """Return the numbers that follow --sigma, which the program has joined with commas."""
     return [float(word) for word in text.split(",")]
 
 
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> Figures:
         _check_plot(options.plot, [*inputs, output, options.noise_sample], to_folder)
 
     sigma = options.sigma
-    request = Request(
+    flags = DenoiseFlags(
         sigma=sigma[0] if sigma and len(sigma) == 1 else sigma,
         axes=options.axes,
         channel_axis=options.channel_axis,
@@ -64,14 +64,14 @@ def run(options: argparse.Namespace) -> Figures:
         plot=options.plot,
         execution=Execution(options.workers, options.progress),
     )
-    job = functools.partial(denoise_file, request)
+    job = functools.partial(denoise_file, flags)
     if to_folder:
         return folders.run_each(job, inputs, output, progress=options.progress, print_lines=not options.json)
     return job(inputs[0], output)
 
 
 def _names_a_folder(output: str) -> bool:
-    """A pattern may match a single file, and that too goes into the folder."""
+    """Return whether OUT is a folder. A pattern may match a single file, and that too goes into it."""
     path = Path(output)
     return path.suffix.lower() not in FORMATS and (
         folders.is_plain_folder(path) or (output.endswith("/") and not path.exists())

@@ -71,23 +71,21 @@ class Bases(NamedTuple):
 
         The rows of a signal that are `empty` share one fit. They, and rows with a background, hold only rare features.
         """
-        trust = np.asarray(noise.trusted, float).repeat(survey.channels)
         is_sparse = empty.ravel() | (survey.tiles[0].background is not None)
         covariance = gating.covariances(self.transforms, noise)
         band_variance = covariance[..., 0]
         sizes = undecimated.group_sizes(self.transforms)
 
-        moments = self._moments(survey, [rows._replace(scale=rows.scale * (trust > 0)) for rows in inputs], covariance)
-        moments = moments.pooled(empty)
+        moments = self._moments(survey, inputs, covariance).pooled(empty)
         own = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
         if is_sparse.any():
             own = mixes.for_sparse_rows(own, moments, is_sparse, len(self.transforms))
         risk = moments.risk(own)
-        own = mixes.toward_fixed(own, trust, len(self.transforms)).repeat(sizes, axis=1)
+        own = own.repeat(sizes, axis=1)
 
         gates = Gates(band_variance, own, _mean(inputs) if self.hops or is_sparse.any() else np.zeros(len(own)))
         if self.hops:
-            gates, risk = self._with_cosines(gates, risk, inputs, noise, trust, survey.workers)
+            gates, risk = self._with_cosines(gates, risk, inputs, noise, survey.workers)
         if is_sparse.any():
             gates = dataclasses.replace(
                 gates, smooth_variance=np.where(is_sparse, self.transforms[0].smooth_variance, 0)
@@ -112,10 +110,10 @@ class Bases(NamedTuple):
         return Moments.total([sums_at(spacing) for spacing in set(spacings.tolist())])
 
     def _with_cosines(
-        self, gates: Gates, risk: Risk, inputs: Sequence[GateInput], noise: Noise, trust: Floats, workers: int | None
+        self, gates: Gates, risk: Risk, inputs: Sequence[GateInput], noise: Noise, workers: int | None
     ) -> tuple[Gates, Risk]:
         """Return the wavelets' gates with those of the cosines, each times its share, and the risk of them all."""
-        count = len(trust)
+        count = len(gates.mixes)
         variance = np.ones((count, len(self.hops), max(self.hops) + 1))
         own_mixes = np.empty((count, len(self.hops), cosines.BANDS, GATES))
         divergences = [risk.divergence]
@@ -142,7 +140,7 @@ class Bases(NamedTuple):
         samples = np.maximum(sum(rows.live().sum(SPACE, float) for rows in inputs) * scale**2, TINY)
         products = sum(tasks.collect(products_of_removals, inputs, workers)) / samples[:, None, None]
         of_bases = Moments(products, np.stack(divergences, axis=1), np.ones(count), risk.variance)
-        shares = mixes.shares_of_bases(of_bases, trust * (scale > 0))
+        shares = mixes.shares_of_bases(of_bases, scale > 0)
 
         gates = dataclasses.replace(gates, mixes=gates.mixes * shares[:, :1, None])
         if shares[:, 1:].any():
@@ -168,4 +166,4 @@ def _smooth_noise(rows: GateInput, centre: Floats, smooth_variance: Floats, remo
     local = variance if rows.local_variance is None else variance * rows.crop(rows.local_variance)
     with np.errstate(over="ignore"):
         energy = left * left / np.maximum(local, TINY)
-    return np.asarray(left * removed_share(energy, *mixes.FIXED) * (variance > 0))
+    return np.asarray(left * removed_share(energy, *mixes.MIDDLE_GATE) * (variance > 0))

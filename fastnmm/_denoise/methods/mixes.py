@@ -20,7 +20,7 @@ from fastnmm._types import Floats, Mask
 
 PRIOR = 0.0, 0.5, 0.5  # of a: the two lower gates in equal parts
 RIDGE = 4.0  # the prior's weight, in samples of pure noise
-FIXED = 0.0, 1.0, 0.0  # the mixes where SURE cannot be trusted: the middle gate alone
+MIDDLE_GATE = 0.0, 1.0, 0.0  # its mixes
 CLEAR_GAIN = 0.005  # of the variance of the noise: more than SURE seems to gain by chance on tiles of pure noise
 LEAST_SHARE = 0.1  # a basis with less adds about a hundredth of a decibel, and is not worth its time
 SUM_PENALTY = 1e4  # holds the sum of the bases' shares at 1; their products are about 1
@@ -110,32 +110,24 @@ def for_sparse_rows(mixes: Floats, moments: Moments, is_sparse: Mask, wavelets: 
     """Return the mixes, with more cautious ones for the rows that hold only rare features.
 
     The sample tiles may have missed all of those, so the middle gate does the work of the widest. And the least noise
-    that is kept is then much of the error, so the fixed gate stays unless SURE clearly gains on it.
+    that is kept is then much of the error, so that gate stands alone unless SURE clearly gains on it.
     """
     widest = np.maximum(mixes[..., :1], 0)
     narrower = mixes + widest * [-1, 1, 0]
-    fixed = np.broadcast_to(np.divide(FIXED, wavelets), mixes.shape)
+    fixed = np.broadcast_to(np.divide(MIDDLE_GATE, wavelets), mixes.shape)
     gain = moments.risk(fixed).excess() - moments.risk(narrower).excess()
     cautious = np.where((gain > CLEAR_GAIN * moments.mean_variance())[:, None, None], narrower, fixed)
     return np.where(is_sparse[:, None, None], cautious, mixes)
 
 
-def toward_fixed(mixes: Floats, trust: Floats, wavelets: int) -> Floats:
-    """Return each row's mixes as far as SURE has the `trust` of its noise model, and the fixed gate for the rest."""
-    weight = trust[:, None, None]
-    return weight * mixes + (1 - weight) * np.divide(FIXED, wavelets)
-
-
-def shares_of_bases(moments: Moments, trust: Floats) -> Floats:
-    """Return each row's shares of some finished estimates, which add up to 1. The first has what is not trusted."""
+def shares_of_bases(moments: Moments, is_noisy: Mask) -> Floats:
+    """Return each row's shares of some finished estimates, which add up to 1. A row without noise gets the first."""
     count = moments.divergences.shape[1]
     penalty = SUM_PENALTY * moments.variance[:, None]
     matrices = moments.products + penalty[..., None] * (1 + np.eye(count) / SUM_PENALTY**2)
     shares = _minimise(matrices, moments.divergences + penalty, np.full(count, 1 / count))
     shares[shares < LEAST_SHARE] = 0
-    shares *= trust[:, None] / shares.sum(axis=1, keepdims=True)
-    shares[:, 0] += 1 - trust
-    return shares
+    return np.where(is_noisy[:, None], shares / shares.sum(axis=1, keepdims=True), np.eye(1, count))
 
 
 @functools.lru_cache(64)

@@ -38,7 +38,7 @@ COPIES = 7  # of a piece: its values, its components, their g, what is removed, 
 class SureLetFit:
     noise: Noise  # of what is gated: the components if there is a rotation, and otherwise the channels
     gates: Gates
-    error: Floats  # NaN where SURE cannot be trusted
+    error: Floats
     rotation: Rotation | None = None
 
 
@@ -90,8 +90,8 @@ class SureLet(Method[SureLetFit]):
             return rotated
 
         plain = self._fit_channels(survey, noise)
-        is_worse = rotated.error.sum(axis=1) >= plain.error.sum(axis=1)  # and not if either is NaN
-        rotates = can_rotate & (found.related | ~is_worse)
+        is_better = rotated.error.sum(axis=1) < plain.error.sum(axis=1)
+        rotates = can_rotate & (found.related | is_better)
         if rotates.any():
             identity = np.tile(np.eye(survey.channels), (survey.signals, 1, 1))
             plain = dataclasses.replace(plain, rotation=Rotation(identity, identity))
@@ -101,7 +101,7 @@ class SureLet(Method[SureLetFit]):
         inputs = [gate_input(noise, tile, tile) for tile in survey.tiles]
         gates, risk = self.bases.fit(survey, inputs, noise, np.zeros(noise.scale.shape, bool))
         noisy = np.sign(noise.scale)
-        return SureLetFit(noise, gates, _sure(risk, noise, noisy, noisy))
+        return SureLetFit(noise, gates, _sure(risk, noisy, noisy))
 
     def _fit_components(
         self, survey: Survey, noise: Noise, model: NoiseModel, rotation: Rotation, empty: Mask
@@ -117,7 +117,7 @@ class SureLet(Method[SureLetFit]):
 
         # The channels are taken to have unit noise, so that the components do not gain by their own estimate of it.
         variance = own_noise.scale**2
-        error = _sure(risk, own_noise, variance, channels.unit_mean(variance, np.count_nonzero(noise.scale, axis=1)))
+        error = _sure(risk, variance, channels.unit_mean(variance, np.count_nonzero(noise.scale, axis=1)))
         shares = rotation.back * rotation.forward.swapaxes(1, 2)
         return SureLetFit(own_noise, gates, np.einsum("sck,sk->sc", shares, error), rotation)
 
@@ -172,7 +172,7 @@ def _tile(shape: Shape, usual: Shape, reach: Shape, largest: int, hop: int) -> S
     return depth, height, hop * pieces_needed(width, hop)
 
 
-def _sure(risk: Risk, noise: Noise, assumed: Floats, actual: Floats) -> Floats:
+def _sure(risk: Risk, assumed: Floats, actual: Floats) -> Floats:
     """Return the error of a sample, if the gates took its noise to have one variance and it has another."""
     squares, divergence, mean_g = (figure.reshape(assumed.shape) for figure in risk)
-    return np.where(noise.trusted[:, None] == 1, assumed * squares + actual * (mean_g - 2 * divergence), np.nan)
+    return assumed * squares + actual * (mean_g - 2 * divergence)
