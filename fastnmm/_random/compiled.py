@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numba
 import numpy as np
 from numba import literal_unroll, types
-from numba.extending import is_jitted
+from numba.extending import intrinsic, is_jitted
 
 from fastnmm._inputs.estimators import unwrapped
 from fastnmm._kernels.compiler import Constants, by_type, inline, shielded
@@ -25,6 +25,12 @@ from fastnmm._random.scorers import Scorer
 from fastnmm._types import Array, Floats
 
 BLOCK = 1 << 14  # values drawn at a time: they stay in the second-level cache, and seeking the first costs little
+
+# Functions that call these routines of numba's stay out of the loop.
+UNSAFE_ROUTINES = (
+    "numba_parallel_for",  # a `prange` has the cores already, and may abort if two threads start one at once
+    "NRT_adapt_ndarray_to_python",  # an array that goes to `objmode` or into an exception may outlive the loop
+)
 
 
 class Call(NamedTuple):
@@ -92,6 +98,21 @@ def _copy_for(value: Any) -> Callable[..., Any]:
     return (lambda value: value.copy()) if isinstance(value, types.Array) else lambda value: value
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _borrowed(_: Any, array: Any) -> Any:
+    """Return a view that counts no references, which on short vectors takes longer than an estimator's arithmetic.
+
+    The view does not keep its array alive, so it must never reach Python.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        view.meminfo = view.meminfo.type(None)
+        return view._getvalue()
+
+    return array(array), emit
+
+
 @inline
 def _row_of(values: Array, row: int) -> Any:
     """Return a copy of one replicate's means or sigma, from an array that may have just one for all."""
@@ -112,6 +133,7 @@ def _store(estimate: Array, out: Floats) -> None:
 def _loop(
     source: Replicates | None,
     data: Floats,
+    estimates: Floats,
     mu: Floats,
     sigma: Array,
     by_row: Call | None,
@@ -124,7 +146,7 @@ def _loop(
     The estimator comes in one of three ways, and numba drops the branches of those that are None: alone, with the sigma
     for a block of rows if it takes `axis`, or with the user's losses.
     """
-    estimates = np.empty_like(data)
+    data, estimates, mu, sigma = _borrowed(data), _borrowed(estimates), _borrowed(mu), _borrowed(sigma)
     for start in range(0, scores.shape[1], len(data)):
         z = data[: scores.shape[1] - start]
         if source is not None:
@@ -156,8 +178,8 @@ def _compiles(signature: tuple[Any, ...]) -> bool:
         shielded(_loop.compile, signature)
     except numba.NumbaError:
         return False
-    # A `prange` has the cores already, and one of numba's threading layers aborts when two threads start one.
-    return "numba_parallel_for" not in _loop.inspect_llvm(signature)
+    code = _loop.inspect_llvm(signature)
+    return not any(routine in code for routine in UNSAFE_ROUTINES)
 
 
 @dataclass(frozen=True)
@@ -212,7 +234,7 @@ class CompiledScorer:
         by_block = (self.estimator, batch.sigma) if self.plain.takes_batches else None
         with_losses = (self.estimator, self.losses) if self.losses else None
         scores = np.empty((len(self.losses) or 1, replicates))
-        return source, batch.z, batch.mu, sigma, by_row, by_block, with_losses, scores
+        return source, batch.z, np.empty_like(batch.z), batch.mu, sigma, by_row, by_block, with_losses, scores
 
     def _run(self, source: Replicates | None, batch: Batch, numbers: range) -> Floats:
         *arguments, scores = self._arguments(source, batch, len(numbers))

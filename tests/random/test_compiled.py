@@ -168,6 +168,29 @@ def test_what_threads_cannot_share_or_the_loop_cannot_take_is_called_from_python
     assert_array_equal(nm.simulate_risk(estimator, MU, 1, rng=0).losses, expected)
 
 
+SEEN = []
+
+
+def test_an_array_that_reaches_python_stays_valid():
+    @numba.njit
+    def keeps(z):
+        with numba.objmode():
+            SEEN.append(z)
+        return z
+
+    @numba.njit
+    def raises(z):
+        if z[0] > -9:
+            raise KeyError(z)
+        return z
+
+    nm.simulate_risk(keeps, MU, 1, replicates=5, rng=0)
+    with pytest.raises(KeyError) as caught:
+        nm.simulate_risk(raises, MU, 1, rng=0)
+    assert all(z.base is not None for z in [*SEEN, *caught.value.args])
+    assert_array_equal(SEEN, MU + nm.normal((5, 11), rng=0))
+
+
 @pytest.mark.slow
 def test_an_estimator_with_threads_of_its_own_is_not_called_from_several():
     code = """
