@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fastnmm._engine import tasks
 from fastnmm._random.stationary.roots import EXACT, Attempt
 from fastnmm._types import Array, Floats
 
@@ -55,20 +54,26 @@ def resized(values: Floats, shape: Sequence[int], hold: bool = False) -> Floats:
     return np.pad(kept, widths, mode="edge" if hold else "constant")
 
 
-def _hartley(lines: Floats, wanted: int, room: Array) -> None:
+def _hartley(lines: Floats, wanted: int, spare: list[Array]) -> None:
     """Replace the start of each line by that of its Hartley transform.
 
-    With amplitudes that are even, this real transform gives the covariance that the Fourier transform does. `room` is
-    complex, and grows as needed.
+    With amplitudes that are even, this real transform gives the covariance that the Fourier transform does.
     """
     period = lines.shape[-1]
     shape = *lines.shape[:-1], period // 2 + 1
-    room.resize(max(room.size, math.prod(shape)), refcheck=False)
-    fourier = np.fft.rfft(lines, out=room[: math.prod(shape)].reshape(shape))
+    size = math.prod(shape)
+    try:
+        room = spare.pop()
+    except IndexError:
+        room = np.empty(0, complex)
+    if room.size < size:
+        room = np.empty(size, complex)
+    fourier = np.fft.rfft(lines, out=room[:size].reshape(shape))
     direct = min(wanted, fourier.shape[-1])
     np.subtract(fourier.real[..., :direct], fourier.imag[..., :direct], out=lines[..., :direct])
     mirrored = fourier[..., period - direct : period - wanted : -1]
     np.add(mirrored.real, mirrored.imag, out=lines[..., direct:wanted])
+    spare.append(room)
 
 
 @dataclass(frozen=True)
@@ -95,9 +100,8 @@ class Circulant:
             wanted = self.shape[axis - 1]
             longest = int(np.argmax(lines.shape[:-1]))
             slabs = min(-(-lines.size // SLAB), lines.shape[longest])
-            with tasks.borrowed(self.spare, lambda: np.empty(0, complex)) as room:
-                for slab in np.array_split(lines, slabs, longest):
-                    _hartley(slab, wanted, room)
+            for slab in np.array_split(lines, slabs, longest):
+                _hartley(slab, wanted, self.spare)
             values = np.moveaxis(lines[..., :wanted], -1, axis)
         return values
 
