@@ -3,13 +3,19 @@
 SciPy's bounded least squares takes milliseconds and holds the GIL, which is most of the cost for a small signal.
 """
 
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
 from fastnmm._kernels.compiler import kernel, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store_some, total
 from fastnmm._kernels.cpu.wavelet.steps import LINE
 from fastnmm._kernels.formulas.primitives import muladd
 from fastnmm._types import Array
 
-HALF_LINE = LINE // 2  # bytes: nine sums of this size fit in the registers of AVX2
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+# Bytes in each of nine sums that must stay in registers. AVX2 has only 16, of half a line each.
+SUM = LINE if "+avx512f" in _FEATURES else LINE // 2
 RUN = 2048  # samples summed in the data's precision before they are added to a float64
 ROUNDS = 100  # for each unknown; about one is needed, and the cap guards against cycles of rounding
 NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
@@ -18,7 +24,7 @@ NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
 @leaf_helper
 def add_gram(work: Array, start: int, stride: int, size: int, out: Array) -> None:
     """Add the products of rows that lie `stride` apart to a symmetric `out`, in blocks of three by three."""
-    lanes = lanes_in(work, HALF_LINE)
+    lanes = lanes_in(work, SUM)
     zero = load_some(work, 0, lanes, 0)
     for first in range(0, size, RUN):
         for i in range(0, len(out), 3):
