@@ -19,7 +19,7 @@ DEMOSAICING = 0.8  # how far it spreads the noise, in pixels
 
 
 def timed(call):
-    """The result and the time of a second call: the first may have to compile."""
+    """Return the result and the time of a second call: the first may have to compile."""
     call()
     started = time.perf_counter()
     return call(), time.perf_counter() - started
@@ -38,7 +38,7 @@ def report(name, sure, error, seconds):
 
 
 def in_dim_light(image):
-    """With noise like a camera's: it grows with brightness, and neighbours share it."""
+    """Return the image with noise like a camera's: it grows with brightness, and neighbours share it."""
     rng = np.random.default_rng(0)
     light = image * PHOTONS / 255
     noise = rng.poisson(light) - light + READ_NOISE * rng.standard_normal(image.shape)

@@ -20,6 +20,7 @@ from fastnmm._engine.tiles import Piece, Read, Scan, Tiles, whole_box
 from fastnmm._types import Array, Floats, Integers, Mask
 
 PROBES = 8  # along each axis of a tile, for its baseline
+LEAST_SIGMA = 1e-30  # in working units: far under the rounding of the data, and float32 holds its inverse
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Fitter:
         if self.to_keep and self.given is not None:
             noise = dataclasses.replace(noise, exact=noise.exact & sigmas.sigma_fits(survey, noise))
 
-        may_be_still = self.method.takes_background and scene is None
+        may_be_still = self.method.takes_background and scene is None and bool(noise.scale.any())
         return Fitted(
             preparation=Preparation(noise, _baseline(survey.tiles).reshape(-1, channels)),
             method=self.method.fit(survey, noise, self.model),
@@ -137,7 +138,7 @@ class Fitter:
             tiles=tasks.collect(tile_of, pieces, self.workers),
             shape=self.plan.shape,
             unit=unit,
-            given=None if given is None else given / unit,
+            given=None if given is None else np.maximum(given / unit, LEAST_SIGMA * np.sign(given)),
             sample=[tile_of(piece) for piece in self.sample] if self.sample else None,
             takes_local_variance=self.method.takes_local_variance,
             workers=self.workers,

@@ -14,7 +14,7 @@ def neighbourhood(ndim, level):
 
 
 def band_filters(name, level):
-    """The low-pass and high-pass filters from the samples to a level, which counts from 0."""
+    """Return the low-pass and high-pass filters from the samples to a level, which counts from 0."""
     wavelet, low = pywt.Wavelet(name), np.ones(1)
     for j in range(level + 1):
         dilated = [
@@ -26,14 +26,14 @@ def band_filters(name, level):
 
 
 def correlate(x, filters, sign=1):
-    """Periodically, along each axis. A sign of −1 gives the adjoint."""
+    """Return x filtered periodically along each axis. A sign of −1 gives the adjoint."""
     for axis, taps in enumerate(filters):
         x = sum(tap * np.roll(x, -sign * at, axis) for at, tap in enumerate(taps))
     return x
 
 
 def terms(z, name, levels, variance=1.0):
-    """With periodic edges: what each gate removes, each sample's share of its divergence, and its band."""
+    """Yield, with periodic edges, what each gate removes, each sample's share of its divergence, and its band."""
     d, axes = z.ndim, tuple(range(z.ndim))
     variance = np.broadcast_to(variance, z.shape)
     spread = np.mean(np.square(band_filters(name, 0)), axis=0)
@@ -64,7 +64,7 @@ def terms(z, name, levels, variance=1.0):
 
 
 def mirrored_share(shape, level, band):
-    """The trace of a band's linear filter under mirrored edges, over what it is under periodic ones."""
+    """Return the trace of a band's linear filter under mirrored edges, over what it is under periodic ones."""
     share = 1
     for axis, n in enumerate(shape):
         taps = band_filters("haar", level)[band >> axis & 1]
@@ -73,7 +73,7 @@ def mirrored_share(shape, level, band):
 
 
 def best_mixes(found, shape, share, variance):
-    """What is removed, and SURE for one sample."""
+    """Return what is removed, and SURE for one sample."""
     core = tuple(map(slice, shape))
     removed = np.array([term[core].ravel() for term, _, _ in found])
     divergence = np.array([slope[core].sum() * mirrored_share(shape, *band) for _, slope, band in found])
@@ -97,7 +97,7 @@ def best_mixes(found, shape, share, variance):
 
 
 def denoise(x, sigma, names, levels):
-    """The estimate, and SURE for one sample. Sigma may be a map."""
+    """Return the estimate, and SURE for one sample. Sigma may be a map."""
     variance = np.broadcast_to(sigma, x.shape) ** 2
     z, mirrored = (np.pad(array, [(0, n) for n in x.shape], "symmetric") for array in (x, variance))
     each = [list(terms(z, name, levels, mirrored)) for name in names]

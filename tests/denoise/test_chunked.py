@@ -13,7 +13,7 @@ from tests.denoise.test_transforms import scene
 
 
 def counted(x, chunks):
-    """A Dask array that counts how often each chunk is made."""
+    """Return a Dask array, and a count of how often each of its chunks is made."""
     reads, lock = collections.Counter(), threading.Lock()
 
     def read(block, block_id):

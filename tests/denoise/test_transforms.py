@@ -18,7 +18,7 @@ ODD_SHAPES = [(2, 3), (17, 5), (33, 70), (3, 2, 5), (9, 14, 37)]
 
 
 def scene(rng, shape, sigma=1.0):
-    """Waves with an edge, and the same with noise."""
+    """Return waves with an edge, and the same with noise."""
     phase = sum(axis / (3 + at) for at, axis in enumerate(np.indices(shape, sparse=True)))
     truth = 4 * np.sin(phase / 2) + 9 * (np.sin(phase / 7) > 0.3)
     return truth, truth + sigma * rng.standard_normal(shape)
