@@ -19,7 +19,7 @@ LONG = 2 * SHORT  # elements, which make two tasks
 
 
 def _sparse(shape: tuple[int, ...], dtype: FloatType) -> Array:
-    """Standard normals, with 3 added to a tenth."""
+    """Return standard normals, with 3 added to a tenth."""
     rng = np.random.default_rng(0)
     return np.asarray(rng.standard_normal(shape) + 3 * (rng.random(shape) < 0.1), dtype)
 

@@ -1,1 +1,1 @@
-"""What lies between a formula and its kernel: argument checks, blocks, threads and chunked arrays."""
+"""What lies between a formula and its kernel: blocks, threads, and the back ends for memory, chunks and GPUs."""

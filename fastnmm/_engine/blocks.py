@@ -25,24 +25,24 @@ FLOAT64 = np.dtype(np.float64)
 
 
 def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The narrowest float that holds every value of `dtype`, of those that kernels are compiled for."""
+    """Return the narrowest float that holds every value of `dtype`, of those that kernels are compiled for."""
     return dtype if dtype is FLOAT64 or dtype is FLOAT32 else np.result_type(dtype, FLOAT32)
 
 
 def aligned(flat: Array) -> Array:
-    """The part of a flat array that starts on its first cache line."""
+    """Return the part of a flat array that starts on its first cache line."""
     return flat[-flat.ctypes.data % CACHE_LINE // flat.itemsize :]
 
 
 @functools.lru_cache(64)
 def task_length(size: int) -> int:
-    """About 512·√size, so that large calls have both many tasks to share out and little Python between them."""
+    """Return about 512·√size, so that large calls have many tasks to share out and little Python between them."""
     root = 1 << size.bit_length() // 2
     return min(max(512 * root, SHORT), LONGEST_TASK)
 
 
 def pass_length(size: int) -> int:
-    """The same for a pass whose summaries Python merges, which costs more. The largest are cut into 16 to 32 tasks."""
+    """Return the length of a task in a pass, whose summaries cost more to merge. The largest have 16 to 32 tasks."""
     sixteenth = 1 << max(size.bit_length() - 5, 0)
     return max(task_length(size), min(sixteenth, 4 * LONGEST_TASK))
 
@@ -62,7 +62,10 @@ def cut(span: Span, width: int, whole_rows: int, piece: int) -> list[Span]:
 
 
 def task_spans(size: int, width: int) -> list[Span]:
-    """A row is cut in the same way whatever lies around it, so `axis` gives the same bits as a loop."""
+    """Return the span of each task.
+
+    A row is cut in the same way whatever lies around it, so `axis` gives the same bits as a loop.
+    """
     if size <= SHORT:
         return [(0, size)]
     return cut((0, size), width, task_length(size), task_length(width))
@@ -74,7 +77,7 @@ def rows_of(span: Span, width: int) -> Span:
 
 
 def _views(array: Array, start: int, stop: int) -> Iterator[Array]:
-    """The few views that hold the elements start:stop, in order."""
+    """Yield the few views that hold the elements start:stop, in order."""
     inner = math.prod(array.shape[1:])
     first_whole = -(-start // inner)
     last = stop // inner
@@ -89,7 +92,7 @@ def _views(array: Array, start: int, stop: int) -> Iterator[Array]:
 
 
 def _pairs(array: Array, span: Span, block: Array) -> Iterator[tuple[Array, Array]]:
-    """Each view of a span, with the part of a block that matches it."""
+    """Yield each view of a span, with the part of a block that matches it."""
     flat = block.reshape(-1)
     for view in _views(np.atleast_1d(array), *span):
         yield view, flat[: view.size].reshape(view.shape)
@@ -110,7 +113,7 @@ class Rows:
         self.dtype = dtype
 
     def room(self, span: Span) -> Array:
-        """A block to fill, and then to `write`."""
+        """Return a block to fill, and then to `write`."""
         start, stop = span
         flat = self.array[start:stop] if self.direct else self.library.empty(stop - start, self.dtype)
         return flat.reshape(-1, min(self.width, stop - start))
@@ -130,7 +133,7 @@ class Rows:
                 view[...] = part
 
     def blocks(self, span: Span, direct: bool = True) -> list[Span]:
-        """The spans in which to go through a task. `direct` is whether the other arrays of the call are."""
+        """Return the spans in which to go through a task. `direct` is whether the other arrays of the call are."""
         return [span] if direct and self.direct else cut(span, self.width, CONVERTED, CONVERTED)
 
 

@@ -23,7 +23,7 @@ def is_chunked(value: Any) -> bool:
 
 
 def dask_array() -> Any:
-    """The module `dask.array`."""
+    """Return the module `dask.array`."""
     try:
         import dask.array
     except ImportError as missing:
@@ -32,7 +32,7 @@ def dask_array() -> Any:
 
 
 def as_dask(array: Any, name: str) -> Data:
-    """A Dask array whose chunks have known sizes, none of them 0."""
+    """Return a Dask array whose chunks have known sizes, none of them 0."""
     da = dask_array()
     if not isinstance(array, da.Array):
         chunks = da.core.normalize_chunks("auto", array.shape, 8 * CHUNK, np.float64, array.chunks)
@@ -45,14 +45,17 @@ def as_dask(array: Any, name: str) -> Data:
 
 
 def unmasked(values: Any, name: str) -> Array:
-    """A plain array. The chunks of a Dask array may be masked ones, which shows only when they are computed."""
+    """Return a plain array. The chunks of a Dask array may be masked ones, which shows only when they are computed."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.getmask(values).any():
         raise ValueError(f"{name} has masked entries; drop or fill them first, with .compressed() or .filled()")
     return np.asarray(values)
 
 
 def compute(*results: Any, workers: int | None) -> tuple[Any, ...]:
-    """On the user's scheduler. A local one gets `workers` threads, or else as many as Dask's own setting says."""
+    """Return lazy results, computed on the user's scheduler.
+
+    A local one gets `workers` threads, or else as many as Dask's own setting says.
+    """
     import dask
 
     if workers is None:
@@ -79,7 +82,7 @@ def _serially(task: Callable[..., Any], *job: Any) -> Any:
 
 
 def evaluate(task: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], workers: int | None) -> list[Any]:
-    """`task(*job, 1)` for each job, with the Dask arrays in it computed. The 1 is the task's own `workers`."""
+    """Return `task(*job, 1)` for each job, with the Dask arrays in it computed. The 1 is the task's own `workers`."""
     import dask
 
     delayed_task = dask.delayed(functools.partial(_serially, task))

@@ -16,7 +16,7 @@ Writer = Callable[[int, Array], None]
 
 
 def new(write: Writer, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int | None) -> Array:
-    """A new array."""
+    """Return a new array, filled by `write`."""
     result = np.empty(shape, dtype)
     if result.size <= SHORT:  # a plan would take longer than the work
         write(0, result.ravel())
@@ -59,7 +59,7 @@ def _new_chunk(write: Writer, shape: tuple[int, ...], block_info: Any) -> Array:
 
 
 def lazy(write: Writer, shape: tuple[int, ...], dtype: np.dtype[Any], chunks: Any) -> Data:
-    """A Dask array with these `chunks`. `write` must pickle."""
+    """Return a Dask array with these `chunks`. `write` must pickle."""
     da = chunked.dask_array()
     return da.map_blocks(
         functools.partial(_new_chunk, write, shape),

@@ -53,8 +53,8 @@ class _Pool:
         """Start with no threads, as a forked child does."""
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.job_threads = _Threads(self._take_jobs)
-        self.board = aligned(np.zeros(team.WORDS + CACHE_LINE, np.int64))
-        self.board_address: int = self.board.ctypes.data
+        self.state = aligned(np.zeros(team.WORDS + CACHE_LINE, np.int64))
+        self.state_address: int = self.state.ctypes.data
         self.team_threads = _Threads(self._serve)
         self.default_team = team.ALONE
         self.default_team_expires = -math.inf
@@ -64,7 +64,7 @@ class _Pool:
             self.jobs.get()()
 
     def _serve(self, number: int) -> None:
-        team.serve(self.board_address, number + 1)
+        team.serve(self.state_address, number + 1)
 
 
 class _Thread(threading.local):
@@ -86,15 +86,15 @@ def submit(job: Callable[[], None], copies: int) -> None:
 
 
 def _new_team(workers: int | None) -> team.Team:
-    helpers = min(thread_count(workers) - 1, team.MOST_HELPERS)
-    if helpers > _pool.team_threads.count:
-        team.serve(_pool.board_address, 0)  # compiled here, where a failure can be reported
-        _pool.team_threads.grow(helpers)
-    return _pool.board_address, helpers
+    others = min(thread_count(workers) - 1, team.MOST_WORKERS)
+    if others > _pool.team_threads.count:
+        team.serve(_pool.state_address, 0)  # compiled here, where a failure can be reported
+        _pool.team_threads.grow(others)
+    return _pool.state_address, others
 
 
 def thread_team(workers: int | None) -> team.Team:
-    """The helpers for a kernel that shares out its own loop."""
+    """Return the threads for a kernel that shares out its own loop."""
     if workers is not None or _thread.in_task:
         return _new_team(workers)
     now = time.monotonic()
@@ -114,7 +114,7 @@ def check_workers(workers: Any) -> None:
 
 
 def _quota_of(group: Path) -> float:
-    """The cores' worth of time that a cgroup may use. Version 2 has one file for that, and version 1 has two."""
+    """Return the cores' worth of time that a cgroup may use. Version 2 has one file for that, and version 1 has two."""
     for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
         with contextlib.suppress(OSError):
             quota, period = " ".join((group / name).read_text() for name in names).split()
@@ -124,7 +124,7 @@ def _quota_of(group: Path) -> float:
 
 @functools.cache
 def cpu_quota() -> float:
-    """The least quota among this process's cgroups and those above them, such as `docker run --cpus` sets."""
+    """Return the least quota among this process's cgroups and those above them, such as `docker run --cpus` sets."""
     quota = math.inf
     with contextlib.suppress(OSError):
         for line in OWN_CGROUPS.read_text().splitlines():
@@ -141,7 +141,7 @@ def usable_cores() -> int:
 
 
 def thread_count(workers: int | None) -> int:
-    """The threads that a call made here and now may use."""
+    """Return the threads that a call made here and now may use."""
     check_workers(workers)
     if _thread.in_task:
         return 1

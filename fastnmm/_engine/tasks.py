@@ -58,30 +58,32 @@ class _Job(Generic[Item, Result]):
                 self.consumed += 1
 
 
-class _Invitation:
-    """Lets helpers join a job until it is withdrawn. One that comes later finds nothing, and keeps no data alive."""
+class _OpenJob:
+    """Lets threads join a job until it is closed. One that comes later finds nothing, and keeps no data alive."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self.work: Callable[[], None] | None = work
-        self.guests = 0
-        self.changed = threading.Condition(threading.Lock())
+        self.running = 0
+        # `with` takes the lock itself: Ctrl-C within the condition's Python methods could leave it held for good.
+        self.lock = threading.Lock()
+        self.changed = threading.Condition(self.lock)
 
-    def accept(self) -> None:
-        with self.changed:
+    def join(self) -> None:
+        with self.lock:
             work = self.work
             if work is None:
                 return
-            self.guests += 1
+            self.running += 1
         work()
         del work
-        with self.changed:
-            self.guests -= 1
+        with self.lock:
+            self.running -= 1
             self.changed.notify()
 
-    def withdraw(self) -> None:
-        with self.changed:
+    def close(self) -> None:
+        with self.lock:
             self.work = None
-            self.changed.wait_for(lambda: not self.guests)
+            self.changed.wait_for(lambda: not self.running)
 
 
 def _ignore(item: Any, result: Any) -> None:
@@ -105,13 +107,13 @@ def run(
         return
 
     job = _Job(task, items, consume)
-    invitation = _Invitation(job.work)
+    opened = _OpenJob(job.work)
     try:
-        pool.submit(invitation.accept, min(thread_count(workers), len(items)) - 1)
+        pool.submit(opened.join, min(thread_count(workers), len(items)) - 1)
         job.work()
     finally:
         job.taken = len(items)
-        invitation.withdraw()
+        opened.close()
     if job.errors:
         raise job.errors[min(job.errors)]
 
@@ -123,7 +125,7 @@ def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int 
 
 
 def team(workers: int | None) -> Team:
-    """The threads for a kernel that shares out its own loop, with `_kernels.team.share`."""
+    """Return the threads for a kernel that shares out its own loop, with `_kernels.cpu.team.share`."""
     return pool.thread_team(workers)
 
 
@@ -167,7 +169,7 @@ def share_out(
     workers: int | None,
     client: Any,
 ) -> None:
-    """`run`, on a cluster if `client` is a `distributed.Client`."""
+    """Do what `run` does, on a cluster if `client` is a `distributed.Client`."""
     check_workers(workers)
     if client is None:
         run(task, items, workers, consume)
@@ -177,7 +179,7 @@ def share_out(
 
 @contextlib.contextmanager
 def borrowed(spare: list[Result], make: Callable[[], Result]) -> Iterator[Result]:
-    """Lends a task a workspace that no other is using, so that there are no more of them than threads."""
+    """Lend a task a workspace that no other is using, so that there are no more of them than threads."""
     try:
         workspace = spare.pop()
     except IndexError:
@@ -188,7 +190,7 @@ def borrowed(spare: list[Result], make: Callable[[], Result]) -> Iterator[Result
 
 @contextlib.contextmanager
 def progress_bar(total: int, unit: str, shown: bool) -> Iterator[Callable[[int], Any]]:
-    """Yields a function that advances the bar."""
+    """Yield a function that advances the bar."""
     if not shown:
         yield lambda _: None
         return

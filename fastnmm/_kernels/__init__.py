@@ -1,1 +1,1 @@
-"""Serial numba kernels. Each works on one contiguous block, releases the GIL, and trusts its arguments."""
+"""The formulas, and the compiled loops that run them on each processor. A kernel trusts its arguments."""

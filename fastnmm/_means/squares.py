@@ -18,7 +18,7 @@ HUGE = 2.0**400  # up to here, squares and their sums are safe as they are
 
 
 def without_overflow(squares: Callable[[float], Any]) -> Any:
-    """`squares(1.0)`, where `squares(unit)` multiplies everything by the unit before it squares it.
+    """Return `squares(1.0)`, where `squares(unit)` multiplies everything by the unit before it squares it.
 
     Terms of both signs may overflow on the way to a sum that does not, or that should be an infinity and not NaN.
     """
@@ -29,12 +29,12 @@ def without_overflow(squares: Callable[[float], Any]) -> Any:
 
 
 def safe_unit(sigma: Any) -> Any:
-    """A unit in which the square of each sigma can be added up."""
+    """Return a unit in which the square of each sigma can be added up."""
     return np.where(np.asarray(sigma, float) > HUGE, SMALL_UNIT, 1.0)
 
 
 def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
-    """The largest sigma of each vector."""
+    """Return the largest sigma of each vector."""
     if type(sigma) is float:
         return sigma
     if not vectors.array.size:
@@ -43,7 +43,7 @@ def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
 
 
 def noise_unit(sigma: Operand) -> Operand:
-    """A power of two near 1/σ."""
+    """Return a power of two near 1/σ."""
     return 1 / unit_near(np.maximum(sigma, LEAST_NORMAL, dtype=float))
 
 
@@ -53,13 +53,13 @@ def in_data_units(squares: Any, unit: Any) -> Any:
 
 
 def times_variance(figures: Any, sigma: Operand) -> Any:
-    """From units of σ² to those of the data."""
+    """Return figures that are in units of σ² in the data's own."""
     unit = safe_unit(sigma)
     return in_data_units(np.square(sigma * unit) * figures, unit)
 
 
 def squares_in_noise_units(vectors: Vectors, centre: Operand, sigma: Operand) -> Any:
-    """‖z − centre‖²/σ² of each vector, and infinity where σ is 0."""
+    """Return ‖z − centre‖²/σ² of each vector, and infinity where σ is 0."""
     weight = 1 / np.maximum(sigma, LEAST_NORMAL, dtype=float)
     squares = vectors.total(squared_deviation, centre, as_operand(weight))
     return np.where(np.asarray(sigma) > 0, squares, np.inf)

@@ -81,6 +81,59 @@ def test_ctrl_c_stops_a_long_call():
     assert output_of(process) == "True"
 
 
+INTERRUPTED = """
+    import signal, sys, time, numpy as np, fastnmm as nm
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sys.unraisablehook = lambda lost: print("lost", lost.exc_type.__name__, lost.object)
+
+    def interrupt(call, after):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, after)
+            deadline = time.monotonic() + after + 100
+            while time.monotonic() < deadline:
+                call()
+            print("never interrupted")
+        except KeyboardInterrupt:
+            pass
+"""
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nm.posterior_mean(z, 1)",
+        "nm.empirical_bayes(z, sigma).interval()",
+        "nm.sure_shrink(z, sigma)",
+        "nm.sure_shrink(long, 1, workers=2)",
+        "nm.simulate_risk(nm.james_stein, z, 1, replicates=10, rng=0).risk",
+        "nm.denoise(z.reshape(50, 40))",
+    ],
+)
+def test_ctrl_c_at_any_moment_is_only_that(call):
+    code = f"""{INTERRUPTED}
+    rng = np.random.default_rng(0)
+    z, long, sigma = 2 * rng.standard_normal(2000), rng.standard_normal(600_000), 1 + rng.random(2000)
+    call = lambda: {call}
+    expected = call()
+    for after in rng.uniform(1e-5, 0.005, 300):
+        interrupt(call, after)
+    print(np.array_equal(call(), expected))
+    """
+    assert output_of(python(code)) == "True"
+
+
+@posix_only
+def test_ctrl_c_while_compiling(tmp_path):
+    code = f"""{INTERRUPTED}
+    call = lambda: nm.soft_sure([3.0, 0.5], 1, 1)
+    for after in np.random.default_rng(0).uniform(0.001, 0.03, 100):
+        interrupt(call, after)
+    print(call())
+    """
+    assert output_of(python(code, NUMBA_CACHE_DIR=str(tmp_path))) == "1.25"
+
+
 def test_without_the_compiler_a_call_says_why():
     code = """
         import fastnmm as nm
@@ -96,4 +149,5 @@ def test_without_the_compiler_a_call_says_why():
 
 def test_import_is_light():
     heavy = "dask", "zarr", "xarray", "pandas", "matplotlib", "pywt", "tqdm", "scipy.special", "scipy.optimize"
+    heavy += "cupy", "numba.cuda"
     assert output_of(python(f"import sys, fastnmm; print(set({heavy}) & set(sys.modules))")) == "set()"

@@ -148,3 +148,5 @@ def cp():
         code = compile_to_ptx(launch.kernel, launch.types)
         assert ".entry" in code
         assert not any(f"{atomic}.add.f" in code for atomic in ("atom", "global", "shared")), "sums must repeat"
+        if launch.kernel.__module__.endswith(".stream"):
+            assert "mul.rn.f64" in code, "the far quantile's product must not be fused, which no simulator shows"

@@ -7,13 +7,19 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+_names = str.split
+
 # Each of these is also CuPy's, which a test checks where CuPy is installed.
-METHODS = """T all any argmax argmin argsort astype clip copy dtype fill imag item itemsize max mean min nbytes ndim nonzero
-    ravel real reshape shape size sort squeeze strides sum swapaxes take tolist transpose view""".split()
-FUNCTIONS = """abs arange argsort ascontiguousarray atleast_1d broadcast_to clip concatenate copyto diff einsum empty
-    empty_like expand_dims full isfinite isnan matmul max maximum may_share_memory minimum moveaxis ndim nonzero ones pad
-    reshape searchsorted shape size sort split sqrt square stack sum take take_along_axis tensordot transpose where zeros
-    zeros_like""".split()
+METHODS = _names("""
+    T all any argmax argmin argsort astype clip copy dtype fill imag item itemsize max mean min nbytes ndim nonzero
+    ravel real reshape shape size sort squeeze strides sum swapaxes take tolist transpose view
+""")
+FUNCTIONS = _names("""
+    abs arange argsort ascontiguousarray atleast_1d broadcast_to clip concatenate copyto diff einsum empty empty_like
+    expand_dims full isfinite isnan matmul max maximum may_share_memory minimum moveaxis ndim nonzero ones pad reshape
+    searchsorted shape size sort split sqrt square stack sum take take_along_axis tensordot transpose where zeros
+    zeros_like
+""")
 
 DEVICES = 2
 

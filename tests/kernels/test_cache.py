@@ -95,3 +95,10 @@ def test_a_terminal_is_told_once_that_kernels_are_compiling(tmp_path):
         return printed.count("compiling")
 
     assert [notices(), notices()] == [1, 0]
+
+
+def test_the_package_in_a_zip_archive(install, tmp_path):
+    package, _ = install
+    archive = shutil.make_archive(str(tmp_path / "packed"), "zip", tmp_path, package.name)
+    first = f"import sys; sys.path.insert(0, {archive!r}); import fastnmm; assert '.zip' in fastnmm.__file__"
+    assert [output_of(start(tmp_path / "cache", before=first)) for _ in range(2)] == [COMPILED, LOADED]

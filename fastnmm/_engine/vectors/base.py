@@ -1,4 +1,4 @@
-"""What both back ends offer, and the part of it that they share."""
+"""What every back end offers, and the part of it that they share."""
 
 import abc
 import functools
@@ -44,12 +44,12 @@ class Vectors(abc.ABC):
 
     @property
     def length(self) -> int:
-        """Of each vector."""
+        """Return the length of each vector."""
         return int(self.array.size if self.axis is None else self.array.shape[self.axis])
 
     @property
     def kept_shape(self) -> tuple[int, ...]:
-        """The shape of an array with one entry for each vector."""
+        """Return the shape of an array with one entry for each vector."""
         return tuple([1 if self.axis in (None, axis) else length for axis, length in enumerate(self.array.shape)])
 
     @property
@@ -57,11 +57,11 @@ class Vectors(abc.ABC):
         return 1 if self.axis is None else math.prod(self.kept_shape)
 
     def numbers(self) -> Operand:
-        """Each vector's place in the lists that `reduce` returns."""
+        """Return each vector's place in the lists that `reduce` returns."""
         return 0.0 if self.axis is None else np.arange(float(self.count)).reshape(self.kept_shape)
 
     def computed(self, figures: Any) -> Any:
-        """A small formula of the operands, which may be lazy, in memory."""
+        """Return a small result, which may be lazy or on a GPU, in the host's memory."""
         return chunked.in_memory(figures, workers=self.workers)[0]
 
     def beside(self, operand: Operand) -> Operand:
@@ -69,7 +69,7 @@ class Vectors(abc.ABC):
         return gpu.beside(self.array, operand)
 
     def shaped(self, figures: Figures, keepdims: bool) -> np.float64 | Array:
-        """Figures in the shape that a user asked for."""
+        """Return figures in the shape that a user asked for."""
         if self.axis is None and not keepdims:
             return np.float64(figures)
         spread = np.empty(self.kept_shape)
@@ -82,7 +82,7 @@ class Vectors(abc.ABC):
             raise ValueError(f"{self.name} is empty{where}")
 
     def require_finite(self) -> None:
-        """Costs a pass, so on large data it is called only after a kernel has met something that is not finite."""
+        """Raise if a value is not finite. It costs a pass, so it is called only after a kernel has met such a value."""
         index = self._first_not_finite()
         if index is not None:
             raise ValueError(f"{self.name} has a NaN or an infinity at index {index[0] if len(index) == 1 else index}")
@@ -93,7 +93,7 @@ class Vectors(abc.ABC):
 
     @abc.abstractmethod
     def whole(self, purpose: str, alternative: str) -> Array:
-        """The array, for work that needs all of it at once. A chunked one is refused, with the alternative."""
+        """Return the array, for work that needs all of it at once. A chunked one is refused, with the alternative."""
 
     @abc.abstractmethod
     def map(
@@ -120,14 +120,17 @@ class Vectors(abc.ABC):
         return figures
 
     def reduce(self, reduction: Reduction, *operands: Operand, finish: Callable[[Any], Any] = _as_it_is) -> list[Any]:
-        """`finish(summary)` of each vector, in C order. Short vectors are finished in parallel, as they are read."""
+        """Return `finish(summary)` of each vector, in C order.
+
+        Short vectors are finished in parallel, as they are read.
+        """
         if not self.array.size:
             return [finish(reduction.summarise([])) for _ in range(self.count)]
         search = Search(None, functools.partial(_single_pass, reduction, finish), dtype=object)
         return list(self._results(search, (), operands)[:, 0])
 
     def search(self, search: Search, *operands: Operand, alongside: tuple[Operand, ...] = ()) -> list[Figures]:
-        """Each result of a search of each vector, whose values must be finite.
+        """Return each result of a search of each vector, whose values must be finite.
 
         The operands have one value for each vector. Those `alongside` may have one for each element: they follow the
         others into a search of whole vectors, and come with the blocks in a pass.
@@ -153,8 +156,8 @@ class Vectors(abc.ABC):
 
     @abc.abstractmethod
     def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
-        """A flat array."""
+        """Return the sum of each vector, in a flat array."""
 
     @abc.abstractmethod
     def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
-        """A row for each vector."""
+        """Return a row of results for each vector."""

@@ -43,7 +43,7 @@ def _total_chunk(
 
 
 def _search_chunk(search: Search, per_vector: int, axis: int, name: str, chunk: Array, *operands: Operand) -> Array:
-    """The results of the chunk's whole vectors, along their axis."""
+    """Return the results of the chunk's whole vectors, along their axis."""
     results = _in_chunk(chunk, axis, name)._results(search, operands[:per_vector], operands[per_vector:])
     other_lengths = chunk.shape[:axis] + chunk.shape[axis + 1 :]
     return np.moveaxis(results.reshape(*other_lengths, search.results), -1, axis)
@@ -60,7 +60,7 @@ def _merge(reduction: Reduction, first: Any, *others: Any) -> Any:
 
 
 def _lazy_pass(reduction: Reduction, name: str, pieces: Sequence[Sequence[Any]]) -> Any:
-    """The summary of a vector, whose pieces are each a chunk and its operands."""
+    """Return the summary of a vector, whose pieces are each a chunk and its operands."""
     from dask import delayed
 
     shared = delayed(functools.partial(lambda value: value, reduction))()  # sent once, and not taken apart by Dask
@@ -81,7 +81,7 @@ def _chunked_like(array: Data, operand: Operand) -> Operand:
 
 
 def _map_chunks(task: Callable[..., Array], array: Data, operands: Sequence[Operand], **result: Any) -> Data:
-    """`task(chunk, *operands)` for each chunk, with the matching parts of the operands."""
+    """Return `task(chunk, *operands)` for each chunk, with the matching parts of the operands."""
     matched = [_chunked_like(array, operand) for operand in operands]
     meta = np.empty((0,) * array.ndim, result["dtype"])
     return chunked.dask_array().map_blocks(task, array, *matched, meta=meta, **result)
@@ -146,7 +146,7 @@ class ChunkedVectors(Vectors):
         return np.reshape(np.moveaxis(results, axis, -1), (-1, search.results))
 
     def _pieces(self, operands: tuple[Operand, ...]) -> Array:
-        """By vector and piece: a delayed chunk, and then its operands."""
+        """Return a delayed chunk and its operands, by vector and by piece."""
         array = self.array
         if self.count > 1:
             array = array.rechunk({other: 1 for other in range(array.ndim) if other != self.axis})
@@ -162,7 +162,7 @@ class ChunkedVectors(Vectors):
     def _search_across_chunks(
         self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]
     ) -> Array:
-        """Long vectors are searched in step, so that they share each reading of the chunks."""
+        """Return the results of long vectors, searched in step so that they share each reading of the chunks."""
         pieces = self._pieces(alongside)
         own_capacity = reductions.capacity(self.length * self.array.itemsize)
         capacity = max(min(own_capacity, SHARED_CAPACITY // self.count), LEAST_CAPACITY)

@@ -44,7 +44,7 @@ def _calls(size: int, width: int) -> list[Span]:
 
 
 def _row_axes(shape: tuple[int, ...], operands: tuple[Operand, ...]) -> int:
-    """How many of the last axes a map makes a row of: those along which no operand varies, if they are wide enough."""
+    """Return how many of the last axes make a map's row: those along which no operand varies, if wide enough."""
     varying = [
         axis for value in operands if type(value) is not float for axis, length in enumerate(value.shape) if length > 1
     ]
@@ -88,12 +88,12 @@ class MemoryVectors(Vectors):
         return plain.is_plain(self.array) and all_numbers(operands)
 
     def rows(self) -> Rows:
-        """The array with a vector in each row."""
+        """Return the array with a vector in each row."""
         array = self._vectors_last(self.array)
         return Rows(array, self.length, working_dtype(array.dtype))
 
     def operands(self, operands: tuple[Operand, ...]) -> OperandBlocks:
-        """To go with `rows`."""
+        """Return the blocks of operands that go with `rows`."""
         moved = tuple([value if type(value) is float else self._vectors_last(value) for value in operands])
         return OperandBlocks(moved, self._vectors_last(self.array).shape, self.array.ndim if self.axis is None else 1)
 
@@ -132,7 +132,7 @@ class MemoryVectors(Vectors):
         return out
 
     def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
-        """On every path, a row's runs are added in order within each task's length, and then those sums in order."""
+        """Add a row's runs in order within each task's length, and then those sums in order, on every path."""
         kernel = sum_kernel(formula)
         if self.axis is None and self._is_plain(operands):
             return np.array([plain.total(kernel, self.array, operands, constants, self.workers)])

@@ -34,7 +34,7 @@ def as_block(array: Array) -> Array:
 
 
 def all_fit(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> bool:
-    """Whether each operand is a number, or is plain with a float64 for each element."""
+    """Say whether each operand is a number, or is plain with a float64 for each element."""
     for operand in operands:
         if type(operand) is float:
             continue
@@ -44,7 +44,7 @@ def all_fit(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> bool:
 
 
 def as_operands(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
-    """Those that fit, as kernels take them: all numbers, or all blocks."""
+    """Return operands that fit as kernels take them: all numbers, or all blocks."""
     if all_numbers(operands):
         return operands
     return tuple([as_block(np.asarray(operand)) for operand in operands])

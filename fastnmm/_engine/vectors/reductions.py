@@ -47,7 +47,7 @@ class Search(NamedTuple):
 
 
 def capacity(nbytes: int) -> int:
-    """How many float64 values a search of so many bytes may hold, twice over while they are joined.
+    """Return how many float64 values a search of so many bytes may hold, twice over while they are joined.
 
     That is 32 MB and 8% of the data, which keeps within the promised 64 MB and 10%, and 256 MB at most.
     """

@@ -68,7 +68,7 @@ def _call_type(e: Emitter) -> Any:
 
 @intrinsic
 def package_call(typing: Any, body: Any, arguments: Any) -> Any:
-    """Two addresses, with which `make_call` on any thread calls `body(arguments, index)`.
+    """Return two addresses, with which `make_call` on any thread calls `body(arguments, index)`.
 
     The arguments lie in the frame of the function that uses this, so it must outlast those calls.
     """

@@ -57,7 +57,7 @@ def _runs_in_row(z: Array) -> int:
 
 @leaf
 def _runs_in_part(z: Array) -> int:
-    """Runs are counted through the whole block. The last of each row may be short."""
+    """Return how many runs a part has. They are counted through the whole block, and a row's last may be short."""
     return int(max(z.size // PARTS, SHORTEST_PART) // min(max(z.shape[1], 1), RUN))
 
 
@@ -68,7 +68,7 @@ def _parts(z: Array) -> int:
 
 @leaf
 def _part(z: Array, index: int) -> tuple[int, int, int]:
-    """The row of a part's first run, that run's number within the row, and how many runs the part has."""
+    """Return the row of a part's first run, that run's number within the row, and how many runs the part has."""
     first = index * _runs_in_part(z)
     row, run = divmod(first, _runs_in_row(z))
     return row, run, min(_runs_in_part(z), len(z) * _runs_in_row(z) - first)

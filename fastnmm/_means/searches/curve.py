@@ -50,14 +50,17 @@ def _sort_magnitudes(z: Array, out: Array, workers: int | None) -> None:
 
 
 def _finished(sure: Array, unit: float) -> Array:
-    """In the data's units. A compensated sum that has overflowed is NaN from there on, and should be infinite."""
+    """Return SURE in the data's units.
+
+    A compensated sum that has overflowed is NaN from there on, and should be infinite.
+    """
     if math.isnan(sure[-1]):
         sure[np.isnan(sure)] = math.inf
     return sure if unit == 1 else in_data_units(sure, unit)
 
 
 def whole_curve(vector: Vectors, sigma: float) -> tuple[Array, Array]:
-    """0 and each distinct magnitude, and SURE at each."""
+    """Return 0 and each distinct magnitude, and SURE at each."""
     z = vector.whole("the whole SURE curve", "pass a grid of thresholds")
     ordered = np.empty(z.size + 2)
     ordered[0] = 0.0
@@ -88,7 +91,7 @@ def whole_curve(vector: Vectors, sigma: float) -> tuple[Array, Array]:
 
 
 def curve_on_grid(vector: Vectors, sigma: float, grid: Array) -> Array:
-    """SURE at the given thresholds, from one pass."""
+    """Return SURE at the given thresholds, from one pass."""
     unit = float(safe_unit(sigma))
     thresholds, places = np.unique(np.append(0.0, grid), return_inverse=True)
     edges = np.append(0.0, np.nextafter(thresholds, math.inf))
@@ -106,7 +109,7 @@ def curve_on_grid(vector: Vectors, sigma: float, grid: Array) -> Array:
 
 
 def _unequal_sweep(vector: Vectors, sigma: Array, unit: float) -> tuple[Array, Array]:
-    """0 and the sorted magnitudes, and SURE at each, in `unit`s."""
+    """Return 0 and the sorted magnitudes, and SURE at each, in `unit`s."""
     z = vector.whole("a SURE curve with a sigma for each element", "call soft_sure for each threshold")
     vector.require_finite()
     sigma = vector.computed(sigma)
@@ -126,7 +129,7 @@ def unequal_whole_curve(vector: Vectors, sigma: Array) -> tuple[Array, Array]:
 
 
 def unequal_curve_on_grid(vector: Vectors, sigma: Array, grid: Array) -> Array:
-    """From SURE at the last magnitude before each threshold."""
+    """Return SURE at the given thresholds, from its value at the last magnitude before each."""
     unit = float(safe_unit(float(sigma.max())))
     ordered, sure = _unequal_sweep(vector, sigma, unit)
     below = np.searchsorted(ordered[1:], grid, "right")

@@ -45,7 +45,7 @@ class _Cells(NamedTuple):
         return _Cells(*map(np.concatenate, zip(self, others, strict=True)))
 
     def subdivided(self, bins: float) -> Array:
-        """The edges of about so many bins that cover the cells, finer where they hold more."""
+        """Return the edges of about so many bins that cover the cells, finer where they hold more."""
         parts = np.maximum(self.sizes * (bins / self.sizes.sum()), 2).astype(np.int64)
         cell = np.repeat(np.arange(parts.size), parts)
         first_part = np.cumsum(parts) - parts
@@ -58,14 +58,14 @@ class _Cells(NamedTuple):
         return Tally(edges, np.isin(edges, self.high[:count]), unit)
 
     def narrowed_to(self, table: Array, promising: Array) -> "_Cells":
-        """The promising bins of a tally, less those that lie between cells."""
+        """Return the promising bins of a tally, less those that lie between cells."""
         cell = np.searchsorted(self.high, table[:, GREATEST], "right").clip(max=self.low.size - 1)
         bins = table[promising & (table[:, LEAST] >= self.low[cell])]
         return _Cells(bins[:, LEAST], np.nextafter(bins[:, GREATEST], math.inf), bins[:, COUNT])
 
 
 def _judge(tally: Tally, tallied: Tallied, n: int, sigma: float) -> tuple[Candidate, Array]:
-    """The best candidate in a tally, and a lower bound on the excess at those of each bin that were not tried."""
+    """Return the best candidate in a tally, and a lower bound on the excess at the untried values of each bin."""
     kept = np.concatenate(tallied.kept)
     tallied.kept.clear()
     if tally.edges.size == 2 and kept.size:

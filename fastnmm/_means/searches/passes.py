@@ -20,7 +20,7 @@ LARGEST_ROOM = 1 << 20
 
 
 def room_to_keep(size: int) -> int:
-    """A kernel returns for more when it has less than a run's worth left."""
+    """Return the room for what a kernel keeps. It comes back for more when less than a run's worth is left."""
     return min(size // KEPT_SHARE, LARGEST_ROOM) + 2 * RUN
 
 

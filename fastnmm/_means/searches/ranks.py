@@ -22,7 +22,7 @@ RANKS_A_PASS = 1 << 14  # that many consecutive ones are tried, and as many spre
 
 
 def _median_in_passes(n: int, capacity: int) -> Passes:
-    """Magnitudes order as their bits do, so windows are ranges of integers, and any scale will do."""
+    """Find the median. Magnitudes order as their bits do, so windows are ranges of integers, at any scale."""
     middle_ranks = np.array([(n - 1) // 2, n // 2])
     counts = yield CountByBits(FIRST_SHIFT)
     if counts[FIRST_INFINITE_BIN:].any():
@@ -49,7 +49,7 @@ def _median_in_passes(n: int, capacity: int) -> Passes:
 
 
 def _cut_offs(rank: Array, n: int, q: float) -> Array:
-    """In sigmas: the magnitude that the value of each rank, from the top, must reach."""
+    """Return the magnitude, in sigmas, that the value of each rank from the top must reach."""
     from scipy.special import ndtri
 
     return np.asarray(-ndtri(q * rank / (2 * n)))

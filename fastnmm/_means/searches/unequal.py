@@ -42,7 +42,7 @@ class _Weighed(NamedTuple):
 
     @property
     def is_tie(self) -> bool:
-        """Whether the values are too close for bins to part. The greatest is then the best of them, to rounding."""
+        """Say whether the values are too close for bins to part. The greatest is then the best of them, to rounding."""
         return 0 <= self.greatest - self.least <= max(self.greatest * TIE, LEAST_NORMAL)
 
 
@@ -52,7 +52,7 @@ class _Sifted(NamedTuple):
 
 
 def _pairs(block: Block) -> tuple[Array, Array]:
-    """The values and the sigmas of a block."""
+    """Return the values and the sigmas of a block."""
     (sigmas,) = block.operands
     if sigmas.shape != block.values.shape:  # a chunk may lie across the one axis along which sigma varies
         sigmas = np.full(block.values.shape, sigmas)
@@ -135,7 +135,7 @@ class _Sift:
 
 
 def _survivors(weigh: _Weigh, table: Array, n: int, most_pairs: int) -> list[_Window]:
-    """Windows that cover the bins which may hold the best threshold."""
+    """Return windows that cover the bins which may hold the best threshold."""
     origin, width, bins = weigh.layout()
     below = table[bins : bins + LANES].sum(axis=0)
     bounds = np.empty(bins)

@@ -33,7 +33,7 @@ class _Spread(NamedTuple):
 
     @property
     def pull(self) -> int:
-        """n − 2, or n − 3 toward the mean. With fewer values nothing can be gained, and it is 0."""
+        """Return n − 2, or n − 3 toward the mean. With fewer values nothing can be gained, and it is 0."""
         return max(self.n - 2 - self.fitted, 0)
 
 
@@ -177,7 +177,7 @@ def james_stein_sure(
 
 
 def _poisson_nodes(mean: Any) -> tuple[Any, Any]:
-    """Counts and weights, along a new last axis, for the expectation of a smooth function of a Poisson variable."""
+    """Return counts and weights, along a new last axis, for the mean of a smooth function of a Poisson variable."""
     from scipy.special import gammaln, xlogy
 
     mean = np.minimum(mean, LARGEST_POISSON_MEAN)[..., None]
@@ -191,7 +191,10 @@ def _poisson_nodes(mean: Any) -> tuple[Any, Any]:
 
 
 def _expected_sure(spread: _Spread, positive: bool) -> Any:
-    """In units of σ². SURE's only random part is a noncentral χ², which is a Poisson mixture of central ones."""
+    """Return the risk in units of σ².
+
+    SURE's only random part is a noncentral χ², which is a Poisson mixture of central ones.
+    """
     from scipy.special import chdtr, chdtrc
 
     counts, weights = _poisson_nodes(spread.distance / 2)

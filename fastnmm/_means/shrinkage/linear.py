@@ -43,7 +43,7 @@ def _in_doubles(value: ArrayLike, name: str, vectors: Vectors, signed: bool = Fa
 
 
 def _add_up(terms: Operand, vectors: Vectors) -> Any:
-    """The sum over each vector of an operand, as if it had the data's shape."""
+    """Return the sum over each vector of an operand, as if it had the data's shape."""
     if type(terms) is float:
         return np.float64(terms * vectors.length)
     own_length = terms.size if vectors.axis is None else terms.shape[vectors.axis]
@@ -52,7 +52,7 @@ def _add_up(terms: Operand, vectors: Vectors) -> Any:
 
 
 def _squares_removed_plus_noise(vectors: Vectors, factor: Operand, sigma: Operand, noise_share: Operand) -> Any:
-    """Σ(1 − factor)²z² + noise_share·σ², which is the form of both SURE and the risk."""
+    """Return Σ(1 − factor)²z² + noise_share·σ², which is the form of both SURE and the risk."""
 
     @np.errstate(over="ignore", invalid="ignore")
     def in_units(unit: float) -> Any:

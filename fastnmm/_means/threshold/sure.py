@@ -108,7 +108,7 @@ def soft_sure(
 
 
 def best_threshold(vectors: Vectors, sigma: Operand, max_threshold: Operand) -> SureThreshold:
-    """With a figure for each vector in each field, as the engine gives them."""
+    """Return the best threshold of each vector and its SURE, in the engine's shape."""
     if not checks.varies_along(sigma, vectors.axis):
         return SureThreshold(*vectors.search(equal.BEST_THRESHOLD, sigma, max_threshold))
 

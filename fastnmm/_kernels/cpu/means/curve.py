@@ -14,7 +14,10 @@ PLAIN_SUM = 128  # squares that are added plainly, between compensated additions
 
 @kernel
 def summarise_stretch(ordered: Array, start: int, stop: int, unit: float) -> tuple[int, float]:
-    """How many runs of equal values end in ordered[start:stop], and its sum of squares. An infinity ends the array."""
+    """Return how many runs of equal values end in ordered[start:stop], and its sum of squares.
+
+    An infinity ends the array.
+    """
     ends = 0
     squares = squares_low = 0.0
     for first in range(start, stop, PLAIN_SUM):
@@ -58,7 +61,7 @@ def write_curve(ordered: Array, start: int, stop: int, squares: float, sigma: fl
 
 @kernel
 def sweep_unequal(ordered: Array, sigma: Array, unit: float, sure: Array) -> None:
-    """SURE at 0 and at each sorted magnitude of one vector with a sigma per element, in `unit`s.
+    """Write SURE at 0 and at each sorted magnitude of one vector with a sigma per element, in `unit`s.
 
     Within a run of equal values only the last is right. The others are too high.
     """
@@ -75,7 +78,10 @@ def sweep_unequal(ordered: Array, sigma: Array, unit: float, sure: Array) -> Non
 
 @inline
 def _look_up(values: Array, start: int, origin: int, shift: int, buckets: Array, keys: Array) -> np.uint64:
-    """The buckets of a batch, and its size. Finding them all before any is written to is several times quicker."""
+    """Write the buckets of a batch, and return its size.
+
+    Finding them all before any is written to is several times quicker.
+    """
     size = np.uint64(min(BATCH, values.size - start))
     for j in range(size):
         prefetch(values, start + AHEAD + int(j))
@@ -86,7 +92,7 @@ def _look_up(values: Array, start: int, origin: int, shift: int, buckets: Array,
 
 @kernel
 def count_buckets(values: Array, origin: int, shift: int, buckets: Array, counts: Array) -> None:
-    """Magnitudes go to the bucket that a table gives for their bits, less `origin`, above `shift`."""
+    """Count each magnitude in the bucket that a table gives for its bits, less `origin`, above `shift`."""
     keys = np.empty(BATCH, np.uint64)
     for start in range(0, values.size, BATCH):
         for j in range(_look_up(values, start, origin, shift, buckets, keys)):

@@ -42,7 +42,7 @@ def _keep_ranks(
 
 @helper
 def middle(values: Array, lower: int, upper: int, kept: Array, counts: Array) -> float:
-    """The mean of the magnitudes of two equal or neighbouring ranks; NaN unless all values are finite."""
+    """Return the mean of the magnitudes of two equal or neighbouring ranks; NaN unless all values are finite."""
     low, high = extent(values, 0, values.size)
     if math.isnan(high) or low == high:
         return high
@@ -89,7 +89,7 @@ def count_block(values: Array, shift: int, counts: Array) -> None:
 
 @kernel
 def step_up_rows(z: Array, sigma: Operand, cut_offs: Array, results: Array) -> None:
-    """The least of the increasing cut_offs sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
+    """Write the least of the increasing sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
     n = z.shape[1]
     kept = np.empty(n)
     edges = np.empty(n)

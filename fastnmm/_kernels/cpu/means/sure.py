@@ -51,7 +51,7 @@ def _bins_for(size: int) -> int:
 
 @inline
 def lay_bins(low: float, high: float, wanted: int) -> tuple[float, float, int]:
-    """The origin, width and number of bins for [low, high]. The width is a power of two, so binning is exact."""
+    """Return the origin, width and number of bins for [low, high]. The width is a power of two, so binning is exact."""
     high = min(high, GREATEST_FLOAT)
     width = power_of_two_below(max((high - low) / wanted, high * NARROWEST_BIN))
     origin = float(int(low / width))
@@ -60,7 +60,7 @@ def lay_bins(low: float, high: float, wanted: int) -> tuple[float, float, int]:
 
 @helper
 def prune(counts: Array, origin: float, width: float, bins: int, above: int, n: int, sigma: float) -> tuple[int, int]:
-    """The first bin that can hold the winner, and the one past the last. `above` values lie past the first edge.
+    """Return the first bin that can hold the winner, and the one past the last. `above` values lie past the first edge.
 
     Counts give SURE's change across a bin to within a little, so errors add up from wherever the sum starts. It starts
     from the edge that looks best, where it needs to be sharp.
@@ -173,13 +173,13 @@ def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
 
 @inline
 def new_counts(size: int) -> Array:
-    """Room for the bins of a window of `size` values, the spare counters, and a batch of bin numbers."""
+    """Return room for the bins of a window of `size` values, the spare counters, and a batch of bin numbers."""
     return np.empty(2 * _bins_for(size) + FEW + LANES + BATCH, np.uint32)
 
 
 @helper
 def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Array) -> tuple[float, float]:
-    """The best threshold for one vector, and its SURE: NaN unless all values are finite.
+    """Return the best threshold for one vector, and its SURE: NaN unless all values are finite.
 
     `kept` has room for FEW more values than `z`.
     """
@@ -200,7 +200,7 @@ def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Ar
 
 @kernel
 def search_rows(z: Array, operands: Operands, results: Array) -> None:
-    """The best threshold of each row, and its SURE. The operands are sigma and the greatest threshold allowed."""
+    """Write the best threshold of each row, and its SURE. The operands are sigma and the greatest threshold allowed."""
     sigma, max_threshold = operands
     kept = np.empty(z.shape[1] + FEW)
     counts = new_counts(z.shape[1])
@@ -215,7 +215,7 @@ def search_rows(z: Array, operands: Operands, results: Array) -> None:
 
 @kernel
 def first_bins(n: int, sigma: float, max_threshold: float, wanted: int) -> tuple[float, float, float, int]:
-    """The unit of squares, the limit of the search, and the width and number of the first bins."""
+    """Return the unit of squares, the limit of the search, and the width and number of the first bins."""
     limit = search_limit(n, sigma, max_threshold)
     _, width, bins = lay_bins(0.0, limit, wanted)
     return unit_for(sigma), limit, width, bins

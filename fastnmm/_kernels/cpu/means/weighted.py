@@ -190,13 +190,13 @@ def narrow(kept: Array, size: int, n: int, unit: float, below: Array) -> int:
 
 @kernel
 def sweep(ordered: Array, size: int, n: int, unit: float, below: Array) -> tuple[float, float]:
-    """The least excess at these sorted pairs, and the smallest magnitude that attains it."""
+    """Return the least excess at these sorted pairs, and the smallest magnitude that attains it."""
     return weighted_sweep(ordered[0], ordered[1], size, n - below[COUNT], below[SQUARES] - 2 * below[VARIANCES], unit)
 
 
 @helper
 def _sort_pairs(kept: Array, size: int) -> None:
-    """By magnitude, with Shell's method, as in `windows.shell_sort`."""
+    """Sort pairs by magnitude, with Shell's method, as in `windows.shell_sort`."""
     gap = 1
     while gap < size // 9:
         gap = 3 * gap + 1
@@ -212,7 +212,7 @@ def _sort_pairs(kept: Array, size: int) -> None:
 
 @kernel
 def search_rows(z: Array, operands: Operands, results: Array) -> None:
-    """The best threshold of each row, and its SURE.
+    """Write the best threshold of each row, and its SURE.
 
     The operands are the largest sigma, the greatest threshold allowed, and the sigma of each element.
     """

@@ -106,7 +106,7 @@ def sift(
 
 @helper
 def extent(values: Array, start: int, stop: int) -> tuple[float, float]:
-    """The least and the greatest magnitude. The greatest is NaN unless all are finite."""
+    """Return the least and the greatest magnitude. The greatest is NaN unless all are finite."""
     low, high, nans = splat(np.inf, LANES), splat(0.0, LANES), splat(0.0, LANES)
     for i in range(start, stop, LANES):
         a = magnitudes(values, i, stop - i)
@@ -116,7 +116,7 @@ def extent(values: Array, start: int, stop: int) -> tuple[float, float]:
 
 @helper
 def shell_sort(values: Array, size: int) -> None:
-    """For what a search could not thin out. numba's own sort is no quicker, and takes seconds to compile."""
+    """Sort what a search could not thin out. numba's own sort is no quicker, and takes seconds to compile."""
     gap = 1
     while gap < size // 9:
         gap = 3 * gap + 1
@@ -132,7 +132,7 @@ def shell_sort(values: Array, size: int) -> None:
 
 @inline
 def bin_of(edges: Array, value: float) -> int:
-    """The number of edges at or below `value`, by a search without branches."""
+    """Return the number of edges at or below `value`, by a search without branches."""
     first, size = 0, edges.size
     while size > 1:
         half = size >> 1

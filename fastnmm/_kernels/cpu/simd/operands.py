@@ -22,7 +22,7 @@ Operands = tuple[Operand, ...]
 
 @inline
 def doubles(values: Array, index: int, count: int) -> Vector:
-    """The next vector of at most `count` values, padded with zeros."""
+    """Return the next vector of at most `count` values, padded with zeros."""
     return convert(load_some(values, index, LANES, count), np.float64)
 
 
@@ -43,17 +43,17 @@ def in_double_precision(value: Any) -> Any:
 
 
 def row_operand(given: Operand, row: int) -> float:
-    """The value of an operand that does not vary along a row."""
+    """Return the value of an operand that does not vary along a row."""
     raise NotImplementedError("only kernels call this")
 
 
 def element_operand(given: Operand, row: int, index: int) -> float:
-    """An operand's value for the element at flat `index`, in `row`."""
+    """Return an operand's value for the element at flat `index`, in `row`."""
     raise NotImplementedError("only kernels call this")
 
 
 def operand(given: Operand, row: int, index: int, count: int) -> Vector:
-    """An operand's values for at most `count` elements from flat `index` on, in `row`."""
+    """Return an operand's values for at most `count` elements from flat `index` on, in `row`."""
     raise NotImplementedError("only kernels call this")
 
 

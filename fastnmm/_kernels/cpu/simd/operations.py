@@ -27,14 +27,14 @@ Vector = Any
 
 @intrinsic
 def lanes_in(_: Any, array: Any, size: Any) -> Any:
-    """How many of an array's elements fit in `size` bytes, as a constant."""
+    """Return how many of an array's elements fit in `size` bytes, as a constant."""
     lanes = 8 * size.literal_value // array.dtype.bitwidth
     return types.literal(lanes)(array, size), lowering(lambda e: e.context.get_constant(types.intp, lanes))
 
 
 @intrinsic
 def read_only(_: Any, array: Any) -> Any:
-    """The same array with the type that inputs have, so that a helper which takes both is compiled once."""
+    """Return the same array with the type that inputs have, so that a helper which takes both is compiled once."""
 
     def emit(e: Emitter) -> Any:
         e.context.nrt.incref(e.ir, array, e.values[0])
@@ -45,7 +45,7 @@ def read_only(_: Any, array: Any) -> Any:
 
 @intrinsic
 def splat(_: Any, value: Any, lanes: Any) -> Any:
-    """A vector with `value` in every lane."""
+    """Return a vector with `value` in every lane."""
     return VectorType(types.unliteral(value), lanes.literal_value)(value, lanes), lowering(
         lambda e: e.vector(0, e.result)
     )
@@ -53,7 +53,7 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
 
 @intrinsic
 def lane_numbers(_: Any, lanes: Any) -> Any:
-    """0.0, 1.0, 2.0, …"""
+    """Return the vector 0.0, 1.0, 2.0, …"""
     return VectorType(types.float64, lanes.literal_value)(lanes), lowering(
         lambda e: e.llvm_type(e.result)([float(lane) for lane in range(e.result.lanes)])
     )
@@ -213,7 +213,7 @@ def odds(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def twice(_: Any, vector: Any) -> Any:
-    """A vector followed by itself."""
+    """Return a vector followed by itself."""
     return VectorType(vector.dtype, 2 * vector.lanes)(vector), lowering(
         lambda e: e.shuffle(e.values[0], e.values[0], range(2 * vector.lanes))
     )
@@ -229,7 +229,7 @@ def interleave(_: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def bits(_: Any, mask: Any) -> Any:
-    """A comparison's result as an integer, with lane 0 in the lowest bit."""
+    """Return a comparison's result as an integer, with lane 0 in the lowest bit."""
     return types.int64(mask), lowering(
         lambda e: e.ir.zext(e.ir.bitcast(e.values[0], ir.IntType(mask.lanes)), ir.IntType(64))
     )
@@ -242,13 +242,13 @@ def count_bits(_: Any, word: Any) -> Any:
 
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
-    """The position of the lowest set bit of a non-zero integer."""
+    """Return the position of the lowest set bit of a non-zero integer."""
     return types.int64(word), lowering(lambda e: e.ir.cttz(e.scalar(0, types.int64), cgutils.true_bit))
 
 
 @intrinsic
 def highest_bit(_: Any, word: Any) -> Any:
-    """The position of the highest set bit of a non-zero integer."""
+    """Return the position of the highest set bit of a non-zero integer."""
     return types.int64(word), lowering(
         lambda e: e.ir.sub(ir.IntType(64)(63), e.ir.ctlz(e.scalar(0, types.int64), cgutils.true_bit))
     )

@@ -19,7 +19,7 @@ _ODD_PAIRS = 2, 3, 10, 11, 6, 7, 14, 15
 
 @intrinsic
 def load_columns(_: Any, table: Any, starts: Any, first: Any) -> Any:
-    """The four columns, as vectors, of the eight rows whose flat indices in `table` are starts[first:first + 8].
+    """Return the four columns of the eight rows whose flat indices in `table` are starts[first:first + 8].
 
     This takes a quarter of the loads of four gathers, and does not need the gather instruction, which many CPUs run
     slowly. The indices come from memory, since loading one is quicker than taking it out of a vector.

@@ -13,7 +13,7 @@ INT32 = ir.IntType(32)
 
 
 def intrinsic(typing: Callable[..., Any]) -> Callable[..., Any]:
-    """Integer constants reach `typing` as literals, so that they can be numbers of lanes."""
+    """Make an intrinsic whose integer constants reach `typing` as literals, so that they can be numbers of lanes."""
     operation: Callable[..., Any] = extending.intrinsic(prefer_literal=True)(typing)
     return operation
 
@@ -88,7 +88,7 @@ def lowering(emit: Callable[[Emitter], Any]) -> Callable[..., Any]:
 
 
 def common(*kinds: Any) -> Any:
-    """The vector type that these operands share, if they are vectors of one type and numbers."""
+    """Return the vector type that these operands share, if they are vectors of one type and numbers."""
     vectors = {kind for kind in kinds if not isinstance(kind, types.Number)}
     return vectors.pop() if len(vectors) == 1 and all(isinstance(kind, VectorType) for kind in vectors) else None
 

@@ -1,0 +1,162 @@
+"""What goes in and comes back: kinds of array, devices, streams and errors."""
+
+import importlib.machinery
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fastnmm as nm
+from tests.conftest import output_of, python, sparse
+from tests.gpu import simulated_cupy
+from tests.gpu.conftest import HAS_GPU, Recorded, only_real, only_simulated
+
+
+class Tensor:
+    """Stands in for PyTorch's on a GPU."""
+
+    __module__ = "torch"
+    is_cuda = True
+
+    def __init__(self, array, requires_grad=False):
+        self.array, self.requires_grad = array, requires_grad
+
+
+class ArrayImpl:
+    """Stands in for JAX's."""
+
+    __module__ = "jaxlib._jax"
+
+    def __init__(self, array):
+        self.array = array
+
+    def devices(self):
+        return [SimpleNamespace(platform="gpu")]
+
+
+@pytest.fixture(params=["torch", "jax.dlpack"])
+def convert(request, cp, monkeypatch):
+    """A function from a CuPy array to another library's."""
+    if HAS_GPU:
+        return pytest.importorskip(request.param).from_dlpack
+    kind = Tensor if request.param == "torch" else ArrayImpl
+    monkeypatch.setitem(sys.modules, request.param, SimpleNamespace(from_dlpack=kind))
+    return kind
+
+
+def test_an_estimate_is_of_the_datas_kind(cp, rng, convert):
+    z = sparse(rng, 2, 20).astype(np.float32)
+    given = convert(cp.asarray(z))
+    estimate = nm.sure_shrink(given, convert(cp.ones((2, 1), np.float32)), axis=1)
+    assert type(estimate) is type(given)
+    assert_array_equal(cp.from_dlpack(estimate).get(), nm.sure_shrink(z, 1, axis=1))
+    assert type(nm.sure_threshold(given, 1, axis=1).threshold) is np.ndarray
+
+
+@only_simulated
+def test_a_tensor_as_out_is_ready_when_it_comes_back(cp):
+    out = Tensor(cp.zeros(2))
+    with cp.cuda.Stream() as stream:
+        assert nm.soft_threshold(cp.asarray([3.0, 0.5]), 1, out=out) is out
+    assert (out.array.tolist(), stream.waits) == ([2, 0], 1)
+    with pytest.raises(TypeError, match="out cannot be a JAX array"):
+        nm.soft_threshold(cp.zeros(2), 1, out=ArrayImpl(cp.zeros(2)))
+    with pytest.raises(ValueError, match=r"z needs gradients.*z\.detach\(\)"):
+        nm.soft_threshold(Tensor(cp.zeros(2), requires_grad=True), 1)
+
+
+def test_kernels_follow_the_callers_stream(cp):
+    n = 10**8 if HAS_GPU else 10
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        z = cp.zeros(n)
+        for _ in range(50):  # still queued when our kernel is
+            z += 1
+        estimate = nm.soft_threshold(z, 1)
+        assert float(estimate.min()) == float(estimate.max()) == 49
+    assert HAS_GPU or Recorded.launches[-1].stream == stream.ptr
+
+
+def test_data_on_two_devices(cp):
+    on_gpu, on_host = cp.ones(3), np.ones(3)
+    for z, options in (on_host, {"threshold": on_gpu}), (on_host, {"out": on_gpu}), (on_gpu, {"out": on_host}):
+        (name,) = options
+        with pytest.raises(ValueError, match=f"{name} lies on the .PU.*, but the data on the .PU"):
+            nm.soft_threshold(z, **{"threshold": 1} | options)
+    with pytest.raises(ValueError, match="device is 'cpu', but an argument lies on the GPU"):
+        nm.normal(out=on_gpu, device="cpu")
+
+
+def test_a_second_gpu(cp, rng):
+    if cp.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    z = sparse(rng, 40)
+    with cp.cuda.Device(1):
+        there, sigma = cp.asarray(z), cp.ones(40)
+    assert nm.sure_shrink(there, sigma).device.id == 1
+    assert nm.normal(3, device="cuda:1").device.id == 1
+    with pytest.raises(ValueError, match="sigma lies on the GPU 'cuda:0', but the data on the GPU 'cuda:1'"):
+        nm.sure_shrink(there, cp.ones(40))
+
+
+def test_other_calls_go_by_way_of_the_host(cp, rng):
+    x = np.linspace(0, 1, 50)
+    y = x + 0.1 * rng.standard_normal(50)
+    predicted = nm.basis_regression(cp.asarray(x), cp.asarray(y)).predict(cp.asarray(x))
+    assert_allclose(predicted.get(), nm.basis_regression(x, y).predict(x))
+    assert nm.sure(np.tanh, cp.asarray(y), 1, rng=0) == nm.sure(np.tanh, y, 1, rng=0)
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("gpu", "device must be"), (0, "device must be"), ("cuda:99", "there is no GPU 'cuda:99'")]
+)
+def test_a_device_that_is_not_there(cp, device, message):
+    with pytest.raises(ValueError, match=message):
+        nm.gaussian_max(10, device=device)
+
+
+@only_simulated
+def test_no_gpu(cp, monkeypatch):
+    def refuse():
+        raise cp.cuda.runtime.CUDARuntimeError("cudaErrorNoDevice")
+
+    monkeypatch.setattr(cp.cuda.runtime, "getDeviceCount", refuse)
+    with pytest.raises(RuntimeError, match="no CUDA GPU can be used here: cudaErrorNoDevice"):
+        nm.normal(3, device="cuda")
+
+
+def test_no_extra():
+    code = """
+        import sys, fastnmm as nm
+        sys.modules["cupy"] = None
+        try:
+            nm.normal(3, device="cuda")
+        except ImportError as error:
+            print(error)
+    """
+    assert "'cuda12' or 'cuda13' extra" in output_of(python(code))
+
+
+def test_too_little_memory(cp, monkeypatch):
+    monkeypatch.setattr(simulated_cupy, "free_bytes", 10**6)
+    with pytest.raises(MemoryError, match="Out of memory"):
+        nm.normal(10**13 if HAS_GPU else 10**6, device="cuda")
+
+
+@only_real
+def test_memory_beyond_input_and_output(cp):
+    z = nm.normal(10**8, rng=0, device="cuda")
+    pool = cp.cuda.MemoryPool()
+    with cp.cuda.using_allocator(pool.malloc):
+        nm.sure_shrink(z[::2], 1, out=z[::2])
+    assert pool.total_bytes() <= 256e6 + z.nbytes / 8
+
+
+def test_the_stand_in_offers_nothing_that_cupy_lacks():
+    code = "import cupy; print(*dir(cupy)); print(*dir(cupy.ndarray))"
+    if not importlib.machinery.PathFinder.find_spec("cupy"):
+        pytest.skip("needs CuPy, though not a GPU")
+    functions, methods = output_of(python(code)).splitlines()
+    assert set(simulated_cupy.FUNCTIONS) <= set(functions.split())
+    assert set(simulated_cupy.METHODS) <= set(methods.split())
