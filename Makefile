@@ -1,9 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+OLDEST = .venv-oldest
+CUDA ?= 13
+PYTEST = $(BIN)/python -m pytest -q -n auto --dist loadfile
 BENCH = $(BIN)/python -m pytest bench -q --benchmark-quiet $(if $(REAL),--real=$(REAL))
 
-.PHONY: demo compile test lint bench bench-avx2 bench-save bench-compare bench-tiny install-check
+.PHONY: demo compile test test-slow test-gpu test-oldest lint install-check
+.PHONY: bench bench-avx2 bench-save bench-compare bench-tiny bench-cores bench-gpu
 
 demo: $(VENV)/has-plot
 	$(BIN)/python examples/demo.py
@@ -12,7 +16,19 @@ compile: $(VENV)/has-plot
 	$(BIN)/python -m fastnmm compile
 
 test: $(VENV)/has-test compile
-	$(BIN)/python -m pytest -q --cov
+	$(PYTEST) -m "not slow" --ignore tests/gpu
+
+test-slow: $(VENV)/has-test compile
+	$(PYTEST) -m slow --ignore tests/gpu
+
+# On a GPU if CuPy finds one, and otherwise in numba's simulator.
+test-gpu: $(VENV)/has-dev compile
+	$(PYTEST) tests/gpu
+
+test-oldest: $(OLDEST)/has-oldest
+	$(OLDEST)/bin/python -m pytest -q -n auto --dist loadfile -m "not slow" fastnmm tests/inputs \
+		tests/means/test_regression.py tests/test_plot.py \
+		tests/cli --ignore tests/cli/test_compile.py --ignore tests/cli/test_stopping.py
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -34,6 +50,14 @@ bench-compare: $(VENV)/has-peers
 
 bench-tiny: $(VENV)/has-dev
 	$(BENCH) --tiny
+	$(BIN)/python -m bench.cores --scale 0.01
+
+bench-cores: $(VENV)/has-dev
+	$(BIN)/python -m bench.cores --write-docs
+
+bench-gpu: $(VENV)/has-cuda$(CUDA)
+	$(BIN)/python -m pip install -q torch "jax[cuda$(CUDA)]"
+	$(BIN)/python -m bench.gpu
 
 install-check: $(VENV)/has-dev
 	$(BIN)/python scripts/check_install.py
@@ -43,6 +67,12 @@ $(BIN)/python:
 
 $(VENV)/has-peers: $(VENV)/has-dev
 	$(BIN)/python -m pip install -q mkl_random || echo "mkl_random does not install here: its rows will be skipped"
+	touch $@
+
+$(OLDEST)/has-oldest: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python scripts/oldest_versions.py > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install -q -c $(OLDEST)/constraints.txt -e ".[test]"
 	touch $@
 
 .PRECIOUS: $(VENV)/has-%
