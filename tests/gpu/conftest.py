@@ -21,7 +21,7 @@ only_real = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 # The simulator starts a Python thread for each of the GPU's. With these, a few hundred elements take every path.
 TINY = {"THREADS": 2, "LEAST_BLOCKS": 2, "SEGMENT": 50, "COUNTED": 70, "SHARED_BINS": 8, "AT_ONCE": 90}
-TINY_BLOCKS = {"LONGEST_CALL": 250, "COPIED": 110, "SWEPT_IN_A_PASS": 16}
+TINY_BLOCKS = {"LONGEST_CALL": 250, "COPIED": 110, "SWEPT_IN_A_PASS": 16, "SHORT": 100}
 CUDA_MODULES = [module for name, module in sys.modules.items() if name.startswith("fastnmm._kernels.cuda.")]
 
 ptx = {}  # by kernel and types

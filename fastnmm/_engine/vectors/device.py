@@ -1,6 +1,6 @@
 """The back end for arrays on a GPU. It cuts blocks as the memory back end does, and queues a kernel on each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fastnmm._engine import gpu
 from fastnmm._engine.blocks import SHORT, Rows, Span, cut, rows_of, working_dtype
 from fastnmm._engine.operands import Operand, OperandBlocks
+from fastnmm._engine.vectors import plain
 from fastnmm._engine.vectors.memory import MOST_ROWS, MemoryVectors, map_layout
 from fastnmm._engine.vectors.reductions import Block, Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
@@ -30,6 +31,17 @@ def _read(operands: OperandBlocks, span: Span) -> tuple[Operand, ...]:
     """Return the operands of a block. Numbers stay numbers, so that a kernel need not load them."""
     blocks = operands.read(span)
     return tuple(given if type(given) is float else block for given, block in zip(operands.given, blocks, strict=True))
+
+
+def on_host(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Yield copies of blocks that lie on a GPU, in pieces, and in the forms that the CPU's kernels take."""
+    for values, operands in blocks:
+        for start in range(0, values.size, COPIED):
+            piece, *own = (
+                gpu.to_host(part[:, start : start + COPIED] if np.size(part) > 1 else part)
+                for part in (values, *operands)
+            )
+            yield Block(plain.as_block(piece), plain.as_operands(tuple(own)))
 
 
 class DeviceVectors(MemoryVectors):
@@ -107,4 +119,6 @@ class DeviceVectors(MemoryVectors):
             for part in _spans(span, source.width, source, operands):
                 yield Block(source.read(part), _read(operands, part))
 
-        return reduction.summarise_on_gpu(blocks())
+        if hasattr(reduction, "summarise_on_gpu"):
+            return reduction.summarise_on_gpu(blocks())
+        return reduction.summarise(on_host(blocks()))

@@ -36,6 +36,7 @@ from fastnmm._kernels.cpu.team import ALONE
 MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
 NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
 SEARCH_COST = 4  # searching is about so many times as slow as adding, so it pays to share out less at a time
+TASKS_OF_A_SEARCH = 32  # times SEARCH_COST, where there is work for so many: enough that 16 threads finish together
 VECTORS_A_THREAD = 4  # with so many, threads finish together though each takes whole vectors
 
 
@@ -188,7 +189,8 @@ class MemoryVectors(Vectors):
                 kernel(source.read(block), served.read(block), results[slice(*rows_of(block, width))])
 
         size = self.array.size
-        tasks.run(task, cut((0, size), width, task_length(size) // SEARCH_COST, width), self.workers)
+        length = min(task_length(size), max(size // TASKS_OF_A_SEARCH, SHORT)) // SEARCH_COST
+        tasks.run(task, cut((0, size), width, length, width), self.workers)
 
     def _search_in_passes(
         self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...], results: Array

@@ -15,13 +15,14 @@ class Block(NamedTuple):
 
 
 class Reduction(Protocol):
-    """One pass over a vector. It is pickled to run on a cluster."""
+    """One pass over a vector. It is pickled to run on a cluster.
+
+    It may also have `summarise_on_gpu`, which takes blocks that lie on a GPU and returns the same summary on the host.
+    Otherwise such blocks are copied to the host.
+    """
 
     def summarise(self, blocks: Iterable[Block]) -> Any:
         """Return the summary of some consecutive blocks."""
-
-    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Any:
-        """Return the same summary, on the host, of blocks that lie on a GPU."""
 
     def merge(self, first: Any, second: Any) -> Any:
         """Return the summary of two stretches that follow each other. It may reuse the first."""
