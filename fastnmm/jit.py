@@ -15,9 +15,9 @@ from fastnmm._for_numba import as_block, fill_with_normals, thresholding
 from fastnmm._kernels.compiler import Array, helper, kernel
 from fastnmm._kernels.cpu.loops import map_kernel, sum_kernel
 from fastnmm._kernels.cpu.means import sure
-from fastnmm._kernels.cpu.random import words
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.formulas import shrinkage, thresholds
+from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._means.threshold import SureThreshold
 from fastnmm._random import streams
@@ -279,7 +279,7 @@ def normal(key: NDArray[np.uint64], start: float, out: Array) -> Array:
     array([ 0.6606, -0.638 ])
     """
     # Floats are allowed, since numba makes one of the product of a `prange` index and a signed integer.
-    if key.size == words.KEY_WORDS and 0 <= start <= words.END - out.size and start == np.int64(start):
+    if key.size == KEY_WORDS and 0 <= start <= END - out.size and start == np.int64(start):
         fill_with_normals(key, np.int64(start), out)  # type: ignore[arg-type]
     else:
         for i in range(out.size):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnmm._engine import gpu
 from fastnmm._types import Array
 
 
@@ -98,4 +99,4 @@ def one_thread() -> Iterator[None]:
 @one_thread()
 def product(left: Array, right: Array) -> Array:
     """Return the sum of products over the last axis of `left` and the first of `right`."""
-    return np.tensordot(left, right, axes=1)
+    return np.tensordot(left, gpu.beside(left, right), axes=1)

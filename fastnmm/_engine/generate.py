@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import chunked, tasks
+from fastnmm._engine import chunked, gpu, tasks
 from fastnmm._engine.blocks import SHORT, Array, Rows, Span, task_spans
 from fastnmm._engine.chunked import Data
+from fastnmm._engine.vectors.device import spans_on_gpu
 
 # Called with a flat index and a contiguous 1-D array, which it fills with the elements from that index on.
 Writer = Callable[[int, Array], None]
 
 
-def new(write: Writer, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int | None) -> Array:
+def new(write: Writer, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int | None, device: gpu.Device) -> Array:
     """Return a new array, filled by `write`."""
-    result = np.empty(shape, dtype)
-    if result.size <= SHORT:  # a plan would take longer than the work
+    result = gpu.empty(shape, dtype, device)
+    if 0 < result.size <= SHORT:  # a plan would take longer than the work
         write(0, result.ravel())
     else:
         fill(write, result, dtype, workers)
@@ -32,13 +33,13 @@ def fill(write: Writer, out: Array, dtype: np.dtype[Any], workers: int | None) -
     sink = Rows(out, out.size, dtype)
 
     def fill_span(span: Span) -> None:
-        for block in sink.blocks(span):
+        for block in spans_on_gpu(span, sink.width, sink) if gpu.is_on_gpu(out) else sink.blocks(span):
             start, _ = block
             room = sink.room(block)
             write(start, room[0])
             sink.write(block, room)
 
-    tasks.run(fill_span, task_spans(out.size, out.size), workers)
+    tasks.run(fill_span, [(0, out.size)] if gpu.is_on_gpu(out) else task_spans(out.size, out.size), workers)
 
 
 def _new_chunk(write: Writer, shape: tuple[int, ...], block_info: Any) -> Array:

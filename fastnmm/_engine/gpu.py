@@ -54,6 +54,16 @@ def using(device: Device) -> AbstractContextManager[None]:
     return contextlib.nullcontext() if device is None else runtime.using(device)
 
 
+def finish() -> None:
+    """Wait for our work. Another library's streams know nothing of ours, and may read or free its arrays at once."""
+    cupy().cuda.get_current_stream().synchronize()
+
+
+def empty(shape: tuple[int, ...], dtype: Any, device: Device) -> Array:
+    """Return a new array on a device, which must be the current one."""
+    return (np if device is None else cupy()).empty(shape, dtype)  # type: ignore[no-any-return]
+
+
 def library_of(array: Any) -> Any:
     """Return the module, NumPy or CuPy, that makes arrays like this one."""
     return cupy() if is_on_gpu(array) else np

@@ -48,4 +48,4 @@ def output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any,
             continue
         if _overlap(out, array) and not (in_place and _same_elements(out, array)):
             raise ValueError(f"out overlaps the input{' without being the input itself' if in_place else ''}")
-    return out if on_gpu else np.asarray(out)  # type: ignore[no-any-return]
+    return out if on_gpu else np.asarray(out)

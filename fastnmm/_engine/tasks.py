@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from fastnmm._engine import pool
+from fastnmm._engine import gpu, pool
 from fastnmm._engine.pool import check_workers as check_workers
 from fastnmm._engine.pool import serial as serial
 from fastnmm._engine.pool import thread_count as thread_count
@@ -168,10 +168,16 @@ def share_out(
     consume: Callable[[Item, Result], Any],
     workers: int | None,
     client: Any,
+    device: gpu.Device = None,
 ) -> None:
-    """Do what `run` does, on a cluster if `client` is a `distributed.Client`."""
+    """Do what `run` does: on a cluster if `client` is a `distributed.Client`, and in turn if the tasks use a GPU."""
     check_workers(workers)
-    if client is None:
+    if device is not None:
+        if client is not None:
+            raise ValueError("give a client or a GPU as the device, not both")
+        with gpu.using(device):
+            run(task, items, 1, consume)
+    elif client is None:
         run(task, items, workers, consume)
     else:
         _run_on_cluster(task, items, consume, client)

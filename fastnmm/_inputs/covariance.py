@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._engine import blas
+from fastnmm._engine import blas, gpu
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks
 from fastnmm._types import Floats
@@ -111,7 +111,7 @@ class Noise(NamedTuple):
 
     def colour(self, white: Floats) -> Floats:
         """Return white noise with this covariance given to it, along its last axis."""
-        return white * self.sigma if self.root is None else blas.product(white, self.root.T)
+        return white * gpu.beside(white, self.sigma) if self.root is None else blas.product(white, self.root.T)
 
     def covariance_with(self, j: int, weights: Floats) -> float:
         """Return the covariance of element j with the weighted sum of all the elements."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnmm._engine import gpu
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
 from fastnmm._types import Array
@@ -61,7 +62,8 @@ class Estimator:
     def estimate(self, z: Array, sigma: Parameter, /, **options: Any) -> Array:
         """Return the estimate as an array of the shape of `z`. It may not be finite."""
         shape = z.shape
-        estimate = checks.in_memory(self(z, sigma, **options), f"the result of {self.name}")
+        checked = checks.data_in_place if gpu.is_on_gpu(z) else checks.in_memory
+        estimate: Array = checked(self(z, sigma, **options), f"the result of {self.name}")
         if estimate.shape != shape:
             raise ValueError(f"{self.name} returned shape {estimate.shape} for data of shape {shape}")
         return estimate

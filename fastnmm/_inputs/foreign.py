@@ -47,6 +47,11 @@ def lies_on_gpu(value: Any) -> bool:
     return kind == "cupy.ndarray" or (kind == "torch.Tensor" and value.is_cuda)
 
 
+def require_writable(out: Any) -> None:
+    if kind_of(out) == "jaxlib.ArrayImpl":
+        raise TypeError("out cannot be a JAX array, which must not be changed")
+
+
 def read(value: Any, name: str) -> Any:
     """Return a foreign array as a NumPy array, with NaN for nulls, and without a copy if that can be done.
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._engine import blas, tasks
+from fastnmm._engine import blas, gpu, tasks
 from fastnmm._engine.blocks import SHORT
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Noise
@@ -22,6 +22,7 @@ from fastnmm._types import Array, Floats
 DENSE_BATCH = 32  # a dense factor is read once for each batch, so with fewer, memory would set the pace
 FFT_BATCH = 8  # which share the FFT's set-up and the lanes of its vectors
 MOST_VALUES = 1 << 21
+VALUES_ON_GPU = 1 << 23  # in a batch
 
 
 class _Sampler(NamedTuple):
@@ -32,6 +33,7 @@ class _Sampler(NamedTuple):
     pieces: Callable[[Array], Iterable[Array]]  # which have a row for each draw, and between them all of its elements
     scale: float = 1.0  # by which the draws are still to be multiplied
     is_thread_safe: bool = True
+    device: gpu.Device = None
 
 
 def _rows_in_cache(*widths: int) -> int:
@@ -42,10 +44,12 @@ def _whole(colour: Callable[[Array], Array], white: Array) -> list[Array]:
     return [colour(white)]
 
 
-def _from_matrix(cov: ArrayLike) -> _Sampler:
+def _from_matrix(cov: ArrayLike, device: gpu.Device) -> _Sampler:
     noise = Noise.correlated(cov)
     without_matrix = noise._replace(covariance=None)  # which a cluster need not be sent
     n = noise.sigma.size
+    if device is not None and noise.root is not None:
+        return _from_factor(noise.root, device)  # which is copied over once
     return _Sampler(n, _rows_in_cache(n), functools.partial(_whole, without_matrix.colour))
 
 
@@ -58,6 +62,8 @@ def _from_autocov(autocov: ArrayLike) -> _Sampler:
 
 def _dense_pieces(factor: Array, white: Array) -> Iterator[Array]:
     step = _rows_in_cache(*white.shape) if factor.dtype != white.dtype else _rows_in_cache(len(white))
+    if gpu.is_on_gpu(factor):
+        step = max(VALUES_ON_GPU // len(white), 1)
     for start in range(0, len(factor), step):
         yield blas.product(white, factor[start : start + step].T)
 
@@ -74,12 +80,14 @@ def _operator_pieces(factor: Any, white: Array) -> list[Array]:
     return [draws]
 
 
-def _from_factor(factor: Any) -> _Sampler:
+def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
     from scipy import sparse
     from scipy.sparse.linalg import LinearOperator
 
     if not isinstance(factor, LinearOperator) and not sparse.issparse(factor):
         factor = checks.in_memory(factor, "factor")
+    elif device is not None:
+        raise TypeError("on a GPU, factor must be a dense array")
     if len(factor.shape) != 2 or not all(factor.shape):
         raise ValueError(f"factor must be an n × k matrix that is not empty, not of shape {factor.shape}")
     n, k = factor.shape
@@ -96,6 +104,9 @@ def _from_factor(factor: Any) -> _Sampler:
         return _Sampler(k, batch, functools.partial(_sparse_pieces, factor.astype(np.float64, copy=False)))
 
     checks.require_finite(factor, "factor")
+    if device is not None:
+        with gpu.using(device):
+            return _Sampler(k, batch, functools.partial(_dense_pieces, gpu.cupy().asarray(factor, np.float64)))
     batch = max(batch, min(DENSE_BATCH, MOST_VALUES // k))
     return _Sampler(k, batch, functools.partial(_dense_pieces, factor))
 
@@ -104,16 +115,17 @@ def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
     peaks = np.full(len(white), -math.inf)
     for piece in sampler.pieces(white):
         within_draw = tuple(range(1, piece.ndim))
-        peaks = np.maximum(peaks, piece.max(within_draw))
+        peaks = np.maximum(peaks, gpu.to_host(piece.max(within_draw)))
         if absolute:
-            peaks = np.maximum(peaks, np.abs(piece.min(within_draw)))
+            peaks = np.maximum(peaks, np.abs(gpu.to_host(piece.min(within_draw))))
     peaks *= sampler.scale
     return peaks
 
 
 def _batch_of_peaks(sampler: _Sampler, key: Array, absolute: bool, count: int, spare: list[Array], first: int) -> Array:
     """Return the maxima from number `first` on. Batches reuse `spare` arrays: freeing a large one holds the GIL."""
-    with tasks.borrowed(spare, lambda: np.empty((min(sampler.batch, count), sampler.normals))) as room:
+    shape = min(sampler.batch, count), sampler.normals
+    with tasks.borrowed(spare, lambda: gpu.empty(shape, np.float64, sampler.device)) as room:
         white = room[: count - first]
         streams.write_normals(key, 0, 1.0, first * sampler.normals, white.reshape(-1))
         return _peaks(sampler, white, absolute)
@@ -137,7 +149,7 @@ def _maxima(
 
     task = functools.partial(_batch_of_peaks, sampler, key, absolute, count, [])
     with blas.one_thread():
-        tasks.share_out(task, range(0, count, sampler.batch), record, workers, client)
+        tasks.share_out(task, range(0, count, sampler.batch), record, workers, client, sampler.device)
     return result
 
 
@@ -145,12 +157,14 @@ def _maxima(
 @overload
 def correlated_max(
     cov: ArrayLike | None = ..., *, factor: Any = ..., autocov: ArrayLike | None = ..., size: None = None,
-    absolute: bool = ..., rng: Seed = ..., client: Any = ..., workers: int | None = ..., progress: bool = ...,
+    absolute: bool = ..., rng: Seed = ..., client: Any = ..., workers: int | None = ...,
+    device: str | None = ..., progress: bool = ...,
 ) -> np.float64: ...
 @overload
 def correlated_max(
     cov: ArrayLike | None = ..., *, factor: Any = ..., autocov: ArrayLike | None = ..., size: Size,
-    absolute: bool = ..., rng: Seed = ..., client: Any = ..., workers: int | None = ..., progress: bool = ...,
+    absolute: bool = ..., rng: Seed = ..., client: Any = ..., workers: int | None = ...,
+    device: str | None = ..., progress: bool = ...,
 ) -> Floats: ...
 # fmt: on
 @labels.labelled("other", cov=labels.pairwise, factor=labels.unmatched, autocov=labels.in_order)
@@ -165,6 +179,7 @@ def correlated_max(
     client: Any = None,
     workers: int | None = None,
     progress: bool = False,
+    device: str | None = None,
 ) -> np.float64 | Floats:
     """Draw the maximum of a normal vector or field with mean 0 and any covariance.
 
@@ -192,6 +207,9 @@ def correlated_max(
         code, stays on the calling thread.
     progress : bool, default False
         Whether to show a progress bar.
+    device : str, optional
+        "cpu", "cuda", or a numbered GPU such as "cuda:1". By default it is that of the covariance. A sparse
+        `factor` or a `LinearOperator` needs the CPU.
 
     Returns
     -------
@@ -233,12 +251,15 @@ def correlated_max(
         raise ValueError("give exactly one of cov, factor and autocov")
     shape = checks.shape(size)
     tasks.check_workers(workers)
+    place = gpu.chosen(device, cov, factor, autocov)
     if cov is not None:
-        sampler = _from_matrix(cov)
+        sampler = _from_matrix(cov, place)
     elif autocov is not None:
         sampler = _from_autocov(autocov)
     else:
-        sampler = _from_factor(factor)
+        sampler = _from_factor(factor, place)
+    if place is not None:
+        sampler = sampler._replace(batch=max(VALUES_ON_GPU // sampler.normals, 1), device=place)
     if workers is None and not sampler.is_thread_safe:
         workers = 1
 

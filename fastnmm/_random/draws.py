@@ -9,9 +9,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastnmm._engine import generate, tasks
+from fastnmm._engine import generate, gpu, tasks
 from fastnmm._engine.blocks import FLOAT32, FLOAT64
-from fastnmm._inputs import checks
+from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.checks import Data
 from fastnmm._random import streams
 from fastnmm._random.streams import Seed, Size
@@ -30,17 +30,17 @@ def _dtype_of_draws(dtype: object, out: object) -> np.dtype[Any]:
 @overload
 def normal(
     size: None = None, *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
-    out: None = None, chunks: None = None, workers: int | None = ...,
+    out: None = None, chunks: None = None, workers: int | None = ..., device: str | None = ...,
 ) -> np.floating[Any]: ...
 @overload
 def normal(
     size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
-    out: Draws | None = ..., chunks: None = None, workers: int | None = ...,
+    out: Draws | None = ..., chunks: None = None, workers: int | None = ..., device: str | None = ...,
 ) -> Draws: ...
 @overload
 def normal(
     size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
-    out: None = None, chunks: object, workers: int | None = ...,
+    out: None = None, chunks: object, workers: int | None = ..., device: str | None = ...,
 ) -> Data: ...
 # fmt: on
 def normal(
@@ -53,10 +53,11 @@ def normal(
     out: Draws | None = None,
     chunks: object = None,
     workers: int | None = None,
+    device: str | None = None,
 ) -> np.floating[Any] | Draws | Data:
     """Draw normals from a stream that can be entered at any position.
 
-    A draw depends only on the seed and its position: not on the CPU, the threads or the chunks.
+    A draw depends only on the seed and its position: not on the processor, the threads or the chunks.
 
     Parameters
     ----------
@@ -76,6 +77,9 @@ def normal(
         Makes the result a lazy Dask array with these chunks.
     workers : int, optional
         The number of threads. By default, every core that the process may use.
+    device : str, optional
+        "cpu", "cuda", or a numbered GPU such as "cuda:1". A GPU gives a CuPy array. By default it is that of `out`,
+        or else the CPU.
 
     Returns
     -------
@@ -99,22 +103,30 @@ def normal(
     >>> np.array_equal(normal(3, rng=7, start=1e6), normal(1e6 + 3, rng=7)[-3:])
     True
     """
-    shape = np.shape(out) if size is None and out is not None else checks.shape(size)
+    shape = tuple(np.shape(out)) if size is None and out is not None else checks.shape(size)
     sigma = checks.number(sigma, "sigma")
     start = checks.count(start, "start")
-    dtype = _dtype_of_draws(dtype, out)
     tasks.check_workers(workers)
+    view = foreign.read(out, "out") if foreign.lies_on_gpu(out) else out
+    dtype = _dtype_of_draws(dtype, view)
+    place = gpu.chosen(device, view)
+    if chunks is not None and (out is not None or place is not None):
+        raise ValueError(f"{'a GPU' if out is None else 'out'} cannot be used with chunks, since the result is lazy")
     if out is not None:
-        if chunks is not None:
-            raise ValueError("out cannot be used with chunks, since the result is lazy")
-        target = checks.output(out, shape, dtype)
+        foreign.require_writable(out)
+        if gpu.device_of(view) != place:
+            raise ValueError(f"out lies on the CPU, but device is {device!r}")
+        target = checks.output(view, shape, dtype)
 
     key = streams.new_key(rng, start + math.prod(shape))
     write = functools.partial(streams.write_normals, key, start, sigma)
     if chunks is not None:
         return generate.lazy(write, shape, dtype, chunks)
-    if out is not None:
+    with gpu.using(place):
+        if out is None:
+            draws = generate.new(write, shape, dtype, workers, place)
+            return draws[()] if size is None else draws
         generate.fill(write, target, dtype, workers)
-        return out
-    draws = generate.new(write, shape, dtype, workers)
-    return draws[()] if size is None else draws
+        if view is not out:
+            gpu.finish()
+    return out

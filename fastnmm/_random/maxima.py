@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._engine import tasks
+from fastnmm._engine import gpu, tasks
 from fastnmm._engine.blocks import SHORT, task_length
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.random import maxima
+from fastnmm._kernels.cuda import stream
 from fastnmm._random import streams
 from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.streams import Seed, Size
@@ -23,6 +24,7 @@ from fastnmm._types import Array, Floats
 # enough pieces to share out, until they take so long (about 15 ms) that Ctrl-C and the progress bar would suffer.
 PIECES_OF_A_RUN = 64
 LONGEST_PIECE = 1 << 26
+PIECE_ON_GPU = 1 << 35  # which gives it millions of threads
 
 
 class _Piece(NamedTuple):
@@ -42,12 +44,17 @@ class _Runs:
     piece_length: int
     pieces_in_run: int
     runs_in_task: int
+    device: gpu.Device
 
     @classmethod
-    def of(cls, key: Array, absolute: bool, runs: int, n: int) -> Self:
+    def of(cls, key: Array, absolute: bool, runs: int, n: int, device: gpu.Device) -> Self:
         length = max(task_length(runs * n), min(n // PIECES_OF_A_RUN, LONGEST_PIECE))
+        if device is not None:
+            length = PIECE_ON_GPU
         runs_in_task = min(max(length // n, 1), SHORT)
-        return cls(key, absolute, runs, n, length, pieces_in_run=-(-n // length), runs_in_task=runs_in_task)
+        return cls(
+            key, absolute, runs, n, length, pieces_in_run=-(-n // length), runs_in_task=runs_in_task, device=device
+        )
 
     @property
     def tasks(self) -> range:
@@ -72,14 +79,15 @@ class _Runs:
             np.maximum(result[piece.runs], peaks, out=result[piece.runs])
             advance(peaks.size * piece.length)
 
-        tasks.share_out(self.peaks, self.tasks, merge, workers, client)
+        tasks.share_out(self.peaks, self.tasks, merge, workers, client, self.device)
         return result
 
     def peaks(self, task: int) -> Floats:
         """Return the maximum of the task's piece of each of its runs."""
         piece = self.locate(task)
         peaks = np.empty(piece.runs.stop - piece.runs.start)
-        maxima.maxima(self.key, piece.start, piece.length, self.absolute, streams.quantile_table(), peaks)
+        write = maxima.maxima if self.device is None else stream.maxima
+        write(self.key, piece.start, piece.length, self.absolute, streams.quantile_table(), peaks)
         return peaks
 
 
@@ -87,12 +95,12 @@ class _Runs:
 @overload
 def gaussian_max(
     n: float, sigma: float = ..., *, size: None = None, absolute: bool = ..., rng: Seed = ..., client: Any = ...,
-    workers: int | None = ..., progress: bool = ...,
+    workers: int | None = ..., device: str | None = ..., progress: bool = ...,
 ) -> np.float64: ...
 @overload
 def gaussian_max(
     n: float, sigma: float = ..., *, size: Size, absolute: bool = ..., rng: Seed = ..., client: Any = ...,
-    workers: int | None = ..., progress: bool = ...,
+    workers: int | None = ..., device: str | None = ..., progress: bool = ...,
 ) -> Floats: ...
 # fmt: on
 def gaussian_max(
@@ -105,6 +113,7 @@ def gaussian_max(
     client: Any = None,
     workers: int | None = None,
     progress: bool = False,
+    device: str | None = None,
 ) -> np.float64 | Floats:
     """Draw the maximum of n independent normals, in constant memory.
 
@@ -126,6 +135,8 @@ def gaussian_max(
         The number of threads. By default, every core that the process may use.
     progress : bool, default False
         Whether to show a progress bar.
+    device : str, optional
+        "cpu", "cuda", or a numbered GPU such as "cuda:1". The maxima are the same on each. By default, the CPU.
 
     Returns
     -------
@@ -152,10 +163,11 @@ def gaussian_max(
     sigma = checks.number(sigma, "sigma")
     shape = checks.shape(size)
     runs = math.prod(shape)
+    place = gpu.chosen(device)
     key = streams.new_key(rng, runs * n)
 
     with tasks.progress_bar(runs * n, "draws", progress) as advance:
-        result = _Runs.of(key, bool(absolute), runs, n).maxima(advance, workers, client)
+        result = _Runs.of(key, bool(absolute), runs, n, place).maxima(advance, workers, client)
     result *= sigma
     return result.reshape(shape)[()]
 

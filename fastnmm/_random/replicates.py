@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastnmm._engine import blas
+from fastnmm._engine import blas, gpu
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.covariance import Noise
@@ -100,6 +100,20 @@ class Model:
         losses.add_means(batch.z, batch.mu)
         return batch
 
+    def draw_on_gpu(self, numbers: range) -> Batch:
+        """Return these replicates on the current GPU. A user's functions run on the host, and so do their draws."""
+        cupy = gpu.cupy()
+        if self.functions:
+            _, z, mu, sigma = self.draw(numbers)
+            z = cupy.asarray(z)
+            return Batch(numbers, z, cupy.asarray(mu), gpu.beside(z, sigma))
+        z = cupy.empty((len(numbers), self.mu.size))
+        sigma = self.sigma if type(self.sigma) is float else cupy.asarray(self.sigma[np.newaxis])
+        batch = Batch(numbers, z, cupy.asarray(self.mu[np.newaxis]), sigma)
+        self._fill_with_noise(batch)
+        z += batch.mu
+        return batch
+
     def _fill_with_noise(self, batch: Batch) -> None:
         numbers, z, _, sigma = batch
         start = numbers.start * self.mu.size
@@ -121,7 +135,7 @@ class Model:
         return self.functions[name](streams.side_generator(self.key, BRANCHES[name], number), *arguments)
 
     def _checked_sigma(self, sigma: Any, name: str) -> Parameter:
-        return checks.parameter(elementwise(sigma, name, self.labels), name, self.mu)
+        return checks.parameter(gpu.to_host(elementwise(sigma, name, self.labels)), name, self.mu)
 
     def _sigmas(self, numbers: range) -> Iterator[Floats]:
         for number in numbers:

@@ -4,15 +4,20 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping
 
-from fastnmm._engine import blas, tasks
+import numpy as np
+
+from fastnmm._engine import blas, gpu, tasks
 from fastnmm._engine.blocks import SHORT
 from fastnmm._engine.pacing import Pacer, in_pieces
+from fastnmm._engine.vectors import vectors_of
+from fastnmm._kernels.formulas.shrinkage import squared_deviation
 from fastnmm._random.compiled import CompiledScorer
-from fastnmm._random.replicates import Batch, Model
+from fastnmm._random.replicates import Batch, Model, require_finite_rows
 from fastnmm._random.scorers import Scorer
 from fastnmm._types import Floats
 
 BATCH = SHORT  # values drawn at a time: few enough for the cache, and enough that Python's share is small
+BATCH_ON_GPU = 1 << 23
 FEWEST_BATCHES = 8  # so that a small study can be shared out too
 KEPT = 1 << 20  # values that are drawn ahead, for the scorers that share out their own rows
 
@@ -99,3 +104,20 @@ class Scoring:
                 pacer.run(functools.partial(score, kept, place), numbers)
             for place, scorer in whole.items():
                 record(place, numbers.start, scorer.score(kept.with_own_data(), workers))
+
+
+def score_on_gpu(
+    model: Model, scorer: Scorer, replicates: int, record: Callable[[int, Floats], None], client: object, device: int
+) -> None:
+    """Pass each batch's first replicate and its squared errors to `record`. The estimator gets rows on the GPU."""
+    rows = max(BATCH_ON_GPU // model.mu.size, 1)
+
+    def score(first: int) -> Floats:
+        batch = model.draw_on_gpu(range(first, min(first + rows, replicates)))
+        estimates = scorer.estimator.estimate_rows(batch.z, batch.sigma)
+        errors = vectors_of(gpu.beside(batch.z, estimates) - batch.mu, 1, None)
+        if not np.isfinite(errors.array).all():
+            require_finite_rows(estimates, scorer.estimator.name, batch.numbers)
+        return np.reshape(errors.total(squared_deviation, 0.0, 1.0), (1, -1))
+
+    tasks.share_out(score, range(0, replicates, rows), record, None, client, device)

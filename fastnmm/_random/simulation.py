@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._engine import tasks
-from fastnmm._inputs import checks, labels
+from fastnmm._engine import gpu, tasks
+from fastnmm._inputs import checks, foreign, labels
 from fastnmm._inputs.estimators import Estimator, name_of
 from fastnmm._inputs.units import unit_near
 from fastnmm._random import streams
 from fastnmm._random.fused import Fused
 from fastnmm._random.replicates import Model
 from fastnmm._random.scorers import Loss, LossFunction, Scorer
-from fastnmm._random.scoring import Scoring
+from fastnmm._random.scoring import Scoring, score_on_gpu
 from fastnmm._random.streams import Seed
 from fastnmm._types import Floats
 
@@ -149,6 +149,7 @@ def _simulate(
     advance: Callable[[int], object],
     workers: int | None,
     client: object,
+    device: gpu.Device,
 ) -> None:
     """Fill `scores`, which is indexed by estimator, loss and replicate. All the work is handed out from here."""
     replicates = scores.shape[-1]
@@ -158,8 +159,11 @@ def _simulate(
         scores[place, :, first : first + done] = losses
         advance(done)
 
-    fused = [None if scorer.losses else Fused.of(model, scorer.estimator, replicates) for scorer in scorers]
+    fused = [None if scorer.losses else Fused.of(model, scorer.estimator, replicates, device) for scorer in scorers]
     others = {place: scorer for place, scorer in enumerate(scorers) if fused[place] is None}
+    if device is not None:
+        for place in [place for place, scorer in others.items() if scorer.takes_batches]:
+            score_on_gpu(model, others.pop(place), replicates, functools.partial(record, place), client, device)
     if others:  # first, since these are the ones that may fail
         Scoring(model, others, replicates).run(record, workers, client)
     for place, simulation in enumerate(fused):
@@ -180,6 +184,7 @@ def simulate_risk(
     client: Any = None,
     workers: int | None = None,
     progress: bool = False,
+    device: str | None = None,
 ) -> SimulatedRisk:
     """Estimate the mean loss of any estimator by simulation.
 
@@ -215,6 +220,9 @@ def simulate_risk(
         every core, and your Python functions stay on the calling thread.
     progress : bool, default False
         Whether to show a progress bar.
+    device : str, optional
+        "cpu", "cuda", or a numbered GPU such as "cuda:1". With the default loss, an estimator that takes `axis`
+        gets CuPy rows on a GPU, and others stay on the CPU. By default it is that of `mu`.
 
     Returns
     -------
@@ -259,6 +267,8 @@ def simulate_risk(
     """
     replicates = checks.count(replicates, "replicates", 1)
     tasks.check_workers(workers)
+    given = [*mu.values(), sigma, cov] if isinstance(mu, Mapping) else [mu, sigma, cov]
+    place = gpu.chosen(device, *(foreign.read(array, "mu") for array in given if foreign.lies_on_gpu(array)))
     keys = _keys(mu=mu, estimator=estimator, loss=loss)
     estimators = _by_name(estimator, "estimator")
     named_losses = {} if loss is None else _by_name(loss, "loss")
@@ -278,7 +288,7 @@ def simulate_risk(
     with tasks.progress_bar(len(studies) * len(estimators) * replicates, "replicates", progress) as advance:
         for (scenario, (model, scorers)), out in zip(studies.items(), scores, strict=True):
             with _naming(scenario):
-                _simulate(model, scorers, out, advance, workers, client)
+                _simulate(model, scorers, out, advance, workers, client, place)
 
     entries = itertools.product(studies, estimators, named_losses or [DEFAULT_LOSS])
     return SimulatedRisk._of(scores.reshape(-1, replicates), [(*scenario, *rest) for scenario, *rest in entries], keys)

@@ -5,10 +5,12 @@ import functools
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnmm._engine import gpu
 from fastnmm._engine.blocks import CACHE_LINE, aligned
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.random import normals, quantile
 from fastnmm._kernels.cpu.simd.tables import COLUMNS
+from fastnmm._kernels.cuda import stream
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._kernels.formulas.quantile import ROWS
 from fastnmm._types import Array, Floats
@@ -44,8 +46,9 @@ def require_room(draws: int) -> None:
 
 
 def write_normals(key: Array, start: int, sigma: float, offset: int, out: Array) -> None:
-    """Fill a flat array with sigma times the draws from `start + offset` on."""
-    normals.normals(key, start + offset, sigma, quantile_table(), out)
+    """Fill a flat array, wherever it lies, with sigma times the draws from `start + offset` on."""
+    write = stream.normals if gpu.is_on_gpu(out) else normals.normals
+    write(key, start + offset, sigma, quantile_table(), out)
 
 
 def side_generator(key: Array, *branch: int) -> np.random.Generator:

@@ -15,10 +15,10 @@ METHODS = _names("""
     ravel real reshape shape size sort squeeze strides sum swapaxes take tolist transpose view
 """)
 FUNCTIONS = _names("""
-    abs arange argsort ascontiguousarray atleast_1d broadcast_to clip concatenate copyto diff einsum empty empty_like
-    expand_dims full isfinite isnan matmul max maximum may_share_memory minimum moveaxis ndim nonzero ones pad reshape
-    searchsorted shape size sort split sqrt square stack sum take take_along_axis tensordot transpose where zeros
-    zeros_like
+    abs arange argsort array_split ascontiguousarray atleast_1d broadcast_to clip concatenate copyto diff einsum empty
+    empty_like expand_dims full isfinite isnan matmul max maximum may_share_memory minimum moveaxis ndim nonzero ones
+    pad reshape searchsorted shape size sort split sqrt square stack sum take take_along_axis tensordot transpose
+    where zeros zeros_like
 """)
 
 DEVICES = 2
@@ -153,7 +153,9 @@ cuda = SimpleNamespace(
     Device=lambda number: _current("device", number),
     Stream=Stream,
     get_current_stream=lambda: current.stream or NULL_STREAM,
-    runtime=SimpleNamespace(getDeviceCount=lambda: DEVICES, getDevice=lambda: current.device, CUDARuntimeError=OSError),
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: DEVICES, getDevice=lambda: current.device, CUDARuntimeError=RuntimeError
+    ),
 )
 fft = SimpleNamespace(**{name: _on_gpu(getattr(np.fft, name)) for name in ("fft", "irfft", "rfft")})
 globals().update({name: _on_gpu(getattr(np, name)) for name in FUNCTIONS})

@@ -122,7 +122,7 @@ def test_no_gpu(cp, monkeypatch):
         raise cp.cuda.runtime.CUDARuntimeError("cudaErrorNoDevice")
 
     monkeypatch.setattr(cp.cuda.runtime, "getDeviceCount", refuse)
-    with pytest.raises(RuntimeError, match="no CUDA GPU can be used here: cudaErrorNoDevice"):
+    with pytest.raises(OSError, match="no CUDA GPU can be used here: cudaErrorNoDevice"):
         nm.normal(3, device="cuda")
 
 

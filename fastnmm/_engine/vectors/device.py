@@ -21,7 +21,7 @@ COPIED = 1 << 21  # elements that are converted, sorted or sent to the host at a
 SWEPT_IN_A_PASS = 1 << 12
 
 
-def _spans(span: Span, width: int, *served: Rows | OperandBlocks) -> list[Span]:
+def spans_on_gpu(span: Span, width: int, *served: Rows | OperandBlocks) -> list[Span]:
     """Return the spans of the blocks in which to go through a span."""
     length = LONGEST_CALL if all(source.direct for source in served) else COPIED
     return cut(span, width, min(length, MOST_ROWS * width), length)
@@ -68,7 +68,7 @@ class DeviceVectors(MemoryVectors):
         with gpu.using(gpu.device_of(self.array)):
             dtype = dtype or working_dtype(self.array.dtype)
             out, source, served, sink = map_layout(self.array, self._uploaded(operands), out, dtype)
-            for span in _spans((0, self.array.size), source.width, source, served, sink):
+            for span in spans_on_gpu((0, self.array.size), source.width, source, served, sink):
                 room = sink.room(span)
                 loops.map_block(formula, source.read(span), _read(served, span), constants, room)
                 sink.write(span, room)
@@ -81,7 +81,7 @@ class DeviceVectors(MemoryVectors):
             source = self.rows()
             served = self.operands(self._uploaded(operands))
             totals = np.zeros(self.count)
-            for span in _spans((0, self.array.size), source.width, source, served):
+            for span in spans_on_gpu((0, self.array.size), source.width, source, served):
                 sums = loops.row_sums(formula, source.read(span), _read(served, span), constants)
                 with np.errstate(over="ignore", invalid="ignore"):  # as in the kernels
                     totals[slice(*rows_of(span, source.width))] += gpu.to_host(sums)
@@ -116,7 +116,7 @@ class DeviceVectors(MemoryVectors):
 
     def run_pass(self, reduction: Reduction, source: Rows, operands: OperandBlocks, span: Span) -> Any:
         def blocks() -> Iterator[Block]:
-            for part in _spans(span, source.width, source, operands):
+            for part in spans_on_gpu(span, source.width, source, operands):
                 yield Block(source.read(part), _read(operands, part))
 
         if hasattr(reduction, "summarise_on_gpu"):

@@ -90,8 +90,7 @@ class _LabelledCall:
     def on_gpu(self, arguments: dict[str, Any]) -> Any:
         """Make the call with CuPy's views of the arrays that lie on a GPU, and with that GPU as the current one."""
         data, out = arguments[self.data_name], arguments.get("out")
-        if kind_of(out) == "jaxlib.ArrayImpl":
-            raise TypeError("out cannot be a JAX array, which must not be changed")
+        foreign.require_writable(out)
         views = {name: foreign.read(value, name) for name, value in arguments.items() if foreign.lies_on_gpu(value)}
         first = next(iter(views.values()))
         for name, view in views.items():
@@ -100,8 +99,7 @@ class _LabelledCall:
         with gpu.using(gpu.device_of(first)):
             result = self(arguments | views)
             if any(view is not arguments[name] for name, view in views.items()):
-                # Another library's streams know nothing of ours, and may read `out` or reuse an input's memory at once.
-                gpu.cupy().cuda.get_current_stream().synchronize()
+                gpu.finish()
         if out is not None:
             return out
         if self.data_name in views:

@@ -37,7 +37,7 @@ def _reader(are_arrays: tuple[bool, ...]) -> Reader:
         return lambda operands, index: ()
     first = _entry if are_arrays[0] else _number
     rest = _reader(are_arrays[1:])
-    return lambda operands, index: (first(operands[0], index),) + rest(operands[1:], index)  # type: ignore[arg-type]  # noqa: RUF005
+    return lambda operands, index: (first(operands[0], index),) + rest(operands[1:], index)  # noqa: RUF005
 
 
 def served(operands: Operands, size: int) -> tuple[Reader, Operands]:

@@ -59,7 +59,7 @@ def checked_device(number: int | None) -> int:
     try:
         count = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
-        raise RuntimeError(f"no CUDA GPU can be used here: {error}") from None
+        raise OSError(f"no CUDA GPU can be used here: {error}") from None
     if number is not None and number >= count:
         raise ValueError(f"there is no GPU 'cuda:{number}': this machine has {count}, numbered from 0")
     return int(runtime.getDevice() if number is None else number)

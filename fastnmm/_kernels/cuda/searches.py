@@ -104,7 +104,7 @@ def _sift(z: Array, low: float, high: float, unit: float, below: Array, inside: 
 class Sifted(NamedTuple):
     """What a part of a block holds: the count and the sum of squares below a window, and the indices within it."""
 
-    count: float
+    below: float
     squares: float  # NaN unless all values are finite
     inside: Array  # on the GPU
 
@@ -155,7 +155,7 @@ def weigh(z: Array, sigmas: Array, edges: Floats, unit: float) -> Iterator[tuple
 
         inside = pairs[0][int(starts[1]) : int(starts[-1])]
         least, greatest = (float(inside[0]), float(inside[-1])) if inside.size else (math.inf, 0.0)
-        sums = np.stack([column.get() for column in (cupy.diff(starts), *squares)], axis=1)
+        sums = cupy.stack([cupy.diff(starts), *squares], axis=1).get()
         yield sums, least, greatest if float(pairs[0][-1]) < math.inf else math.nan
 
 

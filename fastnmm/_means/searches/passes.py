@@ -104,7 +104,7 @@ class Tally:
         def between_edges() -> Iterator[Block]:
             for block in blocks:
                 for sifted in cuda.sift(block.values[0], self.edges[0], self.edges[-1], self.unit):
-                    below.append((sifted.count, sifted.squares))
+                    below.append((sifted.below, sifted.squares))
                     values = gpu.to_host(block.values[0][sifted.inside])[None]
                     values.setflags(write=False)
                     yield Block(values, ())

@@ -125,7 +125,7 @@ class _Sift:
             below[VARIANCES] += cuda.variance_below(values, sigmas, self.low, self.unit)
             below[ALL_VARIANCES] += cuda.variance_below(values, sigmas, math.inf, self.unit)
             for sifted in cuda.sift(values, self.low, self.high, self.unit):
-                below[[COUNT, SQUARES]] += sifted.count, sifted.squares
+                below[[COUNT, SQUARES]] += sifted.below, sifted.squares
                 kept.append(np.abs([gpu.to_host(array[sifted.inside]) for array in (values, sigmas)]))
         return _Sifted(below, kept)
 

@@ -7,10 +7,11 @@ or the frequencies, from 0 to half the period. The discrete cosine transform of 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
+from fastnmm._engine import gpu, tasks
 from fastnmm._random.stationary.roots import EXACT, Attempt
 from fastnmm._types import Array, Floats
 
@@ -22,6 +23,8 @@ LARGEST_TORUS = 1 << 26  # values, which take 512 MB
 ROUNDS = 1000  # for each period
 MOST_WORK = 1 << 28  # values times rounds, for each period: some ten seconds
 ROUNDS_TO_HALVE = 150  # the error, or else this period is given up
+
+_ROOMS: list[Array] = []  # for the FFT's results. They are kept, since fresh pages cost a tenth of a call.
 
 
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:
@@ -54,33 +57,28 @@ def resized(values: Floats, shape: Sequence[int], hold: bool = False) -> Floats:
     return np.pad(kept, widths, mode="edge" if hold else "constant")
 
 
-def _hartley(lines: Floats, wanted: int, spare: list[Array]) -> None:
+def _hartley(lines: Array, wanted: int) -> None:
     """Replace the start of each line by that of its Hartley transform.
 
     With amplitudes that are even, this real transform gives the covariance that the Fourier transform does.
     """
     period = lines.shape[-1]
     shape = *lines.shape[:-1], period // 2 + 1
-    size = math.prod(shape)
-    try:
-        room = spare.pop()
-    except IndexError:
-        room = np.empty(0, complex)
-    if room.size < size:
-        room = np.empty(size, complex)
-    fourier = np.fft.rfft(lines, out=room[:size].reshape(shape))
-    direct = min(wanted, fourier.shape[-1])
-    np.subtract(fourier.real[..., :direct], fourier.imag[..., :direct], out=lines[..., :direct])
-    mirrored = fourier[..., period - direct : period - wanted : -1]
-    np.add(mirrored.real, mirrored.imag, out=lines[..., direct:wanted])
-    spare.append(room)
+    with tasks.borrowed(_ROOMS, lambda: np.empty(SLAB, complex)) as room:
+        if gpu.is_on_gpu(lines) or math.prod(shape) > room.size:
+            fourier = gpu.library_of(lines).fft.rfft(lines)
+        else:
+            fourier = np.fft.rfft(lines, out=room[: math.prod(shape)].reshape(shape))
+        direct = min(wanted, fourier.shape[-1])
+        np.subtract(fourier.real[..., :direct], fourier.imag[..., :direct], out=lines[..., :direct])
+        mirrored = fourier[..., period - direct : period - wanted : -1]
+        np.add(mirrored.real, mirrored.imag, out=lines[..., direct:wanted])
 
 
 @dataclass(frozen=True)
 class Circulant:
     spectrum: Floats  # its half
     shape: tuple[int, ...]
-    spare: list[Array] = field(default_factory=list)  # room for the FFT, reused since freeing it holds the GIL
 
     @property
     def normals(self) -> int:
@@ -94,14 +92,14 @@ class Circulant:
 
     def colour(self, white: Floats) -> Floats:
         values = white.reshape(len(white), *self.amplitudes.shape)
-        values *= self.amplitudes
+        values *= gpu.beside(white, self.amplitudes)
         for axis in range(len(self.shape), 0, -1):
             lines = np.moveaxis(values, axis, -1)
             wanted = self.shape[axis - 1]
             longest = int(np.argmax(lines.shape[:-1]))
             slabs = min(-(-lines.size // SLAB), lines.shape[longest])
             for slab in np.array_split(lines, slabs, longest):
-                _hartley(slab, wanted, self.spare)
+                _hartley(slab, wanted)
             values = np.moveaxis(lines[..., :wanted], -1, axis)
         return values
 

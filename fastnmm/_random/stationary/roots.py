@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from fastnmm._engine import blas
+from fastnmm._engine import blas, gpu
 from fastnmm._types import Array, Floats, Integers
 
 # The error in a correlation that counts as exact. Were it all white noise, it would move a maximum by a few
@@ -120,7 +120,7 @@ class Sum:
         return self.parts[0].shape
 
     def colour(self, white: Floats) -> Floats:
-        fields = np.zeros((len(white), *self.shape))
+        fields: Floats = gpu.library_of(white).zeros((len(white), *self.shape))
         for part in self.parts:
             fields += part.colour(white[:, : part.normals])
             white = white[:, part.normals :]

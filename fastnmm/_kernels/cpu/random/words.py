@@ -4,7 +4,7 @@ import numpy as np
 
 from fastnmm._kernels.compiler import Array, kernel, leaf
 from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, splat, store, twice
-from fastnmm._kernels.formulas.generator import BLOCK, END, FIRST_COUNT, KEY_WORDS, LANES, seeded, sfc64  # noqa: F401
+from fastnmm._kernels.formulas.generator import BLOCK, FIRST_COUNT, LANES, seeded, sfc64
 from fastnmm._kernels.formulas.primitives import reinterpret
 
 # SFC64's a, b, c and counter. The lanes all count alike, so a counter of half as many saves a register with AVX2.

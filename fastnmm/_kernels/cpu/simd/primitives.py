@@ -66,14 +66,15 @@ def _look_up(e: Emitter) -> Any:
     return entries
 
 
-for _primitive, _name in [
-    (primitives.magnitude, "fabs"),
-    (primitives.copysign, "copysign"),
-    (primitives.floor, "floor"),
-    (primitives.sqrt, "sqrt"),
-    (primitives.fma, "fma"),
-    (primitives.muladd, "fmuladd"),
-]:
+_LLVM_NAMES: dict[Callable[..., Any], str] = {
+    primitives.magnitude: "fabs",
+    primitives.copysign: "copysign",
+    primitives.floor: "floor",
+    primitives.sqrt: "sqrt",
+    primitives.fma: "fma",
+    primitives.muladd: "fmuladd",
+}
+for _primitive, _name in _LLVM_NAMES.items():
     _define(_primitive, _shared_type, functools.partial(_call_llvm, _name))
 
 _define(primitives.product, _shared_type, lambda e: e.ir.fmul(*_operands(e)))
