@@ -4,17 +4,20 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import pytest
 from scipy import stats
 
 import fastnmm as nm
 from bench.table import figure
 from tests.means.bayes import naive
+from tests.means.bayes.problems import compare_groups, signs, with_zeros
 
 TABLE = "Empirical Bayes"
 
 
 def on_a_grid(law):
-    """A continuous law as narrow normals, which data with a sigma of ½ or more cannot tell from it."""
+    """Return a continuous law as narrow normals, which data with a sigma of ½ or more cannot tell from it."""
     edges = np.arange(-60, 60.01, 0.125)
     weights = np.diff(law.cdf(edges))
     used = weights > 1e-9
@@ -32,16 +35,36 @@ PRIORS = {
     "±2": nm.Prior([0.5, 0.5], [-2, 2], 0),
     "exponential": on_a_grid(stats.expon(scale=2)),
 }
-PURE_NOISE = nm.Prior(1, 0, 0)
-FAINT = nm.Prior(1, 0, 0.5)  # the hardest for intervals, since a small sample of it often looks like pure noise
-DATA_SETS = {10: 150, 30: 100, 100: 100, 1000: 20}  # by n, for each prior and each kind of sigma
+
+
+def beside_zeros(share, prior):
+    return nm.Prior(np.r_[share, (1 - share) * prior.weights], np.r_[0, prior.means], np.r_[0, prior.sds])
+
+
+# Calibration is judged on these too. A fit is tempted to move the zeros of the one-sided ones, a small sample of the
+# faint one often looks like pure noise, and clusters need more components than a fit has.
+UNKIND_PRIORS = {
+    "30% zeros and exponential": beside_zeros(0.3, on_a_grid(stats.expon())),
+    "30% zeros and N(1, ¼)": beside_zeros(0.3, nm.Prior(1, 1, 0.5)),
+    "5% at 4": nm.Prior([0.95, 0.05], [0, 4], 0),
+    "N(0, 4)": nm.Prior(1, 0, 2),
+    "100 clusters of sd 1": nm.Prior(np.ones(100), 50 * np.arange(100), 1),
+    "50 clusters of sd 5": nm.Prior(np.ones(50), 1000 * np.arange(50), 5),
+}
+FAINT = nm.Prior(1, 0, 0.5)
+HALF_AT_ONE = nm.Prior([1, 1], [0, 1], 0)  # the worst known for sign rates: it is narrower than the sceptic allows
+DATA_SETS = {10: 150, 30: 100, 100: 100, 300: 40, 1000: 20, 5000: 10, 100_000: 2}  # for each prior and kind of sigma
+LONG_LIST = 100  # discoveries, from which the share of false signs in one data set means something
 
 
 class Outcome(NamedTuple):
-    error: float
-    oracle_error: float
-    false_signs: float
-    coverage: float
+    """For each data set."""
+
+    error: np.ndarray
+    found: np.ndarray
+    false_signs: np.ndarray
+    coverage_90: np.ndarray
+    coverage_95: np.ndarray
 
 
 def draw(rng, prior, shape, unequal):
@@ -51,34 +74,37 @@ def draw(rng, prior, shape, unequal):
     return mu, rng.normal(mu, sigma), sigma
 
 
-def outcome(prior, n, data_sets, unequal):
-    mu, z, sigma = draw(np.random.default_rng([n, unequal]), prior, (data_sets, n), unequal)
+def data_sets(prior, n, unequal, times=1):
+    return draw(np.random.default_rng([n, unequal]), prior, (times * DATA_SETS[n], n), unequal)
+
+
+def outcome(mu, z, sigma):
     posterior = nm.empirical_bayes(z, sigma, axis=1)
-    estimate = posterior.mean()
-    lower, upper = posterior.interval(0.9)
     found = posterior.lfsr() < 0.05
-    false = found & (np.sign(posterior.ppf(0.5)) != np.sign(mu))
-    return Outcome(
-        error=np.sum((estimate - mu) ** 2),
-        oracle_error=np.sum((nm.posterior_mean(z, sigma, prior=prior) - mu) ** 2),
-        false_signs=np.mean(false.sum(axis=1) / np.maximum(found.sum(axis=1), 1)),
-        coverage=np.mean((lower <= mu) & (mu <= upper)),
-    )
-
-
-def outcomes(n, priors, times=1):
-    """By field, prior and kind of sigma."""
-    table = [[outcome(prior, n, times * DATA_SETS[n], unequal) for unequal in (False, True)] for prior in priors]
-    return Outcome(*np.moveaxis(table, -1, 0))
+    false = found & np.where(posterior.sf(0) > 0.5, mu <= 0, mu >= 0)
+    covered = [(lower <= mu) & (mu <= upper) for lower, upper in map(posterior.interval, (0.9, 0.95))]
+    errors = (posterior.mean() - mu) ** 2
+    return Outcome(errors.sum(axis=1), found.sum(axis=1), false.sum(axis=1), *np.mean(covered, axis=2))
 
 
 @functools.cache
-def of_the_nine(n):
-    return outcomes(n, PRIORS.values())
+def outcomes(name, n):
+    """Return them by field, kind of sigma and data set."""
+    prior = {**PRIORS, **UNKIND_PRIORS, "faint": FAINT}[name]
+    return Outcome(*np.stack([outcome(*data_sets(prior, n, unequal)) for unequal in (False, True)], axis=1))
+
+
+def every_outcome(least_n, *more_names):
+    return [outcomes(name, n) for name in [*PRIORS, *UNKIND_PRIORS, *more_names] for n in DATA_SETS if n >= least_n]
 
 
 def error_over_the_oracles(n):
-    return stats.gmean(of_the_nine(n).error / of_the_nine(n).oracle_error, axis=None)
+    ratios = []
+    for name, prior in PRIORS.items():
+        for unequal, errors in zip((False, True), outcomes(name, n).error, strict=True):
+            mu, z, sigma = data_sets(prior, n, unequal)
+            ratios.append(errors.sum() / np.sum((nm.posterior_mean(z, sigma, prior=prior) - mu) ** 2))
+    return stats.gmean(ratios)
 
 
 for n, floor, goal in (100, 1.18, 1.10), (1000, 1.04, 1.01):
@@ -97,18 +123,124 @@ for count, value, floor in (50, 3, 170), (50, 5, 62), (500, 5, 140):
     figure(TABLE, name, floor=floor, lower_is_better=True)(functools.partial(total_error, count, value))
 
 
-@figure(TABLE, "false signs among `lfsr() < 0.05`, worst case from n = 10", floor=0.06, goal=0.05, lower_is_better=True)
+@figure(
+    TABLE, "false signs among `lfsr() < 0.05`, pooled: worst prior, n from 10 to 10⁵", floor=0.05, lower_is_better=True
+)
 def false_signs():
-    # Under pure noise a data set's share is 0 or 1, so it takes more of them.
-    tables = [of_the_nine(n) for n in DATA_SETS] + [outcomes(n, [PURE_NOISE], times=3) for n in DATA_SETS]
-    return max(table.false_signs.mean(axis=1).max() for table in tables)
+    return max(each.false_signs.sum() / each.found.sum() for each in every_outcome(10))
+
+
+@figure(
+    TABLE, "the same in the worst single data set with 100 or more found", floor=0.08, goal=0.05, lower_is_better=True
+)
+def false_signs_in_the_worst_data_set():
+    lists = [(each, each.found >= LONG_LIST) for each in every_outcome(100)]
+    return max(np.max(each.false_signs[is_long] / each.found[is_long], initial=0) for each, is_long in lists)
+
+
+@figure(
+    TABLE, "the same, pooled, with half of 5,000 means at 0 and half at 1", floor=0.06, goal=0.05, lower_is_better=True
+)
+def false_signs_at_their_worst():
+    each = outcome(*data_sets(HALF_AT_ONE, 5000, unequal=False, times=5))
+    return each.false_signs.sum() / each.found.sum()
+
+
+def in_correlated_blocks(rng, shape):
+    shared = np.repeat(rng.standard_normal((shape[0], shape[1] // 50)), 50, axis=1)
+    return np.sqrt(0.8) * shared + np.sqrt(0.2) * rng.standard_normal(shape)
+
+
+def share_with_any_discovery(noise, sizes):
+    shares = []
+    for n in sizes:
+        z = noise(np.random.default_rng(n), (min(200, 10**6 // n), n))
+        shares.append(np.mean(nm.empirical_bayes(z, 1, axis=1).lfsr().min(axis=1) < 0.05))
+    return max(shares)
+
+
+for name, noise, sizes, floor in [
+    ("pure noise", lambda rng, shape: rng.standard_normal(shape), DATA_SETS, 0.05),
+    ("0.1 + 0.9 × noise", lambda rng, shape: rng.normal(0.1, 0.9, shape), DATA_SETS, 0.05),
+    ("blocks of 50 with correlation 0.8, from n = 1000", in_correlated_blocks, [1000, 6000, 100_000], 0.2),
+]:
+    name = f"data sets with any discovery, worst n: {name}"
+    measure = functools.partial(share_with_any_discovery, noise, sizes)
+    figure(TABLE, name, floor=floor, goal=min(floor, 0.05), lower_is_better=True)(measure)
+
+
+@figure(TABLE, "found, of 5,000 means from N(0, 4)", floor=1400, goal=1900)
+def found_among_dense_means():
+    _, z, sigma = data_sets(UNKIND_PRIORS["N(0, 4)"], 5000, unequal=False, times=4)
+    return np.mean(np.sum(nm.empirical_bayes(z, sigma, axis=1).lfsr() < 0.05, axis=1))
 
 
 @figure(TABLE, "coverage of 90% intervals, worst prior from n = 30", floor=0.78, goal=0.88)
+def coverage_in_small_samples():
+    return min(each.coverage_90.mean() for each in every_outcome(30, "faint"))
+
+
+@figure(TABLE, "coverage of 95% intervals, worst prior from n = 300", floor=0.9, goal=0.94)
 def coverage():
-    sizes = [n for n in DATA_SETS if n >= 30]
-    tables = [of_the_nine(n) for n in sizes] + [outcomes(n, [FAINT], times=2) for n in sizes]
-    return min(table.coverage.mean(axis=1).min() for table in tables)
+    return min(each.coverage_95.mean() for each in every_outcome(300, "faint"))
+
+
+@figure(TABLE, "the same in the worst single data set from n = 5,000", floor=0.8, goal=0.9)
+def coverage_in_the_worst_data_set():
+    return min(each.coverage_95.min() for each in every_outcome(5000, "faint"))
+
+
+@figure(TABLE, "false signs with three replicates against three, 90% nulls", floor=0.05, lower_is_better=True)
+def false_signs_with_df():
+    rng = np.random.default_rng(0)
+    mu = with_zeros(0.9, rng, rng.normal(0, 3, (10, 10_000)))
+    z, sigma = compare_groups(rng, mu, rng.lognormal(0, 0.5, mu.shape))
+    found, wrong = signs(nm.empirical_bayes(z, sigma, df=4, axis=1), mu)
+    return wrong / found
+
+
+def read(folder, name, **options):
+    """Return one of the real tables. docs/bayes.md says where they come from."""
+    if not (folder / name).exists():
+        pytest.skip(f"{folder} has no {name}")
+    return pd.read_csv(folder / name, **options)
+
+
+REAL = {"lower_is_better": True, "needs_real_data": True}
+
+
+@figure(
+    TABLE, "yeast, three replicates against three like ones: splits in 40 with any discovery", floor=4, goal=1, **REAL
+)
+def yeast(folder, splits=200):
+    counts = read(folder, "yeast_counts.csv.gz", index_col=0)
+    logs = np.log2(counts[counts.mean(axis=1) >= 5].filter(like="WT").to_numpy() + 0.5)
+    logs -= np.median(logs - logs.mean(axis=1, keepdims=True), axis=0)
+    rng = np.random.default_rng(2)
+    misled = 0
+    for _ in range(splits):
+        first, second = logs.T[rng.choice(logs.shape[1], (2, 3), replace=False)]
+        sigma = np.sqrt((first.var(axis=0, ddof=1) + second.var(axis=0, ddof=1)) / 3)
+        misled += nm.empirical_bayes(first.mean(axis=0) - second.mean(axis=0), sigma, df=4).lfsr().min() < 0.05
+    return 40 * misled / splits
+
+
+def batting(covariates, folder):
+    """Return the error in predicting each season's second half from its first, less the second half's own noise."""
+    table = read(folder, "batting.csv.gz", index_col="id")
+    table = table.assign(z=np.arcsin(np.sqrt((table.H + 0.25) / (table.AB + 0.5))), sigma=0.5 / np.sqrt(table.AB))
+    errors = np.zeros(2)
+    for _, year in table.groupby("year"):
+        first, second = (year[year.season == half] for half in (1, 2))
+        ours = nm.posterior_mean(first.z, first.sigma, covariates=first[covariates] if covariates else None)
+        errors += [((estimate - second.z) ** 2 - second.sigma**2).sum() for estimate in (ours, first.z)]
+    return errors[0] / errors[1]
+
+
+figure(TABLE, "batting: error over the raw data's", floor=0.52, goal=0.45, **REAL)(functools.partial(batting, []))
+figure(TABLE, "the same with `pitcher` as a covariate", floor=0.37, goal=0.32, **REAL)(
+    functools.partial(batting, ["pitcher"])
+)
 
 
 @figure(TABLE, "binned and tabulated against exact, worst mean in 10⁻³σ", floor=2, goal=0.1, lower_is_better=True)

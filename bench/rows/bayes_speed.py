@@ -1,5 +1,7 @@
 """Empirical Bayes: time and memory, with the default prior."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,37 @@ def against_ashr(n, unequal):
     mu = sparse_means(n)
     z, sigma = with_noise(mu, unequal)
     return race(z, sigma, ashr.PosteriorMeans(z, sigma), no_worse(mu))
+
+
+def by_em(z, steps=100):
+    """Return the posterior means under atoms σ/5 apart, weighted by EM, as a user would write it in NumPy."""
+    atoms = np.arange(z.min(), z.max() + 0.2, 0.2)
+    likelihoods = np.exp(-0.5 * (z[:, None] - atoms) ** 2)
+    weights = np.full(atoms.size, 1 / atoms.size)
+    for _ in range(steps):
+        weights *= (1 / (likelihoods @ weights)) @ likelihoods / z.size
+    return likelihoods @ (weights * atoms) / (likelihoods @ weights)
+
+
+def about_as_good(mu):
+    def agree(ours, theirs):
+        assert error(ours, mu) <= 1.05 * error(theirs, mu)
+
+    return agree
+
+
+@row("`posterior_mean`, 10³", "100 steps of EM in NumPy", 10**3, 3, 10)
+def small(n):
+    mu = sparse_means(n)
+    z, sigma = with_noise(mu, unequal=False)
+    return Race(lambda: nm.posterior_mean(z, sigma), lambda: by_em(z), about_as_good(mu))
+
+
+@row("`posterior_mean`, 300 rows of 10³", "itself on one core", 300_000, 1.5, 1.9)
+def many_rows(n):
+    z, sigma = with_noise(sparse_means(n), unequal=False)
+    rows = z.reshape(-1, min(n, 1000))
+    return Race(*(functools.partial(nm.posterior_mean, rows, sigma, axis=1, workers=workers) for workers in (2, 1)))
 
 
 @row("`posterior_mean`, 10⁸", "our `sure_shrink`", 10**8, 0.25, 0.8)

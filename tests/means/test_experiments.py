@@ -1,4 +1,7 @@
+import pickle
+
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -15,6 +18,15 @@ def test_experiment_means(rng):
     means, sigma = nm.experiment_means(truth + 2 * rng.standard_normal((6, 500)))
     for shrink in nm.james_stein, nm.sure_shrink:
         assert np.sum((shrink(means, sigma) - truth) ** 2) < 0.5 * np.sum((means - truth) ** 2)
+
+
+def test_the_degrees_of_freedom_go_with_the_result():
+    table = pd.DataFrame([[1, 10, 5], [3, np.nan, 5], [8, 14, 8]], columns=list("abc"))
+    assert nm.experiment_means(table).df.to_dict() == {"a": 5, "b": 5, "c": 5}
+    apart = nm.experiment_means(table, pooled=False)
+    for result in apart, pickle.loads(pickle.dumps(apart)), apart._replace(means=0):
+        assert len(result) == 2
+        assert result.df.to_dict() == {"a": 2, "b": 1, "c": 2}
 
 
 @pytest.mark.parametrize(

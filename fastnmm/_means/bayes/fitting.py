@@ -28,12 +28,6 @@ FAMILIES = {
     "npmle": families.NPMLE,
 }
 
-_SCEPTIC_ZEROS = 9.0  # means that the sceptic takes to be 0 before seeing any data, as in Stephens (2017)
-# Elements that share a few replicates share their accidents too, which widen the null for all of them at once, and no
-# number of elements averages that out. So the sceptic sees one more zero for each element with so many degrees of
-# freedom.
-_SCEPTIC_DF = 3.0
-
 # What a trend must gain in log-likelihood, beyond one for each slope.
 _GAIN_PER_ELEMENT = 1e-3  # which keeps out one that is certain, but too slight to matter
 _GAIN_IF_UNASKED = 6.0  # for log sigma; chance gains so much once in 3,000 data sets
@@ -54,10 +48,8 @@ class PointFit(NamedTuple):
 
 def fit_points(points: Floats, family: str, for_signs: bool = False, test_trend: bool = False) -> PointFit:
     out = np.empty((families.MOST_COMPONENTS, 3))
-    zeros = 0.0
-    if for_signs and family == "auto":
-        zeros = _SCEPTIC_ZEROS + _SCEPTIC_DF * float(np.sum(points[:, COUNT] * points[:, INVERSE_DF]))
-    count, stop, score, evidence, typical, widest = families.fit_prior(points, FAMILIES[family], zeros, test_trend, out)
+    figures = families.fit_prior(points, FAMILIES[family], for_signs and family == "auto", test_trend, out)
+    count, stop, score, evidence, typical, widest = figures
     if widest / families.WIDEST_SIGMA > typical:
         raise ValueError(
             f"sigma ranges from about {typical:.3g} to {widest:.3g}, and one prior can span a factor of "
@@ -68,13 +60,6 @@ def fit_points(points: Floats, family: str, for_signs: bool = False, test_trend:
 
 def _least_gain(points: Floats, is_unasked: bool) -> float:
     return _GAIN_IF_UNASKED * is_unasked + _GAIN_PER_ELEMENT * float(points[:, COUNT].sum())
-
-
-def _cost_of(line: Line, points: Floats, residuals: Floats) -> float:
-    """Return what to take from the score of a fit to the residuals, to compare it with that of a fit to the points."""
-    log_stretches = np.log(points[:, SIGMA] / residuals[:, SIGMA])
-    slopes = np.count_nonzero(line.slopes[:, 1:])
-    return float(np.sum(points[:, COUNT] * log_stretches)) + slopes + _least_gain(points, any(line.slopes[0, 1:]))
 
 
 def _as_points(given: Floats, counts: Floats | float, variances: VariancePrior) -> tuple[Floats, Floats]:
@@ -88,25 +73,31 @@ def _as_points(given: Floats, counts: Floats | float, variances: VariancePrior) 
     return points[is_uncertain], given[is_uncertain, elements.COVARIATES :]
 
 
+def _score_under(line: Line | None, points: Floats, covariates: Floats, family: str) -> float:
+    """Return the score of the family's fit to what a trend leaves, as a likelihood of the points themselves."""
+    residuals = line.removed_from(points, covariates) if line else points
+    cells = summary.with_points(Summary(_NO_CELLS), residuals, summary.unit_of(residuals[:, SIGMA].min()))
+    log_stretches = np.log(points[:, SIGMA] / residuals[:, SIGMA])
+    return fit_points(summary.points_of(cells), family).score - float(np.sum(points[:, COUNT] * log_stretches))
+
+
 def _best_line(points: Floats, covariates: Floats, family: str) -> Line | None:
     """Return the trend in the covariates, in log sigma or in both under which the family fits best, if any helps."""
-
-    def score(points: Floats) -> float:
-        cells = summary.with_points(Summary(_NO_CELLS), points, summary.unit_of(points[:, SIGMA].min()))
-        return fit_points(summary.points_of(cells), family).score
-
     is_covariate = np.arange(1 + covariates.shape[1]) > 0
-    choices = [is_covariate]
+    choices = [is_covariate] if is_covariate.any() else []
     if family == "auto" and np.ptp(points[:, SIGMA]):
-        choices += [~is_covariate, is_covariate | True]
+        choices += [~is_covariate, *(followed | True for followed in choices)]
+    lines = [fit_line(points, covariates, followed, has_atom=family != "normal") for followed in choices]
 
-    best, best_score = None, score(points)
-    for followed in choices:
-        line = fit_line(points, covariates, followed, has_atom=family != "normal")
-        residuals = line.removed_from(points, covariates)
-        own_score = score(residuals) - _cost_of(line, points, residuals)
-        if own_score > best_score and line.slopes[:, 1:].any():
-            best, best_score = line, own_score
+    # Taking out a centre can help by itself, as when it brings a cluster onto the grid, so slopes must beat that too.
+    flat = lines[0]._replace(slopes=np.zeros_like(lines[0].slopes))
+    best, best_score = None, max(_score_under(line, points, covariates, family) for line in (None, flat))
+    for line in lines:
+        slopes = line.slopes[:, 1:]
+        cost = np.count_nonzero(slopes) + _least_gain(points, is_unasked=any(slopes[0]))
+        score = _score_under(line, points, covariates, family) - cost
+        if score > best_score:
+            best, best_score = line, score
     return best
 
 
@@ -182,11 +173,9 @@ class _Fitting:
         best = fit_points(points, self.prior, self.for_signs, test_trend)
         if test_trend and best.evidence_of_trend > _least_gain(points, is_unasked=True):
             no_covariates = np.empty((len(points), 0))
-            candidate = fit_line(points, no_covariates, np.ones(1, bool), has_atom=True)
-            residuals = candidate.removed_from(points, no_covariates)
-            other = fit_points(residuals, self.prior, self.for_signs)
-            if other.score - _cost_of(candidate, points, residuals) > best.score and candidate.slopes[0, 1:].any():
-                best, line = other, candidate
+            line = _best_line(points, no_covariates, self.prior)
+            if line:
+                best = fit_points(line.removed_from(points, no_covariates), self.prior, self.for_signs)
         return Fitted(best.mixture, best.sceptic, variances, line, busy, whole.valid)
 
 

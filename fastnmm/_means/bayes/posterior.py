@@ -234,9 +234,9 @@ class Posterior:
             from dask.array.random import default_rng
 
             uniforms = default_rng(generator.integers(2**63)).random(shape, chunks=model.observed.z.array.chunks)
-        else:
-            uniforms = generator.random(shape)
-        return self._labelled(model.statistic(QUANTILE, uniforms))
+            return self._labelled(model.statistic(QUANTILE, uniforms))
+        uniforms = np.asarray(generator.random(shape))
+        return self._labelled(model.statistic(QUANTILE, uniforms, out=uniforms if z.dtype == float else None))
 
     def interval(self, confidence: float = 0.95) -> tuple[Estimate, Estimate]:
         """Compute credible intervals with equal tails.

@@ -22,6 +22,7 @@ _LEAST_SPREAD = 1e-3  # of the median sigma
 _MOST_ODDS = 30.0  # the log odds of the atom
 _TAILS = 1.0, 200.0  # the degrees of freedom that the working model's t distribution may have
 _MOST_DF = 1e6
+_LOG_WILD_SHARE = -20.0  # of values of any size at all, such as a code for a missing one
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,7 +99,7 @@ def _log_t(squares: Floats, variance: Floats, df: Floats | float) -> Floats:
 
 
 class _WorkingModel:
-    """An atom at 0 and a t distribution on the trend, which neither nulls nor outliers can pull away.
+    """An atom at 0, a t distribution on the trend, and wild values: neither nulls nor outliers pull the trend away.
 
     Its parameters are the atom's log odds, the log of the t's degrees of freedom, and the coefficients of the design
     for the centre and for the log spread. Those of the centre are in a `unit` that keeps the search well conditioned.
@@ -112,6 +113,7 @@ class _WorkingModel:
         self.spread = points[:, SPREAD] * self.variance
         squares = np.clip(points[:, Z] / scale, -_RANGE, _RANGE) ** 2 + self.spread
         self.log_null = _log_t(squares, self.variance, 1 / np.maximum(points[:, INVERSE_DF], 1 / _MOST_DF))
+        self.log_wild = _LOG_WILD_SHARE - np.log1p(np.abs(self.z))
 
     def loss(self, parameters: Floats, unit: float) -> tuple[float, Floats]:
         """Return minus the mean log-likelihood, with N(0, 1) as the spread slopes' prior, and its gradient."""
@@ -125,11 +127,13 @@ class _WorkingModel:
         variance = self.variance + prior_variance
         squares = residuals * residuals + self.spread
 
-        log_slab = _log_t(squares, variance, df)
-        log_density = np.logaddexp(odds + self.log_null, log_slab)
+        log_null = self.log_null - np.logaddexp(-odds, 0)
+        log_slab = _log_t(squares, variance, df) - np.logaddexp(odds, 0)
+        log_density = np.logaddexp(np.logaddexp(log_null, log_slab), self.log_wild)
+        nulls = np.sum(self.weights * np.exp(log_null - log_density))
         members = self.weights * np.exp(log_slab - log_density)
         n = self.weights.sum()
-        value = np.sum(self.weights * log_density) - n * np.logaddexp(odds, 0) - np.sum(of_spread[1:] ** 2) / 2
+        value = np.sum(self.weights * log_density) - np.sum(of_spread[1:] ** 2) / 2
 
         precision = (df + 1) / (df * variance + squares)
         excess = precision * squares - 1
@@ -137,7 +141,8 @@ class _WorkingModel:
         for_centre = unit * np.einsum("fi,i->f", self.design, members * precision * residuals)
         for_spread = np.einsum("fi,i->f", self.design, members * excess * prior_variance / variance)
         for_spread[1:] -= of_spread[1:]
-        gradient = [n * expit(-odds) - members.sum(), np.sum(members * for_df) / 2, *for_centre, *for_spread]
+        for_odds = nulls * expit(-odds) - members.sum() * expit(odds)
+        gradient = [for_odds, np.sum(members * for_df) / 2, *for_centre, *for_spread]
         return -value / n, np.divide(gradient, -n)
 
 
@@ -167,7 +172,6 @@ def fit_line(points: Floats, covariates: Floats, followed: Mask, has_atom: bool)
     bounds[:2] = (-_MOST_ODDS, _MOST_ODDS if has_atom else -_MOST_ODDS), tuple(np.log(_TAILS))
     bounds[spread_at] = log_noise + math.log(_LEAST_SPREAD), math.log(_RANGE)
     parameters = np.zeros(len(bounds))
-    parameters[1] = np.mean(bounds[1])
 
     # What the trend leaves may be far less than the data's spread, so a second search is in that smaller unit.
     unit = 1.0

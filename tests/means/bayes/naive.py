@@ -1,7 +1,7 @@
 """Empirical Bayes in plain NumPy, from the formulas: every element is its own point, and nothing is tabulated."""
 
 import numpy as np
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import fastnmm as nm
 from fastnmm._means.bayes.fitting import fit_points
@@ -13,7 +13,51 @@ def log_densities(z, sigma, means, sds):
     return stats.norm.logpdf(z[:, None], means, np.hypot(sigma[:, None], sds))
 
 
+def moderated(sigma, df):
+    """Smyth's moderated sigmas, and their degrees of freedom."""
+    logs = np.log(sigma**2) - special.digamma(df / 2) + np.log(df / 2)
+    excess = logs.var(ddof=1) - np.mean(special.polygamma(1, df / 2))
+    prior_df = 2 * optimize.brentq(lambda shape: special.polygamma(1, shape) - excess, 1e-3, 1e6)
+    prior_variance = np.exp(logs.mean() + special.digamma(prior_df / 2) - np.log(prior_df / 2))
+    return np.sqrt((prior_df * prior_variance + df * sigma**2) / (prior_df + df)), prior_df + df
+
+
+def sceptic(z, sigma, sds, means=0.0):
+    """The mixture of these components that is most likely if nine more zeros had been seen, by EM. The atom is first."""
+    densities = special.softmax(log_densities(z, sigma, means, sds), axis=1)
+    weights = np.full(len(sds), 1 / len(sds))
+    for _ in range(20_000):
+        weights = weights * (densities.T @ (1 / (densities @ weights))) + 9 * (np.arange(len(sds)) == 0)
+        weights /= weights.sum()
+    return nm.Prior(weights, means, sds)
+
+
+class WithTNoise:
+    """The posterior of each element by quadrature, under a prior of an atom at 0 and normals."""
+
+    def __init__(self, z, sigma, df, prior):
+        self.x = np.linspace(-40, 40, 16_001)
+        is_atom = prior.sds == 0
+        masses = stats.norm.pdf(self.x[:, None], prior.means[~is_atom], prior.sds[~is_atom]) @ prior.weights[~is_atom]
+        masses *= self.x[1] - self.x[0]
+        masses[self.x.size // 2] += prior.weights[is_atom].sum()
+        joint = masses * stats.t.pdf(z[:, None], np.reshape(df, (-1, 1)), self.x, sigma[:, None])
+        self.log_likelihood = np.log(joint.sum(axis=1)).sum()
+        self.masses = joint / joint.sum(axis=1, keepdims=True)
+
+    def mean(self):
+        return self.masses @ self.x
+
+    def std(self):
+        return np.sqrt(self.masses @ self.x**2 - self.mean() ** 2)
+
+    def cdf(self, x):
+        return self.masses[:, self.x <= x].sum(axis=1)
+
+
 class Posterior:
+    """The prior's means and sds may have a row for each element."""
+
     def __init__(self, z, sigma, prior):
         z, sigma = np.broadcast_arrays(np.asarray(z, float), np.asarray(sigma, float))
         with np.errstate(divide="ignore"):
@@ -56,7 +100,7 @@ def optimality_gap(z, sigma, prior, means, sds):
     return np.exp(log_densities(z, sigma, means, sds) - marginal[:, None]).sum(axis=0).max() - len(z)
 
 
-def unbinned_prior(z, sigma, family="auto"):
+def unbinned_prior(z, sigma, family="auto", df=np.inf):
     """The library's fit, given the elements themselves in place of the summary. It shows what binning costs."""
-    points = np.column_stack(np.broadcast_arrays(z, sigma, 1.0, 0.0, 0.0, 0.0))
+    points = np.column_stack(np.broadcast_arrays(z, sigma, 1.0, 0.0, 1 / df, 0.0))
     return nm.Prior(*fit_points(points, family).mixture.T)

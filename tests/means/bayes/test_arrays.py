@@ -1,5 +1,8 @@
 """Layouts, axes, threads, chunks, labels and bad arguments."""
 
+import signal
+import subprocess
+import sys
 import tracemalloc
 
 import dask.array as da
@@ -45,6 +48,7 @@ def test_a_given_prior_serves_every_vector(rng):
     assert_allclose(posterior.log_likelihood[1], nm.empirical_bayes(z[:, 1], 2, prior=PRIOR).log_likelihood)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("means", "unequal"), [("sparse", False), ("cauchy", True)])
 def test_threads_do_not_change_a_bit(rng, means, unequal):
     _, z, sigma = draw(rng, means, 1_200_000, unequal)
@@ -90,6 +94,7 @@ def test_chunked_data_is_lazy_and_has_the_same_posterior(rng, unequal):
         assert_allclose(posterior.log_likelihood, expected.log_likelihood)
 
 
+@pytest.mark.slow
 def test_a_cluster_has_the_same_bits(rng):
     _, z, sigma = draw(rng, "sparse", 50_000)
     chunked = da.from_array(z, 20_000)
@@ -153,6 +158,31 @@ def test_labels_are_aligned_and_kept(rng):
 def test_bad_arguments_are_refused(chunk, z, sigma, options, message):
     with pytest.raises(ValueError, match=message):
         nm.empirical_bayes(chunk(np.array(z, float)), sigma, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends signals")
+def test_ctrl_c_is_only_ever_a_keyboard_interrupt():
+    program = """
+import signal, numpy as np, fastnmm as nm
+rng = np.random.default_rng(0)
+z = 3 * rng.standard_normal(300)
+sigma = rng.uniform(1, 2, z.size)
+def work():
+    nm.posterior_mean(z, 1)
+    nm.empirical_bayes(z, sigma).interval()
+work()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for delay in rng.uniform(1e-4, 3e-3, 500):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        for _ in range(1000):
+            work()
+    except KeyboardInterrupt:
+        print("stopped")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr, result.stdout.count("stopped")) == (0, "", 500)
 
 
 def test_a_refused_call_writes_nothing():

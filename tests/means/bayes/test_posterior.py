@@ -11,6 +11,7 @@ import fastnmm as nm
 from fastnmm._kernels.compiler import kernel
 from fastnmm._kernels.cpu.simd import elementary
 from fastnmm._kernels.cpu.simd.operations import load, store
+from fastnmm._kernels.formulas import bayes as formulas
 from tests.conftest import figures
 from tests.means.bayes import naive
 from tests.means.bayes.problems import draw, statistics
@@ -54,6 +55,35 @@ def test_statistics_match_the_formulas(rng, prior, unequal):
     assert_allclose(ours.log_likelihood, plain.log_likelihood, rtol=1e-12)
     for q in 1e-12, 0.025, 0.5, 0.9:
         assert_allclose(ours.ppf(q), plain.ppf(q), atol=1e-8)
+    for x in -7.0, 0.0, 1.5, rng.standard_normal(z.size):
+        assert_allclose(ours.cdf(x), plain.tail(x), rtol=1e-8, atol=1e-300)
+        assert_allclose(ours.sf(x), plain.tail(np.nextafter(x, np.inf), -1), rtol=1e-8, atol=1e-300)
+
+
+def test_the_formula_gives_the_same_for_one_element_at_a_time(rng):
+    _, z, sigma = draw(rng, "sparse", 300)
+    posterior = nm.empirical_bayes(z, sigma, df=5, covariates=z + rng.standard_normal(z.size))
+    model = posterior._model
+    assert posterior.trend
+    for statistic in formulas.MEAN, formulas.QUANTILE, formulas.SF:
+        request = model.request._replace(statistic=statistic)
+        covariate = model.observed.covariates["covariate"][7]
+        with np.errstate(all="ignore"):
+            alone = formulas.posterior_statistic(z[7], sigma[7], np.float64(5), 0.9, 0.0, 1.0, covariate, request)
+        assert_allclose(alone, model.statistic(statistic, 0.9)[7], rtol=1e-9)
+
+
+def test_draws_follow_the_posterior(rng):
+    z = np.array([0.5, 2.5, 6.0, 1.0, np.nan])
+    posterior = nm.empirical_bayes(z, [1, 1, 2, 0, 1], prior=PRIORS["spike and slab"])
+    draws = posterior.rvs(20_000, rng)
+    assert_allclose(draws.mean(axis=0), posterior.mean(), atol=0.05)
+    for x in -0.5, 0, 2:
+        assert_allclose(np.mean(draws <= x, axis=0)[:4], posterior.cdf(x)[:4], atol=0.012)
+    assert abs(np.corrcoef(draws[:, 1], draws[:, 2])[0, 1]) < 0.03
+    assert_array_equal(posterior.rvs(rng=1), posterior.rvs(rng=1))
+    shapes = [posterior.rvs(size).shape for size in (None, 5, 0, (2, 3), (2, 5), (5,))]
+    assert shapes == [(5,), (5, 5), (0, 5), (2, 3, 5), (2, 5), (5,)]
 
 
 @pytest.mark.parametrize("case", R_CASES.values(), ids=R_CASES)
@@ -97,6 +127,8 @@ def test_quantiles_broadcast_as_in_scipy(rng):
     frozen = stats.norm(0.64 * z, 2.4)
     for q in 0, 1, 1e-300, 1 - 1e-15, [0.1, 0.5, 0.9], rng.random((2, 3)), rng.random((4, 1, 1)):
         assert_allclose(posterior.ppf(q), frozen.ppf(q), rtol=1e-10, atol=1e-10)
+    for x in 0, -np.inf, np.inf, 60, [-1, 0, 1], rng.random((4, 1, 1)):
+        assert_allclose([posterior.cdf(x), posterior.sf(x)], [frozen.cdf(x), frozen.sf(x)], rtol=1e-10)
     assert_allclose(posterior.interval(0.8), frozen.interval(0.8))
 
 
@@ -154,5 +186,7 @@ def test_bad_probabilities_are_refused():
             posterior.interval(bad)
         with pytest.raises(ValueError, match=r"^q "):
             posterior.ppf(bad)
+    with pytest.raises(ValueError, match="x must not be NaN"):
+        posterior.cdf(np.nan)
     with pytest.raises(ValueError, match="q has shape"):
         posterior.ppf([0.1, 0.5, 0.9])

@@ -53,7 +53,8 @@ _REWEIGHTINGS = 6  # of a mean, under t noise
 _MOST_ATOMS = 1000
 _MOST_LIKELIHOODS = 1 << 23  # entries of the matrix, which are float32
 _MOST_NORMALS = 200  # on the even grid of each of the default's free-form fits
-_MOST_FITS = 9  # that the default averages
+_SMOOTHEST = 8.0  # the sd of the last of them; a smoother prior hardly shrinks at all
+_CLEARLY_WORSE = 5.0  # of a score
 _LEAST_OTHERS = 0.1  # see _fit_mixture
 _LEAST_SHARE = 1e-4  # a fit with less is left out, since every component costs time in each posterior
 
@@ -61,6 +62,12 @@ _LEAST_SHARE = 1e-4  # a fit with less is left out, since every component costs 
 # and false sign rates would then be far too low. It may also look narrower than its source, and intervals would miss.
 _NULL_ELEMENTS = 3
 _BROAD_ELEMENTS = 4
+
+_SCEPTIC_ZEROS = 9.0  # means that the sceptic takes to be 0 before seeing any data, as in Stephens (2017)
+# Elements that share a few replicates share their accidents too. These widen the null for all of them at once, and no
+# number of elements averages that out. So the sceptic sees one more zero for each effect with this many degrees of
+# freedom. It was chosen on splits of like yeast cultures, to be misled no more often than a moderated t test.
+_SCEPTIC_DF = 4.0
 
 _NUDGE = 1e-4  # of a centre or a log spread, for a derivative
 _MOST_SCORE = 4.0  # of one element, so that an outlier can neither make a trend nor hide one
@@ -340,9 +347,14 @@ def _append(mixture: Array, share: float, out: Array, count: int) -> int:
 
 
 @helper
+def _best_score(fits: list[Fit]) -> float:
+    return max([fit.score for fit in fits])
+
+
+@helper
 def _append_average(fits: list[Fit], share: float, out: Array, count: int) -> int:
     """`_append` the average of some fits under their Akaike weights."""
-    best = max([fit.score for fit in fits])
+    best = _best_score(fits)
     shares = np.zeros(len(fits))
     for at in range(len(fits)):
         if fits[at].score - best > math.log(_LEAST_SHARE):
@@ -360,47 +372,53 @@ def _fit_default(points: Points, n: float, out: Array) -> tuple[int, float]:
     fits = [normal, _fit_one_scale(points, POINT_NORMAL, _NARROWEST)]
     fits.append(_fit_mixture(points, centred_normals(points, _NARROWEST), False))
 
-    # The free-form fits have components of sd 0, ½ and 1, and then wider ones for as long as that helps.
+    # The free-form fits have components of sd 0, ½ and 1, and then wider ones until they clearly fit worse.
     sd = 0.0
-    while sd <= 1 or (fits[-1].score > fits[-2].score and sd < normal.mixture[1, SD] and len(fits) < _MOST_FITS):
+    while sd <= 1 or (fits[-1].score > _best_score(fits) - _CLEARLY_WORSE and sd < normal.mixture[1, SD]):
         fit = _fit_mixture(points, shifted_normals(points, sd, False, _MOST_NORMALS), True)
         fits.append(Fit(fit.mixture, fit.score - (sd > 0)))
         sd = max(2 * sd, 0.5)
+        if sd > _SMOOTHEST:
+            break
 
     out[0, WEIGHT] = _NULL_ELEMENTS / (n + _NULL_ELEMENTS)
     broad_share = (1 - out[0, WEIGHT]) * _BROAD_ELEMENTS / (n + _BROAD_ELEMENTS)
     count = _append(normal.mixture, broad_share, out, 1)
     out[1, SD] = math.hypot(out[1, SD], 1.0)
     count = _append_average(fits, 1 - out[0, WEIGHT] - broad_share, out, count)
-    return count, max([fit.score for fit in fits])
+    return count, _best_score(fits)
 
 
 @helper
-def _fit_with_more_zeros(points: Points, mixture: Array, zeros: float) -> Fit:
-    """Return the weights that would fit best with so many more zeros, and the score of those that do without them."""
+def _fit_with_more_zeros(points: Points, mixture: Array, doubt: float) -> Fit:
+    """Return the weights that would fit best if more zeros had been seen, and the score of the plain fit."""
     table = likelihoods(points, mixture)
     score = fit_weights(table, points.weight, mixture)[0] - _count_parameters(mixture)
 
     # The last point of the padding becomes the zeros, which only the atom explains.
     counts = points.weight.copy()
-    counts[-1] = zeros
+    counts[-1] = _SCEPTIC_ZEROS
     for k in range(len(mixture)):
         table.matrix[k, -1] = k == 0
     table.bands[0, 1] = len(counts)
     fit_weights(table, counts, mixture)
+    if doubt:
+        counts[-1] += doubt * (1 - mixture[0, WEIGHT])
+        fit_weights(table, counts, mixture)
     return Fit(mixture, score)
 
 
 @helper
-def _fit_sceptic(given: Points, zeros: float, out: Array) -> int:
-    """Write a prior that peaks at 0, fitted as if so many more `zeros` had been seen. Returns its length.
+def _fit_sceptic(given: Points, doubt: float, out: Array) -> int:
+    """Write a prior that peaks at 0, fitted as if more zeros had been seen. Returns its length.
 
     Data cannot tell an atom at 0 from mass just beside it, so a false sign rate must hold under this prior too. It is
     the average of a symmetric fit, which costs fewer discoveries where the data allows it, and a lopsided one.
+    `doubt` is how many more zeros to see, if it would otherwise find none.
     """
     points = Points(given.raw, given.raw, *given[2:])
-    symmetric = _fit_with_more_zeros(points, centred_normals(points, _NARROWEST_SCEPTIC), zeros)
-    lopsided = _fit_with_more_zeros(points, peaked_at_zero(points, _NARROWEST_SCEPTIC), zeros)
+    symmetric = _fit_with_more_zeros(points, centred_normals(points, _NARROWEST_SCEPTIC), doubt)
+    lopsided = _fit_with_more_zeros(points, peaked_at_zero(points, _NARROWEST_SCEPTIC), doubt)
     out[0, WEIGHT] = out[0, MEAN] = out[0, SD] = 0.0
     return _append_average([symmetric, lopsided], 1.0, out, 1)
 
@@ -456,19 +474,20 @@ def _evidence_of_trend(points: Points, mixture: Array) -> float:
 
 @kernel
 def fit_prior(
-    given: Array, family: int, zeros: float, test_trend: bool, out: Array
+    given: Array, family: int, with_sceptic: bool, test_trend: bool, out: Array
 ) -> tuple[int, int, float, float, float, float]:
-    """Write a family's fit to the given points, and after it the sceptic's, if that is to see any `zeros`.
+    """Write a family's fit to the given points, and after it the sceptic's if that is wanted.
 
     Returns where each of the two stops in `out`; the log-likelihood less the number of parameters; the evidence of a
     trend, if that is to be tested; and the typical and the widest sigma.
     """
     unit = _typical_sigma(given)
     points = _in_units(given, unit)
-    n = 0.0
+    n = doubt = 0.0
     least_variance = 1.0
-    for i in range(len(points.z)):
-        n += points.weight[i]
+    for i in range(len(given)):
+        n += given[i, COUNT]
+        doubt += given[i, COUNT] * given[i, INVERSE_DF] * _SCEPTIC_DF
         least_variance = min(least_variance, points.variance[i])
     narrowest = _NARROWEST * 2.0 ** np.rint(0.5 * math.log2(least_variance))
 
@@ -487,7 +506,7 @@ def fit_prior(
         score = fit.score
     evidence = _evidence_of_trend(points, out[:count]) if test_trend else 0.0
 
-    stop = count + (_fit_sceptic(points, zeros, out[count:]) if zeros else 0)
+    stop = count + (_fit_sceptic(points, doubt, out[count:]) if with_sceptic else 0)
 
     # A component reaches beyond the data, which may be near the greatest float.
     for k in range(stop):

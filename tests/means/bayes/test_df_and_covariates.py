@@ -1,0 +1,268 @@
+"""Estimated standard errors, and priors that follow covariates or log sigma."""
+
+import pickle
+import tracemalloc
+from types import SimpleNamespace
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fastnmm as nm
+from fastnmm import plot
+from tests.means.bayes import naive
+from tests.means.bayes.problems import compare_groups, coverage, signs, statistics, with_zeros
+
+PRIOR = nm.Prior([0.7, 0.2, 0.1], [0, 0, 4], [0, 2, 0.5])
+
+
+def replicated(rng, shape):
+    """Means of which nine in ten are 0, compared on three replicates a side."""
+    mu = with_zeros(0.9, rng, rng.normal(0, 3, shape))
+    return mu, *compare_groups(rng, mu, rng.lognormal(0, 0.4, shape))
+
+
+def following(rng, shape):
+    """Means of which half are 0, and the rest follow x. Returns the means, the data, sigma and x."""
+    x = rng.standard_normal(shape)
+    mu = with_zeros(0.5, rng, 3 + 2 * x + np.exp(0.5 * x) * rng.standard_normal(shape))
+    sigma = rng.lognormal(0, 0.3, shape)
+    return mu, rng.normal(mu, sigma), sigma, x
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_the_posterior_with_df_matches_quadrature(rng, varies):
+    df = rng.integers(2, 30, 150).astype(float) if varies else 4.0
+    sigma = rng.lognormal(0, 0.6, 150) * np.sqrt(rng.chisquare(df, 150) / df)
+    z = 4 * rng.standard_normal(150)
+    ours = nm.empirical_bayes(z, sigma, df=df, prior=PRIOR)
+    plain = naive.WithTNoise(z, *naive.moderated(sigma, df), PRIOR)
+    assert_allclose([ours.mean(), ours.std()], [plain.mean(), plain.std()], atol=3e-3)
+    assert_allclose(ours.cdf(1.0025), plain.cdf(1.0025), atol=1e-3)
+    assert_allclose(ours.log_likelihood, plain.log_likelihood, atol=0.02)
+
+
+@pytest.mark.parametrize("df", [4.0, np.tile([2.0, 20.0], 2500)], ids=["one", "each"])
+def test_binning_hardly_changes_the_estimates_with_df(rng, df):
+    mu = with_zeros(0.8, rng, rng.normal(0, 3, 5000))
+    true_sigma = rng.lognormal(0, 0.4, mu.size)
+    z, sigma = rng.normal(mu, true_sigma), true_sigma * np.sqrt(rng.chisquare(df, mu.size) / df)
+    moderated, total_df = naive.moderated(sigma, df)
+    exact = nm.posterior_mean(z, sigma, df=df, prior=naive.unbinned_prior(z, moderated, df=total_df))
+    assert_allclose(nm.posterior_mean(z, sigma, df=df) / moderated, exact / moderated, atol=5e-3)
+
+
+def test_three_replicates_against_three(rng):
+    mu, z, sigma = replicated(rng, (3, 10_000))
+    posterior = nm.empirical_bayes(z, sigma, df=4, axis=1)
+    found, wrong = signs(posterior, mu)
+    assert found > 450
+    assert wrong < 0.04 * found
+    assert coverage(posterior, mu) > 0.95
+    assert np.sum((posterior.mean() - mu) ** 2) < np.sum((nm.posterior_mean(z, sigma, axis=1) - mu) ** 2)
+    assert posterior.trend == [posterior.trend[0]] * 3
+    assert not posterior.trend[0]
+
+
+def test_accidents_that_all_elements_share_are_not_discoveries(rng):
+    z, sigma = compare_groups(rng, np.zeros(6000), rng.lognormal(0, 0.5, 6000))
+    assert np.sum(nm.empirical_bayes(1.5 * z, sigma, df=4).lfsr() < 0.05) == 0
+
+
+def test_ties_are_not_certainty(rng):
+    _, z, sigma = replicated(rng, 2000)
+    z[:3], sigma[:3] = [1, 1, 60], [0, 1e-17, 0]
+    mean, sd, _, _, lfsr = statistics(nm.empirical_bayes(z, sigma, df=4))[:, :3]
+    assert_allclose(mean[0], mean[1])
+    assert 0 < mean[0] < 0.5
+    assert lfsr[0] > 0.3
+    assert sd.min() > 0.1
+    assert_allclose(mean[2], 60, atol=1)
+
+
+def test_one_sigma_with_df_gives_students_interval():
+    posterior = nm.empirical_bayes([1.0, 2.0], 2, df=5, prior=nm.Prior(1, 0, 1e6))
+    assert_allclose(posterior.ppf(0.975), np.add([1, 2], 2 * 2.570582), rtol=1e-3)
+
+
+def test_special_degrees_of_freedom(rng):
+    _, z, sigma = replicated(rng, 300)
+    assert_array_equal(nm.posterior_mean(z, sigma, df=np.inf), nm.posterior_mean(z, sigma))
+    z[:4], sigma[:4] = 2, [0, 1, 0.01, 50]
+    mean = nm.posterior_mean(z, sigma, df=np.r_[np.inf, np.nan, 0, 0, np.full(296, 4)])
+    assert_array_equal(mean[:3], [2, np.nan, mean[3]])
+
+
+def test_tables_hardly_change_the_statistics_with_df_or_a_trend(rng):
+    sigma = rng.lognormal(0, 0.2, 100_000)
+    posterior = nm.empirical_bayes(rng.normal(3 * np.log(sigma), sigma), sigma, df=50)
+    assert posterior.trend
+    direct = nm.Posterior(posterior._model.rearranged(lambda values: values[:2000]))
+    for statistic in nm.Posterior.mean, nm.Posterior.lfsr:
+        assert (statistic(posterior)[:2000] != statistic(direct)).any(), "no table was used"
+        assert_allclose(statistic(posterior)[:2000], statistic(direct), atol=1e-4)
+
+
+def test_a_trend_is_found_and_the_posterior_is_that_of_the_moved_prior(rng):
+    mu, z, sigma, x = following(rng, 4000)
+    posterior = nm.empirical_bayes(z, sigma, covariates={"dose": x})
+    trend, prior = posterior.trend, posterior.prior
+    assert trend.centre == {"dose": pytest.approx(2, abs=0.12)}
+    assert trend.log_spread == {"dose": pytest.approx(0.5, abs=0.1)}
+    assert str(trend).splitlines()[1].split()[0] == "dose"
+    assert pickle.loads(pickle.dumps(posterior)).trend == trend
+
+    deviation = (x - trend.typical["dose"])[:, None]
+    stretch = np.exp(trend.log_spread["dose"] * deviation)
+    centre = posterior._model.fits[0].line.centre
+    means = (centre + trend.centre["dose"] * deviation + stretch * (prior.means - centre)) * (prior.sds > 0)
+    plain = naive.Posterior(z, sigma, SimpleNamespace(weights=prior.weights, means=means, sds=stretch * prior.sds))
+    assert_allclose([posterior.mean(), posterior.std()], [plain.mean(), plain.std()], atol=1e-9)
+    assert_allclose(posterior.log_likelihood, plain.log_likelihood)
+
+    assert_allclose(prior.weights[prior.sds == 0], 0.5, atol=0.04)
+    assert np.sum((posterior.mean() - mu) ** 2) < 0.8 * np.sum((nm.posterior_mean(z, sigma) - mu) ** 2)
+    assert coverage(posterior, mu) > 0.94
+    found, wrong = signs(posterior, mu)
+    assert wrong < 0.03 * found
+
+
+@pytest.mark.parametrize(("of_centre", "of_spread"), [(2, 0), (0, 1)])
+def test_the_default_follows_log_sigma(rng, of_centre, of_spread):
+    sigma = rng.lognormal(0, 0.7, 3000)
+    mu = rng.normal(of_centre * np.log(sigma), 1.5 * sigma**of_spread)
+    z = rng.normal(mu, sigma)
+    posterior = nm.empirical_bayes(z, sigma)
+    slopes = posterior.trend.centre["log sigma"], posterior.trend.log_spread["log sigma"]
+    assert_allclose(slopes, (of_centre, of_spread), atol=0.15)
+    assert 0.93 < coverage(posterior, mu) < 0.97
+    assert not nm.empirical_bayes(z, sigma, prior="normal").trend
+
+
+@pytest.mark.parametrize("means", [lambda rng: 3.0 * (rng.random(2000) < 0.3), lambda rng: rng.standard_cauchy(2000)])
+def test_no_trend_is_found_where_there_is_none(rng, means):
+    sigma = rng.lognormal(0, 0.7, (30, 2000))
+    z = rng.normal([means(rng) for _ in sigma], sigma)
+    assert not any(nm.empirical_bayes(z, sigma, axis=1).trend)
+    useless = nm.empirical_bayes(z[0], sigma[0], covariates=np.c_[rng.random(2000), np.ones(2000)])
+    assert repr(useless.trend) == "Trend: none"
+    assert_allclose(useless.mean(), nm.posterior_mean(z[0], sigma[0]), atol=1e-3)
+
+
+def test_a_wild_value_or_another_scale_leaves_the_trend_alone(rng):
+    _, z, sigma, x = following(rng, 2000)
+    expected = nm.posterior_mean(z, sigma, covariates=x)
+    for scale in 1e-300, 1e300:
+        scaled = nm.posterior_mean(z * scale, sigma * scale, covariates=(x + 100) * scale) / scale
+        assert_allclose(scaled, expected, atol=1e-3)
+    z[0] = 1e300
+    assert np.mean((nm.posterior_mean(z, sigma, covariates=x) - expected)[1:] ** 2) < 1e-3
+
+
+def test_the_normal_family_with_covariates_is_a_meta_regression(rng):
+    x = rng.standard_normal((3000, 6))
+    z = rng.normal(x @ np.arange(6) + 10, np.sqrt(5))
+    posterior = nm.empirical_bayes(z, 1, covariates=x, prior="normal")
+    assert_allclose(
+        list(posterior.trend.centre.values()), np.linalg.lstsq(np.c_[x, np.ones(3000)], z)[0][:6], atol=0.02
+    )
+    assert_allclose(posterior.prior.sds, 2, atol=0.1)
+
+
+def test_axis_is_a_loop(rng):
+    _, z, sigma, x = following(rng, (400, 3))
+    together = nm.empirical_bayes(z, sigma, df=np.array([[3.0, 8, 20]]), covariates=x, axis=0)
+    for column, df in enumerate([3, 8, 20]):
+        alone = nm.empirical_bayes(z[:, column], sigma[:, column], df=df, covariates=x[:, column])
+        assert alone.trend == together.trend[column]
+        assert_array_equal(statistics(together)[..., column], statistics(alone))
+        assert together.log_likelihood[column] == alone.log_likelihood
+
+
+@pytest.mark.slow
+def test_order_and_chunks_do_not_matter_though_the_data_is_sampled(rng):
+    _, z, sigma, x = following(rng, 40_000)
+    df = rng.integers(5, 9, z.size)
+    expected = nm.posterior_mean(z, sigma, df=df, covariates=x)
+    assert_allclose(nm.posterior_mean(z[::-1], sigma[::-1], df=df[::-1], covariates=x[::-1])[::-1], expected, atol=1e-6)
+    z, sigma, df, x = (da.from_array(values, 9000) for values in (z, sigma, df, x[:, None]))
+    lazy = nm.empirical_bayes(z, sigma, df=df, covariates=x)
+    assert all(isinstance(values, da.Array) for values in (lazy.cdf(1), lazy.sf(1), lazy.rvs(2)))
+    assert_allclose(lazy.mean(), expected, atol=1e-6)
+    assert np.corrcoef(lazy.rvs(2, rng)[1, :9000].compute(), expected[:9000])[0, 1] > 0.9
+
+
+@pytest.mark.slow
+def test_memory_is_bounded_on_memory_maps(rng, tmp_path):
+    maps = np.memmap(tmp_path / "data", np.float64, "w+", shape=(4, 6_000_000))
+    maps[:] = following(rng, maps.shape[1])
+    _, z, sigma, x = maps
+    nm.posterior_mean(z[:100], sigma[:100], covariates=x[:100])
+    tracemalloc.start()
+    nm.posterior_mean(z, sigma, covariates=x, out=z, workers=2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < z.nbytes
+
+
+def test_labels_are_aligned_and_name_the_covariates(rng):
+    _, z, sigma, x = following(rng, 300)
+    index = pd.Index([f"gene {number}" for number in range(300)], name="gene")
+    table = pd.DataFrame({"z": z, "sigma": sigma, "df": rng.integers(4, 9, 300), "dose": x, "age": x**2}, index)
+    expected = nm.posterior_mean(z, sigma, df=table.df.to_numpy(), covariates=np.c_[x, x**2])
+    back = table[::-1]
+    stacked = xr.DataArray(back[["dose", "age"]], dims=["gene", "what"])
+    for data, covariates in [
+        (table.z, back[["dose", "age"]]),
+        (table.z, {"dose": back.dose, "age": back.age}),
+        (table.z.to_xarray(), stacked),
+        (table.z.to_xarray(), stacked.T),
+    ]:
+        posterior = nm.empirical_bayes(data, back.sigma, df=back.df, covariates=covariates)
+        assert_array_equal(posterior.mean(), expected)
+        assert list(posterior.trend.centre) == ["dose", "age"]
+
+    posterior = nm.empirical_bayes(table.z, table.sigma, covariates=back.dose)
+    assert list(posterior.trend.centre) == ["dose"]
+    assert posterior.sf(back.dose).equals(posterior.sf(x))
+    assert posterior.rvs().index.equals(index)
+
+
+def test_the_plots_show_the_fitted_model(rng):
+    _, z, sigma, x = following(rng, 1500)
+    posterior = nm.empirical_bayes(z, sigma, df=6, covariates=x)
+    assert_array_equal(plot.pictures.shrinkage(posterior).mean, posterior.mean()[np.argsort(z)])
+    drawn = plot.pictures.densities(posterior)
+    assert_allclose(
+        np.interp((drawn.edges[1:] + drawn.edges[:-1]) / 2, drawn.x, drawn.marginal), drawn.histogram, atol=0.03
+    )
+
+
+@pytest.mark.parametrize("chunk", [np.asarray, da.from_array])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"df": -1}, "df must be above 0"),
+        ({"df": np.nan}, "df must be above 0"),
+        ({"df": [3, -1, 3]}, "df must be at least 0, but is negative at index 1"),
+        ({"df": [3, 3]}, "df has shape"),
+        ({"df": 3, "sigma": 0}, "with df, some element must have both sigma and df above 0"),
+        ({"df": 3, "sigma": [1, -1, 1]}, "sigma must be at least 0"),
+        ({"covariates": [1, 2]}, r"covariates must have a value for each element, .* shape \(2,\)"),
+        ({"covariates": np.ones((2, 3))}, "covariates must have a value for each element"),
+        ({"covariates": np.ones((3, 1, 1))}, "covariates has shape"),
+        ({"covariates": [1, 2, np.nan]}, "covariates must be finite, but 'covariate' is not at index 2"),
+        ({"covariates": {"age": [np.inf, 2, 3]}}, "covariates must be finite, but 'age' is not at index 0"),
+        ({"covariates": [1, 2, 3], "prior": PRIOR}, "cannot follow covariates"),
+    ],
+)
+def test_bad_arguments_are_refused(chunk, options, message):
+    with pytest.raises(ValueError, match=message):
+        nm.empirical_bayes(chunk(np.array([1.0, 2.0, 3.0])), **{"sigma": 1, **options})
+
+
+def test_a_missing_element_needs_no_covariate():
+    assert np.isnan(nm.posterior_mean([1, 2, np.nan], 1, covariates=[1, 2, np.nan])).tolist() == [False, False, True]
