@@ -56,8 +56,8 @@ def peak_of_python(arguments, folder):
     return int(peak) * BYTES_IN_RU_MAXRSS
 
 
-@row("`fastnmm bayes`, a CSV of 10⁷ rows, in under 2 GB", "PyArrow and `empirical_bayes`, in memory", 10**7, 0.8)
-@row("`fastnmm bayes`, a CSV of 10³ rows", "PyArrow and `empirical_bayes`, in memory", 10**3, 0.8)
+@row("`fastnmm bayes`, a CSV of 10⁷ rows, in under 2 GB", "PyArrow and `empirical_bayes`, in memory", 10**7, 0.7, 1)
+@row("`fastnmm bayes`, a CSV of 10³ rows", "PyArrow and `empirical_bayes`, in memory", 10**3, 0.7, 1)
 def table_of(rows):
     folder = tempfile.TemporaryDirectory()
     write_table(Path(folder.name, "in.csv"), rows)

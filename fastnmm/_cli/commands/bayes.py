@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> report.Figures:
     pyarrow = require("pyarrow", "tables", "reading a table")
     from fastnmm._cli import tables
 
-    pyarrow.set_cpu_count(tasks.thread_count(options.workers))
+    pyarrow.set_cpu_count(tasks.thread_count(options.workers))  # `tables` follows it in its own tasks too
     _check_options(options)
     tables.require_writable(options.output, options.input)
     added_names = [options.prefix + name for name in ADDED]
@@ -111,7 +111,7 @@ def run(options: argparse.Namespace) -> report.Figures:
             tables.write_parquet(table, added, draft)
         else:
             is_in_place = options.output.exists() and options.output.samefile(options.input)
-            tables.write_text(table, added, draft, numbers.decimal_mark, is_in_place, options.workers)
+            tables.write_text(table, added, draft, numbers.decimal_mark, keep_title=is_in_place)
 
     return {
         "title_lines": len(table.dialect.title) or None,
@@ -161,13 +161,13 @@ def _require_usable(table: "Table", options: argparse.Namespace, values: dict[st
 
 def _total_row(table: "Table", estimates: Floats) -> int | None:
     """Return the last row if it is labelled as a total and is the sum of the others. It would spoil the fit."""
-    rows = np.flatnonzero(~np.isnan(estimates))
-    if rows.size < 2:
+    is_given = ~np.isnan(estimates)
+    if np.count_nonzero(is_given) < 2:
         return None
-    last = int(rows[-1])
+    last = estimates.size - 1 - int(is_given[::-1].argmax())
     with np.errstate(over="ignore", invalid="ignore"):
-        tolerance = TOTAL_TOLERANCE * np.nansum(np.abs(estimates))
-        is_the_sum = math.isclose(estimates[last], np.nansum(estimates[:last]), abs_tol=tolerance)
+        tolerance = TOTAL_TOLERANCE * np.abs(estimates).sum(where=is_given)
+        is_the_sum = math.isclose(estimates[last], estimates[:last].sum(where=is_given[:last]), abs_tol=tolerance)
     if not is_the_sum:
         return None
     return last if any(re.fullmatch(TOTAL_LABEL, cell, re.IGNORECASE) for cell in table.text_of(last)) else None

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastnmm._cli.tables.table import Table, as_text, may_hold
+from fastnmm._engine import tasks
 from fastnmm._types import Floats, Mask
 
 # What R, pandas, SQL, spreadsheets, SAS and Stata write for a missing value, in any case.
@@ -22,8 +23,8 @@ NUMBER = (
 
 
 class Numbers(NamedTuple):
-    columns: list[Floats]  # NaN where a cell is missing, or is no number
-    unread: list[Mask]  # where it is no number
+    columns: Sequence[Floats]  # NaN where a cell is missing, or is no number
+    unread: Sequence[Mask]  # where it is no number
     decimal_mark: str
 
 
@@ -43,7 +44,7 @@ def read_numbers(table: Table, columns: Sequence[int], decimal_mark: str | None)
 
 
 def _has_mark(table: Table, columns: Sequence[int], mark: str) -> bool:
-    every_part = (cells for batch in table.batches(columns) for cells in batch.columns)
+    every_part = (batch[0] for column in columns for batch in table.batches(column))
     return any(may_hold(as_text(cells), mark) for cells in every_part if not _is_numeric(cells))
 
 
@@ -62,10 +63,12 @@ def _better_reading(table: Table, columns: Sequence[int], usual: Numbers, other:
 
 
 def _read(table: Table, columns: Sequence[int], mark: str) -> Numbers:
-    parsed = [[_parsed(cells, mark) for cells in batch.columns] for batch in table.batches(columns)]
-    whole = [pa.chunked_array([parts[n] for parts in parsed], pa.float64()) for n in range(len(columns))]
-    writable = [np.require(values.to_numpy(), requirements="W") for values in whole]
-    return Numbers(writable, [values.is_null().to_numpy() for values in whole], mark)
+    def read(column: int) -> tuple[Floats, Mask]:
+        values = pa.chunked_array([_parsed(batch[0], mark) for batch in table.batches(column)], pa.float64())
+        return np.require(values.to_numpy(), requirements="W"), values.is_null().to_numpy()
+
+    values, unread = zip(*tasks.collect(read, columns, pa.cpu_count()), strict=True)
+    return Numbers(values, unread, mark)
 
 
 def _is_numeric(cells: pa.Array) -> bool:

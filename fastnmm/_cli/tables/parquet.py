@@ -30,9 +30,9 @@ def open_parquet(path: Path) -> Table:
             metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key not in OUTDATED}
             schema = file.schema_arrow.with_metadata(metadata)
 
-    def batches(columns: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
+    def batches(column: int | None) -> Iterator[pa.RecordBatch]:
         with decoding(path, "Parquet"):
-            yield from _batches(path, None if columns is None else [schema.names[n] for n in columns], unit)
+            yield from _batches(path, None if column is None else [schema.names[column]], unit)
 
     return Table(path, schema, batches, place=lambda row: f"row {row + 1}")
 

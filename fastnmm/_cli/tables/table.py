@@ -34,7 +34,7 @@ class Dialect:
 class Table:
     path: Path
     schema: pa.Schema  # its names are the file's, so they may be empty, or repeat
-    batches: Callable[[Sequence[int] | None], Iterator[pa.RecordBatch]]  # of the columns with these numbers, or all
+    batches: Callable[[int | None], Iterator[pa.RecordBatch]]  # of the column with this number, or of all
     place: Callable[[int], str]  # where a row, counted from 0, is in the file
     dialect: Dialect = Dialect()
 

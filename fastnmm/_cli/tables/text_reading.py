@@ -77,7 +77,7 @@ def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, cop
         file.readline()
     schema = pa.schema([(name, pa.string()) for name in header.cells])
     lines = []
-    with pa.OSFile(str(copy), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
+    with pa.OSFile(str(copy), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
         for columns, block_lines in _blocks(file, header, wanted):
             writer.write_batch(pa.record_batch(columns, schema))
             lines.append(block_lines)
@@ -97,10 +97,11 @@ def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, cop
     return Table(path, schema, functools.partial(_batches, copy), place, dialect)
 
 
-def _batches(copy: Path, columns: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
+def _batches(copy: Path, column: int | None) -> Iterator[pa.RecordBatch]:
+    only_these = pa.ipc.IpcReadOptions(included_fields=None if column is None else [column])
     with pa.OSFile(str(copy)) as source:
-        for batch in pa.ipc.open_stream(source):
-            yield batch if columns is None else batch.select(columns)
+        reader = pa.ipc.open_file(source, options=only_these)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _whole_lines(file: TextIO, characters: int) -> str:

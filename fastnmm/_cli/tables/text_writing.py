@@ -16,9 +16,7 @@ PIECE_ROWS = 2**13  # are a task for a thread
 GZIP_LEVEL = 1  # digits hardly compress better at higher levels, which take several times as long
 
 
-def write_text(
-    table: Table, added: Mapping[str, Estimate], path: Path, decimal_mark: str, keep_title: bool, workers: int | None
-) -> None:
+def write_text(table: Table, added: Mapping[str, Estimate], path: Path, decimal_mark: str, keep_title: bool) -> None:
     """Write the table with the added columns after its own."""
     dialect = _dialect(table, ending(path), decimal_mark)
     width = len(table.schema)
@@ -42,7 +40,7 @@ def write_text(
         for columns in table.batches_with(added):
             starts = range(0, len(columns[0]), PIECE_ROWS)
             pieces = [[cells.slice(start, PIECE_ROWS) for cells in columns] for start in starts]
-            tasks.run(piece, pieces, workers, lambda _, content: file.write(content))
+            tasks.run(piece, pieces, pa.cpu_count(), lambda _, content: file.write(content))
 
 
 def _dialect(table: Table, suffix: str, decimal_mark: str) -> Dialect:
