@@ -14,6 +14,8 @@ class Results:
 
 RESULTS = Results()
 
+collect_ignore = ["gpu.py"]  # a script that needs CuPy, which the search for doctests would import
+
 
 def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="run each race once at a tiny size, and judge only quality")
