@@ -199,6 +199,10 @@ def _refuse(observed: Observations) -> None:
 def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> Model:
     """Return the model of the data. It has the sceptic's priors only if it is `for_signs`."""
     z, sigma, df, covariates = observed
+    if type(df) is not float and df.size and (least_df := float(z.computed(df.min()))) == z.computed(df.max()):
+        df = least_df  # one number is much quicker, since it lets statistics be tabulated
+        observed = observed._replace(df=df)
+
     # A given prior is the same for every vector, so they can share one summary and one table.
     groups = vectors_of(z.array, None, z.workers) if isinstance(prior, Prior) and not observed.has_df else z
     sigma_varies = checks.varies_along(sigma, groups.axis)
@@ -219,6 +223,8 @@ def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> Model:
         )
     if not all(each.valid for each in adjustments):
         _refuse(observed)
+    if covariates and not any(each.line and each.line.slopes[1:, 1:].any() for each in adjustments):
+        return fit(observed._replace(covariates={}), prior, for_signs)
 
     # The numbers are always an array, and so make every operand one: the kernels are then compiled for that kind only.
     numbers = np.array(groups.numbers(), float, ndmin=z.array.ndim)

@@ -149,7 +149,7 @@ def test_no_trend_is_found_where_there_is_none(rng, means):
     assert not any(nm.empirical_bayes(z, sigma, axis=1).trend)
     useless = nm.empirical_bayes(z[0], sigma[0], covariates=np.c_[rng.random(2000), np.ones(2000)])
     assert repr(useless.trend) == "Trend: none"
-    assert_allclose(useless.mean(), nm.posterior_mean(z[0], sigma[0]), atol=1e-3)
+    assert_array_equal(useless.mean(), nm.posterior_mean(z[0], sigma[0]))
 
 
 def test_a_wild_value_or_another_scale_leaves_the_trend_alone(rng):
