@@ -103,8 +103,13 @@ class Vectors(abc.ABC):
         constants: Constants = (),
         out: Any = None,
         dtype: np.dtype[Any] | None = None,
+        cost: int = 1,
     ) -> Array:
-        """Return the formula of each element, by default in the working dtype. It is lazy if the data is."""
+        """Return the formula of each element, by default in the working dtype. It is lazy if the data is.
+
+        A formula that `cost`s so many times as much as a threshold is run in shorter calls, so that Ctrl-C is not kept
+        waiting.
+        """
 
     def total(self, formula: Formula, *operands: Operand, constants: Constants = ()) -> Figures:
         """Return the sum of the formula over each vector, whose values must be finite."""

@@ -64,6 +64,7 @@ class DeviceVectors(MemoryVectors):
         constants: Constants = (),
         out: Any = None,
         dtype: np.dtype[Any] | None = None,
+        cost: int = 1,
     ) -> Any:
         with gpu.using(gpu.device_of(self.array)):
             dtype = dtype or working_dtype(self.array.dtype)

@@ -108,6 +108,7 @@ class ChunkedVectors(Vectors):
         constants: Constants = (),
         out: Any = None,
         dtype: np.dtype[Any] | None = None,
+        cost: int = 1,
     ) -> Data:
         self.check_out(out)
         dtype = dtype or working_dtype(self.array.dtype)

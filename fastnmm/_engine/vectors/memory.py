@@ -40,8 +40,9 @@ TASKS_OF_A_SEARCH = 32  # times SEARCH_COST, where there is work for so many: en
 VECTORS_A_THREAD = 4  # with so many, threads finish together though each takes whole vectors
 
 
-def _calls(size: int, width: int) -> list[Span]:
-    return cut((0, size), width, min(LONGEST_CALL, MOST_ROWS * width), LONGEST_CALL)
+def _calls(size: int, width: int, cost: int = 1) -> list[Span]:
+    length = max(LONGEST_CALL // cost, SHORT) if cost > 1 else LONGEST_CALL
+    return cut((0, size), width, min(length, MOST_ROWS * width), length)
 
 
 def _row_axes(shape: tuple[int, ...], operands: tuple[Operand, ...]) -> int:
@@ -108,10 +109,11 @@ class MemoryVectors(Vectors):
         constants: Constants = (),
         out: Any = None,
         dtype: np.dtype[Any] | None = None,
+        cost: int = 1,
     ) -> Any:
         kernel = map_kernel(formula)
         array = self.array
-        if out is None and dtype is None and self._is_plain(operands):
+        if out is None and dtype is None and cost == 1 and self._is_plain(operands):
             return plain.mapped(kernel, array, operands, constants, self.workers)
 
         out, source, served, sink = map_layout(array, operands, out, dtype or working_dtype(array.dtype))
@@ -125,11 +127,12 @@ class MemoryVectors(Vectors):
                 sink.write(block, room)
 
         if source.direct and sink.direct and served.direct:
-            team = plain.team_for(array.size, self.workers)
-            for span in _calls(array.size, source.width):
+            team = plain.team_for(array.size * cost, self.workers)
+            for span in _calls(array.size, source.width, cost):
                 kernel(source.read(span), served.read(span), constants, sink.room(span), team)
         else:
-            tasks.run(convert_and_map, task_spans(array.size, source.width), self.workers)
+            length = max(task_length(array.size) // cost, blocks.CONVERTED)
+            tasks.run(convert_and_map, cut((0, array.size), source.width, length, length), self.workers)
         return out
 
     def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
