@@ -8,10 +8,13 @@ import math
 import sys
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastnmm._kernels.compiler import formula, scalar_formula
-from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA
+from fastnmm._kernels.formulas.bayes_cells import EMPTY, LEAST_SIGMA, ROWS, Index, find, key_of, locate, place_up
 from fastnmm._kernels.formulas.elementary import clip, exp, log, normal_cdf_and_pdf
 from fastnmm._kernels.formulas.primitives import magnitude, maximum, minimum, sqrt, where
+from fastnmm._kernels.formulas.quantile import cubic
 from fastnmm._types import Array
 
 MEAN, STD, LOG_DENSITY, LFSR, CDF, SF, QUANTILE = range(7)  # the statistics
@@ -46,10 +49,9 @@ _LEAST = sys.float_info.min
 
 
 class Table(NamedTuple):
-    """Polynomials that stand in for the statistic in some cells of the grid. A back end may ignore them."""
+    """Polynomials that stand in for the statistic in some cells of the grid."""
 
-    keys: Array  # with `numbers`, a hash table of the cells; a cell's row has ROWS times its vector's number added
-    numbers: Array
+    cells: Index  # in its keys, a cell's row has ROWS times its vector's number added
     # By cell, power of the place up (only the first, for one sigma) and power of the place across. Before the first
     # cell is one of NaNs, which stands for all that are left out. Those of probabilities give their logarithms.
     coefficients: Array
@@ -385,10 +387,32 @@ def statistic_of(element: Element, x: float, vector: int, request: Request) -> f
 
 
 @scalar_formula
-def posterior_statistic(z: float, sigma: float, df: float, x: float, vector: float, unit: float, *rest: Any) -> float:
-    """Return a statistic of an element's posterior. The `rest` is its covariates, and last the `Request`.
+def is_probability(statistic: int) -> bool:
+    return LFSR <= statistic <= SF
 
-    Only a back end that uses the request's table needs the `unit` of the vector's grid.
-    """
+
+@scalar_formula
+def _tabulated(z: float, sigma: float, vector: int, unit: float, table: Table) -> float:
+    """Return the value of the polynomial of an element's cell, or NaN if that has none."""
+    row, column, across, sigma = locate(z, sigma, unit)
+    key = key_of(np.int64(row) + vector * ROWS, np.int64(column))  # type: ignore[arg-type]
+    cell = table.cells.numbers[find(table.cells, key)] - EMPTY
+    terms = table.coefficients
+    value = 0.0
+    for power in range(terms.shape[1] - 1, -1, -1):
+        value *= place_up(sigma)
+        value += cubic(
+            terms[cell, power, 0], terms[cell, power, 1], terms[cell, power, 2], terms[cell, power, 3], across
+        )
+    return value
+
+
+@scalar_formula
+def posterior_statistic(z: float, sigma: float, df: float, x: float, vector: float, unit: float, *rest: Any) -> float:
+    """Return a statistic of an element's posterior. The `rest` is its covariates, and last the `Request`."""
     request = rest[-1]
+    if len(request.table.coefficients) > 1:
+        value = _tabulated(z, sigma, int(vector), unit, request.table)
+        if not math.isnan(value):
+            return exp(minimum(0.0, value)) if is_probability(request.statistic) else value
     return statistic_of(element_of(z, sigma, df, int(vector), rest[:-1], request), x, int(vector), request)

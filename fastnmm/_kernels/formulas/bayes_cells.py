@@ -8,12 +8,14 @@ measure.
 
 import math
 import sys
+from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import formula
+from fastnmm._kernels.compiler import formula, scalar_formula
 from fastnmm._kernels.formulas.elementary import MANTISSA_BITS, log
 from fastnmm._kernels.formulas.primitives import floor, magnitude, maximum, reinterpret, where
+from fastnmm._types import Array
 
 COLUMNS_PER_SIGMA = 8
 ROW_SHIFT = MANTISSA_BITS - 4  # a sigma's bits, shifted by this, number its row
@@ -24,7 +26,18 @@ LEAST_SIGMA = 2 * sys.float_info.min  # a smaller one counts as 0
 # A sigma below this share of |z| is lost in z's rounding. Raising it that far keeps column numbers within 64 bits.
 RESOLUTION = 2.0**-56
 
+EMPTY = -1
+
+# Its high bits are the golden ratio's, whose multiples stay far apart. Its low bits lay the rows 251 slots apart.
+_ROW_FACTOR = 0x61C88646_800000FB
 _BITS_OF_ONE = int(np.float64(1).view(np.int64))
+
+
+class Index(NamedTuple):
+    """A hash table from the keys of cells to their numbers."""
+
+    keys: Array
+    numbers: Array  # EMPTY in a free slot
 
 
 @formula
@@ -59,3 +72,23 @@ def place_up(sigma: float) -> float:
     """Return the place of a sigma on the grid, from 0 at the base of its row to 1 at the next."""
     fraction = (reinterpret(sigma, np.int64) & ((1 << ROW_SHIFT) - 1)) << (MANTISSA_BITS - ROW_SHIFT)
     return reinterpret(fraction | _BITS_OF_ONE, np.float64) - 1.0  # type: ignore[no-any-return]
+
+
+@formula
+def key_of(row: int, column: int) -> int:
+    """Return one word for a cell. Cells within 2⁴⁵ columns of 0 have different keys."""
+    return column + row * _ROW_FACTOR
+
+
+@scalar_formula
+def find(index: Index, key: int) -> np.uint64:
+    """Return the slot that holds a key, or else the empty slot where it belongs.
+
+    A key's first slot is its low bits, so the busy cells lie together in the cache. Later ones are scattered.
+    """
+    mask = len(index.keys) - 1
+    slot = np.uint64(key & mask)
+    while index.keys[slot] != key and index.numbers[slot] != EMPTY:
+        step = (key ^ key >> 32) * _ROW_FACTOR >> 32 | 1
+        slot = np.uint64((np.int64(slot) + step) & mask)
+    return slot

@@ -30,7 +30,8 @@ FAMILIES = {
 
 # What a trend must gain in log-likelihood, beyond one for each slope.
 _GAIN_PER_ELEMENT = 1e-3  # which keeps out one that is certain, but too slight to matter
-_GAIN_IF_UNASKED = 6.0  # for log sigma; chance gains so much once in 3,000 data sets
+_GAIN_IF_ASKED = 2.0  # for covariates; chance gains so much once in 30 data sets or so
+_GAIN_IF_UNASKED = 6.0  # for log sigma; chance gains so much once in thousands
 
 _TIED_SIGMA = 1e-3  # of the variances' prior sigma: moderating a smaller one gives what 0 does
 _NO_CELLS = np.empty((0, CELL_FIELDS))
@@ -59,7 +60,7 @@ def fit_points(points: Floats, family: str, for_signs: bool = False, test_trend:
 
 
 def _least_gain(points: Floats, is_unasked: bool) -> float:
-    return _GAIN_IF_UNASKED * is_unasked + _GAIN_PER_ELEMENT * float(points[:, COUNT].sum())
+    return (_GAIN_IF_UNASKED if is_unasked else _GAIN_IF_ASKED) + _GAIN_PER_ELEMENT * float(points[:, COUNT].sum())
 
 
 def _as_points(given: Floats, counts: Floats | float, variances: VariancePrior) -> tuple[Floats, Floats]:
@@ -176,6 +177,9 @@ class _Fitting:
             line = _best_line(points, no_covariates, self.prior)
             if line:
                 best = fit_points(line.removed_from(points, no_covariates), self.prior, self.for_signs)
+        if line and self.prior == "auto":
+            # The trend's error counts twice: it is in each centre, and it has drawn the centres toward the data.
+            best.mixture[1:, 2] = np.hypot(best.mixture[1:, 2], math.sqrt(2) * line.error)
         return Fitted(best.mixture, best.sceptic, variances, line, busy, whole.valid)
 
 

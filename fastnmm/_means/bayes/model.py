@@ -11,7 +11,7 @@ from fastnmm._engine.blocks import CONVERTED
 from fastnmm._engine.vectors import Block, Vectors, vectors_of
 from fastnmm._inputs.checks import Data, Parameter
 from fastnmm._kernels.formulas import bayes as formulas
-from fastnmm._kernels.formulas.bayes import LFSR, LOG_DENSITY, MEAN, QUANTILE, Request, posterior_statistic
+from fastnmm._kernels.formulas.bayes import LOG_DENSITY, MEAN, QUANTILE, Request, posterior_statistic
 from fastnmm._means.bayes import tables
 from fastnmm._means.bayes.elements import VariancePrior
 from fastnmm._means.bayes.prior import Prior
@@ -19,6 +19,8 @@ from fastnmm._means.bayes.trend import Line
 from fastnmm._types import Array, Floats
 
 _VAGUE = 1e30  # times a prior's reach: a sigma with which an element moves its posterior by less than rounding
+_TABLE_COST, _DIRECT_COST = 4, 64  # of a statistic, in thresholds
+_QUANTILE_COST = 8  # in other statistics
 _COVARIATES_AT_A_TIME = 4  # their number is rounded up to a multiple, since each number needs a kernel of its own
 
 
@@ -154,11 +156,13 @@ class Model:
             return vectors_of(nodes, None, z.workers).map(posterior_statistic, *operands, constants=(request,))
 
         if len(self.busy_cells) and type(x) is float and statistic != LOG_DENSITY:
-            is_probability = LFSR <= statistic < QUANTILE
+            is_probability = formulas.is_probability(statistic)
             request = request._replace(
                 table=tables.tabulate(exact, self.busy_cells, self.units.ravel(), self.sigma_varies, is_probability)
             )
-        return z.map(posterior_statistic, *self._operands(x), constants=(request,), out=out)
+        cost = request.nodes * (_QUANTILE_COST if statistic == QUANTILE else 1)
+        cost *= _DIRECT_COST if request.table is tables.NO_TABLE else _TABLE_COST
+        return z.map(posterior_statistic, *self._operands(x), constants=(request,), out=out, cost=cost)
 
     def log_likelihood(self) -> Any:
         """Return that of each vector."""

@@ -35,7 +35,7 @@ _CHECKS = (0.5, 0.0), (0.5, 1.0), (0.0, 0.5), (1.0, 0.5), (0.5, 0.5)
 
 Statistic = Callable[[Floats, Floats, Floats], Floats]  # of z, sigma and the vector's number
 
-NO_TABLE = Table(*empty_index(0), np.full((1, 1, TERMS), np.nan))
+NO_TABLE = Table(empty_index(0), np.full((1, 1, TERMS), np.nan))
 
 
 class _Design(NamedTuple):
@@ -123,4 +123,4 @@ def tabulate(exact: Statistic, cells: Integers, units: Floats, sigma_varies: boo
     index = empty_index(_SPARSENESS * len(cells))
     fill_index(cells, index)
     padded = np.concatenate([np.full((1, coefficients.shape[1]), np.nan), coefficients])
-    return Table(*index, np.ascontiguousarray(padded).reshape(len(padded), -1, TERMS))
+    return Table(index, np.ascontiguousarray(padded).reshape(len(padded), -1, TERMS))

@@ -22,6 +22,7 @@ _LEAST_SPREAD = 1e-3  # of the median sigma
 _MOST_ODDS = 30.0  # the log odds of the atom
 _TAILS = 1.0, 200.0  # the degrees of freedom that the working model's t distribution may have
 _MOST_DF = 1e6
+_GAIN_FOR_SPREAD = 2.0  # in log-likelihood, beyond one for each slope
 _LOG_WILD_SHARE = -20.0  # of values of any size at all, such as a code for a missing one
 
 
@@ -61,6 +62,7 @@ class Line(NamedTuple):
     low: float
     high: float
     slopes: Floats  # for each feature: its typical value, the slope of the centre, and that of the log spread
+    error: float  # the standard error that the slopes add to an element's centre
 
     def removed_from(self, points: Floats, covariates: Floats) -> Floats:
         """Return the points as they would be if each had the typical element's prior, less its centre."""
@@ -149,6 +151,7 @@ class _WorkingModel:
 def fit_line(points: Floats, covariates: Floats, followed: Mask, has_atom: bool) -> Line:
     """Return the trend in the features that are `followed`, by maximum likelihood under a working model."""
     from scipy.optimize import minimize
+    from scipy.special import expit
 
     weights = points[:, COUNT]
     low, median_log_sigma, high = _quantiles(np.log(points[:, SIGMA]), weights, _BULK[0], 0.5, _BULK[1])
@@ -179,9 +182,17 @@ def fit_line(points: Floats, covariates: Floats, followed: Mask, has_atom: bool)
         finer = math.hypot(math.exp(parameters[spread_at]), math.exp(log_noise))
         parameters[2:spread_at] *= unit / finer
         unit = finer
-        parameters = minimize(model.loss, parameters, (unit,), "L-BFGS-B", jac=True, bounds=bounds).x
+        best = minimize(model.loss, parameters, (unit,), "L-BFGS-B", jac=True, bounds=bounds)
+        parameters = best.x
+
+    # The spread's slopes are much harder to measure than the centre's, so they must earn their place.
+    bounds[spread_at + 1 :] = [(0.0, 0.0)] * len(sds)
+    even = minimize(model.loss, parameters, (unit,), "L-BFGS-B", jac=True, bounds=bounds)
+    if (even.fun - best.fun) * weights.sum() < len(sds) + _GAIN_FOR_SPREAD:
+        parameters = even.x
 
     of_centre = parameters[2:spread_at] * unit * scale
     slopes[followed, 1] = of_centre[1:] / sds
     slopes[followed, 2] = parameters[spread_at + 1 :] / sds
-    return Line(origin + of_centre[0], low, high, slopes)
+    information = np.sum(weights / (model.variance + math.exp(2 * parameters[spread_at]))) * expit(-parameters[0])
+    return Line(origin + of_centre[0], low, high, slopes, scale * math.sqrt(len(sds) / information))

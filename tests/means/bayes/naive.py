@@ -23,7 +23,7 @@ def moderated(sigma, df):
 
 
 def sceptic(z, sigma, sds, means=0.0):
-    """The mixture of these components that is most likely if nine more zeros had been seen, by EM. The atom is first."""
+    """The likeliest mixture of these components if nine more zeros had been seen, by EM. The atom is first."""
     densities = special.softmax(log_densities(z, sigma, means, sds), axis=1)
     weights = np.full(len(sds), 1 / len(sds))
     for _ in range(20_000):

@@ -67,9 +67,10 @@ def test_three_replicates_against_three(rng):
     assert not posterior.trend[0]
 
 
-def test_accidents_that_all_elements_share_are_not_discoveries(rng):
+def test_a_null_that_shared_accidents_have_widened_yields_hardly_any_discovery(rng):
     z, sigma = compare_groups(rng, np.zeros(6000), rng.lognormal(0, 0.5, 6000))
-    assert np.sum(nm.empirical_bayes(1.5 * z, sigma, df=4).lfsr() < 0.05) == 0
+    assert np.sum(nm.empirical_bayes(1.5 * z, sigma, df=4).lfsr() < 0.05) <= 3
+    assert np.sum(nm.empirical_bayes(1.5 * z, sigma, df=4, prior="scale_mixture").lfsr() < 0.05) > 20
 
 
 def test_ties_are_not_certainty(rng):
@@ -150,6 +151,12 @@ def test_no_trend_is_found_where_there_is_none(rng, means):
     useless = nm.empirical_bayes(z[0], sigma[0], covariates=np.c_[rng.random(2000), np.ones(2000)])
     assert repr(useless.trend) == "Trend: none"
     assert_array_equal(useless.mean(), nm.posterior_mean(z[0], sigma[0]))
+
+
+def test_intervals_allow_for_the_error_of_the_slopes(rng):
+    x = rng.standard_normal((30, 40, 5))
+    mu = rng.normal(1.5 * x[..., 0], 0.5)
+    assert coverage(nm.empirical_bayes(rng.normal(mu), 1, covariates=x, axis=1), mu) > 0.92
 
 
 def test_a_wild_value_or_another_scale_leaves_the_trend_alone(rng):

@@ -8,10 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import fastnmm as nm
+from fastnmm._engine.vectors.memory import MemoryVectors
 from fastnmm._kernels.compiler import kernel
 from fastnmm._kernels.cpu.simd import elementary
 from fastnmm._kernels.cpu.simd.operations import load, store
-from fastnmm._kernels.formulas import bayes as formulas
+from fastnmm._kernels.formulas.bayes import posterior_statistic
 from tests.conftest import figures
 from tests.means.bayes import naive
 from tests.means.bayes.problems import draw, statistics
@@ -60,17 +61,32 @@ def test_statistics_match_the_formulas(rng, prior, unequal):
         assert_allclose(ours.sf(x), plain.tail(np.nextafter(x, np.inf), -1), rtol=1e-8, atol=1e-300)
 
 
-def test_the_formula_gives_the_same_for_one_element_at_a_time(rng):
-    _, z, sigma = draw(rng, "sparse", 300)
-    posterior = nm.empirical_bayes(z, sigma, df=5, covariates=z + rng.standard_normal(z.size))
-    model = posterior._model
-    assert posterior.trend
-    for statistic in formulas.MEAN, formulas.QUANTILE, formulas.SF:
-        request = model.request._replace(statistic=statistic)
-        covariate = model.observed.covariates["covariate"][7]
-        with np.errstate(all="ignore"):
-            alone = formulas.posterior_statistic(z[7], sigma[7], np.float64(5), 0.9, 0.0, 1.0, covariate, request)
-        assert_allclose(alone, model.statistic(statistic, 0.9)[7], rtol=1e-9)
+@kernel
+def one_by_one(z, sigma, df, x, unit, covariate, request, out):
+    for i in range(len(out)):
+        out[i] = posterior_statistic(z[i], sigma[i], df, x, 0.0, unit, covariate[i], request)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_table", [False, True])
+def test_the_formula_gives_the_same_for_one_element_at_a_time(rng, monkeypatch, has_table):
+    _, z, sigma = draw(rng, "sparse", 200_000 if has_table else 300)
+    covariate = z + rng.standard_normal(z.size)
+    posterior = nm.empirical_bayes(z, sigma, df=5, covariates=None if has_table else covariate)
+    requests = []
+    in_memory = MemoryVectors.map
+
+    def spy(*arguments, constants, **options):
+        requests.extend(constants)
+        return in_memory(*arguments, constants=constants, **options)
+
+    monkeypatch.setattr(MemoryVectors, "map", spy)
+    alone = np.empty(300)
+    for statistic in lambda _: posterior.mean(), posterior.ppf, posterior.sf:
+        together = statistic(0.9)
+        assert (len(requests[-1].table.coefficients) > 1) == has_table
+        one_by_one(z, sigma, 5.0, 0.9, posterior._model.units.item(), covariate, requests[-1], alone)
+        assert_allclose(alone, together[:300], rtol=1e-11, atol=1e-13)
 
 
 def test_draws_follow_the_posterior(rng):

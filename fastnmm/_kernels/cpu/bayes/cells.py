@@ -1,7 +1,6 @@
 """Summarising data as cells, each with the count and the moments of its elements, and turning cells into points."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,10 +9,14 @@ from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, doubles, operand
 from fastnmm._kernels.cpu.simd.operations import Vector, bits, convert, interleave, least, load, prefetch, splat, store
 from fastnmm._kernels.formulas.bayes_cells import (
     COLUMNS_PER_SIGMA,
+    EMPTY,
     LEAST_SIGMA,
     NO_ROW,
     ROW_SHIFT,
+    Index,
+    find,
     is_invalid,
+    key_of,
     locate,
     log_over_base,
 )
@@ -31,7 +34,6 @@ Z_THIRD_MOMENT, COVARIANCE, LOG_SIGMA_VARIANCE, ROW, COLUMN = range(6, 11)
 CELL_FIELDS = 11
 
 BATCH = 256  # elements that are located at a time, before the scalar loop that visits their cells
-EMPTY = -1
 
 # While a cell fills, it holds these sums over its elements, with u for z and v for log σ, from some origin in the cell.
 _N, _U, _UU, _UUU, _V, _UV, _VV = range(7)
@@ -39,25 +41,10 @@ _SUMS = 8
 _HALF = 4  # the sums of u alone, which are all that one sigma needs
 
 _SLOTS_PER_CELL = 3  # at least; so that few searches need a second probe
-# Its high bits are the golden ratio's, whose multiples stay far apart. Its low bits lay the rows 251 slots apart.
-_ROW_FACTOR = 0x61C88646_800000FB
 
 _NO_VARIANCE = 1e-10  # a cell's moments are mostly rounding below this
 # Points further than σ/2 from their cell's mean would look like clusters of their own. The rest becomes their spread.
 _MOST_VARIANCE = 0.25
-
-
-class Index(NamedTuple):
-    """A hash table from the keys of cells to their numbers."""
-
-    keys: Array
-    numbers: Array  # EMPTY in a free slot
-
-
-@leaf
-def key_of(row: Vector, column: Vector) -> Vector:
-    """Return one word for a cell. Cells within 2⁴⁵ columns of 0 have different keys."""
-    return column + row * _ROW_FACTOR
 
 
 @helper
@@ -67,20 +54,6 @@ def empty_index(cells: int) -> Index:
     while size <= _SLOTS_PER_CELL * cells:
         size *= 2
     return Index(np.zeros(size, np.int64), np.full(size, EMPTY, np.int32))
-
-
-@leaf
-def find(index: Index, key: int) -> np.uint64:
-    """Return the slot that holds a key, or else the empty slot where it belongs.
-
-    A key's first slot is its low bits, so the busy cells lie together in the cache. Later ones are scattered.
-    """
-    mask = len(index.keys) - 1
-    slot = np.uint64(key & mask)
-    while index.keys[slot] != key and index.numbers[slot] != EMPTY:
-        step = (key ^ key >> 32) * _ROW_FACTOR >> 32 | 1
-        slot = np.uint64((np.int64(slot) + step) & mask)
-    return slot
 
 
 @leaf
@@ -121,6 +94,18 @@ def _set_moments(cell: Array, sums: Array, origin: float, width: float, base: fl
     cell[Z_THIRD_MOMENT] = (sums[_UUU] / count - u * (3 * variance + u * u)) * rescale * rescale * rescale
     cell[COVARIANCE] = (sums[_UV] / count - u * v) * rescale
     cell[LOG_SIGMA_VARIANCE] = max(sums[_VV] / count - v * v, 0.0)
+
+
+@kernel
+def finish_cells(cells: Array, sums: Array, unit: float) -> None:
+    """Fill in cells that have only their row and their column, from the sums over their elements."""
+    for number in range(len(cells)):
+        cell = cells[number]
+        base_bits = np.int64(cell[ROW]) << ROW_SHIFT
+        width = unit * reinterpret(base_bits >> MANTISSA_BITS << MANTISSA_BITS, np.float64) / COLUMNS_PER_SIGMA
+        _set_moments(cell, sums[number], cell[COLUMN] * width, width, unit * reinterpret(base_bits, np.float64))
+        cell[ZERO] = 0.0
+        cell[INVERSE_DF] = 0.0
 
 
 @leaf
@@ -193,13 +178,7 @@ def tally(
                 _add_terms(sums, numbers[at] * _SUMS + _HALF, v_terms, at)
         start += length
 
-    for number in range(used):
-        cell = cells[number]
-        base_bits = np.int64(cell[ROW]) << ROW_SHIFT
-        width = unit * reinterpret(base_bits >> MANTISSA_BITS << MANTISSA_BITS, np.float64) / COLUMNS_PER_SIGMA
-        _set_moments(cell, sums[number], cell[COLUMN] * width, width, unit * reinterpret(base_bits, np.float64))
-        cell[ZERO] = 0.0
-        cell[INVERSE_DF] = 0.0
+    finish_cells(cells[:used], sums, unit)
     return used, start, invalid == 0
 
 

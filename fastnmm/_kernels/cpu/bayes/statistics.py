@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 
 from fastnmm._kernels.compiler import allocating, by_type, kernel, leaf, leaf_helper
-from fastnmm._kernels.cpu.bayes.cells import BATCH, EMPTY, Index, find, key_of, number_of
+from fastnmm._kernels.cpu.bayes.cells import BATCH, number_of
 from fastnmm._kernels.cpu.loops import tuned_map
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, numbers_at, operand
 from fastnmm._kernels.cpu.simd.operations import (
@@ -23,17 +23,16 @@ from fastnmm._kernels.cpu.simd.operations import (
     total,
 )
 from fastnmm._kernels.formulas.bayes import (
-    LFSR,
-    QUANTILE,
     Element,
     Request,
     Table,
     anywhere,
     element_of,
+    is_probability,
     posterior_statistic,
     statistic_of,
 )
-from fastnmm._kernels.formulas.bayes_cells import ROWS, locate, place_up
+from fastnmm._kernels.formulas.bayes_cells import EMPTY, ROWS, Index, find, key_of, locate, place_up
 from fastnmm._kernels.formulas.elementary import exp
 from fastnmm._kernels.formulas.primitives import minimum, muladd
 from fastnmm._types import Array
@@ -97,7 +96,7 @@ def _locate(
 
 @leaf
 def _first_coefficient(table: Table, key: int, cubics: int) -> int:
-    return int((table.numbers[find(Index(table.keys, table.numbers), key)] - EMPTY) * cubics * TERMS)
+    return int((table.cells.numbers[find(table.cells, key)] - EMPTY) * cubics * TERMS)
 
 
 @leaf_helper
@@ -199,7 +198,7 @@ def _posterior_statistics(
         length = min(BATCH, stop - first)
         if has_table:
             _locate(z, operands[_SIGMA], operands[_UNIT], operands[_VECTOR], batch, row, first, length)
-        is_complete = has_table and _look_up(request.table, batch, length, LFSR <= request.statistic < QUANTILE)
+        is_complete = has_table and _look_up(request.table, batch, length, is_probability(request.statistic))
         for at in range(0, length if is_complete else 0, LANES):
             store_some(out, first + at, load(batch.results, at, LANES), length - at)
         for at in range(0 if is_complete else length):
