@@ -36,6 +36,7 @@ class DenoiseFlags:
     noise_sample: Recording | None
     encoding: Encoding | None
     plot: Path | None
+    device: str | None
     execution: Execution
 
 
@@ -120,7 +121,7 @@ def _denoise(image: _Input, draft: Path, flags: DenoiseFlags) -> _Denoised:
         progress=execution.progress,
     )
     room = npy.mapped_output(source, image.converted.encoding, draft)
-    estimate = denoiser(noisy, out=room, workers=execution.workers, progress=execution.progress)
+    estimate = denoiser(noisy, out=room, workers=execution.workers, progress=execution.progress, device=flags.device)
 
     figures: Figures = {"noise": denoiser.noise, "sigma": denoiser.sigma, "mse": denoiser.mse}
     if source.encoding.is_packed:

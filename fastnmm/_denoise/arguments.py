@@ -12,6 +12,7 @@ from fastnmm._denoise.methods.table import METHODS
 from fastnmm._denoise.noise.model import NoiseModel
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.transforms import wavelets
+from fastnmm._engine import gpu
 from fastnmm._engine.tiles import Shape, SignalAxes, Sliceable, Tiles, source, tiles_of
 from fastnmm._inputs import checks
 from fastnmm._types import Array, Mask
@@ -26,16 +27,17 @@ class Data(NamedTuple):
     values: Sliceable
     mask: Mask | None = None
     is_masked_array: bool = False
+    device: gpu.Device = None  # that denoises it
 
     @classmethod
-    def of(cls, given: Any, name: str, complex_ok: bool = False) -> "Data":
+    def of(cls, given: Any, name: str, complex_ok: bool = False, device: gpu.Device = None) -> "Data":
         values, mask = source(given, name, checks.split_mask)
         checks.numeric_dtype(values.dtype, name, complex_ok)
         if math.prod(values.shape) > MOST_SAMPLES:
             raise ValueError(f"{name} has {math.prod(values.shape):,} samples, and the limit is {MOST_SAMPLES:,}")
         if 0 in getattr(values, "strides", ()) and values.size > MOST_BROADCAST:
             raise ValueError(f"{name} is broadcast to {values.size:,} samples, and the limit is {MOST_BROADCAST:,}")
-        return cls(values, mask, isinstance(given, np.ma.MaskedArray))
+        return cls(values, mask, isinstance(given, np.ma.MaskedArray), device)
 
     @property
     def is_complex(self) -> bool:
@@ -44,7 +46,9 @@ class Data(NamedTuple):
     def tiles(
         self, layout: Layout, workers: int | None, progress: bool = False, operand: Sliceable | None = None
     ) -> Tiles:
-        return tiles_of(layout, self.values, mask=self.mask, operand=operand, workers=workers, progress=progress)
+        return tiles_of(
+            layout, self.values, mask=self.mask, operand=operand, workers=workers, progress=progress, device=self.device
+        )
 
     def masked_like(self, result: Array) -> Array:
         """Return the result as a masked array if the data came as one."""

@@ -15,6 +15,7 @@ from fastnmm._denoise.methods import table as method_table
 from fastnmm._denoise.noise import table as noise_table
 from fastnmm._denoise.noise.report import FittedNoise
 from fastnmm._denoise.pipeline import Pipeline
+from fastnmm._engine import gpu
 from fastnmm._inputs.labels import Labels, labelled, labelled_like_fit, sample
 from fastnmm._types import Estimate, PerVector
 
@@ -88,7 +89,13 @@ class Denoiser:
 
     @labelled_like_fit
     def __call__(
-        self, x: ArrayLike, *, out: Any = None, workers: int | None = None, progress: bool = False
+        self,
+        x: ArrayLike,
+        *,
+        out: Any = None,
+        workers: int | None = None,
+        progress: bool = False,
+        device: str | None = None,
     ) -> Estimate:
         """Denoise data like that of the fit.
 
@@ -102,6 +109,8 @@ class Denoiser:
             The most threads to use. The result has the same bits for any number.
         progress : bool, default False
             Whether to show a progress bar.
+        device : str, optional
+            Where to work, as for `denoise`.
 
         Returns
         -------
@@ -115,7 +124,8 @@ class Denoiser:
         >>> bool(denoiser(normal(1000, rng=1)).std() < 0.3)
         True
         """
-        return self._pipeline.apply(Data.of(x, "x", complex_ok=True), out, workers, progress)
+        data = Data.of(x, "x", complex_ok=True, device=gpu.chosen(device, x, out))
+        return self._pipeline.apply(data, out, workers, progress)
 
 
 @labelled("fitted", noise_sample=sample)
@@ -199,6 +209,7 @@ def denoise(
     out: Any = None,
     workers: int | None = None,
     progress: bool = False,
+    device: str | None = None,
 ) -> Estimate:
     """Remove the noise from a signal, an image or a volume, or from a batch of them.
 
@@ -235,6 +246,9 @@ def denoise(
         The most threads to use. The result has the same bits for any number.
     progress : bool, default False
         Whether to show a progress bar.
+    device : str, optional
+        "cpu", "cuda", or a numbered GPU such as "cuda:1". By default it is where `x` lies. Data that is not on the GPU
+        passes through it a few tiles at a time, and comes back as the kind of array that it was.
 
     Returns
     -------
@@ -274,7 +288,7 @@ def denoise(
     True
     """
     options = Options(sigma, axes, channel_axis, method, wavelet, levels, noise, noise_sample, workers, progress)
-    data = Data.of(x, "x", complex_ok=True)
+    data = Data.of(x, "x", complex_ok=True, device=gpu.chosen(device, x, out))
     return _fit(data, options, to_keep=False, out=out).apply(data, out, workers, progress)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from fastnmm._denoise.boxes import SPACE, around
 from fastnmm._denoise.transforms.wavelets import dimensions
+from fastnmm._engine import gpu
 from fastnmm._types import Array, Floats, Integers, Mask
 
 RADIUS = {1: 12, 2: 4, 3: 2}  # how far a gap looks, by the number of dimensions: some 25 to 125 samples
@@ -20,7 +21,9 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | Non
     count = max(AT_ONCE // values[0].size, 1)
     for start in range(0, len(values), count):
         some = slice(start, start + count)
-        own_baseline, own_scale = (None if figures is None else figures.ravel()[some] for figures in (baseline, scale))
+        own_baseline, own_scale = (
+            None if figures is None else gpu.beside(values, figures.ravel()[some]) for figures in (baseline, scale)
+        )
         _fill_rows(values[some], gaps[some], own_baseline, own_scale)
 
 
@@ -31,11 +34,12 @@ def _fill_rows(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats
     radius = RADIUS[dimensions(values.shape[1:])]
     sums = around(values, radius, np.add)[gaps]
     counts = around((~gaps).astype(np.uint16), radius, np.add)[gaps]
-    values[gaps] = np.where(counts > 0, sums / np.maximum(counts, 1), np.repeat(baseline, gaps.sum(SPACE)))
+    places = np.flatnonzero(gaps)
+    values[gaps] = np.where(counts > 0, sums / np.maximum(counts, 1), baseline[places // values[0].size])
     if scale is None:
         return
 
-    places = np.flatnonzero(gaps)[counts > 0]
+    places = places[counts > 0]
     flat = values.reshape(-1)
     line = _across(values, gaps, places, radius)
     is_apart = np.abs(line - flat[places]) > CLEARLY_APART * scale[places // values[0].size]
@@ -45,8 +49,8 @@ def _fill_rows(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats
 def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
     """Return a linear interpolation at some flat places, or NaN. The axes along which a gap is short count most."""
     flat = values.reshape(-1)
-    total = np.zeros(len(places))
-    weights = np.zeros(len(places))
+    total = np.zeros_like(places, float)
+    weights = np.zeros_like(places, float)
     for axis in SPACE:
         if values.shape[axis] > 2:
             stride = values.strides[axis] // values.itemsize
@@ -64,9 +68,9 @@ def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
 
 def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers) -> Integers:
     """Return how many strides from each place the first value is, or 0 if it is beyond the `furthest`."""
-    distance = np.zeros(len(places), np.int64)
-    searching = np.arange(len(places))
-    for step in range(1, furthest.max(initial=0) + 1):
+    distance = np.zeros_like(places)
+    searching = gpu.library_of(places).arange(len(places))
+    for step in range(1, int(furthest.max()) + 1 if furthest.size else 0):
         searching = searching[furthest[searching] >= step]
         is_gap = gaps.reshape(-1)[places[searching] + step * stride]
         distance[searching[~is_gap]] = step

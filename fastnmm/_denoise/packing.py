@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
+from fastnmm._engine import gpu
 from fastnmm._engine.tiles import (
     Box,
     Piece,
@@ -158,7 +159,7 @@ class UnpackedTiles(Tiles):
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         tile, halo = self.packing.scaled(tiling.tile), self.packing.scaled(tiling.halo)
         on_packed = functools.partial(_map_piece, self.packing, self.dtype, function)
-        return self.packed.map(on_packed, Tiling(tile, halo, tiling.copies + 2, tiling.workspace), out)
+        return self.packed.map(on_packed, tiling._replace(tile=tile, halo=halo, copies=tiling.copies + 2), out)
 
 
 def _scan(packing: Packing, shape: Shape, start: StartScan[Result], numbers: Integers) -> Scan[Result]:
@@ -191,6 +192,6 @@ def _map_piece(
     packing: Packing, dtype: np.dtype[Any], function: TileFunction, numbers: Integers, piece: Piece, out: Array
 ) -> None:
     unpacked = packing.unpack(piece)
-    rows = np.empty((len(unpacked.values), *box_shape(unpacked.core)), dtype)
+    rows = gpu.library_of(out).empty((len(unpacked.values), *box_shape(unpacked.core)), dtype)
     function(numbers, unpacked, rows)
     packing.pack(rows, out)

@@ -16,6 +16,7 @@ from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise import report
 from fastnmm._denoise.packing import COMPLEX, MOSAIC, PLAIN, Packing
 from fastnmm._denoise.preparation import Preparation
+from fastnmm._engine import gpu
 from fastnmm._engine.tiles import Piece, Read, Scan, Shape, Sliceable, Tiles, grid, region
 from fastnmm._inputs import checks
 from fastnmm._types import Array, Floats, Integers, Mask, PerVector
@@ -93,7 +94,7 @@ class Pipeline:
         packed = data.tiles(layout, workers, progress, self._map_for(layout))
         packed.check_out(out)
         if not all(layout.shape):
-            empty: Array = np.empty(layout.shape, packed.dtype) if out is None else out
+            empty: Array = gpu.library_of(data.values).empty(layout.shape, packed.dtype) if out is None else out
             return empty
 
         tiles = self.packing.tiles(packed)

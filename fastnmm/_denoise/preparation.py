@@ -7,6 +7,7 @@ import numpy as np
 from fastnmm._denoise import gaps, units
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import Noise
+from fastnmm._engine import gpu
 from fastnmm._engine.tiles import Piece, Shape
 from fastnmm._types import Array, Floats, Mask
 
@@ -29,19 +30,21 @@ class Preparation:
         noise.stabilise(values)
         tile = gaps.filled_tile(values, piece.core, flaws, self.baseline, noise.scale)
         if self.background is not None:
-            tile = tile._replace(background=_part_under(piece, self.background).astype(values.dtype, "C"))
+            tile = tile._replace(
+                background=gpu.beside(values, _part_under(piece, self.background).astype(values.dtype, "C"))
+            )
         return tile if piece.operand is None else self._with_map(tile, piece.operand)
 
     def _with_map(self, tile: Tile, sigma: Array) -> Tile:
         """Return the tile with its g. A sample without noise is dead, and one that fills a gap has none of its own."""
-        typical = (self.noise.scale * self.noise.unit).reshape(-1, 1, 1, 1)
+        typical = gpu.beside(sigma, (self.noise.scale * self.noise.unit).reshape(-1, 1, 1, 1))
         with np.errstate(over="ignore"):
             ratio = np.minimum(sigma / np.where(typical > 0, typical, 1), LARGEST_RATIO).astype(tile.values.dtype)
         noiseless = ~((sigma > 0) & (sigma < np.inf))
         if noiseless.any():
             ratio[noiseless] = 0
             tile = tile._replace(dead=noiseless if tile.dead is None else tile.dead | noiseless)
-        return tile._replace(local_variance=np.ascontiguousarray(ratio * ratio))
+        return tile._replace(local_variance=(ratio * ratio).astype(ratio.dtype, "C", copy=False))
 
     def put_back(self, estimate: Array, piece: Piece, dead: Mask | None, out: Array, tile: Shape | None = None) -> None:
         """Write the estimate of a piece's core in the data's units, with dead samples and clean rows as they came.
@@ -54,7 +57,7 @@ class Preparation:
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])
         if not self.noise.sigma.all():
-            clean = self.noise.sigma.ravel() == 0
+            clean = gpu.beside(out, self.noise.sigma.ravel() == 0)
             out[clean] = piece.values[core][clean]
 
 

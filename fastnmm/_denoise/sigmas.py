@@ -16,6 +16,7 @@ from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.packing import COMPLEX, Packing
 from fastnmm._denoise.statistics import quantile
+from fastnmm._engine import gpu
 from fastnmm._engine.tiles import Piece, Read, Scan, Shape, Sliceable, grid, region
 from fastnmm._inputs import checks
 from fastnmm._means.threshold import NORMAL_QUARTILE
@@ -42,7 +43,7 @@ def given_sigma(sigma: Any, layout: Layout, workers: int | None) -> GivenSigma:
     if isinstance(sigma, float | int) or not np.ndim(sigma):
         return GivenSigma(np.full((layout.signal_count, layout.channels), checks.number(sigma, "sigma")))
 
-    values, mask, _ = Data.of(sigma, "sigma")
+    values, mask, *_ = Data.of(gpu.to_host(sigma), "sigma")
     if mask is not None:
         values = np.where(mask, np.nan, values)
     if values.ndim != len(layout.shape):

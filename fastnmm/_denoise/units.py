@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnmm._denoise.statistics import quantile
+from fastnmm._engine import gpu
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles import Piece, Shape
 from fastnmm._types import Array, Floats
@@ -21,7 +22,7 @@ def multiply(stack: Array, factors: Floats, out: Array) -> None:
     """Write each row times its factor, in the stack's working precision. What overflows is then a gap."""
     dtype = working_dtype(stack.dtype)
     with np.errstate(over="ignore"):
-        np.multiply(stack, factors.astype(dtype).reshape(-1, 1, 1, 1), out=out, dtype=dtype)
+        np.multiply(stack, gpu.beside(stack, factors.astype(dtype).reshape(-1, 1, 1, 1)), out=out, dtype=dtype)
 
 
 @functools.lru_cache(64)

@@ -74,6 +74,11 @@ def to_host(value: Any) -> Any:
     return value.get() if is_on_gpu(value) else value
 
 
+def to_gpu(array: Array) -> Array:
+    """Return an array on the current GPU, which is a copy unless it lies there."""
+    return cupy().asarray(array)  # type: ignore[no-any-return]
+
+
 def beside(data: Array, value: Any) -> Any:
     """Return a NumPy array on the data's GPU, if it has one, and anything else as it is."""
     return cupy().asarray(value) if isinstance(value, np.ndarray) and is_on_gpu(data) else value

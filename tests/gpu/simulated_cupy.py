@@ -12,13 +12,13 @@ _names = str.split
 # Each of these is also CuPy's, which a test checks where CuPy is installed.
 METHODS = _names("""
     T all any argmax argmin argsort astype clip copy dtype fill imag item itemsize max mean min nbytes ndim nonzero
-    ravel real reshape shape size sort squeeze strides sum swapaxes take tolist transpose view
+    ravel real repeat reshape shape size sort squeeze strides sum swapaxes take tolist transpose view
 """)
 FUNCTIONS = _names("""
     abs arange argsort array_split ascontiguousarray atleast_1d broadcast_to clip concatenate copyto diff einsum empty
-    empty_like expand_dims full isfinite isnan matmul max maximum may_share_memory minimum moveaxis ndim nonzero ones
-    pad reshape searchsorted shape size sort split sqrt square stack sum take take_along_axis tensordot transpose
-    where zeros zeros_like
+    empty_like expand_dims flatnonzero full isfinite isnan matmul max maximum may_share_memory minimum moveaxis ndim
+    nonzero ones ones_like pad reshape searchsorted shape size sort split sqrt square stack sum take take_along_axis
+    tensordot transpose where zeros zeros_like
 """)
 
 DEVICES = 2
@@ -93,7 +93,11 @@ class ndarray(NDArrayOperatorsMixin):
         return _on_gpu(getattr(ufunc, method))(*arguments, **options)
 
     def __array_function__(self, function, types, arguments, options):
-        return _on_gpu(function)(*arguments, **options) if function.__name__ in FUNCTIONS else NotImplemented
+        return (
+            _on_gpu(function)(*arguments, **options)
+            if function.__name__ in [*FUNCTIONS, *vars(fft)]
+            else NotImplemented
+        )
 
     def __getitem__(self, index):
         return _wrapped(self.memory[_unwrapped(index, indexing=True)], self.device.id)

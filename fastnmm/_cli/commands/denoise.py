@@ -13,6 +13,7 @@ from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.report import Figures
 from fastnmm._cli.streaming import Execution
 from fastnmm._denoise.denoiser import METHODS, NOISES
+from fastnmm._engine import gpu
 
 INTEGERS = "uint8", "int8", "uint16", "int16", "int24", "uint32", "int32", "uint64", "int64"
 DTYPES = *INTEGERS, "float16", "float32", "float64", "complex64", "complex128"
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--channel-axis", metavar="A", help="the axis of channels, by number or name (default: as the file says)")
     add("--method", choices=METHODS, default=METHODS[0], help="(default: %(default)s)")
     add("--dtype", choices=DTYPES, metavar="D", help="round and clip to this (default: the input's, if that will do)")
+    add("--device", metavar="D", help="cpu, cuda, or a numbered GPU such as cuda:1 (default: cpu)")
     add("--plot", type=Path, metavar="PNG", help="draw the input, the result and what was removed")
 
 
@@ -52,6 +54,7 @@ def run(options: argparse.Namespace) -> Figures:
     if options.plot:
         _check_plot(options.plot, [*inputs, output, options.noise_sample], to_folder)
 
+    gpu.chosen(options.device)  # refused before any file is read
     sigma = options.sigma
     flags = DenoiseFlags(
         sigma=sigma[0] if sigma and len(sigma) == 1 else sigma,
@@ -62,6 +65,7 @@ def run(options: argparse.Namespace) -> Figures:
         noise_sample=options.noise_sample and noise_samples.read(options.noise_sample),
         encoding=options.dtype and Encoding.named(options.dtype),
         plot=options.plot,
+        device=options.device,
         execution=Execution(options.workers, options.progress),
     )
     job = functools.partial(denoise_file, flags)

@@ -18,7 +18,7 @@ from fastnmm._denoise.methods.mixes import Moments, Risk
 from fastnmm._denoise.noise.model import Noise, Survey
 from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.undecimated import Transforms
-from fastnmm._engine import tasks
+from fastnmm._engine import gpu, tasks
 from fastnmm._engine.tiles import Shape, box_shape
 from fastnmm._kernels.formulas.gates import GATES, TINY, removed_share
 from fastnmm._types import Array, Floats, Mask
@@ -161,9 +161,10 @@ def _smooth_noise(rows: GateInput, centre: Floats, smooth_variance: Floats, remo
     The wavelets leave that band alone. Over hundreds of such rows or frames, its noise would be most of the error.
     """
     dtype = removed.dtype
-    variance = (smooth_variance * rows.scale**2).astype(dtype).reshape(-1, 1, 1, 1)
-    left = rows.crop(rows.values) - removed - centre.astype(dtype).reshape(-1, 1, 1, 1)
+    variance = gpu.beside(removed, (smooth_variance * rows.scale**2).astype(dtype).reshape(-1, 1, 1, 1))
+    left = rows.crop(rows.values) - removed - gpu.beside(removed, centre.astype(dtype).reshape(-1, 1, 1, 1))
     local = variance if rows.local_variance is None else variance * rows.crop(rows.local_variance)
     with np.errstate(over="ignore"):
         energy = left * left / np.maximum(local, TINY)
-    return np.asarray(left * removed_share(energy, *mixes.MIDDLE_GATE) * (variance > 0))
+    noise: Array = left * removed_share(energy, *mixes.MIDDLE_GATE) * (variance > 0)
+    return noise

@@ -14,6 +14,7 @@ import numpy as np
 from fastnmm._denoise.methods.gating import LEAST_VARIANCE, GateInput
 from fastnmm._denoise.methods.mixes import Moments
 from fastnmm._denoise.noise.model import Noise
+from fastnmm._engine import gpu
 from fastnmm._engine.tiles import box_shape
 from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence, removed_share
 from fastnmm._types import Array, Floats, Integers
@@ -74,12 +75,10 @@ class _Frames:
         self.rows = rows
         self.hop = hop
         self.dtype = rows.values.dtype
-        self.window = _window(hop).astype(self.dtype)
+        self.window = self._table(_window(hop))
 
         per_scale = np.divide(1, rows.scale, out=np.zeros_like(rows.scale), where=rows.scale > 0)
-        samples = (self._around_core(rows.values) - centre.astype(self.dtype)[:, None]) * per_scale.astype(self.dtype)[
-            :, None
-        ]
+        samples = (self._around_core(rows.values) - self._table(centre)[:, None]) * self._table(per_scale)[:, None]
         spectra = np.fft.rfft(self._cut(np.clip(samples, -LOUDEST, LOUDEST)) * self.window, norm="ortho")
         self.coefficients = spectra[:, 1:-1]
         self.before, self.after = spectra[:, :-2], spectra[:, 2:]
@@ -90,6 +89,10 @@ class _Frames:
         self.local_variance = np.ones((1, 1, 1), self.dtype)
         if rows.local_variance is not None:
             self.local_variance = np.maximum(self._frame_means(self._around_core(rows.local_variance)), TINY)
+
+    def _table(self, figures: Floats) -> Array:
+        """Return fitted figures in the precision of the values, and where those lie."""
+        return gpu.beside(self.rows.values, figures.astype(self.dtype))  # type: ignore[no-any-return]
 
     def _around_core(self, stack: Array) -> Array:
         """Return the samples under the frames, with mirrored edges."""
@@ -105,20 +108,22 @@ class _Frames:
         return np.concatenate([halves[:, :-1], halves[:, 1:]], axis=2)
 
     def _frame_means(self, samples: Array) -> Array:
-        return np.asarray((self._cut(samples)[:, 1:-1] * self.window**2).sum(axis=2, keepdims=True) / self.hop)
+        means: Array = (self._cut(samples)[:, 1:-1] * self.window**2).sum(axis=2, keepdims=True) / self.hop
+        return means
 
     def _energy(self, variance: Floats) -> Array:
         with np.errstate(over="ignore"):
-            energy = self.squares * (1 / (NEIGHBOURS * variance)).astype(self.dtype)[:, None]
-            return np.asarray(energy if self.rows.local_variance is None else energy / self.local_variance)
+            energy: Array = self.squares * self._table(1 / (NEIGHBOURS * variance))[:, None]
+            return energy if self.rows.local_variance is None else energy / self.local_variance
 
     def removed(self, variance: Floats, mixes: Floats) -> Array:
         """Return what mixes[row, band] remove from the core, in the units of the values."""
-        by_frequency = mixes.astype(self.dtype).repeat(np.diff(_band_ends(self.hop)), axis=1)
+        by_frequency = self._table(mixes.repeat(np.diff(_band_ends(self.hop)), axis=1))
         share = removed_share(self._energy(variance), *by_frequency.transpose(2, 0, 1)[:, :, None])  # type: ignore[arg-type]
         frames = np.fft.irfft(self.coefficients * share, norm="ortho") * self.window
         samples = (frames[:, :-1, self.hop :] + frames[:, 1:, : self.hop]).reshape(len(frames), -1)
-        return np.asarray(samples[:, : box_shape(self.rows.core)[2]] * self.rows.scale.astype(self.dtype)[:, None])
+        removed: Array = samples[:, : box_shape(self.rows.core)[2]] * self._table(self.rows.scale)[:, None]
+        return removed
 
     def moments(self, variance: Floats, covariance: Array) -> Moments:
         """Return the sums of a fit. The squares are the coefficients', which exceed the rebuilt samples' a little."""

@@ -1,4 +1,4 @@
-"""Running the gates of the undecimated wavelet transform on tiles, with the CPU's kernels."""
+"""Running the gates of the undecimated wavelet transform on tiles."""
 
 import contextlib
 import functools
@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnmm._denoise.boxes import SPACE
+from fastnmm._denoise.methods import gating_on_gpu
 from fastnmm._denoise.methods.mixes import Moments
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.placement import Placement, place
 from fastnmm._denoise.transforms.undecimated import Transforms
+from fastnmm._engine import gpu
 from fastnmm._engine.blocks import CACHE_LINE, aligned
 from fastnmm._engine.tiles import Box, Shape, box_corner, box_shape
 from fastnmm._kernels.cpu.wavelet import gates
@@ -71,7 +73,6 @@ def covariances(transforms: Transforms, noise: Noise) -> Floats:
 def removed(transforms: Transforms, tile: Shape, rows: GateInput, band_variance: Floats, mixes: Floats) -> Array:
     """Return what mixes[row, band] remove from the core of some rows. It is found a `tile` at a time."""
     dtype = rows.values.dtype
-    out = np.empty((len(rows.values), *box_shape(rows.core)), dtype)
     if len(transforms) > 1:  # SURE may have chosen one alone
         by_wavelet = mixes.reshape(len(mixes), len(transforms), -1, GATES)
         (used,) = np.nonzero(by_wavelet[rows.scale > 0].any(axis=(0, 2, 3)))
@@ -81,6 +82,13 @@ def removed(transforms: Transforms, tile: Shape, rows: GateInput, band_variance:
             band_variance = band_variance.reshape(by_wavelet.shape[:3])[:, used[0]]
 
     rows = rows._replace(scale=rows.scale * mixes.any(axis=(1, 2)))
+    if gpu.is_on_gpu(rows.values):
+        recipe = undecimated.removal(transforms)
+        return gating_on_gpu.removed(
+            recipe, rows.values, rows.core, rows.scale, rows.local_variance, band_variance, mixes
+        )
+
+    out = np.empty((len(rows.values), *box_shape(rows.core)), dtype)
     out[rows.scale == 0] = 0
     placement = place(undecimated.removal(transforms), tile, dtype)
     with _workspace(placement.room, dtype) as work:

@@ -69,7 +69,7 @@ class SureLet(Method[SureLetFit]):
 
     def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
         tile = self._tile(shape)
-        return Tiling(tile, _halo(shape, self.reach), COPIES, self.bases.workspace_bytes(tile, dtype))
+        return Tiling(tile, _halo(shape, self.reach), COPIES, self.bases.workspace_bytes(tile, dtype), runs_on_gpu=True)
 
     def _tile(self, shape: Shape) -> Shape:
         usual = TILE[self.bases.transforms[0].ndim]

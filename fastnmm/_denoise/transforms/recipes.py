@@ -1,6 +1,6 @@
 """Recipes for undecimated transforms: which arrays are computed from which, for tiles of any shape.
 
-A recipe says nothing of where the arrays lie in memory. That is up to each processor: `placement.py` is the CPU's.
+A recipe says nothing of where the arrays lie in memory. That is up to `placement.py`, and differs between processors.
 """
 
 import math

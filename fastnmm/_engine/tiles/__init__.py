@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import chunked, tasks
+from fastnmm._engine import chunked, gpu, tasks
 from fastnmm._engine.tiles.axes import SignalAxes
 from fastnmm._engine.tiles.base import Read, Scan, StartScan, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.device import DeviceTiles, StreamedTiles
 from fastnmm._engine.tiles.geometry import (
     Box,
     Corner,
@@ -63,6 +64,8 @@ def source(
     given: Any, name: str, convert: Callable[[Any, str], tuple[Array, Mask | None]]
 ) -> tuple[Sliceable, Mask | None]:
     """Return an argument's values and mask. A store stays as it is, so that tasks can read their halos from it."""
+    if gpu.is_on_gpu(given):
+        return given, None
     if not chunked.is_chunked(given):
         return convert(given, name)
     if isinstance(given, chunked.dask_array().Array):
@@ -78,9 +81,13 @@ def tiles_of(
     operand: Sliceable | None = None,
     workers: int | None = None,
     progress: bool = False,
+    device: gpu.Device = None,
 ) -> Tiles:
     """Return an array's tiles, on the back end for its kind. A chunked array has its own mask, and no progress bar."""
     tasks.check_workers(workers)
-    if not isinstance(values, np.ndarray):
-        return ChunkedTiles(axes, values, operand, workers)
-    return MemoryTiles(axes, values, mask, None if operand is None else np.asarray(operand), workers, progress)
+    if chunked.is_chunked(values):
+        tiles: Tiles = ChunkedTiles(axes, values, operand, workers)
+    else:
+        back_end = DeviceTiles if gpu.is_on_gpu(values) else MemoryTiles
+        tiles = back_end(axes, values, mask, None if operand is None else np.asarray(operand), workers, progress)
+    return tiles if device is None or gpu.is_on_gpu(values) else StreamedTiles(tiles, device)

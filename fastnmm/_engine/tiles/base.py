@@ -39,6 +39,7 @@ class Tiling(NamedTuple):
     halo: Shape
     copies: int = 0  # of its piece
     workspace: int = 0  # bytes
+    runs_on_gpu: bool = False  # whether it takes a piece that lies on one
 
 
 # Takes the numbers of a stack's signals and a piece of it, and fills the last argument with the result for its core.

@@ -6,7 +6,7 @@ several small ones, so that small signals share the cost of Python.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastnmm._types import Mask
@@ -14,7 +14,7 @@ from fastnmm._types import Mask
 Shape = tuple[int, ...]
 Corner = tuple[int, int, int]
 Box = tuple[slice, ...]
-Sliceable = Any  # a NumPy or a Dask array
+Sliceable = Any  # a NumPy, CuPy, Dask or Zarr array
 
 GOLDEN_RATIO = 0.6180339887  # its multiples' fractional parts are as evenly spread as any
 
@@ -126,6 +126,13 @@ class Piece(NamedTuple):
 
     def rows(self, rows: slice) -> "Piece":
         return self._sliced((rows,), self.core, self.origin)
+
+    def converted(self, convert: Callable[[Sliceable], Sliceable]) -> "Piece":
+        """Return the piece with a function applied to each of its arrays."""
+        values, mask, operand = (
+            None if array is None else convert(array) for array in (self.values, self.mask, self.operand)
+        )
+        return self._replace(values=values, mask=mask, operand=operand)
 
     def _sliced(self, index: Box, core: Box, origin: Shape) -> "Piece":
         mask = None if self.mask is None else self.mask[index]

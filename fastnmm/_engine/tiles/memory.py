@@ -12,7 +12,7 @@ import numpy as np
 from fastnmm._engine import outputs, tasks
 from fastnmm._engine.blocks import SHORT, working_dtype
 from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.base import Result, Scan, StartScan, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.base import Read, Result, Scan, StartScan, TileFunction, Tiles, Tiling
 from fastnmm._engine.tiles.geometry import Box, Piece, Shape, box_shape, grid, region, size_with_halo
 from fastnmm._types import Array, Integers, Mask
 
@@ -117,12 +117,17 @@ class MemoryTiles(Tiles):
             return tasks.collect(task, groups, self.workers)
         return [task(group) for group in groups]
 
+    def _pieces(self, read: Read, stack: Piece) -> list[Piece]:
+        return read.pieces(stack)
+
     def _follow(self, scan: Scan[Result], stack: Piece) -> Result:
         """Make the reads that a scan asks for, and return what it finds."""
         try:
             reads = next(scan)
             while True:
-                reads = scan.send(tasks.collect(lambda read: read.function(read.pieces(stack)), reads, self.workers))
+                reads = scan.send(
+                    tasks.collect(lambda read: read.function(self._pieces(read, stack)), reads, self.workers)
+                )
         except StopIteration as finished:
             found: Result = finished.value
             return found

@@ -142,7 +142,11 @@ class _LabelledCall:
             return self.matchers.get(name, matching.unmatched)(value, name, None)
         if name == "out":
             # A mask must come in the form that the check of `out` knows to refuse.
-            return foreign.without_unit(value) if isinstance(value, np.ndarray) and hasattr(value, "mask") else value
+            return (
+                foreign.without_unit(value)
+                if kind_of(value) and isinstance(value, np.ndarray) and hasattr(value, "mask")
+                else value
+            )
         return self.matchers.get(name, matching.elementwise)(value, name, labels)
 
     def _relabel(self, result: Any, labels: Labels, axis: int | None) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from fastnmm._inputs import checks
 from fastnmm._inputs.foreign import is_labelled
 from fastnmm._inputs.labels.decorators import Function, LabelledOut, labelled
-from fastnmm._inputs.labels.libraries import Labels, labels_of
+from fastnmm._inputs.labels.libraries import GpuLabels, Labels, labels_of
 from fastnmm._inputs.labels.matching import Positions, permutation, reordered, values_of
 
 
@@ -22,7 +22,7 @@ def labelled_like_fit(method: Function) -> Function:
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
-        if self._labels is None or not is_labelled(x):
+        if self._labels is None or isinstance(self._labels, GpuLabels) or not is_labelled(x):
             return as_given(self, x, out=out, **options)
 
         labels = labels_of(x)

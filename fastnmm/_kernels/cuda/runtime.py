@@ -99,11 +99,11 @@ def _compiled(kernel: Kernel) -> Any:
     return _libraries()[1].jit(_translated(kernel))
 
 
-def _argument(value: Any) -> Any:
+def argument(value: Any) -> Any:
     """Return a value as a kernel takes it. NumPy arrays, such as tables, are copied to the GPU."""
     cupy, cuda = _libraries()
     if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(_argument, value))
+        return getattr(value, "_make", tuple)(map(argument, value))
     if isinstance(value, np.ndarray | cupy.ndarray):
         return cuda.as_cuda_array(cupy.asarray(value), sync=False)  # the kernel runs on the same stream
     return value
@@ -114,4 +114,4 @@ def launch(kernel: Kernel, threads: int, *arguments: Any) -> None:
     cupy, cuda = _libraries()
     blocks = max(-(-threads // THREADS), LEAST_BLOCKS)
     stream = cuda.external_stream(cupy.cuda.get_current_stream().ptr)
-    _compiled(kernel)[blocks, THREADS, stream](*map(_argument, arguments))
+    _compiled(kernel)[blocks, THREADS, stream](*map(argument, arguments))

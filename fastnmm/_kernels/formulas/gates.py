@@ -5,13 +5,15 @@ over the variance of their noise, and the knee t is the energy at which the gate
 bounded, so strong features pass untouched and lose no precision.
 """
 
-from fastnmm._kernels.compiler import formula
+from fastnmm._kernels.compiler import formula, scalar_formula
 from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
+from fastnmm._types import Array
 
 KNEES = 64.0, 8.0, 3.0
 GATES = len(KNEES)
 STEEPNESS = 4.0  # the power of the energy
 TINY = 1e-20  # stands for a variance, or a sum of squares, that is not above 0
+LOUDEST = 1e15  # in noise units; squares of anything louder could overflow float32
 
 # The energy is held within the range over which the gates move, and scaled, so that its twelfth power fits a float32.
 LEAST_ENERGY = 1e-3
@@ -52,3 +54,27 @@ def gate_divergence(share: float, variance: float, response: float) -> float:
     `response` is the coefficient times the derivative of log E along the noise.
     """
     return share * muladd(share - 1.0, response * STEEPNESS, variance)
+
+
+@scalar_formula
+def mirrored(index: int, length: int) -> int:
+    """Return the sample that stands at `index` when the edges are extended by half-sample symmetry."""
+    if 0 <= index < length:
+        return index
+    index %= 2 * length
+    return min(index, 2 * length - 1 - index)
+
+
+@formula
+def broken_line(value: float, row: float, lines: Array, knots: Array, bends: Array) -> float:
+    """Return a row's line, which is (origin, slope, level there), plus a bend at each knot but the last.
+
+    The bends cancel beyond the last knot. Their rounding errors would not, so they stop there.
+    """
+    own = int(row)
+    last = knots.shape[1] - 1
+    x = value - lines[own, 0]
+    y: float = x * lines[own, 1] + lines[own, 2]
+    for k in range(last):
+        y = y + (maximum(minimum(x, knots[own, last]), knots[own, k]) - knots[own, k]) * bends[own, k]
+    return y

@@ -11,7 +11,8 @@ import numpy as np
 
 from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.simd.operations import evens, interleave, lanes_in, load, load_some, store, store_some
-from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner, mirrored
+from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner
+from fastnmm._kernels.formulas.gates import mirrored
 from fastnmm._kernels.formulas.primitives import muladd
 from fastnmm._kernels.formulas.thresholds import soft_threshold
 from fastnmm._types import Array

@@ -1,23 +1,15 @@
 """Loops over a whole tile that come before and after a transform, and what the transforms' kernels share."""
 
-from fastnmm._kernels.compiler import inline, kernel
+from fastnmm._kernels.compiler import kernel
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load_some, store_some, total
-from fastnmm._kernels.formulas.primitives import magnitude, maximum, minimum, muladd
+from fastnmm._kernels.formulas.gates import broken_line
+from fastnmm._kernels.formulas.primitives import magnitude, minimum, muladd
 from fastnmm._types import Array
 
 Corner = tuple[int, int, int]
 
 ROUGHEST = 30.0**2
 STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers busy
-
-
-@inline
-def mirrored(index: int, length: int) -> int:
-    """Return the sample that stands at `index` when the edges are extended by half-sample symmetry."""
-    if 0 <= index < length:
-        return index
-    index %= 2 * length
-    return min(index, 2 * length - 1 - index)
 
 
 @kernel
@@ -75,22 +67,13 @@ def mix_channels(matrices: Array, channels: Array, out: Array) -> None:
 
 @kernel
 def broken_lines(values: Array, lines: Array, knots: Array, bends: Array, out: Array) -> None:
-    """Map each row through its own line, which is (origin, slope, level there), plus a bend at each knot but the last.
-
-    The bends cancel beyond the last knot. Their rounding errors would not, so they stop there.
-    """
+    """Map each row through its own `broken_line`."""
     lanes = lanes_in(values, STRIP)
     rows, length = values.shape
-    last = knots.shape[1] - 1
     for row in range(rows):
-        origin, slope, level = lines[row, 0], lines[row, 1], lines[row, 2]
         for i in range(0, length, lanes):
-            x = load_some(values, row * length + i, lanes, length - i) - origin
-            y = x * slope + level
-            for k in range(last):
-                beyond = maximum(minimum(x, knots[row, last]), knots[row, k]) - knots[row, k]
-                y = y + beyond * bends[row, k]
-            store_some(out, row * length + i, y, length - i)
+            x = load_some(values, row * length + i, lanes, length - i)
+            store_some(out, row * length + i, broken_line(x, row, lines, knots, bends), length - i)
 
 
 @kernel

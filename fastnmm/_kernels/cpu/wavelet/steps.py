@@ -11,7 +11,8 @@ import numpy as np
 
 from fastnmm._kernels.compiler import leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store
-from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner, mirrored
+from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner
+from fastnmm._kernels.formulas.gates import LOUDEST, mirrored
 from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
 from fastnmm._types import Array
 
@@ -20,7 +21,6 @@ Four = tuple[Item, Item, Item, Item]
 
 LINE = 64  # bytes in a cache line, and in the vectors of most steps
 FEW_TAPS = 4  # a filter with so many keeps its weights in registers; shorter ones are padded to it
-LOUDEST = 1e15  # in noise units; squares of anything louder could overflow float32
 PROBES = 8  # along each axis of a tile, to find its offset
 
 # The kinds of step. The variance of the noise is carried down the levels only for tiles in which it varies.
