@@ -81,4 +81,7 @@ def to_gpu(array: Array) -> Array:
 
 def beside(data: Array, value: Any) -> Any:
     """Return a NumPy array on the data's GPU, if it has one, and anything else as it is."""
-    return cupy().asarray(value) if isinstance(value, np.ndarray) and is_on_gpu(data) else value
+    if not (isinstance(value, np.ndarray) and is_on_gpu(data)):
+        return value
+    with using(device_of(data)):
+        return to_gpu(value)

@@ -6,6 +6,7 @@ Every kernel that the simulator has run is then compiled to PTX, for the types t
 import contextlib
 import importlib.util
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,6 +22,7 @@ only_real = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 # The simulator starts a Python thread for each of the GPU's. With these, a few hundred elements take every path.
 TINY = {"THREADS": 2, "LEAST_BLOCKS": 2, "SEGMENT": 50, "COUNTED": 70, "SHARED_BINS": 8, "AT_ONCE": 90}
+TINY |= {"TALLIED": 80, "SHARED_SLOTS": 8, "SLOTS": 1024}
 TINY_BLOCKS = {"LONGEST_CALL": 250, "COPIED": 110, "SWEPT_IN_A_PASS": 16, "SHORT": 100}
 CUDA_MODULES = [module for name, module in sys.modules.items() if name.startswith("fastnmm._kernels.cuda.")]
 
@@ -93,11 +95,28 @@ class Recorded:
 def simulated_gpu():
     from numba import cuda
     from numba.cuda import simulator
-    from numba.cuda.simulator.kernel import BlockThread
+    from numba.cuda.simulator.kernel import BlockManager, BlockThread
+
+    def jit(function=None, device=False):
+        """A device function that does not use `cuda` runs as it is, without the simulator's costly wrapper."""
+        if device:
+            return lambda function: simulator.jit(function, device=True) if "cuda" in function.__globals__ else function
+        return simulator.jit(function)
 
     def run_without_warnings(thread, run=BlockThread.run):
         with np.errstate(all="ignore"):  # as on a GPU, integers wrap and floats overflow in silence
             run(thread)
+
+    def run_block(manager, block, *arguments, run=BlockManager.run):
+        """Threads that never meet take turns on this one, which is far quicker. They go last first, unlike a CPU."""
+        if {"syncthreads", "block_sum"} & set(manager._f.__code__.co_names):
+            return run(manager, block, *arguments)
+        thread = threading.current_thread()
+        thread.blockIdx = SimpleNamespace(x=manager._grid_dim[0] - 1 - block[0])
+        with np.errstate(all="ignore"):
+            for number in reversed(range(manager._block_dim[0])):
+                thread.threadIdx = SimpleNamespace(x=number)
+                manager._f(*arguments)
 
     compiled = runtime._compiled
     interval = sys.getswitchinterval()
@@ -108,10 +127,11 @@ def simulated_gpu():
         patch.setattr(runtime, "_libraries", lambda: (simulated_cupy, cuda))
         patch.setattr(runtime, "_compiled", lambda kernel: Recorded(kernel, compiled(kernel)))
         patch.setattr(runtime, "PRIMITIVES", {})  # the simulator has no libdevice, so they run as Python
-        patch.setattr(cuda, "jit", simulator.jit)
+        patch.setattr(cuda, "jit", jit)
         patch.setattr(cuda, "gpus", [contextlib.nullcontext()] * simulated_cupy.DEVICES)
         patch.setattr(cuda, "external_stream", lambda pointer: pointer)
         patch.setattr(cuda, "as_cuda_array", as_memory)
+        patch.setattr(BlockManager, "run", run_block)
         patch.setattr(BlockThread, "run", run_without_warnings)
         for module in CUDA_MODULES:
             for name in TINY.keys() & vars(module):

@@ -73,6 +73,10 @@ class Labels(ABC):
             return indexes[0] if indexes[0].nlevels > 1 else indexes[0].rename(self.names[0])
         return pd.MultiIndex.from_product([index.to_flat_index() for index in indexes], names=self.names)
 
+    def suit(self, values: Any) -> bool:
+        """Say whether `wrap` can take these values, which may have more axes in front than the data."""
+        return bool(values.ndim == self.ndim)
+
     @abstractmethod
     def wrap(self, values: Any) -> Any:
         """Return values of the data's shape with these labels."""
@@ -185,6 +189,9 @@ class GpuLabels(Labels):
         """Describe a user's array, given CuPy's view of it."""
         axes = tuple(Dimension(None, None, length) for length in view.shape)
         return cls(axes, GPU_LIBRARIES[str(kind_of(array))], gpu.device_of(view))
+
+    def suit(self, values: Any) -> bool:
+        return True
 
     def wrap(self, values: Any) -> Any:
         with gpu.using(self.device):

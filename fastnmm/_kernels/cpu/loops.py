@@ -1,7 +1,7 @@
 """The kernels for maps and sums: a team of threads shares out the stretches of a block.
 
 `map_kernel` and `sum_kernel` build one from a formula. Where a formula has a much quicker form that works on many
-elements at once, `tuned_map` or `tuned_sum` gives its own code for a stretch. That code must be marked `allocating` if
+elements at once, `tuned_map` gives its own code for a stretch. That code must be marked `allocating` if
 it needs a work array.
 """
 
@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
-from fastnmm._kernels.compiler import Constants as Constants
+from fastnmm._kernels.compiler import Array, Constants, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
 from fastnmm._kernels.cpu import stretches
 from fastnmm._kernels.cpu.simd.operands import Operands
 from fastnmm._kernels.cpu.team import Team, share
@@ -29,25 +28,11 @@ PARTS = 512
 SHORTEST_PART = 8 * RUN
 
 _TUNED_MAPS: dict[Formula, stretches.MapStretch] = {}
-_TUNED_SUMS: dict[Formula, stretches.SumStretch] = {}
 
 
 def tuned_map(formula: Formula) -> Callable[[Function], Function]:
     """Make the decorated `stretch(z, operands, constants, out, row, start, stop)` the CPU's map of a formula."""
     return functools.partial(_TUNED_MAPS.setdefault, formula)  # type: ignore[return-value]
-
-
-def tuned_sum(formula: Formula) -> Callable[[Function], Function]:
-    """Make the decorated `stretch(z, operands, constants, row, start, stop)` the CPU's sum of a formula."""
-    return functools.partial(_TUNED_SUMS.setdefault, formula)  # type: ignore[return-value]
-
-
-def mapping(stretch: Function) -> Function:
-    return tuned_map(stretch)(stretch)
-
-
-def summing(stretch: Function) -> Function:
-    return tuned_sum(stretch)(stretch)
 
 
 @leaf
@@ -117,7 +102,7 @@ def sum_kernel(formula: Formula) -> Kernel:
     It adds in pieces of `piece` elements, so that the order of the additions is the engine's to fix. The formula must
     not be finite where an element is not.
     """
-    stretch = inline(_TUNED_SUMS.get(formula) or named(formula, "_summed")(stretches.summed(formula)))
+    stretch = inline(named(formula, "_summed")(stretches.summed(formula)))
 
     @leaf_helper
     @named(formula, "_sum_part")

@@ -13,7 +13,7 @@ import numpy as np
 from fastnmm._kernels.compiler import formula, scalar_formula
 from fastnmm._kernels.formulas.bayes_cells import EMPTY, LEAST_SIGMA, ROWS, Index, find, key_of, locate, place_up
 from fastnmm._kernels.formulas.elementary import clip, exp, log, normal_cdf_and_pdf
-from fastnmm._kernels.formulas.primitives import magnitude, maximum, minimum, sqrt, where
+from fastnmm._kernels.formulas.primitives import anywhere, magnitude, maximum, minimum, sqrt, where
 from fastnmm._kernels.formulas.quantile import cubic
 from fastnmm._types import Array
 
@@ -89,11 +89,6 @@ class Frame(NamedTuple):
     inverse: float  # of sigma
     top: float  # the greatest exponent of any weight
     anchor: float  # the posterior mean within that component, so that rounding cannot swamp the offsets that matter
-
-
-def anywhere(condition: bool) -> bool:
-    """Return whether a condition holds for any of the elements in hand. Each back end has its own form of this."""
-    return condition
 
 
 @formula

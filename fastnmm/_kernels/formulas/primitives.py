@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._types import Array
-
 
 def where(condition: bool, chosen: float, other: float) -> float:
     return np.where(condition, chosen, other)[()]  # type: ignore[return-value]
@@ -61,6 +59,6 @@ def reinterpret(value: Any, dtype: Any) -> Any:
     return np.asarray(value).view(dtype)[()]
 
 
-def look_up(table: Array, index: float) -> float:
-    """Return an entry of a flat table. The index is a whole number below 2³¹, held as a float, and is not checked."""
-    return table[int(index)]  # type: ignore[no-any-return]
+def anywhere(condition: bool) -> bool:
+    """Say whether a condition holds for any of the elements in hand, so that a loop can end or skip a step."""
+    return condition

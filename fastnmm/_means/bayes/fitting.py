@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastnmm._engine import gpu
 from fastnmm._engine.vectors import Block, vectors_of
+from fastnmm._engine.vectors.device import on_host
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.bayes import families
 from fastnmm._kernels.cpu.bayes.cells import CELL_FIELDS, COUNT, INVERSE_DF, POINT_FIELDS, SIGMA, SPREAD, Z
@@ -144,12 +146,16 @@ class _Fitting:
             whole = Summary(whole.cells, whole.grid, whole.valid, vector)
             if self.is_plain:
                 floor = _TIED_SIGMA * variances.sigma or -math.inf
-                whole = summary.tallied(whole, block.values, block.operands[0], self.sigma_varies, floor, unit)
+                tallied = summary.tallied_on_gpu if gpu.is_on_gpu(block.values) else summary.tallied
+                whole = tallied(whole, block, self.sigma_varies, floor, unit)
                 continue
             for given, _ in elements.pieces_of(block, elements.COVARIATES + self.covariates):
                 points, covariates = _as_points(given, 1.0, variances)
                 whole = summary.with_points(whole, line.removed_from(points, covariates) if line else points, unit)
         return whole
+
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Summary:
+        return self.summarise(blocks if self.is_plain else on_host(blocks))
 
     def merge(self, first: Summary, second: Summary) -> Summary:
         return summary.merged(first, second)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._inputs import checks
+from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.labels import Labels, elementwise
 from fastnmm._kernels.formulas.bayes import CDF, LFSR, MEAN, QUANTILE, SF, STD
 from fastnmm._means.bayes.model import Model
@@ -58,7 +58,7 @@ class Posterior:
 
     def _labelled(self, values: Any, name: str | None = None) -> Estimate:
         """Return values with the data's labels if they have its shape. A `name` says that they are not in its units."""
-        if self._labels is not None and values.ndim == self._z.array.ndim:
+        if self._labels is not None and self._labels.suit(values):
             values = (self._labels if name is None else self._labels.renamed(name)).wrap(values)
         return values  # type: ignore[no-any-return]
 
@@ -235,7 +235,7 @@ class Posterior:
 
             uniforms = default_rng(generator.integers(2**63)).random(shape, chunks=model.observed.z.array.chunks)
             return self._labelled(model.statistic(QUANTILE, uniforms))
-        uniforms = np.asarray(generator.random(shape))
+        uniforms = self._z.beside(np.asarray(generator.random(shape)))
         return self._labelled(model.statistic(QUANTILE, uniforms, out=uniforms if z.dtype == float else None))
 
     def interval(self, confidence: float = 0.95) -> tuple[Estimate, Estimate]:
@@ -321,4 +321,6 @@ class Posterior:
             index = self._labels.flat_index()
         elif z.ndim > 1:
             index = pandas.MultiIndex.from_product(map(range, z.shape))
-        return pandas.DataFrame({name: np.asarray(values).ravel() for name, values in columns.items()}, index)
+        return pandas.DataFrame(
+            {name: foreign.as_numpy(values, name).ravel() for name, values in columns.items()}, index
+        )

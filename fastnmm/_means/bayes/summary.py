@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._engine.vectors import Block
+from fastnmm._engine.vectors.device import on_host
 from fastnmm._kernels.cpu.bayes import cells as kernels
 from fastnmm._kernels.cpu.bayes.cells import CELL_FIELDS, COLUMN, COUNT, INVERSE_DF, POINT_FIELDS, ROW, SIGMA, ZERO, Z
+from fastnmm._kernels.cuda import bayes as cuda
 from fastnmm._kernels.formulas.bayes_cells import COLUMNS_PER_SIGMA, ROWS, locate
 from fastnmm._types import Array, Floats
 
@@ -65,6 +67,9 @@ class LeastSigma:
     def summarise(self, blocks: Iterable[Block]) -> float:
         return min((kernels.least_sigma(block.operands[0]) for block in blocks), default=math.inf)
 
+    def summarise_on_gpu(self, blocks: Iterable[Block]) -> float:
+        return min(cuda.least_sigma(block.operands[0]) for block in blocks)
+
     def merge(self, first: float, second: float) -> float:
         return min(first, second)
 
@@ -87,8 +92,9 @@ def merged(first: Summary, second: Summary) -> Summary:
     return Summary(cells.copy(), number, first.valid and second.valid, second.vector)
 
 
-def tallied(summary: Summary, z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float) -> Summary:
+def tallied(summary: Summary, block: Block, sigma_varies: bool, floor: float, unit: float) -> Summary:
     """Return the summary with a block's elements added."""
+    z, (sigma, *_) = block
     start = 0
     while start < z.size:
         cells = np.empty((min(z.size - start, MOST_CELLS), CELL_FIELDS))
@@ -96,6 +102,21 @@ def tallied(summary: Summary, z: Array, sigma: Array, sigma_varies: bool, floor:
         part = Summary(cells[:count], 0, valid and summary.valid, summary.vector)
         summary = merged(summary, part) if len(summary.cells) else part
     return summary
+
+
+def tallied_on_gpu(summary: Summary, block: Block, sigma_varies: bool, floor: float, unit: float) -> Summary:
+    """Return what `tallied` does, for a block on a GPU. One with too many cells for its table goes to the host."""
+    found = cuda.tally(block.values, block.operands[0], sigma_varies, floor, unit)
+    if found is None:
+        for piece in on_host([block]):
+            summary = tallied(summary, piece, sigma_varies, floor, unit)
+        return summary
+
+    cells = np.empty((len(found.sums), CELL_FIELDS))
+    cells[:, ROW] = found.rows
+    cells[:, COLUMN] = found.columns
+    kernels.finish_cells(cells, found.sums, unit)
+    return merged(summary, Summary(cells, 0, found.valid, summary.vector))
 
 
 def with_points(summary: Summary, points: Floats, unit: float) -> Summary:

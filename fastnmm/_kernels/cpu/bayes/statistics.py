@@ -1,17 +1,15 @@
 """The CPU's map of a posterior statistic: from a polynomial where an element's cell has one, and else directly."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
-from fastnmm._kernels.compiler import allocating, by_type, kernel, leaf, leaf_helper
+from fastnmm._kernels.compiler import allocating, kernel, leaf, leaf_helper
 from fastnmm._kernels.cpu.bayes.cells import BATCH, number_of
 from fastnmm._kernels.cpu.loops import tuned_map
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, numbers_at, operand
 from fastnmm._kernels.cpu.simd.operations import (
-    bits,
     convert,
     evens,
     load,
@@ -26,7 +24,6 @@ from fastnmm._kernels.formulas.bayes import (
     Element,
     Request,
     Table,
-    anywhere,
     element_of,
     is_probability,
     posterior_statistic,
@@ -42,13 +39,6 @@ _ALL_TERMS = TERMS * LANES
 _SIGMA, _DF, _X, _VECTOR, _UNIT, _COVARIATES = range(6)  # the operands
 _MOST_QUEUES = 512
 _FIELDS = len(Element._fields) + 1  # with x
-
-
-@by_type(anywhere)
-def _anywhere(condition: Any) -> Any:
-    if isinstance(condition, types.Boolean):
-        return lambda condition: condition
-    return lambda condition: bits(condition) != 0
 
 
 class Batch(NamedTuple):

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, type_callable
 
-from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, common, element_type, suffix
+from fastnmm._kernels.cpu.simd.vectors import Emitter, VectorType, common, element_type, suffix
 from fastnmm._kernels.formulas import primitives
 
 
@@ -49,21 +49,9 @@ def _reinterpreted_type(value: Any, dtype: Any) -> Any:
     return dtype.dtype
 
 
-def _entry_type(table: Any, index: Any) -> Any:
-    return VectorType(table.dtype, index.lanes) if isinstance(index, VectorType) else table.dtype
-
-
-def _look_up(e: Emitter) -> Any:
-    """Load the lanes one by one, since many CPUs run the gather instruction slowly."""
-    entry = e.llvm_type(e.kinds[0].dtype)
-    if not isinstance(e.result, VectorType):
-        return e.ir.load(e.address(entry), typ=entry)
-    indices = e.ir.fptosi(e.values[1], ir.VectorType(INT32, e.result.lanes))
-    entries = e.llvm_type(e.result)(None)
-    for lane in map(INT32, range(e.result.lanes)):
-        loaded = e.ir.load(e.address(entry, e.ir.extract_element(indices, lane)), typ=entry)
-        entries = e.ir.insert_element(entries, loaded, lane)
-    return entries
+def _anywhere(e: Emitter) -> Any:
+    lanes = ir.IntType(getattr(e.kinds[0], "lanes", 1))
+    return e.ir.icmp_unsigned("!=", e.ir.bitcast(e.values[0], lanes), lanes(0))
 
 
 _LLVM_NAMES: dict[Callable[..., Any], str] = {
@@ -82,4 +70,4 @@ _define(primitives.minimum, _shared_type, lambda e: e.pick("<", element_type(e.r
 _define(primitives.maximum, _shared_type, lambda e: e.pick(">", element_type(e.result), *_operands(e)))
 _define(primitives.where, _where_type, lambda e: e.ir.select(e.values[0], *_operands(e, first=1)))
 _define(primitives.reinterpret, _reinterpreted_type, lambda e: e.ir.bitcast(e.values[0], e.llvm_type(e.result)))
-_define(primitives.look_up, _entry_type, _look_up)
+_define(primitives.anywhere, lambda condition: types.boolean, _anywhere)

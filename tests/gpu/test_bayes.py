@@ -1,0 +1,93 @@
+"""Empirical Bayes gives the CPU's figures on a GPU, to a thousandth of sigma."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fastnmm as nm
+from fastnmm._engine.vectors import vectors_of
+from fastnmm._kernels.cuda import bayes
+from fastnmm._kernels.formulas import bayes as formulas
+from tests.conftest import sparse
+from tests.gpu.conftest import size
+
+N = size(130, 3_000_000)
+# The simulator takes a millisecond for each element and component, so most tests fit only a few.
+FEW = size({"prior": "point_normal"}, {})
+
+
+def on_gpu(cp, options):
+    return {name: cp.asarray(value) if isinstance(value, np.ndarray) else value for name, value in options.items()}
+
+
+def assert_same_means(cp, z, **options):
+    ours, theirs = nm.posterior_mean(cp.asarray(z), **on_gpu(cp, options)), nm.posterior_mean(z, **options)
+    assert ours.dtype == theirs.dtype
+    assert_allclose(ours.get(), theirs, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_sigma(cp, rng, dtype):
+    assert_same_means(cp, sparse(rng, N).astype(dtype), sigma=1.1, **FEW)
+
+
+def test_the_default_prior_with_a_sigma_each_and_special_values(cp, rng):
+    z, sigma = sparse(rng, N), 0.5 + rng.random(N)
+    z[0] = np.nan
+    sigma[1:4] = 0, np.inf, np.nan
+    assert_same_means(cp, z, sigma=sigma)
+
+
+@pytest.mark.parametrize("shape", [(2, N), (3, 30)])
+def test_axis(cp, rng, shape):
+    assert_same_means(cp, sparse(rng, *shape), sigma=np.linspace(1, 2, shape[0])[:, None], axis=1, **FEW)
+
+
+def test_degrees_of_freedom_and_covariates(cp, rng):
+    x = rng.standard_normal(N)
+    z, sigma = 3 * x + sparse(rng, N), np.sqrt(rng.chisquare(6, N) / 6)
+    assert_same_means(cp, z, sigma=sigma, df=6, prior="normal")
+    assert_same_means(cp, z, sigma=sigma, covariates=x, prior="normal")
+
+
+def test_cells_that_are_too_many_or_too_far_out(cp, rng):
+    far = sparse(rng, N)
+    far[0] = 1e15
+    assert bayes.tally(cp.asarray(far), 1.0, False, -np.inf, 1.0) is None
+    assert bayes.tally(cp.asarray(np.arange(bayes.SLOTS * 0.6)), 1.0, False, -np.inf, 1.0) is None
+    assert_same_means(cp, far, sigma=1, prior="normal")
+
+
+def test_statistics_from_the_table(cp, rng):
+    z, sigma = sparse(rng, 200_000), 1 + 0.1 * rng.random(200_000)
+    model = nm.empirical_bayes(z, sigma)._model
+    assert len(model.busy_cells)
+    few = size(50, z.size)
+    observed = model.observed._replace(z=vectors_of(z[:few], None, None), sigma=sigma[:few])
+    there = observed._replace(z=vectors_of(cp.asarray(z[:few]), None, None))
+    for statistic in formulas.MEAN, formulas.LFSR:
+        ours, theirs = (replace(model, observed=each).statistic(statistic) for each in (there, observed))
+        assert_allclose(ours.get(), theirs, rtol=1e-9)
+
+
+def test_every_statistic(cp, rng):
+    z = sparse(rng, size(12, N)) * 2
+    ours, theirs = nm.empirical_bayes(cp.asarray(z), 1, **FEW), nm.empirical_bayes(z, 1, **FEW)
+    for name, *arguments in ("std",), ("lfsr",), ("ppf", 0.3), ("cdf", 1), ("sf", [[0], [1]]), ("rvs", 2, 0):
+        assert_allclose(getattr(ours, name)(*arguments).get(), getattr(theirs, name)(*arguments), rtol=0, atol=1e-3)
+    assert_allclose(ours.log_likelihood, theirs.log_likelihood, rtol=1e-6)
+    assert_allclose(ours.to_frame(), theirs.to_frame(), rtol=0, atol=1e-3)
+
+
+def test_the_fit_is_the_same_on_every_run(cp, rng):
+    z = cp.asarray(sparse(rng, N))
+    assert_array_equal(*(nm.empirical_bayes(z, 1).prior.weights for _ in range(2)))
+
+
+def test_a_bad_value_is_named(cp, rng):
+    sigma = np.ones(N)
+    sigma[7] = -1
+    with pytest.raises(ValueError, match="sigma must be at least 0, but is negative at index 7"):
+        nm.posterior_mean(cp.asarray(sparse(rng, N)), cp.asarray(sigma))
