@@ -4,7 +4,6 @@ A record is a frozen dataclass. Each field is an array whose first axis is the s
 stands for zeros.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
@@ -26,8 +25,9 @@ def _joined(parts: Sequence[Any], counts: Sequence[int]) -> Any:
                 for part, count in zip(parts, counts, strict=True)
             ]
         )
-    names = [field.name for field in dataclasses.fields(example)]
-    return type(example)(**{name: _joined([getattr(part, name, None) for part in parts], counts) for name in names})
+    return type(example)(
+        **{name: _joined([getattr(part, name, None) for part in parts], counts) for name in vars(example)}
+    )
 
 
 def joined(records: Sequence[Record], counts: Sequence[int]) -> Record:
@@ -40,8 +40,7 @@ def _indexed(record: Any, index: tuple[Any, ...]) -> Any:
         return None
     if isinstance(record, np.ndarray):
         return record[index[: record.ndim]]
-    fields = {field.name: _indexed(getattr(record, field.name), index) for field in dataclasses.fields(record)}
-    return type(record)(**fields)
+    return type(record)(**{name: _indexed(field, index) for name, field in vars(record).items()})
 
 
 def picked(record: Record, signals: Integers) -> Record:
