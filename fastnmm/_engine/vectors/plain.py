@@ -10,8 +10,7 @@ import numpy as np
 from fastnmm._engine import pool
 from fastnmm._engine.blocks import FLOAT32, FLOAT64, Array, task_length
 from fastnmm._engine.operands import Operand, all_numbers
-from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.cpu.loops import Constants
+from fastnmm._kernels.compiler import Constants, Kernel
 from fastnmm._kernels.cpu.team import ALONE, Team
 
 WORTH_A_TEAM = 1 << 16  # elements, which take about as long as waking a thread

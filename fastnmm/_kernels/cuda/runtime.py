@@ -23,6 +23,15 @@ LEAST_BLOCKS = 128  # numba warns of a smaller grid, so every kernel must let sp
 
 cuda: Any = object()
 
+
+def _reinterpret(value: Any, dtype: Any) -> Any:
+    """Return the bits of a 64-bit integer as a float, or those of a float as an integer."""
+    is_to_float = dtype(0.5) == 0.5  # known when it is compiled
+    if is_to_float:
+        return dtype(cuda.libdevice.longlong_as_double(np.int64(value)))
+    return dtype(cuda.libdevice.double_as_longlong(np.float64(value)))
+
+
 PRIMITIVES: dict[Callable[..., Any], Callable[..., Any]] = {
     primitives.where: lambda condition, chosen, other: chosen if condition else other,
     primitives.copysign: lambda size, sign: math.copysign(size, sign),
@@ -30,7 +39,7 @@ PRIMITIVES: dict[Callable[..., Any], Callable[..., Any]] = {
     primitives.sqrt: lambda value: math.sqrt(value),
     primitives.fma: lambda a, b, c: cuda.fma(a, b, c),
     primitives.product: lambda a, b: cuda.libdevice.dmul_rn(a, b),
-    primitives.reinterpret: lambda value, dtype: value.view(dtype),
+    primitives.reinterpret: _reinterpret,
 }  # the others compile as they are written
 
 
