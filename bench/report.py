@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import itertools
 import platform
+import re
 from pathlib import Path
 
 import llvmlite.binding
@@ -78,7 +79,7 @@ def for_terminal(results):
 def _charted(results):
     """Return, for each work, its strongest peer that is not ourselves."""
     strongest = {}
-    for row, figures in results.speed:
+    for row, figures in _worth_showing(results):
         if not row.peer.startswith(("itself", "our ", "the same, cache")):
             entry = figures["ratio"], row.name
             strongest[row.work] = min(strongest.get(row.work, entry), entry)
@@ -98,8 +99,25 @@ def _chart(results):
     figure.savefig(DOCS / "performance.png", dpi=100)
 
 
+def _worth_showing(results):
+    """Return each call's smallest and largest work, against its strongest peer. Rows on growth are left to the floors."""
+    by_call = {}
+    for row, figures in results.speed:
+        if not row.peer.endswith(("per element", "per sample")):
+            call = re.sub(r", 10[⁰¹²³⁴⁵⁶⁷⁸⁹]+(?=,|$)", "", row.work)
+            by_call.setdefault(call, []).append((row, figures))
+    shown = []
+    for entries in by_call.values():
+        sizes = [row.size for row, _ in entries]
+        for size in sorted({min(sizes), max(sizes)}):
+            shown.append(
+                min((entry for entry in entries if entry[0].size == size), key=lambda entry: entry[1]["ratio"])
+            )
+    return shown
+
+
 def write_docs(results):
-    speed = _markdown(SPEED, [_speed_cells(row, figures) for row, figures in results.speed])
+    speed = _markdown(SPEED, [_speed_cells(row, figures) for row, figures in _worth_showing(results)])
     tables = {"speed": f"{_machine()}\n\n{speed}", "quality": _quality_tables(results, with_targets=False)}
     page = DOCS / "performance.md"
     text = page.read_text(encoding="utf-8")

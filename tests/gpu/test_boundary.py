@@ -1,7 +1,9 @@
 """What goes in and comes back: kinds of array, devices, streams and errors."""
 
 import importlib.machinery
+import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -160,3 +162,10 @@ def test_the_stand_in_offers_nothing_that_cupy_lacks():
     functions, methods = output_of(python(code)).splitlines()
     assert set(simulated_cupy.FUNCTIONS) <= set(functions.split())
     assert set(simulated_cupy.METHODS) <= set(methods.split())
+
+
+def test_the_example(cp, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu.py", "1e7" if HAS_GPU else "200"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpu.py"))
+    _, on_cpu, on_gpu = map(str.split, capsys.readouterr().out.splitlines())
+    assert on_cpu[1:] == on_gpu[1:]
