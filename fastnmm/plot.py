@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -166,50 +166,31 @@ def maxima(ns: ArrayLike, *, size: int = 5, rng: Any = None, ax: Axes | None = N
     return ax
 
 
-class _Denoising(NamedTuple):
-    before: Array
-    after: Array
-    removed: Array
-    low: float  # the range of the estimate
-    high: float
-    spread: float  # how far what was removed reaches from 0
-
-
 def _with_gaps(values: ArrayLike, name: str) -> Array:
     """Return floats, with NaN for what is masked or infinite."""
     floats = np.asarray(checks.masked_as_nan(values, name), float)
     return np.where(np.isfinite(floats), floats, np.nan)
 
 
-def _measure(before: Array, after: Array) -> _Denoising:
-    """Return what is drawn of a denoising, with the ranges to draw it in."""
-    removed = before - after
-    known = np.isfinite(removed)
-    if not known.any():
-        return _Denoising(before, after, removed, low=0.0, high=1.0, spread=1.0)
-    low, high = np.percentile(after[known], _SHOWN_PERCENTILES)
-    return _Denoising(before, after, removed, low, high, spread=_SHOWN_SDS * removed[known].std())
-
-
-def _draw_signal(ax: Axes, signal: _Denoising) -> None:
+def _draw_signal(ax: Axes, before: Array, after: Array, low: float, spread: float) -> None:
     """Draw the estimate over the input, and what was removed below them."""
-    offset = signal.low - 2.5 * signal.spread  # clear of the input's noise
-    ax.plot(signal.before, color="0.7", linewidth=0.6, label="input")
-    ax.plot(signal.after, color="C0", linewidth=1.2, label="estimate")
-    ax.plot(signal.removed + offset, color="C1", linewidth=0.6, label="removed")
+    offset = low - 2.5 * spread  # clear of the input's noise
+    ax.plot(before, color="0.7", linewidth=0.6, label="input")
+    ax.plot(after, color="C0", linewidth=1.2, label="estimate")
+    ax.plot(before - after + offset, color="C1", linewidth=0.6, label="removed")
     ax.axhline(offset, color="k", linewidth=0.6, label="zero for what was removed")
     ax.set(xlabel="sample")
     ax.legend(ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
 
 
-def _draw_image(ax: Axes, image: _Denoising) -> None:
+def _draw_image(ax: Axes, before: Array, after: Array, low: float, high: float, spread: float) -> None:
     """Draw the input, the estimate and what was removed side by side."""
-    height, width = image.before.shape[:2]
-    contrast = image.high - image.low or 1
+    height, width = before.shape[:2]
+    contrast = high - low or 1
     panels = {
-        "input": (image.before - image.low) / contrast,
-        "estimate": (image.after - image.low) / contrast,
-        "removed": 0.5 + image.removed / (2 * image.spread or 1),
+        "input": (before - low) / contrast,
+        "estimate": (after - low) / contrast,
+        "removed": 0.5 + (before - after) / (2 * spread or 1),
     }
     for place, (title, panel) in enumerate(panels.items()):
         left = place * (1 + _PANEL_GAP) * width
@@ -254,9 +235,16 @@ def denoised(x: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Ax
             f"x must be a signal, a grey image or a colour image, not of shape {before.shape}; pass a slice"
         )
 
+    removed = before - after
+    known = np.isfinite(removed)
+    low, high = np.percentile(after[known], _SHOWN_PERCENTILES) if known.any() else (0.0, 1.0)
+    spread = _SHOWN_SDS * removed[known].std() if known.any() else 1.0
+
     ax = _axes(ax, _WIDE_FIGURE_SIZE)
-    draw = _draw_signal if before.ndim == 1 else _draw_image
-    draw(ax, _measure(before, after))
+    if before.ndim == 1:
+        _draw_signal(ax, before, after, low, spread)
+    else:
+        _draw_image(ax, before, after, low, high, spread)
     return ax
 
 

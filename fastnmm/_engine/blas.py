@@ -71,7 +71,7 @@ class _SharedLimit:
                     self.holder.join()
 
     def reset(self) -> None:
-        """Lift the limit in a forked child, which has neither the holder nor the users."""
+        """Remove the limit in a forked child, which has neither the holder nor the users."""
         self._lift()
         self.lock = threading.Lock()
         self.users = set()

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._engine import blas, gpu
+from fastnmm._engine import blas
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks
 from fastnmm._types import Floats
@@ -53,21 +53,17 @@ def _require_rounding_to_explain(
         )
 
 
-class Noise(NamedTuple):
-    """Normal noise: its standard deviations, and its covariance unless it is independent."""
+class Covariance(NamedTuple):
+    """The standard deviations of some noise, and its covariance matrix unless it is independent."""
 
     sigma: Floats  # flat
-    covariance: Floats | None = None
-    root: Floats | None = None  # root @ root.T is the covariance
-
-    @classmethod
-    def independent(cls, sigma: checks.Parameter, shape: tuple[int, ...]) -> Self:
-        return cls(np.broadcast_to(sigma, shape).astype(np.float64).ravel())
+    matrix: Floats | None = None
+    root: Floats | None = None  # root @ root.T is the matrix
 
     @classmethod
     @blas.one_thread()
-    def correlated(cls, cov: ArrayLike, n: int | None = None, name: str = "cov") -> Self:
-        """Return the noise with covariance `cov`, which must be positive semi-definite within its rounding."""
+    def checked(cls, cov: ArrayLike, n: int | None = None, name: str = "cov") -> Self:
+        """Return `cov` with its root. It must be positive semi-definite within its rounding."""
         covariance = checks.finite_floats(cov, name, ndim=2)
         if not covariance.size or covariance.shape != (n or len(covariance),) * 2:
             wanted = (n, n) if n else "square and not empty"
@@ -105,14 +101,14 @@ class Noise(NamedTuple):
         return self.greatest_sigma if all_alike else self.sigma.reshape(shape)
 
     def in_units_of(self, unit: float) -> Self:
-        if self.covariance is None or self.root is None:
+        if self.matrix is None or self.root is None:
             return type(self)(self.sigma / unit)
-        return type(self)(self.sigma / unit, self.covariance / unit / unit, self.root / unit)
+        return type(self)(self.sigma / unit, self.matrix / unit / unit, self.root / unit)
 
     def colour(self, white: Floats) -> Floats:
         """Return white noise with this covariance given to it, along its last axis."""
-        return white * gpu.beside(white, self.sigma) if self.root is None else blas.product(white, self.root.T)
+        return white * self.sigma if self.root is None else blas.product(white, self.root.T)
 
     def covariance_with(self, j: int, weights: Floats) -> float:
         """Return the covariance of element j with the weighted sum of all the elements."""
-        return float(self.sigma[j] ** 2 * weights[j] if self.covariance is None else self.covariance[j] @ weights)
+        return float(self.sigma[j] ** 2 * weights[j] if self.matrix is None else self.matrix[j] @ weights)

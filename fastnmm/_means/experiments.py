@@ -82,14 +82,8 @@ def experiment_means(table: ArrayLike, *, axis: int | str = 0, pooled: bool = Tr
     return ExperimentMeans(*_means_sigma_and_df(table, axis=axis, pooled=pooled))
 
 
-class _Figures(NamedTuple):
-    means: Estimate
-    sigma: Floats
-    df: Floats
-
-
 @labelled("reduction")
-def _means_sigma_and_df(table: ArrayLike, *, axis: int | str, pooled: bool) -> _Figures:
+def _means_sigma_and_df(table: ArrayLike, *, axis: int | str, pooled: bool) -> tuple[Estimate, Floats, Floats]:
     given = checks.in_memory(table, "table")
     along = checks.axis(axis, given.ndim)
 
@@ -117,7 +111,7 @@ def _means_sigma_and_df(table: ArrayLike, *, axis: int | str, pooled: bool) -> _
         sigma = np.sqrt(squares / df / counts) * units
 
     means = (means * units).astype(np.result_type(given.dtype, np.float32))
-    return _Figures(means.squeeze(along), sigma.squeeze(along), df.squeeze(along))
+    return means.squeeze(along), sigma.squeeze(along), df.squeeze(along)
 
 
 def _require_measurements(counts: NDArray[np.intp], pooled: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks, labels
-from fastnmm._inputs.covariance import Noise
+from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.estimators import Estimator
 from fastnmm._inputs.units import unit_near
 from fastnmm._types import Array
@@ -63,7 +63,7 @@ class _Neighbourhood:
 
     estimate: Callable[[Array], Array]
     z: Array
-    noise: Noise  # in units of `unit`
+    noise: Covariance  # in units of `unit`
     unit: float
 
     def at(self, offset: Array) -> Array:
@@ -138,14 +138,8 @@ class _Neighbourhood:
         change = (self.at(step * probe) - self.at(-step * probe)) / self.unit
         return float(probe @ change / (2 * step))
 
-    def traces(self, step: float, probes: int | None, generator: np.random.Generator) -> Array:
-        """Return one exact trace, or one for each probe."""
-        if probes is None and self.z.size <= MOST_COORDINATES:
-            return np.array([self.trace_by_coordinates(step)])
-        return np.array([self.trace_by_probe(step, generator) for _ in range(probes or PROBES)])
 
-
-def _assemble(residuals: Array, noise: Noise, trace: float, trace_unit: float) -> np.float64:
+def _assemble(residuals: Array, noise: Covariance, trace: float, trace_unit: float) -> np.float64:
     """Return ‖residuals‖² − tr Σ + 2 tr ΣJ, in a unit in which no term overflows."""
     unit = unit_near(max(noise.greatest_sigma, np.abs(residuals).max()))
     trace *= (trace_unit / unit) ** 2
@@ -227,9 +221,10 @@ def sure(
         raise ValueError("z is empty")
 
     if cov is None:
-        noise = Noise.independent(checks.parameter(sigma, "sigma", data), data.shape)
+        sigmas = np.broadcast_to(checks.parameter(sigma, "sigma", data), data.shape)
+        noise = Covariance(sigmas.astype(np.float64).ravel())
     else:
-        noise = Noise.correlated(cov, data.size)
+        noise = Covariance.checked(cov, data.size)
     sigma_argument = noise.sigma_argument(data.shape)
 
     def estimate(values: Array) -> Array:
@@ -246,10 +241,12 @@ def sure(
     near = _Neighbourhood(estimate, flat, noise.in_units_of(unit), unit)
     step = near.step(wrapped.name, LARGEST_JUMP if jacobian is None else SMALL_JUMP)  # a Jacobian counts no jumps
 
-    if jacobian is None:
-        traces = near.traces(step, probes, generator)
-    else:
+    if jacobian is not None:
         traces = np.array([near.trace_from_jacobian(jacobian, data.shape)])
+    elif probes is None and data.size <= MOST_COORDINATES:
+        traces = np.array([near.trace_by_coordinates(step)])
+    else:
+        traces = np.array([near.trace_by_probe(step, generator) for _ in range(probes or PROBES)])
     if traces.size > 1:
         stderr = 2 * float(traces.std(ddof=1)) / math.sqrt(traces.size) * unit * unit
     else:

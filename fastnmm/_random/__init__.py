@@ -1,10 +1,10 @@
 """The random stream, and the maxima and simulations that draw on it."""
 
 from fastnmm._random.correlated import correlated_max
-from fastnmm._random.draws import normal
 from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
 from fastnmm._random.simulation import SimulatedRisk, simulate_risk
+from fastnmm._random.streams import normal
 
 __all__ = [
     "MaxDistribution",

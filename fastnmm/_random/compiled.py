@@ -20,7 +20,7 @@ from fastnmm._inputs.estimators import unwrapped
 from fastnmm._kernels.compiler import Constants, by_type, inline, shielded
 from fastnmm._kernels.cpu.random.losses import Replicates, add_means, squared_errors
 from fastnmm._kernels.cpu.random.normals import normals
-from fastnmm._random.replicates import Batch, Model
+from fastnmm._random.replicates import DrawnBatch, Model
 from fastnmm._random.scorers import Scorer
 from fastnmm._types import Array, Floats
 
@@ -220,13 +220,13 @@ class CompiledScorer:
         room = self.model.empty(numbers[: max(BLOCK // self.model.mu.size, 1)])
         return self._run(self.model.for_kernels(numbers.start), room, numbers)
 
-    def score(self, batch: Batch, workers: int | None = None) -> Floats:
+    def score(self, batch: DrawnBatch, workers: int | None = None) -> Floats:
         """Return the losses on replicates that have been drawn. Their data may be overwritten."""
         if self.estimator is None:
             self.plain.estimator.estimate_rows(batch.z, batch.sigma)
         return self._run(None, batch, batch.numbers)
 
-    def _arguments(self, source: Replicates | None, batch: Batch, replicates: int) -> tuple[Any, ...]:
+    def _arguments(self, source: Replicates | None, batch: DrawnBatch, replicates: int) -> tuple[Any, ...]:
         sigma = np.atleast_2d(batch.sigma)
         if sigma.shape[1] == 1:
             sigma = sigma.reshape(-1)
@@ -236,7 +236,7 @@ class CompiledScorer:
         scores = np.empty((len(self.losses) or 1, replicates))
         return source, batch.z, np.empty_like(batch.z), batch.mu, sigma, by_row, by_block, with_losses, scores
 
-    def _run(self, source: Replicates | None, batch: Batch, numbers: range) -> Floats:
+    def _run(self, source: Replicates | None, batch: DrawnBatch, numbers: range) -> Floats:
         *arguments, scores = self._arguments(source, batch, len(numbers))
         _loop(*arguments, scores)
         finite = np.isfinite(scores)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, overload
@@ -13,8 +12,9 @@ from numpy.typing import ArrayLike
 from fastnmm._engine import blas, gpu, tasks
 from fastnmm._engine.blocks import SHORT
 from fastnmm._inputs import checks, labels
-from fastnmm._inputs.covariance import Noise
-from fastnmm._random import stationary, streams
+from fastnmm._inputs.covariance import Covariance
+from fastnmm._random import streams
+from fastnmm._random.stationary.choice import root_of
 from fastnmm._random.streams import Seed, Size
 from fastnmm._types import Array, Floats
 
@@ -33,31 +33,24 @@ class _Sampler(NamedTuple):
     pieces: Callable[[Array], Iterable[Array]]  # which have a row for each draw, and between them all of its elements
     scale: float = 1.0  # by which the draws are still to be multiplied
     is_thread_safe: bool = True
-    device: gpu.Device = None
 
 
 def _rows_in_cache(*widths: int) -> int:
     return max(SHORT // max(widths), 1)
 
 
-def _whole(colour: Callable[[Array], Array], white: Array) -> list[Array]:
-    return [colour(white)]
-
-
 def _from_matrix(cov: ArrayLike, device: gpu.Device) -> _Sampler:
-    noise = Noise.correlated(cov)
-    without_matrix = noise._replace(covariance=None)  # which a cluster need not be sent
-    n = noise.sigma.size
-    if device is not None and noise.root is not None:
+    noise = Covariance.checked(cov)._replace(matrix=None)  # which a cluster need not be sent
+    if device is not None:
         return _from_factor(noise.root, device)  # which is copied over once
-    return _Sampler(n, _rows_in_cache(n), functools.partial(_whole, without_matrix.colour))
+    return _Sampler(noise.sigma.size, _rows_in_cache(noise.sigma.size), lambda white: [noise.colour(white)])
 
 
 def _from_autocov(autocov: ArrayLike) -> _Sampler:
-    root, sigma = stationary.root_of(autocov)
+    root, sigma = root_of(autocov)
     width = max(root.normals, math.prod(root.shape))
     batch = max(_rows_in_cache(width), min(FFT_BATCH, MOST_VALUES // width))
-    return _Sampler(root.normals, batch, functools.partial(_whole, root.colour), sigma)
+    return _Sampler(root.normals, batch, lambda white: [root.colour(white)], sigma)
 
 
 def _dense_pieces(factor: Array, white: Array) -> Iterator[Array]:
@@ -66,10 +59,6 @@ def _dense_pieces(factor: Array, white: Array) -> Iterator[Array]:
         step = max(VALUES_ON_GPU // len(white), 1)
     for start in range(0, len(factor), step):
         yield blas.product(white, factor[start : start + step].T)
-
-
-def _sparse_pieces(factor: Any, white: Array) -> list[Array]:
-    return [(factor @ white.T).T]
 
 
 def _operator_pieces(factor: Any, white: Array) -> list[Array]:
@@ -94,21 +83,22 @@ def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
     batch = _rows_in_cache(n, k)
 
     if isinstance(factor, LinearOperator):
-        return _Sampler(k, batch, functools.partial(_operator_pieces, factor), is_thread_safe=False)
+        return _Sampler(k, batch, lambda white: _operator_pieces(factor, white), is_thread_safe=False)
     if sparse.issparse(factor):
         checks.numeric_dtype(factor.dtype, "factor")
         if factor.format not in ("csr", "csc", "coo"):
             factor = factor.tocsr()
         if checks.first_not_finite(factor.data):
             raise ValueError("factor has a NaN or an infinity")
-        return _Sampler(k, batch, functools.partial(_sparse_pieces, factor.astype(np.float64, copy=False)))
+        factor = factor.astype(np.float64, copy=False)
+        return _Sampler(k, batch, lambda white: [(factor @ white.T).T])
 
     checks.require_finite(factor, "factor")
     if device is not None:
         with gpu.using(device):
-            return _Sampler(k, batch, functools.partial(_dense_pieces, gpu.cupy().asarray(factor, np.float64)))
+            factor = gpu.cupy().asarray(factor, np.float64)
     batch = max(batch, min(DENSE_BATCH, MOST_VALUES // k))
-    return _Sampler(k, batch, functools.partial(_dense_pieces, factor))
+    return _Sampler(k, batch, lambda white: _dense_pieces(factor, white))
 
 
 def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
@@ -120,37 +110,6 @@ def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
             peaks = np.maximum(peaks, np.abs(gpu.to_host(piece.min(within_draw))))
     peaks *= sampler.scale
     return peaks
-
-
-def _batch_of_peaks(sampler: _Sampler, key: Array, absolute: bool, count: int, spare: list[Array], first: int) -> Array:
-    """Return the maxima from number `first` on. Batches reuse `spare` arrays: freeing a large one holds the GIL."""
-    shape = min(sampler.batch, count), sampler.normals
-    with tasks.borrowed(spare, lambda: gpu.empty(shape, np.float64, sampler.device)) as room:
-        white = room[: count - first]
-        streams.write_normals(key, 0, 1.0, first * sampler.normals, white.reshape(-1))
-        return _peaks(sampler, white, absolute)
-
-
-def _maxima(
-    sampler: _Sampler,
-    key: Array,
-    absolute: bool,
-    count: int,
-    advance: Callable[[int], object],
-    workers: int | None,
-    client: object,
-) -> Floats:
-    """Return so many maxima. All the work is handed out from here."""
-    result = np.empty(count)
-
-    def record(first: int, peaks: Floats) -> None:
-        result[first : first + peaks.size] = peaks
-        advance(peaks.size)
-
-    task = functools.partial(_batch_of_peaks, sampler, key, absolute, count, [])
-    with blas.one_thread():
-        tasks.share_out(task, range(0, count, sampler.batch), record, workers, client, sampler.device)
-    return result
 
 
 # fmt: off
@@ -259,11 +218,26 @@ def correlated_max(
     else:
         sampler = _from_factor(factor, place)
     if place is not None:
-        sampler = sampler._replace(batch=max(VALUES_ON_GPU // sampler.normals, 1), device=place)
+        sampler = sampler._replace(batch=max(VALUES_ON_GPU // sampler.normals, 1))
     if workers is None and not sampler.is_thread_safe:
         workers = 1
 
     count = math.prod(shape)
     key = streams.new_key(rng, count * sampler.normals)
-    with tasks.progress_bar(count, "maxima", progress) as advance:
-        return _maxima(sampler, key, bool(absolute), count, advance, workers, client).reshape(shape)[()]
+    maxima = np.empty(count)
+    spare: list[Array] = []  # which batches reuse, since freeing a large array holds the GIL
+    room_shape = min(sampler.batch, count), sampler.normals
+
+    def draw(first: int) -> Floats:
+        with tasks.borrowed(spare, lambda: gpu.empty(room_shape, np.float64, place)) as room:
+            white = room[: count - first]
+            streams.write_normals(key, 0, 1.0, first * sampler.normals, white.reshape(-1))
+            return _peaks(sampler, white, absolute)
+
+    def record(first: int, peaks: Floats) -> None:
+        maxima[first : first + peaks.size] = peaks
+        advance(peaks.size)
+
+    with tasks.progress_bar(count, "maxima", progress) as advance, blas.one_thread():
+        tasks.share_out(draw, range(0, count, sampler.batch), record, workers, client, place)
+    return maxima.reshape(shape)[()]

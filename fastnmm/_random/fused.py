@@ -1,10 +1,7 @@
 """The squared error of our own estimators on plain noise, with no Python between drawing and scoring."""
 
-import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +28,7 @@ LEAST_SCALE = 1e-140
 GREATEST_SCALE = 1e140
 
 
-class _Choice(NamedTuple):
+class FusedKernel(NamedTuple):
     kernel: Kernel
     options: Constants
     on_gpu: Callable[..., Floats] | None = None  # takes the replicates, their number and the options
@@ -57,79 +54,59 @@ def _threshold_on_gpu(replicates: losses.Replicates, count: int, threshold: floa
     return stream.replicate_sums(replicates, count, rule, threshold, scored=True)
 
 
-def _james_stein(target: Any = 0.0, positive: object = True, **others: object) -> _Choice | None:
-    toward_mean = isinstance(target, str) and target == "mean"
-    if others or not (toward_mean or _is_number(target, -GREATEST_SCALE)):
+def _choose(function: Callable[..., Any], bound: Mapping[str, Any]) -> FusedKernel | None:
+    """Return the kernel for a function with these keywords bound. Others, bad ones too, are left to the function."""
+    if function is sure_shrink and not bound:
+        return FusedKernel(losses.simulate_sure_shrink, ())
+
+    if (function is soft_threshold or function is hard_threshold) and bound.keys() == {"threshold"}:
+        if _is_number(bound["threshold"], 0):
+            rule = float(bound["threshold"]), function is soft_threshold
+            return FusedKernel(losses.simulate_threshold, rule, _threshold_on_gpu)
+    elif function is james_stein and bound.keys() <= {"target", "positive"}:
+        target = bound.get("target", 0.0)
+        toward_mean = isinstance(target, str) and target == "mean"
+        if toward_mean or _is_number(target, -GREATEST_SCALE):
+            options = 0.0 if toward_mean else float(target), toward_mean, bool(bound.get("positive", True))
+            return FusedKernel(losses.simulate_james_stein, options, _james_stein_on_gpu)
+    return None
+
+
+def fused_kernel(model: Model, estimator: Estimator, device: gpu.Device) -> FusedKernel | None:
+    """Return the kernel that simulates this estimator on this model and device, if there is one."""
+    if not model.is_plain or model.mu.size > LONGEST_VECTOR or unwrapped(estimator.function).args:
         return None
-    options = 0.0 if toward_mean else float(target), toward_mean, bool(positive)
-    return _Choice(losses.simulate_james_stein, options, _james_stein_on_gpu)
-
-
-def _threshold(soft: bool, /, threshold: Any = math.nan, **others: object) -> _Choice | None:
-    if others or not _is_number(threshold, 0):
+    if not LEAST_SCALE <= model.sigma <= GREATEST_SCALE or np.abs(model.mu).max() > GREATEST_SCALE:
         return None
-    return _Choice(losses.simulate_threshold, (float(threshold), soft), _threshold_on_gpu)
+    fused = _choose(estimator.inner, estimator.bound)
+    return fused if fused and (device is None or fused.on_gpu) else None
 
 
-def _sure_shrink(**others: object) -> _Choice | None:
-    return None if others else _Choice(losses.simulate_sure_shrink, ())
+def score_fused(
+    model: Model,
+    fused: FusedKernel,
+    replicates: int,
+    record: Callable[[int, Floats], None],
+    workers: int | None,
+    client: object,
+    device: gpu.Device,
+) -> None:
+    """Pass each task's first replicate and its squared errors to `record`. They have the bits of `Scoring`'s."""
+    n = model.mu.size
+    step = TASK // n if device is None else min(TASK_ON_GPU // n, REPLICATES_ON_GPU)
+    kernel = tasks.ByName(fused.kernel)
+    _, options, on_gpu = fused
 
-
-# Each takes the keywords that `functools.partial` has bound. It declines any that its kernel does not cover, bad ones
-# included, and leaves those to the public function.
-CHOOSERS: dict[Callable[..., Any], Callable[..., _Choice | None]] = {
-    james_stein: _james_stein,
-    soft_threshold: functools.partial(_threshold, True),
-    hard_threshold: functools.partial(_threshold, False),
-    sure_shrink: _sure_shrink,
-}
-
-
-def _suits(model: Model) -> bool:
-    if not model.is_plain or model.mu.size > LONGEST_VECTOR:
-        return False
-    return bool(LEAST_SCALE <= model.sigma <= GREATEST_SCALE and np.abs(model.mu).max() <= GREATEST_SCALE)
-
-
-@dataclass(frozen=True)
-class Fused:
-    """One estimator's simulation in one kernel. It gives the bits that `Scoring` would."""
-
-    model: Model
-    kernel: tasks.ByName
-    options: Constants
-    replicates: int
-    device: gpu.Device
-    on_gpu: Callable[..., Floats] | None
-
-    @classmethod
-    def of(cls, model: Model, estimator: Estimator, replicates: int, device: gpu.Device) -> Self | None:
-        """Return the simulation, or None unless there is a kernel for this estimator and this model."""
-        if not _suits(model) or unwrapped(estimator.function).args:
-            return None
-        for ours, choose in CHOOSERS.items():  # not a look-up: a user's estimator need not be hashable
-            if estimator.inner is ours and (choice := choose(**estimator.bound)) and (device is None or choice.on_gpu):
-                return cls(model, tasks.ByName(choice.kernel), choice.options, replicates, device, choice.on_gpu)
-        return None
-
-    @property
-    def task_starts(self) -> range:
-        n = self.model.mu.size
-        return range(0, self.replicates, TASK // n if self.device is None else min(TASK_ON_GPU // n, REPLICATES_ON_GPU))
-
-    def score(self, first: int, workers: int | None = None) -> Floats:
-        """Return the losses of the task that starts at this replicate, as one row."""
-        scores = np.empty((1, min(self.task_starts.step, self.replicates - first)))
-        if self.device is not None and self.on_gpu:
-            scores[0] = self.on_gpu(self.model.for_kernels(first), scores.size, *self.options)
+    def score(first: int) -> Floats:
+        scores = np.empty((1, min(step, replicates - first)))
+        if device is not None and on_gpu:
+            scores[0] = on_gpu(model.for_kernels(first), scores.size, *options)
         else:
-            self.kernel(self.model.for_kernels(first), self.options, scores[0], tasks.team(workers))
+            kernel(model.for_kernels(first), options, scores[0], tasks.team(workers))
         return scores
 
-    def run(self, record: Callable[[int, Floats], None], workers: int | None, client: object) -> None:
-        """Pass each task's first replicate and its `score` to `record`."""
-        if client is not None or self.device is not None:
-            tasks.share_out(self.score, self.task_starts, record, workers, client, self.device)
-            return
-        for first in self.task_starts:  # the kernel shares out each task
-            record(first, self.score(first, workers))
+    if client is not None or device is not None:
+        tasks.share_out(score, range(0, replicates, step), record, workers, client, device)
+        return
+    for first in range(0, replicates, step):  # the kernel shares out each task
+        record(first, score(first))

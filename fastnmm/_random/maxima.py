@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,68 +25,36 @@ LONGEST_PIECE = 1 << 26
 PIECE_ON_GPU = 1 << 35  # which gives it millions of threads
 
 
-class _Piece(NamedTuple):
-    runs: slice
-    start: int  # the position of the first draw
-    length: int  # the draws in each of the runs
+def _standard_maxima(
+    key: Array, runs: int, n: int, absolute: bool, progress: bool, workers: int | None, client: Any, device: gpu.Device
+) -> Floats:
+    """Return the maximum of each run of n standard normals. A task is some whole runs, or a piece of one."""
+    length = max(task_length(runs * n), min(n // PIECES_OF_A_RUN, LONGEST_PIECE)) if device is None else PIECE_ON_GPU
+    pieces_in_run = -(-n // length)
+    runs_in_task = min(max(length // n, 1), SHORT)
+    task_count = -(-runs // runs_in_task) * pieces_in_run  # they may be too many to list
+    result = np.full(runs, -math.inf)
 
+    def draw(task: int) -> tuple[int, int, Floats]:
+        """Return the task's first run, how many draws it takes from each of its runs, and their maxima."""
+        group, pieces_before = divmod(task, pieces_in_run)
+        first = group * runs_in_task
+        skipped = pieces_before * length
+        taken = min(length, n - skipped)
+        peaks = np.empty(min(runs_in_task, runs - first))
+        write = maxima.maxima if device is None else stream.maxima
+        write(key, first * n + skipped, taken, absolute, streams.quantile_table(), peaks)
+        return first, taken, peaks
 
-@dataclass(frozen=True)
-class _Runs:
-    """Runs of n draws, cut into tasks: some whole runs, or a piece of one. The tasks may be too many to list."""
+    def merge(_: int, drawn: tuple[int, int, Floats]) -> None:
+        first, taken, peaks = drawn
+        so_far = result[first : first + peaks.size]
+        np.maximum(so_far, peaks, out=so_far)
+        advance(peaks.size * taken)
 
-    key: Array
-    absolute: bool
-    runs: int
-    n: int
-    piece_length: int
-    pieces_in_run: int
-    runs_in_task: int
-    device: gpu.Device
-
-    @classmethod
-    def of(cls, key: Array, absolute: bool, runs: int, n: int, device: gpu.Device) -> Self:
-        length = max(task_length(runs * n), min(n // PIECES_OF_A_RUN, LONGEST_PIECE))
-        if device is not None:
-            length = PIECE_ON_GPU
-        runs_in_task = min(max(length // n, 1), SHORT)
-        return cls(
-            key, absolute, runs, n, length, pieces_in_run=-(-n // length), runs_in_task=runs_in_task, device=device
-        )
-
-    @property
-    def tasks(self) -> range:
-        return range(-(-self.runs // self.runs_in_task) * self.pieces_in_run)
-
-    def locate(self, task: int) -> _Piece:
-        group, pieces_before = divmod(task, self.pieces_in_run)
-        first_run = group * self.runs_in_task
-        skipped = pieces_before * self.piece_length
-        return _Piece(
-            runs=slice(first_run, min(first_run + self.runs_in_task, self.runs)),
-            start=first_run * self.n + skipped,
-            length=min(self.piece_length, self.n - skipped),
-        )
-
-    def maxima(self, advance: Callable[[int], object], workers: int | None, client: object) -> Floats:
-        """Return the maximum of each run of standard normals. All the work is handed out from here."""
-        result = np.full(self.runs, -math.inf)
-
-        def merge(task: int, peaks: Floats) -> None:
-            piece = self.locate(task)
-            np.maximum(result[piece.runs], peaks, out=result[piece.runs])
-            advance(peaks.size * piece.length)
-
-        tasks.share_out(self.peaks, self.tasks, merge, workers, client, self.device)
-        return result
-
-    def peaks(self, task: int) -> Floats:
-        """Return the maximum of the task's piece of each of its runs."""
-        piece = self.locate(task)
-        peaks = np.empty(piece.runs.stop - piece.runs.start)
-        write = maxima.maxima if self.device is None else stream.maxima
-        write(self.key, piece.start, piece.length, self.absolute, streams.quantile_table(), peaks)
-        return peaks
+    with tasks.progress_bar(runs * n, "draws", progress) as advance:
+        tasks.share_out(draw, range(task_count), merge, workers, client, device)
+    return result
 
 
 # fmt: off
@@ -165,9 +131,7 @@ def gaussian_max(
     runs = math.prod(shape)
     place = gpu.chosen(device)
     key = streams.new_key(rng, runs * n)
-
-    with tasks.progress_bar(runs * n, "draws", progress) as advance:
-        result = _Runs.of(key, bool(absolute), runs, n, place).maxima(advance, workers, client)
+    result = _standard_maxima(key, runs, n, bool(absolute), progress, workers, client, place)
     result *= sigma
     return result.reshape(shape)[()]
 

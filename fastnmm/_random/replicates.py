@@ -8,7 +8,7 @@ import numpy as np
 from fastnmm._engine import blas, gpu
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
-from fastnmm._inputs.covariance import Noise
+from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.foreign import is_labelled
 from fastnmm._inputs.labels import elementwise, labels_of, pairwise
 from fastnmm._kernels.cpu.random import losses
@@ -19,7 +19,7 @@ from fastnmm._types import Array, Floats
 BRANCHES = {"mu": 0, "noise": 1, "sigma": 2}
 
 
-class Batch(NamedTuple):
+class DrawnBatch(NamedTuple):
     """Consecutive replicates, one in each row. An array of means or sigmas that all of them share has just one row."""
 
     numbers: range
@@ -68,7 +68,7 @@ class Model:
         if cov is None:
             self.sigma = self._checked_sigma(self._call("sigma", 0) if "sigma" in self.functions else sigma, "sigma")
         else:
-            correlated = Noise.correlated(pairwise(cov, "cov", self.labels), self.mu.size)
+            correlated = Covariance.checked(pairwise(cov, "cov", self.labels), self.mu.size)
             self.sigma = correlated.sigma_argument(self.mu.shape)
             self.covariance_root = correlated.root
 
@@ -81,15 +81,15 @@ class Model:
         """Return what a kernel needs to draw the replicates of a plain model, from the one numbered `first` on."""
         return losses.Replicates(self.key, streams.quantile_table(), self.mu, self.sigma, first)
 
-    def empty(self, numbers: range) -> Batch:
+    def empty(self, numbers: range) -> DrawnBatch:
         """Return room for these replicates, with whatever is not random already in place."""
         z = np.empty((len(numbers), self.mu.size))
         mu = np.empty_like(z) if "mu" in self.functions else self.mu[np.newaxis]
         if "sigma" in self.functions:
-            return Batch(numbers, z, mu, np.empty((len(z), np.size(self.sigma))))
-        return Batch(numbers, z, mu, self.sigma if type(self.sigma) is float else self.sigma[np.newaxis])
+            return DrawnBatch(numbers, z, mu, np.empty((len(z), np.size(self.sigma))))
+        return DrawnBatch(numbers, z, mu, self.sigma if type(self.sigma) is float else self.sigma[np.newaxis])
 
-    def draw(self, numbers: range, room: Batch | None = None) -> Batch:
+    def draw(self, numbers: range, room: DrawnBatch | None = None) -> DrawnBatch:
         """Return these replicates, in their part of `room` if that is given."""
         batch = self.empty(numbers) if room is None else room.part(numbers)
         if "sigma" in self.functions:
@@ -100,21 +100,21 @@ class Model:
         losses.add_means(batch.z, batch.mu)
         return batch
 
-    def draw_on_gpu(self, numbers: range) -> Batch:
+    def draw_on_gpu(self, numbers: range) -> DrawnBatch:
         """Return these replicates on the current GPU. A user's functions run on the host, and so do their draws."""
         cupy = gpu.cupy()
         if self.functions:
             _, z, mu, sigma = self.draw(numbers)
             z = cupy.asarray(z)
-            return Batch(numbers, z, cupy.asarray(mu), gpu.beside(z, sigma))
+            return DrawnBatch(numbers, z, cupy.asarray(mu), gpu.beside(z, sigma))
         z = cupy.empty((len(numbers), self.mu.size))
         sigma = self.sigma if type(self.sigma) is float else cupy.asarray(self.sigma[np.newaxis])
-        batch = Batch(numbers, z, cupy.asarray(self.mu[np.newaxis]), sigma)
+        batch = DrawnBatch(numbers, z, cupy.asarray(self.mu[np.newaxis]), sigma)
         self._fill_with_noise(batch)
         z += batch.mu
         return batch
 
-    def _fill_with_noise(self, batch: Batch) -> None:
+    def _fill_with_noise(self, batch: DrawnBatch) -> None:
         numbers, z, _, sigma = batch
         start = numbers.start * self.mu.size
         if "noise" in self.functions:
@@ -131,8 +131,9 @@ class Model:
             z[:] = blas.product(z, self.covariance_root.T)
 
     def _call(self, name: str, number: int, *arguments: Any) -> Any:
-        """Return what a user's function gives for one replicate's generator."""
-        return self.functions[name](streams.side_generator(self.key, BRANCHES[name], number), *arguments)
+        """Return what a user's function gives for one replicate's generator, which is independent of the stream."""
+        seed = np.random.SeedSequence(self.key.view(np.uint32), spawn_key=(BRANCHES[name], number))
+        return self.functions[name](np.random.default_rng(seed), *arguments)
 
     def _checked_sigma(self, sigma: Any, name: str) -> Parameter:
         return checks.parameter(gpu.to_host(elementwise(sigma, name, self.labels)), name, self.mu)

@@ -11,7 +11,7 @@ from fastnmm._engine.blocks import FLOAT64
 from fastnmm._inputs.estimators import Estimator
 from fastnmm._kernels.cpu.random.losses import squared_errors
 from fastnmm._means.bayes import posterior_mean
-from fastnmm._random.replicates import Batch, require_finite_rows
+from fastnmm._random.replicates import DrawnBatch, require_finite_rows
 from fastnmm._types import Floats
 
 LossFunction = Callable[[Any, Floats], Any]
@@ -55,7 +55,7 @@ class Scorer:
         estimator = self.estimator
         return estimator.inner is posterior_mean and estimator.works_in_place and "workers" not in estimator.bound
 
-    def score(self, batch: Batch, workers: int | None = None) -> Floats:
+    def score(self, batch: DrawnBatch, workers: int | None = None) -> Floats:
         """Return the losses, indexed by loss and replicate. The batch's data may be overwritten."""
         options = {"workers": workers} if self.shares_out_rows else {}
         if not self.losses:
@@ -68,7 +68,7 @@ class Scorer:
             scores[:, row] = [loss(result, means[row], where) for loss in self.losses]
         return scores
 
-    def _squared_errors(self, batch: Batch, options: dict[str, Any]) -> Floats:
+    def _squared_errors(self, batch: DrawnBatch, options: dict[str, Any]) -> Floats:
         if self.estimator.takes_rows:
             estimates = self.estimator.estimate_rows(batch.z, batch.sigma, **options)
         else:
@@ -82,7 +82,7 @@ class Scorer:
             require_finite_rows(estimates, self.estimator.name, batch.numbers)
         return scores
 
-    def _results(self, batch: Batch, options: dict[str, Any]) -> Iterable[Any]:
+    def _results(self, batch: DrawnBatch, options: dict[str, Any]) -> Iterable[Any]:
         """Return the estimator's result for each row. Only of ours is it known that a batch's can be split so."""
         estimator = self.estimator
         if estimator.works_in_place:

@@ -12,7 +12,7 @@ from fastnmm._engine.pacing import Pacer, in_pieces
 from fastnmm._engine.vectors import vectors_of
 from fastnmm._kernels.formulas.shrinkage import squared_deviation
 from fastnmm._random.compiled import CompiledScorer
-from fastnmm._random.replicates import Batch, Model, require_finite_rows
+from fastnmm._random.replicates import DrawnBatch, Model, require_finite_rows
 from fastnmm._random.scorers import Scorer
 from fastnmm._types import Floats
 
@@ -21,7 +21,9 @@ BATCH_ON_GPU = 1 << 23
 FEWEST_BATCHES = 8  # so that a small study can be shared out too
 KEPT = 1 << 20  # values that are drawn ahead, for the scorers that share out their own rows
 
-Record = Callable[[int, int, Floats], None]  # takes an estimator's place, a first replicate, and the losses from there
+RecordLosses = Callable[
+    [int, int, Floats], None
+]  # takes an estimator's place, a first replicate, and the losses from there
 
 
 def _pacer(workers: int | None, calls_users_python: bool) -> Pacer:
@@ -38,7 +40,7 @@ class Scoring:
         self.numbers = range(replicates)
         self.batch_rows = max(min(BATCH // model.mu.size, -(-replicates // FEWEST_BATCHES)), 1)
 
-    def run(self, record: Record, workers: int | None, client: object) -> None:
+    def run(self, record: RecordLosses, workers: int | None, client: object) -> None:
         """Pass all the losses to `record`, in any order and from any thread."""
 
         def record_all(numbers: range, scores: dict[int, Floats]) -> None:
@@ -61,14 +63,14 @@ class Scoring:
         batch = self.model.draw(numbers)
         return {place: scorer.score(batch.with_own_data()) for place, scorer in self.scorers.items()}
 
-    def _draw_for_one(self, place: int, record: Record, workers: int | None) -> None:
+    def _draw_for_one(self, place: int, record: RecordLosses, workers: int | None) -> None:
         scorer = self.scorers[place]
         if isinstance(scorer, CompiledScorer) and scorer.draws:
             Pacer(workers, False).run(lambda piece: record(place, piece.start, scorer.simulate(piece)), self.numbers)
         else:
             self._draw_once([place], [], record, workers)
 
-    def _draw_once(self, places: list[int], later: list[int], record: Record, workers: int | None) -> None:
+    def _draw_once(self, places: list[int], later: list[int], record: RecordLosses, workers: int | None) -> None:
         """Score each batch as it is drawn, or else keep it for those that come `later`.
 
         Those get a pacer each, so that compiled code has every core and short tasks even where the draws cannot.
@@ -82,13 +84,13 @@ class Scoring:
         gives_users_batches = any(each.calls_users_python and each.takes_batches for each in now.values())
         step = self.batch_rows if gives_users_batches or self.model.covariance_root is not None else 1
 
-        def draw(kept: Batch | None, piece: range) -> None:
+        def draw(kept: DrawnBatch | None, piece: range) -> None:
             for numbers in in_pieces(self.numbers[piece.start : piece.stop], self.batch_rows):
                 batch = self.model.draw(numbers, kept)
                 for place, scorer in now.items():
                     record(place, numbers.start, scorer.score(batch.with_own_data() if len(places) > 1 else batch))
 
-        def score(kept: Batch, place: int, piece: range) -> None:
+        def score(kept: DrawnBatch, place: int, piece: range) -> None:
             for numbers in in_pieces(piece, self.batch_rows):
                 record(place, numbers.start, self.scorers[place].score(kept.part(numbers).with_own_data()))
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from fastnmm._inputs import checks, foreign, labels
 from fastnmm._inputs.estimators import Estimator, name_of
 from fastnmm._inputs.units import unit_near
 from fastnmm._random import streams
-from fastnmm._random.fused import Fused
+from fastnmm._random.fused import fused_kernel, score_fused
 from fastnmm._random.replicates import Model
 from fastnmm._random.scorers import Loss, LossFunction, Scorer
 from fastnmm._random.scoring import Scoring, score_on_gpu
@@ -77,17 +77,6 @@ class SimulatedRisk(_Fields):
     """
 
     labels: tuple[tuple[Hashable, ...], ...]
-
-    @classmethod
-    def _of(cls, losses: Floats, labels: Sequence[tuple[Hashable, ...]], keys: Sequence[Hashable] | None) -> Self:
-        """Return the summary of a row of losses for each label. The fields are dicts with these `keys`, if any."""
-        summaries = [_summary(row) for row in losses]
-        if keys is None:
-            result = cls(*summaries[0])
-        else:
-            result = cls(*(dict(zip(keys, field, strict=True)) for field in zip(*summaries, strict=True)))
-        result.labels = tuple(labels)
-        return result
 
     def to_frame(self) -> pd.DataFrame:
         """Make a tidy table of the risks. It needs pandas.
@@ -159,16 +148,16 @@ def _simulate(
         scores[place, :, first : first + done] = losses
         advance(done)
 
-    fused = [None if scorer.losses else Fused.of(model, scorer.estimator, replicates, device) for scorer in scorers]
+    fused = [None if scorer.losses else fused_kernel(model, scorer.estimator, device) for scorer in scorers]
     others = {place: scorer for place, scorer in enumerate(scorers) if fused[place] is None}
     if device is not None:
         for place in [place for place, scorer in others.items() if scorer.takes_batches]:
             score_on_gpu(model, others.pop(place), replicates, functools.partial(record, place), client, device)
     if others:  # first, since these are the ones that may fail
         Scoring(model, others, replicates).run(record, workers, client)
-    for place, simulation in enumerate(fused):
-        if simulation is not None:
-            simulation.run(functools.partial(record, place), workers, client)
+    for place, kernel in enumerate(fused):
+        if kernel is not None:
+            score_fused(model, kernel, replicates, functools.partial(record, place), workers, client, device)
 
 
 def simulate_risk(
@@ -290,5 +279,11 @@ def simulate_risk(
             with _naming(scenario):
                 _simulate(model, scorers, out, advance, workers, client, place)
 
+    summaries = [_summary(row) for row in scores.reshape(-1, replicates)]
+    if keys is None:
+        result = SimulatedRisk(*summaries[0])
+    else:
+        result = SimulatedRisk(*(dict(zip(keys, field, strict=True)) for field in zip(*summaries, strict=True)))
     entries = itertools.product(studies, estimators, named_losses or [DEFAULT_LOSS])
-    return SimulatedRisk._of(scores.reshape(-1, replicates), [(*scenario, *rest) for scenario, *rest in entries], keys)
+    result.labels = tuple((*scenario, *rest) for scenario, *rest in entries)
+    return result

@@ -1,19 +1,25 @@
-"""The random stream that a seed names."""
+"""The random stream that a seed names, and normal draws from any position in it."""
+
+from __future__ import annotations
 
 import functools
+import math
+from typing import Any, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from fastnmm._engine import gpu
-from fastnmm._engine.blocks import CACHE_LINE, aligned
-from fastnmm._inputs import checks
+from fastnmm._engine import generate, gpu, tasks
+from fastnmm._engine.blocks import CACHE_LINE, FLOAT32, FLOAT64, aligned
+from fastnmm._inputs import checks, foreign
+from fastnmm._inputs.checks import Data
 from fastnmm._kernels.cpu.random import normals, quantile
 from fastnmm._kernels.cpu.simd.tables import COLUMNS
 from fastnmm._kernels.cuda import stream
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._kernels.formulas.quantile import ROWS
 from fastnmm._types import Array, Floats
+from fastnmm._types import Estimate as Draws
 
 Seed = ArrayLike | np.random.SeedSequence | np.random.BitGenerator | np.random.Generator | None
 Size = float | tuple[float, ...] | list[int]
@@ -51,6 +57,115 @@ def write_normals(key: Array, start: int, sigma: float, offset: int, out: Array)
     write(key, start + offset, sigma, quantile_table(), out)
 
 
-def side_generator(key: Array, *branch: int) -> np.random.Generator:
-    """Return a NumPy generator that depends on the key and the branch alone, and is independent of the stream."""
-    return np.random.default_rng(np.random.SeedSequence(key.view(np.uint32), spawn_key=branch))
+def _dtype_of_draws(dtype: object, out: object) -> np.dtype[Any]:
+    if dtype in (np.float64, float, "float64", "f8"):
+        return FLOAT32 if out is not None and getattr(out, "dtype", None) == FLOAT32 else FLOAT64
+    if dtype in (np.float32, "float32", "f4"):
+        return FLOAT32
+    raise TypeError(f"dtype must be float32 or float64, not {dtype!r}")
+
+
+# fmt: off
+@overload
+def normal(
+    size: None = None, *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
+    out: None = None, chunks: None = None, workers: int | None = ..., device: str | None = ...,
+) -> np.floating[Any]: ...
+@overload
+def normal(
+    size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
+    out: Draws | None = ..., chunks: None = None, workers: int | None = ..., device: str | None = ...,
+) -> Draws: ...
+@overload
+def normal(
+    size: Size | None = ..., *, sigma: float = ..., rng: Seed = ..., start: float = ..., dtype: DTypeLike = ...,
+    out: None = None, chunks: object, workers: int | None = ..., device: str | None = ...,
+) -> Data: ...
+# fmt: on
+def normal(
+    size: Size | None = None,
+    *,
+    sigma: float = 1.0,
+    rng: Seed = None,
+    start: float = 0,
+    dtype: DTypeLike = np.float64,
+    out: Draws | None = None,
+    chunks: object = None,
+    workers: int | None = None,
+    device: str | None = None,
+) -> np.floating[Any] | Draws | Data:
+    """Draw normals from a stream that can be entered at any position.
+
+    A draw depends only on the seed and its position: not on the processor, the threads or the chunks.
+
+    Parameters
+    ----------
+    size : int or tuple of int, optional
+        The shape of the result, which is filled in C order. By default it is that of `out`, or else one number.
+    sigma : float, default 1.0
+        The standard deviation.
+    rng : int, Generator or None, optional
+        Names the stream: anything that `numpy.random.default_rng` takes. A Generator names a new one at each call.
+    start : int, default 0
+        The position of the first draw.
+    dtype : {float64, float32}, default float64
+        The result's dtype. float32 draws are the float64 ones, rounded.
+    out : ndarray, optional
+        An array or a memory map to fill.
+    chunks : int, tuple or str, optional
+        Makes the result a lazy Dask array with these chunks.
+    workers : int, optional
+        The number of threads. By default, every core that the process may use.
+    device : str, optional
+        "cpu", "cuda", or a numbered GPU such as "cuda:1". A GPU gives a CuPy array. By default it is that of `out`,
+        or else the CPU.
+
+    Returns
+    -------
+    float, ndarray or dask.array.Array
+        The draws, with mean 0.
+
+    See Also
+    --------
+    gaussian_max : The maximum of the same draws, in constant memory.
+    jit.normal : The same draws inside numba code.
+
+    Notes
+    -----
+    Each draw is σ·Φ⁻¹((w + ½)/2⁶⁴), to within 10⁻¹²σ, for one 64-bit word w of an SFC64 generator. The generators are
+    seeded afresh every 16,384 draws, from the key and the position. The stream is not for cryptography.
+
+    Examples
+    --------
+    >>> normal(3, rng=0).round(4)
+    array([-1.6551,  0.6606, -0.638 ])
+    >>> np.array_equal(normal(3, rng=7, start=1e6), normal(1e6 + 3, rng=7)[-3:])
+    True
+    """
+    shape = tuple(np.shape(out)) if size is None and out is not None else checks.shape(size)
+    sigma = checks.number(sigma, "sigma")
+    start = checks.count(start, "start")
+    tasks.check_workers(workers)
+    view = foreign.read(out, "out") if foreign.lies_on_gpu(out) else out
+    dtype = _dtype_of_draws(dtype, view)
+    place = gpu.chosen(device, view)
+    if chunks is not None and (out is not None or place is not None):
+        raise ValueError(f"{'a GPU' if out is None else 'out'} cannot be used with chunks, since the result is lazy")
+    if out is not None:
+        foreign.require_writable(out)
+        if gpu.device_of(view) != place:
+            raise ValueError(f"out lies on the CPU, but device is {device!r}")
+        target = checks.output(view, shape, dtype)
+
+    key = new_key(rng, start + math.prod(shape))
+    write = functools.partial(write_normals, key, start, sigma)
+    if chunks is not None:
+        return generate.lazy(write, shape, dtype, chunks)
+    with gpu.using(place):
+        if out is None:
+            draws = generate.new(write, shape, dtype, workers, place)
+            return draws[()] if size is None else draws
+        generate.fill(write, target, dtype, workers)
+        if view is not out:
+            gpu.finish()
+    return out

@@ -9,8 +9,9 @@ from scipy import linalg, sparse, special, stats
 from scipy.sparse.linalg import LinearOperator
 
 import fastnmm as nm
-from fastnmm._inputs.covariance import Noise
-from fastnmm._random.stationary import circulant, mixtures, root_of
+from fastnmm._inputs.covariance import Covariance
+from fastnmm._random.stationary import circulant, mixtures
+from fastnmm._random.stationary.choice import root_of
 
 both_kinds = pytest.mark.parametrize("absolute", [False, True])
 
@@ -65,7 +66,7 @@ def test_a_rounded_matrix_is_accepted(rng, n, decimals):
     correlation = np.corrcoef(data).round(decimals)
     assert np.linalg.eigvalsh(correlation)[0] < -1e-8
     for cov in correlation, np.float32(correlation), correlation * np.outer(sds, sds), np.cov(data).round(decimals + 1):
-        root, sigma = Noise.correlated(cov).root, np.sqrt(cov.diagonal(), dtype=float)
+        root, sigma = Covariance.checked(cov).root, np.sqrt(cov.diagonal(), dtype=float)
         assert_allclose(np.linalg.norm(root, axis=1), sigma, rtol=1e-6)
         assert np.abs((root @ root.T - cov) / np.outer(sigma, sigma)).max() < 8 / 10**decimals
 

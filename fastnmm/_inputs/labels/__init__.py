@@ -3,10 +3,9 @@
 A public function is written for plain arrays, and decorated with `labelled`.
 """
 
-from fastnmm._inputs.labels.decorators import labelled
+from fastnmm._inputs.labels.decorators import labelled, labelled_like_fit
 from fastnmm._inputs.labels.libraries import Labels, labels_of
 from fastnmm._inputs.labels.matching import elementwise, estimators, in_order, pairwise, sample, unmatched
-from fastnmm._inputs.labels.signals import labelled_like_fit
 
 __all__ = [
     "Labels",

@@ -1,4 +1,4 @@
-"""The decorator that lets a function of plain arrays take and return labelled ones."""
+"""The decorators that let a function of plain arrays take and return labelled ones."""
 
 import functools
 import inspect
@@ -12,10 +12,10 @@ from fastnmm._engine import gpu
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.foreign import is_labelled, kind_of
 from fastnmm._inputs.labels import matching
-from fastnmm._inputs.labels.libraries import GpuLabels, Labels, labels_of, require_one_order
+from fastnmm._inputs.labels.libraries import Dimension, GpuLabels, Labels, labels_of, require_one_order
 from fastnmm._inputs.labels.matching import Matcher, Positions, data_axes, permutation, reordered
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Returns = Literal["estimate", "pointwise", "reduction", "fitted", "other"]
 
 AXIS_ARGUMENTS = ("axis", "axes", "channel_axis")
@@ -24,7 +24,7 @@ AXIS_ARGUMENTS = ("axis", "axes", "channel_axis")
 UNRELATED = (matching.unmatched, matching.in_order, matching.sample)
 
 
-def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) -> Callable[[Function], Function]:
+def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) -> Callable[[Decorated], Decorated]:
     """Let a function's arguments be labelled. It sees only plain arrays in the data's order, and numbered axes.
 
     The data is the first parameter, unless `data` names another. Other arguments are matched with it `elementwise`,
@@ -32,12 +32,12 @@ def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) 
 
     - an "estimate", of the data's shape, which gets its labels;
     - something "pointwise", another quantity of that shape or a tuple of them, which gets all but its name and units;
-    - a "reduction", a figure for each vector along `axis` or a named tuple of them, which gets the labels that remain;
+    - a "reduction", a figure for each vector along `axis` or a tuple of them, which gets the labels that remain;
     - something "fitted", whose attribute `_labels` is set to the data's `Labels`;
     - or something "other", which is left alone.
     """
 
-    def decorate(function: Function) -> Function:
+    def decorate(function: Decorated) -> Decorated:
         signature = inspect.signature(function)
         data_name = data or next(name for name in signature.parameters if name != "self")
         call = _LabelledCall(function, returns, data_name, matchers)
@@ -51,7 +51,7 @@ def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) 
             on_gpu = any(map(foreign.lies_on_gpu, bound.arguments.values()))
             return call.on_gpu(bound.arguments) if on_gpu else call(bound.arguments)
 
-        return cast(Function, wrapper)
+        return cast(Decorated, wrapper)
 
     return decorate
 
@@ -102,9 +102,11 @@ class _LabelledCall:
                 gpu.finish()
         if out is not None:
             return out
-        if self.data_name in views:
-            return self._relabel(result, GpuLabels.of(data, views[self.data_name]), None)
-        return result
+        if self.data_name not in views:
+            return result
+        axes = tuple(Dimension(None, None, length) for length in views[self.data_name].shape)
+        labels = GpuLabels(axes, library=foreign.GPU_LIBRARIES[str(kind_of(data))], device=gpu.device_of(first))
+        return self._relabel(result, labels, None)
 
     def _drop_shared_unit(self, arguments: dict[str, Any]) -> None:
         """Take the data's physical unit off each argument that has it. Any other unit is refused when it is read.
@@ -142,11 +144,8 @@ class _LabelledCall:
             return self.matchers.get(name, matching.unmatched)(value, name, None)
         if name == "out":
             # A mask must come in the form that the check of `out` knows to refuse.
-            return (
-                foreign.without_unit(value)
-                if kind_of(value) and isinstance(value, np.ndarray) and hasattr(value, "mask")
-                else value
-            )
+            has_mask = kind_of(value) and isinstance(value, np.ndarray) and hasattr(value, "mask")
+            return foreign.without_unit(value) if has_mask else value
         return self.matchers.get(name, matching.elementwise)(value, name, labels)
 
     def _relabel(self, result: Any, labels: Labels, axis: int | None) -> Any:
@@ -157,7 +156,7 @@ class _LabelledCall:
             wrap = labels.renamed(None).wrap
             return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
         if self.returns == "reduction" and isinstance(result, tuple):
-            return type(result)(*(labels.wrap_reduced(figures, axis) for figures in result))
+            return getattr(result, "_make", tuple)(labels.wrap_reduced(figures, axis) for figures in result)
         if self.returns == "reduction":
             return labels.wrap_reduced(result, axis)
         if self.returns == "fitted":
@@ -240,3 +239,76 @@ class LabelledOut:
             self.array.data[...] = values
         else:
             self.array.iloc[:] = values
+
+
+def labelled_like_fit(method: Decorated) -> Decorated:
+    """Apply `labelled("estimate")` to `method(self, x, *, out=None, ...)` of something "fitted" by the denoiser.
+
+    If both are labelled, the method sees `x` with its axes, channels and signals in the order of the fit's data.
+    """
+    as_given = labelled("estimate")(method)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
+        if self._labels is None or isinstance(self._labels, GpuLabels) or not is_labelled(x):
+            return as_given(self, x, out=out, **options)
+
+        labels = labels_of(x)
+        axes, orders = _arrangement(labels, self._labels)
+        if not orders and axes == sorted(axes):
+            return as_given(self, x, out=out, **options)
+
+        values = matching.values_of(x, "x")
+        if out is not None and not is_labelled(out):
+            out = labels.wrap(checks.output(out, values.shape, np.result_type(values.dtype, np.float32)))
+        labelled_out = None if out is None else LabelledOut.of(out, labels)
+
+        for axis, order in orders.items():
+            values = reordered(values, order, axis)
+        estimate = method(self, values.transpose(axes), **options).transpose(np.argsort(axes).tolist())
+        for axis, order in orders.items():
+            estimate = reordered(estimate, np.argsort(order), axis)
+
+        if labelled_out is None:
+            return labels.wrap(estimate)
+        labelled_out.write(estimate)
+        return out
+
+    return cast(Decorated, wrapper)
+
+
+def _arrangement(data: Labels, fitted: Labels) -> tuple[list[int], dict[int, Positions]]:
+    """Return the data's axes, new ones first and then the fit's, and the fit's order along those that have another."""
+    # An axis of length 1 plays no part in a fit, so later data may lack it.
+    used = [number for number, axis in enumerate(fitted.axes) if axis.length > 1 or axis.name in data.names]
+    along = {number: _counterpart(number, fitted, data) for number in used}
+
+    orders = {}
+    for fitted_axis, data_axis in along.items():
+        if fitted_axis in fitted.signal_axes or fitted.axes[fitted_axis].length == 1:
+            continue
+        order = permutation(data.axes[data_axis], fitted, fitted_axis, "x")
+        if order is not None:
+            orders[data_axis] = order
+
+    new_axes = [number for number in range(data.ndim) if number not in along.values()]
+    return new_axes + list(along.values()), orders
+
+
+def _counterpart(axis: int, fitted: Labels, data: Labels) -> int:
+    """Return the data's axis that stands for this one of the fit."""
+    by_name = data.named(fitted.names[axis])
+    if by_name is not None:
+        return by_name
+
+    if fitted.goes_by_name or data.goes_by_name:
+        if fitted.ndim == data.ndim == 1 and fitted.goes_by_name != data.goes_by_name:
+            return 0
+    elif fitted.ndim <= data.ndim:
+        crossed = any(data.named(other) == 1 - number for number, other in enumerate(fitted.names))
+        return 1 - axis if crossed else axis
+
+    raise ValueError(
+        f"the denoiser was fitted along {fitted.describe(axis)}, which x lacks: rename its dimensions, or to "
+        "match by position, pass its .to_numpy()"
+    )

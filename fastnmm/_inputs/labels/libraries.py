@@ -9,10 +9,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._inputs.foreign import GPU_LIBRARIES, kind_of
-from fastnmm._inputs.foreign import is_labelled as is_labelled
+from fastnmm._inputs.foreign import is_labelled, kind_of
 
-Index = Any  # a pandas.Index, which xarray uses too
+PandasIndex = Any  # which xarray uses too
 
 AXIS_ROLES = ("index", "columns")
 
@@ -22,7 +21,7 @@ class Dimension:
     """The labels along one axis."""
 
     name: Hashable | None  # pandas' axes need not have one
-    index: Index | None  # xarray's need not have one
+    index: PandasIndex | None  # xarray's need not have one
     length: int
 
 
@@ -31,8 +30,10 @@ class Labels(ABC):
     """What must be known of a labelled array to align others with it, and to label results like it."""
 
     axes: tuple[Dimension, ...]
+    name: Hashable | None = None
+    attrs: Mapping[Any, Any] = field(default_factory=dict)
     # The axes that a denoiser smooths. More data, or a sample of noise, may lie anywhere along these.
-    signal_axes: tuple[int, ...] = field(default=(), kw_only=True)
+    signal_axes: tuple[int, ...] = ()
 
     # Whether names alone say which axis is which. In pandas, so does being the index or the columns.
     goes_by_name: ClassVar[bool]
@@ -62,7 +63,7 @@ class Labels(ABC):
             raise ValueError(f"{argument} names {name!r}, which is not among the dimensions {self.names}")
         return number
 
-    def flat_index(self) -> Index:
+    def flat_index(self) -> PandasIndex:
         """Return a pandas index with a label for each element, in C order."""
         import pandas as pd
 
@@ -85,24 +86,15 @@ class Labels(ABC):
     def wrap_reduced(self, values: Any, axis: int | None) -> Any:
         """Return a figure for each vector along `axis` with the labels that remain. A kept axis has length 1."""
 
-    @abstractmethod
     def renamed(self, name: Hashable | None) -> Self:
         """Return the labels for another quantity, with its own name and none of the data's attributes."""
+        return replace(self, name=name, attrs={})
 
 
-@dataclass(frozen=True, eq=False)
 class PandasLabels(Labels):
     """The labels of a Series or a DataFrame."""
 
-    name: Hashable | None  # of a Series
-    attrs: Mapping[Any, Any]
-
     goes_by_name = False
-
-    @classmethod
-    def of(cls, table: Any) -> Self:
-        axes = tuple(Dimension(index.name, index, len(index)) for index in table.axes)
-        return cls(axes, table.name if table.ndim == 1 else None, table.attrs)
 
     def describe(self, axis: int) -> str:
         return f"the {AXIS_ROLES[axis]}"
@@ -127,9 +119,6 @@ class PandasLabels(Labels):
             return values
         return self._table(values, [self.axes[1 - axis % 2].index])
 
-    def renamed(self, name: Hashable | None) -> Self:
-        return replace(self, name=name, attrs={})
-
     def _table(self, values: Any, indexes: list[Any]) -> Any:
         import pandas as pd
 
@@ -141,21 +130,13 @@ class PandasLabels(Labels):
         return table
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class XarrayLabels(Labels):
     """The labels of a DataArray. Its encoding is left behind: a packed one would round a saved estimate."""
 
     coords: Any
-    name: Hashable | None
-    attrs: Mapping[Any, Any]
 
     goes_by_name = True
-
-    @classmethod
-    def of(cls, array: Any) -> Self:
-        axes = tuple(Dimension(dim, array.indexes.get(dim), array.sizes[dim]) for dim in array.dims)
-        # `array.coords` itself refers to the array, and would keep its values alive.
-        return cls(axes, array.coords.to_dataset().coords, array.name, array.attrs)
 
     def wrap(self, values: Any) -> Any:
         import xarray as xr
@@ -171,11 +152,8 @@ class XarrayLabels(Labels):
         coords = self.coords.to_dataset().drop_dims(reduced, errors="ignore").coords
         return xr.DataArray(values, coords, dims, self.name, self.attrs)
 
-    def renamed(self, name: Hashable | None) -> Self:
-        return replace(self, name=name, attrs={})
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class GpuLabels(Labels):
     """What stands for the labels of an array on a GPU: the library and the device that its estimates go back to."""
 
@@ -183,12 +161,6 @@ class GpuLabels(Labels):
     device: gpu.Device
 
     goes_by_name = False
-
-    @classmethod
-    def of(cls, array: Any, view: Any) -> Self:
-        """Describe a user's array, given CuPy's view of it."""
-        axes = tuple(Dimension(None, None, length) for length in view.shape)
-        return cls(axes, GPU_LIBRARIES[str(kind_of(array))], gpu.device_of(view))
 
     def suit(self, values: Any) -> bool:
         return True
@@ -201,13 +173,15 @@ class GpuLabels(Labels):
     def wrap_reduced(self, values: Any, axis: int | None) -> Any:
         return values
 
-    def renamed(self, name: Hashable | None) -> Self:
-        return self
-
 
 def labels_of(value: Any) -> Labels:
     """Return the labels of a Series, a DataFrame or a DataArray."""
-    return XarrayLabels.of(value) if kind_of(value) == "xarray.DataArray" else PandasLabels.of(value)
+    if kind_of(value) == "xarray.DataArray":
+        axes = tuple(Dimension(dim, value.indexes.get(dim), value.sizes[dim]) for dim in value.dims)
+        # `value.coords` itself refers to the array, and would keep its values alive.
+        return XarrayLabels(axes, value.name, value.attrs, coords=value.coords.to_dataset().coords)
+    axes = tuple(Dimension(index.name, index, len(index)) for index in value.axes)
+    return PandasLabels(axes, value.name if value.ndim == 1 else None, value.attrs)
 
 
 def require_one_order(arguments: dict[str, Any]) -> None:

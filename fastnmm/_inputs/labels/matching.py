@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastnmm._inputs import foreign
 from fastnmm._inputs.foreign import is_labelled
-from fastnmm._inputs.labels.libraries import Dimension, Index, Labels, labels_of, require_one_order
+from fastnmm._inputs.labels.libraries import Dimension, Labels, PandasIndex, labels_of, require_one_order
 
 Matcher = Callable[[Any, str, Labels | None], Any]
 Positions = NDArray[np.intp]
@@ -60,7 +60,7 @@ def elementwise(value: Any, name: str, labels: Labels | None) -> Any:
 def pairwise(value: Any, name: str, labels: Labels | None) -> Any:
     """Return a matrix with rows and columns in the data's order. It may be a diagonal, or a function giving either."""
     if callable(value) and labels is not None:
-        return functools.partial(_pairwise_result, value, name, labels)
+        return lambda *args: pairwise(value(*args), name, labels)
     if not is_labelled(value):
         return values_of(value, name)
 
@@ -78,11 +78,6 @@ def pairwise(value: Any, name: str, labels: Labels | None) -> Any:
     if (rows.index is None or columns.index is None) and (row_order is not None or column_order is not None):
         raise ValueError(f"{name} is in another order than the data, and has labels along only one of its dimensions")
     return reordered(reordered(values, row_order, 0), column_order, 1)
-
-
-def _pairwise_result(function: Callable[..., Any], name: str, labels: Labels, *args: Any) -> Any:
-    """Return what a user's function gives, matched `pairwise`."""
-    return pairwise(function(*args), name, labels)
 
 
 def _columns_like_rows(matrix: Labels, name: str) -> Positions | None:
@@ -197,7 +192,7 @@ def _axis_with_labels(axis: Dimension, data: Labels, name: str) -> int:
     return candidates[0]
 
 
-def _comparable(wanted: Index, held: Index) -> Index:
+def _comparable(wanted: PandasIndex, held: PandasIndex) -> PandasIndex:
     """Return the wanted labels in the terms of those held, which may be some of a MultiIndex's levels, in any order."""
     if wanted.nlevels == 1 or None in held.names or not set(held.names) <= set(wanted.names):
         return wanted

@@ -74,7 +74,7 @@ def pieces_of(block: Block, columns: int) -> Iterator[tuple[Floats, bool]]:
         yield elements[:, is_present & (sigma < np.inf) & ~is_faulty].T, not is_faulty.any()
 
 
-class Sample(NamedTuple):
+class ElementSample(NamedTuple):
     """The distinct elements that have the least hashes. They depend on neither the data's order nor its chunks."""
 
     hashes: Array
@@ -97,12 +97,12 @@ def _hashes(elements: Floats, least_sigma: float) -> Array:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The reduction of a vector to a `Sample`. Its operands are sigma, df, the covariates and the least sigma."""
+    """The reduction of a vector to a sample. Its operands are sigma, df, the covariates and the least sigma."""
 
     columns: int
 
-    def summarise(self, blocks: Iterable[Block]) -> Sample:
-        sample = Sample(np.empty(0, np.uint64), np.empty((0, self.columns)), np.empty(0), True)
+    def summarise(self, blocks: Iterable[Block]) -> ElementSample:
+        sample = ElementSample(np.empty(0, np.uint64), np.empty((0, self.columns)), np.empty(0), True)
         for block in blocks:
             least_sigma = block.operands[-1].item()
             for elements, valid in pieces_of(block, self.columns):
@@ -110,12 +110,12 @@ class Sampling:
                 if len(sample.hashes) > SAMPLE_SIZE:
                     is_low = hashes < sample.hashes[-1]
                     hashes, elements = hashes[is_low], elements[is_low]
-                sample = self.merge(sample, Sample(hashes, elements, np.ones(len(hashes)), valid))
+                sample = self.merge(sample, ElementSample(hashes, elements, np.ones(len(hashes)), valid))
         return sample
 
-    def merge(self, first: Sample, second: Sample) -> Sample:
+    def merge(self, first: ElementSample, second: ElementSample) -> ElementSample:
         hashes, elements, counts = map(np.concatenate, zip(first[:3], second[:3], strict=True))
         hashes, kept, index = np.unique(hashes, return_index=True, return_inverse=True)
         kept = kept[: SAMPLE_SIZE + 1]
         counts = np.ones(len(kept)) if len(kept) > SAMPLE_SIZE else np.bincount(index, counts).astype(float)
-        return Sample(hashes[: len(kept)], elements[kept], counts, first.valid and second.valid)
+        return ElementSample(hashes[: len(kept)], elements[kept], counts, first.valid and second.valid)

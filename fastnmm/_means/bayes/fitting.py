@@ -15,11 +15,11 @@ from fastnmm._kernels.cpu.bayes import families
 from fastnmm._kernels.cpu.bayes.cells import CELL_FIELDS, COUNT, INVERSE_DF, POINT_FIELDS, SIGMA, SPREAD, Z
 from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA
 from fastnmm._means.bayes import elements, summary, tables
-from fastnmm._means.bayes.elements import Sample, VariancePrior
-from fastnmm._means.bayes.model import Fitted, Model, Observations
+from fastnmm._means.bayes.elements import ElementSample, VariancePrior
+from fastnmm._means.bayes.model import FittedModel, Observations, VectorFit, packed
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.summary import Summary
-from fastnmm._means.bayes.trend import Line, fit_line
+from fastnmm._means.bayes.trend import LinearTrend, fit_line
 from fastnmm._types import Floats
 
 FAMILIES = {
@@ -76,7 +76,7 @@ def _as_points(given: Floats, counts: Floats | float, variances: VariancePrior) 
     return points[is_uncertain], given[is_uncertain, elements.COVARIATES :]
 
 
-def _score_under(line: Line | None, points: Floats, covariates: Floats, family: str) -> float:
+def _score_under(line: LinearTrend | None, points: Floats, covariates: Floats, family: str) -> float:
     """Return the score of the family's fit to what a trend leaves, as a likelihood of the points themselves."""
     residuals = line.removed_from(points, covariates) if line else points
     cells = summary.with_points(Summary(_NO_CELLS), residuals, summary.unit_of(residuals[:, SIGMA].min()))
@@ -84,7 +84,7 @@ def _score_under(line: Line | None, points: Floats, covariates: Floats, family: 
     return fit_points(summary.points_of(cells), family).score - float(np.sum(points[:, COUNT] * log_stretches))
 
 
-def _best_line(points: Floats, covariates: Floats, family: str) -> Line | None:
+def _best_line(points: Floats, covariates: Floats, family: str) -> LinearTrend | None:
     """Return the trend in the covariates, in log sigma or in both under which the family fits best, if any helps."""
     is_covariate = np.arange(1 + covariates.shape[1]) > 0
     choices = [is_covariate] if is_covariate.any() else []
@@ -108,7 +108,7 @@ class _Adjustment(NamedTuple):
     """What a vector's sample shows, and its elements are adjusted by."""
 
     variances: VariancePrior = VariancePrior()
-    line: Line | None = None
+    line: LinearTrend | None = None
     valid: bool = True
 
 
@@ -127,10 +127,10 @@ class _Fitting:
 
     @property
     def is_plain(self) -> bool:
-        """Whether z and sigma say all that there is to say of an element, so that they can be tallied as they are."""
+        """Return whether z and sigma say all there is to say of an element, so that they can be tallied as they are."""
         return self.df is not None and not self.covariates
 
-    def adjustment_for(self, sample: Sample) -> _Adjustment:
+    def adjustment_for(self, sample: ElementSample) -> _Adjustment:
         if not sample.valid:
             return _Adjustment(valid=False)
         variances = VariancePrior() if self.df == math.inf else VariancePrior.fitted_to(sample.elements, sample.counts)
@@ -160,14 +160,14 @@ class _Fitting:
     def merge(self, first: Summary, second: Summary) -> Summary:
         return summary.merged(first, second)
 
-    def finish(self, whole: Summary) -> Fitted:
+    def finish(self, whole: Summary) -> VectorFit:
         variances, line, _ = self.adjustments[whole.vector]
         busy = tables.busy_cells(whole, self.sigma_varies, self.vectors) if self.is_plain else None
         if isinstance(self.prior, Prior):
             mixture = np.column_stack([self.prior.weights, self.prior.means, self.prior.sds])
-            return Fitted(mixture, _NO_COMPONENTS, variances, None, busy, whole.valid)
+            return VectorFit(mixture, _NO_COMPONENTS, variances, None, busy, whole.valid)
         if not len(whole.cells):
-            return Fitted(np.array([[1.0, 0.0, 0.0]]), _NO_COMPONENTS, variances, None, busy, whole.valid)
+            return VectorFit(np.array([[1.0, 0.0, 0.0]]), _NO_COMPONENTS, variances, None, busy, whole.valid)
 
         points = summary.points_of(whole, self.sigma_varies or not self.is_plain)
         if self.is_plain and self.df is not None and self.df < math.inf:
@@ -186,7 +186,7 @@ class _Fitting:
         if line and self.prior == "auto":
             # The trend's error counts twice: it is in each centre, and it has drawn the centres toward the data.
             best.mixture[1:, 2] = np.hypot(best.mixture[1:, 2], math.sqrt(2) * line.error)
-        return Fitted(best.mixture, best.sceptic, variances, line, busy, whole.valid)
+        return VectorFit(best.mixture, best.sceptic, variances, line, busy, whole.valid)
 
 
 def _refuse(observed: Observations) -> None:
@@ -206,7 +206,7 @@ def _refuse(observed: Observations) -> None:
             raise ValueError(f"{message} at index {index[0] if len(index) == 1 else index}" if index else message)
 
 
-def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> Model:
+def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> FittedModel:
     """Return the model of the data. It has the sceptic's priors only if it is `for_signs`."""
     z, sigma, df, covariates = observed
     if type(df) is not float and df.size and (least_df := float(z.computed(df.min()))) == z.computed(df.max()):
@@ -242,4 +242,6 @@ def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> Model:
     fits = groups.reduce(fitting, *operands, numbers, finish=fitting.finish)
     if not all(each.valid for each in fits):
         _refuse(observed)
-    return Model.of(observed, prior, fits, numbers, np.reshape(units, groups.kept_shape), sigma_varies)
+    grid_units = np.reshape(units, groups.kept_shape)
+    busy_cells = tables.of_all_vectors([each.busy_cells for each in fits])
+    return FittedModel(observed, prior, fits, numbers, grid_units, packed(fits, observed), busy_cells, sigma_varies)

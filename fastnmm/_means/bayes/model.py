@@ -15,7 +15,7 @@ from fastnmm._kernels.formulas.bayes import LOG_DENSITY, MEAN, QUANTILE, Request
 from fastnmm._means.bayes import tables
 from fastnmm._means.bayes.elements import VariancePrior
 from fastnmm._means.bayes.prior import Prior
-from fastnmm._means.bayes.trend import Line
+from fastnmm._means.bayes.trend import LinearTrend
 from fastnmm._types import Array, Floats
 
 _VAGUE = 1e30  # times a prior's reach: a sigma with which an element moves its posterior by less than rounding
@@ -37,18 +37,18 @@ class Observations(NamedTuple):
         return type(self.df) is not float or self.df < math.inf
 
 
-class Fitted(NamedTuple):
+class VectorFit(NamedTuple):
     """What was learnt from one vector."""
 
     mixture: Floats  # the weight, the mean and the sd of each component. If fitted, the first is the atom at 0.
     sceptic: Floats
     variances: VariancePrior
-    line: Line | None
+    line: LinearTrend | None
     busy_cells: Array | None
     valid: bool
 
 
-def _packed(fits: Sequence[Fitted], observed: Observations) -> Request:
+def packed(fits: Sequence[VectorFit], observed: Observations) -> Request:
     """Return the fits as the formulas read them."""
     parts = [part for each in fits for part in (each.mixture, each.sceptic)]
     starts = np.cumsum([0, *map(len, parts)])
@@ -98,30 +98,17 @@ class _LogLikelihood:
 
 
 @dataclass(frozen=True)
-class Model:
+class FittedModel:
     """All that a posterior is computed from."""
 
     observed: Observations
     prior: str | Prior  # as it was asked for
-    fits: Sequence[Fitted]
+    fits: Sequence[VectorFit]
     numbers: Array  # of each element's fit
     units: Parameter  # of its grid
     request: Request
     busy_cells: Array
     sigma_varies: bool
-
-    @classmethod
-    def of(
-        cls,
-        observed: Observations,
-        prior: str | Prior,
-        fits: Sequence[Fitted],
-        numbers: Array,
-        units: Array,
-        sigma_varies: bool,
-    ) -> Self:
-        busy_cells = tables.of_all_vectors([each.busy_cells for each in fits])
-        return cls(observed, prior, fits, numbers, units, _packed(fits, observed), busy_cells, sigma_varies)
 
     def rearranged(self, change: Callable[[Data], Data]) -> Self:
         """Return the model of other elements, which are `change` of each array once it has the data's shape."""

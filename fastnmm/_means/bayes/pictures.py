@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnmm._engine.vectors import vectors_of
 from fastnmm._kernels.formulas.bayes import LOG_DENSITY
-from fastnmm._means.bayes.model import Model
+from fastnmm._means.bayes.model import FittedModel
 from fastnmm._means.bayes.posterior import Posterior
 from fastnmm._types import Array
 
@@ -40,14 +40,8 @@ class Densities(NamedTuple):
     atom_weights: Array
 
 
-class _Sample(NamedTuple):
-    z: Array  # sorted
-    sigma: Array
-    model: Model  # of these elements
-
-
-def _sample(posterior: Posterior) -> _Sample:
-    """Return elements that enter the fit."""
+def _sample(posterior: Posterior) -> tuple[Array, Array, FittedModel]:
+    """Return the z, the sigma and the model of some elements that enter the fit, in order of z."""
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must be what empirical_bayes returns, not {type(posterior).__name__}")
     vectors = posterior._model.observed.z
@@ -61,24 +55,21 @@ def _sample(posterior: Posterior) -> _Sample:
     if not usable.size:
         raise ValueError("there is nothing to draw: no element has a finite z and a positive, finite sigma")
     order = usable[np.argsort(z[usable])]
-    return _Sample(z[order], sigma[order], model.rearranged(lambda values: values[order]))
-
-
-def _evenly_spaced(count: int, most: int) -> Array:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+    return z[order], sigma[order], model.rearranged(lambda values: values[order])
 
 
 def shrinkage(posterior: Posterior) -> Shrinkage:
-    sample = _sample(posterior)
-    drawn = np.arange(sample.z.size)
+    z, sigma, model = _sample(posterior)
+    drawn = np.arange(z.size)
     if drawn.size > _MOST_DRAWN:
         # Half go by rank and half by value, so that neither the bulk nor the tails are left bare.
-        by_value = np.searchsorted(sample.z, np.linspace(sample.z[0], sample.z[-1], _MOST_DRAWN // 2))
-        drawn = np.union1d(_evenly_spaced(drawn.size, _MOST_DRAWN // 2), by_value)
-    part = Posterior(sample.model.rearranged(lambda values: values[drawn]))
+        by_value = np.searchsorted(z, np.linspace(z[0], z[-1], _MOST_DRAWN // 2))
+        by_rank = np.linspace(0, z.size - 1, _MOST_DRAWN // 2).round().astype(int)
+        drawn = np.union1d(by_rank, by_value)
+    part = Posterior(model.rearranged(lambda values: values[drawn]))
     lower, upper = part.interval()
-    bulk = np.quantile(np.abs(sample.z), _BULK_SHARE, method="lower") + np.median(sample.sigma)
-    return Shrinkage(sample.z[drawn], part.mean(), lower, upper, float(bulk))
+    bulk = np.quantile(np.abs(z), _BULK_SHARE, method="lower") + np.median(sigma)
+    return Shrinkage(z[drawn], part.mean(), lower, upper, float(bulk))
 
 
 def _mixture_density(x: Array, weights: Array, means: Array, sds: Array) -> Array:
@@ -88,28 +79,27 @@ def _mixture_density(x: Array, weights: Array, means: Array, sds: Array) -> Arra
     return density
 
 
-def _edges(sample: _Sample) -> Array:
-    first_quartile, third_quartile = np.quantile(sample.z, [0.25, 0.75])
-    sigma = float(np.median(sample.sigma))
+def _edges(z: Array, sigma: float) -> Array:
+    first_quartile, third_quartile = np.quantile(z, [0.25, 0.75])
     spread = max(third_quartile - first_quartile, sigma)
-    shown = sample.z[(sample.z >= first_quartile - _FAR * spread) & (sample.z <= third_quartile + _FAR * spread)]
+    shown = z[(z >= first_quartile - _FAR * spread) & (z <= third_quartile + _FAR * spread)]
     low = shown[0] - sigma
     high = shown[-1] + sigma
-    bin_width = 2 * spread / sample.z.size ** (1 / 3)  # Freedman and Diaconis's
+    bin_width = 2 * spread / z.size ** (1 / 3)  # Freedman and Diaconis's
     return np.linspace(low, high, 1 + min(max(math.ceil((high - low) / bin_width), 1), _MOST_BINS))
 
 
 def densities(posterior: Posterior) -> Densities:
-    sample = _sample(posterior)
-    (prior,) = sample.model.priors()
-    edges = _edges(sample)
-    histogram = np.histogram(sample.z, edges)[0] / sample.z.size / np.diff(edges)
+    z, sigma, model = _sample(posterior)
+    (prior,) = model.priors()
+    edges = _edges(z, float(np.median(sigma)))
+    histogram = np.histogram(z, edges)[0] / z.size / np.diff(edges)
     x, spacing = np.linspace(edges[0], edges[-1], _CURVE_POINTS, retstep=True)
 
     # The elements in the middles of equal shares, in order of sigma, each with every x in place of its z.
-    count = min(sample.z.size, _MOST_AVERAGED)
-    chosen = np.argsort(sample.sigma, kind="stable")[((np.arange(count) + 0.5) * (sample.z.size / count)).astype(int)]
-    model = sample.model.rearranged(lambda values: values[chosen, None])
+    count = min(z.size, _MOST_AVERAGED)
+    chosen = np.argsort(sigma, kind="stable")[((np.arange(count) + 0.5) * (z.size / count)).astype(int)]
+    model = model.rearranged(lambda values: values[chosen, None])
     observed = model.observed._replace(z=vectors_of(np.tile(x, (count, 1)), None, None))
     marginal = np.exp(replace(model, observed=observed).statistic(LOG_DENSITY)).mean(axis=0)
 

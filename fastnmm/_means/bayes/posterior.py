@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.labels import Labels, elementwise
 from fastnmm._kernels.formulas.bayes import CDF, LFSR, MEAN, QUANTILE, SF, STD
-from fastnmm._means.bayes.model import Model
+from fastnmm._means.bayes.model import FittedModel
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.trend import Trend
 from fastnmm._types import Array, Estimate, PerVector
@@ -48,7 +48,7 @@ class Posterior:
 
     _labels: Labels | None = None
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: FittedModel) -> None:
         self._model = model
         self._z = model.observed.z
 

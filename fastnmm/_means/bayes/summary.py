@@ -75,7 +75,7 @@ class LeastSigma:
 
 
 def _combined(cells: Floats, row_bits: int = 0, column_bits: Array | None = None) -> Floats:
-    """Merge, in place, the cells whose rows and columns differ only in so many last bits. Returns those left."""
+    """Return what is left of the cells, once those that differ only in so many last bits are merged in place."""
     if column_bits is not None:
         cells[:, ROW] = cells[:, ROW].astype(np.int64) >> row_bits << row_bits
         cells[:, COLUMN] = np.ldexp(np.floor(np.ldexp(cells[:, COLUMN], -column_bits)), column_bits)

@@ -55,7 +55,7 @@ class Trend:
         return "\n".join(lines)
 
 
-class Line(NamedTuple):
+class LinearTrend(NamedTuple):
     """A fitted trend. Its features are log sigma, kept from `low` to `high`, and then the covariates."""
 
     centre: float
@@ -148,7 +148,7 @@ class _WorkingModel:
         return -value / n, np.divide(gradient, -n)
 
 
-def fit_line(points: Floats, covariates: Floats, followed: Mask, has_atom: bool) -> Line:
+def fit_line(points: Floats, covariates: Floats, followed: Mask, has_atom: bool) -> LinearTrend:
     """Return the trend in the features that are `followed`, by maximum likelihood under a working model."""
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -195,4 +195,4 @@ def fit_line(points: Floats, covariates: Floats, followed: Mask, has_atom: bool)
     slopes[followed, 1] = of_centre[1:] / sds
     slopes[followed, 2] = parameters[spread_at + 1 :] / sds
     information = np.sum(weights / (model.variance + math.exp(2 * parameters[spread_at]))) * expit(-parameters[0])
-    return Line(origin + of_centre[0], low, high, slopes, scale * math.sqrt(len(sds) / information))
+    return LinearTrend(origin + of_centre[0], low, high, slopes, scale * math.sqrt(len(sds) / information))

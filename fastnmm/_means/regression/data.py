@@ -30,12 +30,12 @@ class Abscissa:
 
     def positions(self, x: Array) -> Floats:
         """Return the position of each x, which must be of the kind that was fitted."""
-        given = KINDS_OF_TIME.get(x.dtype.kind, "numbers")
-        fitted = KINDS_OF_TIME.get(self.origin.dtype.kind, "numbers")
-        if given != fitted and x.size:
-            raise TypeError(f"x holds {given}, but this fit needs {fitted}")
         if not x.size:
             return np.empty(x.shape)
+        given = KINDS_OF_TIME.get(x.dtype.kind, "numbers")
+        fitted = KINDS_OF_TIME.get(self.origin.dtype.kind, "numbers")
+        if given != fitted:
+            raise TypeError(f"x holds {given}, but this fit needs {fitted}")
 
         with np.errstate(over="ignore"):  # far beyond the data, which is the same as at its end
             return np.asarray(_offsets(x, self.origin) / self.unit)

@@ -15,7 +15,7 @@ from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
 from fastnmm._inputs.units import unit_of_largest
 from fastnmm._means.regression import ranks, rules, spline, uniform
-from fastnmm._means.regression.curves import Curve, Expansion
+from fastnmm._means.regression.curves import Curve
 from fastnmm._means.regression.data import Abscissa, SortedData, read_x
 from fastnmm._means.regression.noise import NoiseLevel, estimate_noise, variance_factors, with_steps
 from fastnmm._types import Floats
@@ -23,27 +23,6 @@ from fastnmm._types import Floats
 DESIGNS = ("spline", "rank", "uniform")
 # A sigma below this share of y changes no digit of the fit, and dividing by its square could overflow.
 NEGLIGIBLE_SIGMA = 1e-100
-
-
-@dataclass(frozen=True, eq=False)
-class _Scales:
-    """How the user's x and y relate to the curve's, which are of size 1."""
-
-    abscissa: Abscissa
-    first_x: float
-    last_x: float
-    y_unit: float
-
-    def evaluate(self, function: Callable[[Floats], Floats], x: Any) -> Floats:
-        """Return a function of sorted positions at the user's x, in its shape."""
-        positions = self.abscissa.positions(read_x(x))
-        inside = positions.ravel().clip(self.first_x, self.last_x)
-        order = np.argsort(inside)
-
-        results = np.empty(inside.size)
-        if inside.size:
-            results[order] = function(inside[order])
-        return results.reshape(positions.shape)[()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +54,10 @@ class RegressionFit:
     sure: np.float64
     coefficients: Floats = field(repr=False)
     raw_coefficients: Floats = field(repr=False)
-    _curve: Curve = field(repr=False)
-    _scales: _Scales = field(repr=False)
+    _curve: Curve = field(repr=False)  # whose x and y are of size 1
+    _abscissa: Abscissa = field(repr=False)
+    _ends: tuple[float, float] = field(repr=False)
+    _y_unit: float = field(repr=False)
     _noise_freedom: float = field(repr=False)
     _variance_factors: tuple[Floats, Floats] = field(repr=False)  # some positions, and a factor at each
 
@@ -99,7 +80,7 @@ class RegressionFit:
         >>> basis_regression([0, 1, 2, 3], [1.0, 3.0, 5.0, 7.0], sigma=0).predict([0.5, 10])
         array([2., 7.])
         """
-        return self._scales.evaluate(self._curve.values, x) * self._scales.y_unit
+        return self._evaluate(self._curve.values, x) * self._y_unit
 
     @labelled("pointwise")
     def interval(self, x: ArrayLike, confidence: float = 0.95) -> tuple[Floats, Floats]:
@@ -142,10 +123,21 @@ class RegressionFit:
         if not 0 < confidence < 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
 
-        centre = self._scales.evaluate(self._curve.values, x)
-        variances = self._scales.evaluate(self._variances, x)
+        centre = self._evaluate(self._curve.values, x)
+        variances = self._evaluate(self._variances, x)
         half_width = -scipy.special.stdtrit(self._noise_freedom, (1 - confidence) / 2) * np.sqrt(variances)
-        return (centre - half_width) * self._scales.y_unit, (centre + half_width) * self._scales.y_unit
+        return (centre - half_width) * self._y_unit, (centre + half_width) * self._y_unit
+
+    def _evaluate(self, function: Callable[[Floats], Floats], x: Any) -> Floats:
+        """Return a function of sorted positions at the user's x, in its shape."""
+        positions = self._abscissa.positions(read_x(x))
+        inside = positions.ravel().clip(*self._ends)
+        order = np.argsort(inside)
+
+        results = np.empty(inside.size)
+        if inside.size:
+            results[order] = function(inside[order])
+        return results.reshape(positions.shape)[()]
 
     def _variances(self, positions: Floats) -> Floats:
         """Return the curve's expected squared error, allowing for noise that varies with x."""
@@ -160,7 +152,7 @@ def basis_regression(
     sigma: float | None = None,
     shrink: str = "monotone",
     design: str = "spline",
-    basis: uniform.Basis | None = None,
+    basis: uniform.BasisFunctions | None = None,
     n_basis: int | None = None,
 ) -> RegressionFit:
     """Fit a smooth curve to noisy points, with the smoothing chosen by SURE.
@@ -235,7 +227,15 @@ def basis_regression(
     if given_sigma is not None:
         is_negligible = given_sigma / y_unit <= NEGLIGIBLE_SIGMA
         known_noise = NoiseLevel(0.0 if is_negligible else given_sigma / y_unit, math.inf)
-    expansion, noise = _expand(data, known_noise, design=design, basis=basis, rule=shrink, count=count)
+
+    if design == "spline" and (in_splines := spline.expand(data, known_noise, shrink, count)):
+        expansion, noise = in_splines
+    else:
+        noise = known_noise or with_steps(estimate_noise(data, data.y - data.y.mean()), data, data.y)
+        if design == "uniform":
+            expansion = uniform.expand(data, basis or uniform.cosine, shrink, count or math.ceil(math.sqrt(data.count)))
+        else:
+            expansion = ranks.expand(data, noise.sigma, shrink, count or data.count)
 
     return RegressionFit(
         design=expansion.design,
@@ -244,28 +244,9 @@ def basis_regression(
         coefficients=expansion.shrunk.estimate * y_unit,
         raw_coefficients=expansion.noisy.z * y_unit,
         _curve=expansion.curve,
-        _scales=_Scales(abscissa, data.x[0], data.x[-1], y_unit),
+        _abscissa=abscissa,
+        _ends=(data.x[0], data.x[-1]),
+        _y_unit=y_unit,
         _noise_freedom=noise.freedom,
         _variance_factors=variance_factors(data, expansion, noise),
     )
-
-
-def _expand(
-    data: SortedData,
-    noise: NoiseLevel | None,
-    *,
-    design: str,
-    basis: uniform.Basis | None,
-    rule: str,
-    count: int | None,
-) -> tuple[Expansion, NoiseLevel]:
-    """Return the expansion in a design, and the noise, which is estimated unless it is given."""
-    if design == "spline":
-        in_splines = spline.expand(data, noise, rule, count)
-        if in_splines is not None:
-            return in_splines
-
-    noise = noise or with_steps(estimate_noise(data, data.y - data.y.mean()), data, data.y)
-    if design == "uniform":
-        return uniform.expand(data, basis or uniform.cosine, rule, count or math.ceil(math.sqrt(data.count))), noise
-    return ranks.expand(data, noise.sigma, rule, count or data.count), noise

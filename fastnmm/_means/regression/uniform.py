@@ -13,7 +13,7 @@ from fastnmm._means.regression.curves import Expansion
 from fastnmm._means.regression.data import SortedData
 from fastnmm._types import Floats
 
-Basis = Callable[[int, Floats], ArrayLike]
+BasisFunctions = Callable[[int, Floats], ArrayLike]
 
 # The chance that either test refuses x that is truly uniform: too small to stop a long simulation.
 FALSE_REFUSALS = 1e-7
@@ -24,7 +24,7 @@ def cosine(index: int, x: Floats) -> Floats:
     return np.asarray(math.sqrt(2 if index else 1) * np.cos(math.pi * index * x))
 
 
-def _evaluate(basis: Basis, index: int, x: Floats) -> Floats:
+def _evaluate(basis: BasisFunctions, index: int, x: Floats) -> Floats:
     """Return a basis function at each x, with the user's result checked."""
     values = checks.finite_floats(basis(index, x.copy()), f"basis({index}, x)")
     if values.shape not in ((), x.shape):
@@ -36,7 +36,7 @@ def _evaluate(basis: Basis, index: int, x: Floats) -> Floats:
 class SeriesCurve:
     """A weighted sum of the basis functions."""
 
-    basis: Basis
+    basis: BasisFunctions
     shrunk: rules.Shrunk
 
     def values(self, x: Floats) -> Floats:
@@ -48,7 +48,7 @@ class SeriesCurve:
         return np.asarray(sum(terms))
 
 
-def expand(data: SortedData, basis: Basis, rule: str, count: int) -> Expansion:
+def expand(data: SortedData, basis: BasisFunctions, rule: str, count: int) -> Expansion:
     """Return the expansion in the first `count` functions."""
     _require_uniform(data)
 

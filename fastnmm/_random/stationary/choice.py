@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fastnmm._engine import blas
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks
-from fastnmm._inputs.covariance import COARSEST_ROUNDING, WORST_EIGENVALUE, Noise, evident_rounding
+from fastnmm._inputs.covariance import COARSEST_ROUNDING, WORST_EIGENVALUE, Covariance, evident_rounding
 from fastnmm._random.stationary import circulant, far_reaching, mixtures
 from fastnmm._random.stationary.roots import (
     EXACT,
@@ -85,7 +85,7 @@ def _require_no_negative_wave(autocorrelation: Floats, rounding: float) -> None:
 def _dense(autocovariance: Floats) -> Root:
     """Return the root of the whole matrix, which is checked as `cov` would be."""
     matrix = matrix_between(autocovariance, [np.arange(n) for n in autocovariance.shape])
-    noise = Noise.correlated(matrix, name="autocov")
+    noise = Covariance.checked(matrix, name="autocov")
     return Matrix(noise.colour(np.eye(len(matrix))).reshape(-1, *autocovariance.shape) / noise.greatest_sigma)
 
 

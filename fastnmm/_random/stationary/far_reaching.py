@@ -19,7 +19,7 @@ from fastnmm._random.stationary.roots import (
     Attempt,
     Matrix,
     Product,
-    Sum,
+    SumOfFields,
     matrix_between,
     outer_product,
     profile,
@@ -60,13 +60,13 @@ def _smooth_part(autocorrelation: Floats) -> Floats:
     return np.asarray(np.maximum(spectrum_of(resized(tapered, shape)), 0) * share)
 
 
-class Basis(NamedTuple):
+class Cholesky(NamedTuple):
     nodes: Integers  # the positions along an axis that explain the others
     rows: Floats  # of the Cholesky factor, one for each node
     error: float  # the greatest in a variance
 
 
-def pivoted_cholesky(autocovariance: Floats, most_nodes: int) -> Basis | None:
+def pivoted_cholesky(autocovariance: Floats, most_nodes: int) -> Cholesky | None:
     """Return the pivoted Cholesky factor of a series' covariance, or None if it needs too many nodes."""
     n = autocovariance.size
     both_ways = np.concatenate([autocovariance[:0:-1], autocovariance])
@@ -86,7 +86,7 @@ def pivoted_cholesky(autocovariance: Floats, most_nodes: int) -> Basis | None:
         nodes.append(node)
         rows.resize((len(nodes), n), refcheck=False)  # in place, so that memory holds only the rows in use
         rows[-1] = row
-    return Basis(np.array(nodes), rows, float(np.abs(unexplained).max()))
+    return Cholesky(np.array(nodes), rows, float(np.abs(unexplained).max()))
 
 
 def _root_at_nodes(covariance: Floats, nodes: list[Integers]) -> Floats:
@@ -117,7 +117,7 @@ class LowRank:
         return self.spread.colour(self.weights.colour(white))
 
 
-def _error_from_corner(root: LowRank, bases: list[Basis], covariance: Floats) -> float:
+def _error_from_corner(root: LowRank, bases: list[Cholesky], covariance: Floats) -> float:
     """Return the greatest error in the covariances of the first point, which reach every lag."""
     loadings = root.weights.basis
     for basis in reversed(bases):
@@ -125,7 +125,7 @@ def _error_from_corner(root: LowRank, bases: list[Basis], covariance: Floats) ->
     return float(np.abs(root.colour(loadings[np.newaxis])[0] - covariance).max())
 
 
-def _error_in_variances(root: LowRank, bases: list[Basis], variance: float) -> float:
+def _error_in_variances(root: LowRank, bases: list[Cholesky], variance: float) -> float:
     """Return the greatest error in the variances at scattered points, where whatever the root misses shows."""
     from scipy.linalg import khatri_rao
 
@@ -138,7 +138,7 @@ def _error_in_variances(root: LowRank, bases: list[Basis], variance: float) -> f
 def _low_rank(covariance: Floats, limits: Limits) -> Attempt | None:
     from scipy.linalg import solve_triangular
 
-    bases: list[Basis] = []
+    bases: list[Cholesky] = []
     for axis in range(covariance.ndim):
         nodes_so_far = math.prod(basis.nodes.size for basis in bases)
         basis = pivoted_cholesky(profile(covariance, axis), min(limits.along_axis, limits.nodes // nodes_so_far))
@@ -168,7 +168,7 @@ def split(autocorrelation: Floats, limits: Limits) -> Iterator[Attempt]:
         far = _low_rank(autocorrelation - near, limits)
         if far is None:
             return  # the whole has a higher rank still
-        yield Attempt(Sum([Circulant(spectrum, autocorrelation.shape), far.root]), far.error)
+        yield Attempt(SumOfFields([Circulant(spectrum, autocorrelation.shape), far.root]), far.error)
 
     whole = _low_rank(autocorrelation, limits)
     if whole is not None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._random.stationary import circulant, far_reaching
-from fastnmm._random.stationary.roots import Attempt, Matrix, Product, Root, Sum, outer_product, profile
+from fastnmm._random.stationary.roots import Attempt, Matrix, Product, Root, SumOfFields, outer_product, profile
 from fastnmm._types import Floats
 
 LAGS_FITTED = 2000  # in all, on a grid that is denser near 0
@@ -37,7 +37,7 @@ class _Mixture(NamedTuple):
 
 
 def _rough_stretches(autocorrelation: Floats) -> Floats:
-    """Guess the scale of each axis, from the lag at which its correlation falls to a value that all of them reach."""
+    """Return a rough scale for each axis, from the lag at which its correlation falls to a value that all reach."""
     profiles = [profile(autocorrelation, axis) for axis in range(autocorrelation.ndim)]
     common = max(max(each[-1] for each in profiles), min(each[1] for each in profiles) / 2)
     lags = [np.interp(-common, -np.minimum.accumulate(each), np.arange(each.size) ** 2) for each in profiles]
@@ -94,4 +94,4 @@ def without_wide_kernels(autocorrelation: Floats) -> Iterator[Attempt]:
 
     half = circulant.resized(rest, [circulant.fast_half(n - 1) for n in rest.shape])
     embedding = circulant.clipped(half, rest)
-    yield Attempt(Sum([embedding.root, *parts]), embedding.error)
+    yield Attempt(SumOfFields([embedding.root, *parts]), embedding.error)

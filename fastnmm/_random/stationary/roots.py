@@ -106,7 +106,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Sum:
+class SumOfFields:
     """The sum of independent fields."""
 
     parts: Sequence[Root]
