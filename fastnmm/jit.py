@@ -19,7 +19,7 @@ from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.formulas import shrinkage, thresholds
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
-from fastnmm._means.threshold import SureThreshold
+from fastnmm._means.threshold.sure import SureThreshold
 from fastnmm._random import streams
 from fastnmm._random.streams import Seed
 

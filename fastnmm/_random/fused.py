@@ -13,8 +13,8 @@ from fastnmm._kernels.cpu.random import losses
 from fastnmm._kernels.cuda import stream
 from fastnmm._kernels.formulas import thresholds
 from fastnmm._kernels.formulas.shrinkage import blend, deviation, james_stein_factor, squared_deviation
-from fastnmm._means.shrinkage import james_stein
-from fastnmm._means.threshold import hard_threshold, soft_threshold, sure_shrink
+from fastnmm._means.shrinkage.adaptive import james_stein
+from fastnmm._means.threshold.estimates import hard_threshold, soft_threshold, sure_shrink
 from fastnmm._random.replicates import Model
 from fastnmm._types import Floats
 

@@ -10,7 +10,7 @@ import numpy as np
 from fastnmm._engine.blocks import FLOAT64
 from fastnmm._inputs.estimators import Estimator
 from fastnmm._kernels.cpu.random.losses import squared_errors
-from fastnmm._means.bayes import posterior_mean
+from fastnmm._means.bayes.calls import posterior_mean
 from fastnmm._random.replicates import DrawnBatch, require_finite_rows
 from fastnmm._types import Floats
 

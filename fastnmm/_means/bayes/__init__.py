@@ -4,9 +4,3 @@ A pass reduces each vector to cells (`summary`), and one kernel fits a prior to 
 (`fitting`). Estimated sigmas and covariates first need a sample (`elements`), to which the variances' prior and the
 `trend` are fitted. Each statistic is then one more pass (`model`, `tables`).
 """
-
-from fastnmm._means.bayes.calls import empirical_bayes, posterior_mean
-from fastnmm._means.bayes.posterior import Posterior
-from fastnmm._means.bayes.prior import Prior
-
-__all__ = ["Posterior", "Prior", "empirical_bayes", "posterior_mean"]
