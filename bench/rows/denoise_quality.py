@@ -35,7 +35,7 @@ def signal(name, n):
 
 
 def shapes():
-    """Smooth blobs and a wave, with a ball, a box and a rod that have sharp edges."""
+    """Return smooth blobs and a wave, with a ball, a box and a rod that have sharp edges."""
     z, y, x = np.meshgrid(*[np.linspace(-1, 1, 128)] * 3, indexing="ij", sparse=True)
     volume = 60 + 25 * np.sin(4 * x + 3 * y - 2 * z) + 90 * np.exp(-((x + 0.4) ** 2 + (y - 0.4) ** 2 + z**2) / 0.08)
     volume += 80 * ((x - 0.3) ** 2 + (y + 0.2) ** 2 + (z - 0.1) ** 2 < 0.16)
@@ -99,7 +99,7 @@ def untouched(x, channel_axis):
 
 @functools.cache
 def error(case, denoiser):
-    """In dB."""
+    """Return the mean squared error in dB."""
     return 10 * np.log10(np.mean((denoiser(case.noisy(), channel_axis=case.channel_axis) - case.truth()) ** 2))
 
 

@@ -1,21 +1,21 @@
 """Denoising real noise, and noise like it: the gain in dB over the noisy input, with default arguments.
 
-The folder of real pairs has `microscopy/` and `photos/`, where NAME_real is one exposure and NAME_mean the mean of
-many, and `sound/` with speech.wav and cafe.wav. docs/denoising.md says where they come from.
+The folder of real data has `scenes/`, and `microscopy/`, `photos/` and `more_photos/`, where NAME_real is one exposure
+and NAME_mean the mean of many. docs/noise.md says where they come from. These figures use all of it, including the
+two thirds that the scores were fitted on.
 """
 
 import functools
 
 import numpy as np
 import pywt
-import soundfile
 from PIL import Image
 from skimage import data
 
 import fastnmm as nm
 from bench.rows.denoise_quality import GREY_PICTURES, grey
 from bench.table import figure
-from tests.denoise.noise.simulated import autoregressive_noise, blurred_noise, camera, detector, gain
+from tests.denoise.noise.simulated import HARM, autoregressive_noise, blurred_noise, camera, detector, gain, stars
 
 
 def default_gain(x, truth):
@@ -42,16 +42,31 @@ def worst_gain(folder):
     return min(min(gains_on_pairs(folder, pattern)) for pattern, _, _ in PAIRS.values())
 
 
-def speech_gain(folder):
-    """Each half of the speech gets its half of the noise, and the other half of the noise is the sample."""
-    speech, cafe = (soundfile.read(folder / "sound" / name)[0] for name in ("speech.wav", "cafe.wav"))
-    cafe *= speech.std() / cafe.std()
-    half = min(speech.size, cafe.size) // 2
+@functools.cache
+def gains_on_scenes(folder, is_blurred):
+    """Return the gain on each scene with white noise of 2 to 10, or with blurred noise of 3 to 12."""
+    rng = np.random.default_rng(0)
     gains = []
-    for own, other in (np.s_[:half], np.s_[half : 2 * half]), (np.s_[half : 2 * half], np.s_[:half]):
-        x = speech[own] + cafe[own]
-        gains.append(gain(x, nm.denoise(x, noise_sample=cafe[other]), speech[own]))
-    return np.mean(gains)
+    for path in sorted(folder.glob("scenes/*.png")):
+        truth = np.asarray(Image.open(path), np.float32)
+        sigma, width = (rng.choice([3, 6, 12]), rng.uniform(0.5, 1.2)) if is_blurred else (rng.choice([2, 3, 5, 10]), 0)
+        noise = blurred_noise(rng, truth.shape, (width, width, 0)[: truth.ndim])
+        gains.append(default_gain(truth + sigma * noise, truth))
+    return np.array(gains)
+
+
+def over_scenes(summary, is_blurred):
+    return lambda folder: summary(gains_on_scenes(folder, is_blurred))
+
+
+def percent_harmed(gains):
+    return 100 * np.mean(gains < -HARM)
+
+
+def worst_star_field():
+    rng = np.random.default_rng(0)
+    skies = (stars(rng, int(10 ** rng.uniform(2.5, 4.3)), rng.uniform(0.7, 1.6)) for _ in range(30))
+    return min(default_gain(sky + rng.standard_normal(sky.shape), sky) for sky in skies)
 
 
 def blurred_noise_gain():
@@ -61,7 +76,7 @@ def blurred_noise_gain():
 
 
 def autoregressive_gain():
-    """The noise is driven by unit innovations, and the signals have a standard deviation of 7."""
+    """Return the mean gain. The noise is driven by unit innovations, and the signals have an sd of 7."""
     rng = np.random.default_rng(0)
     sigma = 1 / np.sqrt(1 - 0.8**2)
     gains = []
@@ -89,19 +104,30 @@ def camera_gains():
 
 # The files, the floor and the goal.
 PAIRS = {
-    "confocal frames": ("microscopy/Confocal*", 5.8, 7),
+    "confocal frames": ("microscopy/Confocal*", 6.3, 7),
     "two-photon frames": ("microscopy/TwoPhoton*", 7.7, 9),
-    "widefield frames": ("microscopy/WideField*", 8.8, 11),
-    "photographs": ("photos/*", 1.4, 2.7),
+    "widefield frames": ("microscopy/WideField*", 9.3, 11),
+    "80 photographs": ("*photos/*", 1.3, 2.7),
 }
 
 real = functools.partial(figure, "denoising real noise, dB over the input", needs_real_data=True)
 for name, (pattern, floor, goal) in PAIRS.items():
     real(f"{name}, mean", floor=floor, goal=goal)(functools.partial(mean_gain, pattern))
 real("the worst of those images", floor=-0.5, goal=0.5)(worst_gain)
-real("speech with café noise of equal power, given a noise sample", floor=2.3, goal=5)(speech_gain)
+
+# Whether the noise is blurred, and the floor and the goal of the mean; the most harmed; the worst.
+SCENES = {"faint white noise": (False, 2.5, 2.8, 1, -2), "blurred noise": (True, 0.9, 1.5, 2, -2.5)}
+
+scenes = functools.partial(figure, "denoising 417 scenes, dB over the input", needs_real_data=True)
+for name, (is_blurred, floor, goal, harmed, worst) in SCENES.items():
+    scenes(f"{name}, mean", floor=floor, goal=goal)(over_scenes(np.mean, is_blurred))
+    scenes(f"{name}, percent harmed", floor=harmed, goal=0, lower_is_better=True)(
+        over_scenes(percent_harmed, is_blurred)
+    )
+    scenes(f"{name}, the worst", floor=worst, goal=-HARM)(over_scenes(np.min, is_blurred))
 
 simulated = functools.partial(figure, "denoising simulated noise, dB over the input")
+simulated("30 crowded star fields, the worst", floor=-HARM, goal=0)(worst_star_field)
 simulated("8 grey images, noise blurred by one pixel, mean", floor=4.3, goal=6)(blurred_noise_gain)
 simulated("the same images, photons worth 8 and read noise, mean", floor=8)(detector_gain)
 simulated("4 colour images through 3 cameras, mean", floor=3)(lambda: np.mean(camera_gains()))

@@ -2,14 +2,17 @@
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Array
 
 
 def quantile(values: Array, share: float) -> Array:
     """Return a quantile along the last axis, leaving out NaN and +∞. Where nothing else is left, it is one of them."""
     ordered = np.sort(values)
-    ranks = (share * (ordered < np.inf).sum(axis=-1, keepdims=True)).astype(np.intp)
-    return np.take_along_axis(ordered, ranks, axis=-1)[..., 0]
+    if (ordered[..., -1] < np.inf).all():
+        return ordered[..., int(share * ordered.shape[-1])]
+    count = (ordered < np.inf).sum(axis=-1)
+    starts = np.arange(0, ordered.size, ordered.shape[-1]).reshape(count.shape)
+    return np.asarray(ordered.ravel()[starts + (share * count).astype(np.intp)])
 
 
 def marchenko_pastur(size: float, samples: Array | float) -> tuple[Array, Array]:

@@ -8,51 +8,46 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._engine.blocks import Array
-from fastnmm._engine.tiles import Shape
-from fastnmm._kernels.cpu.wavelet.noise import cell_powers
-
-FEWEST_COMPLETE = 24  # with so many cells that have no gaps, the others are not needed
+from fastnmm._engine.tiles import Shape, box_shape
+from fastnmm._kernels.cpu.wavelet.noise import MOMENTS, cell_powers
+from fastnmm._types import Array
 
 
 class Basis(NamedTuple):
-    """An orthonormal basis of a cell, and the groups of its coefficients whose powers are added up."""
+    """A basis of a cell, and the groups of its coefficients whose powers are averaged."""
 
     shape: Shape
-    matrices: Array  # (3, longest, longest): for each axis, a row for each coefficient
+    matrices: Array  # (3, longest, longest): for each axis, a row of unit norm for each coefficient
     groups: Array  # of each coefficient, in C order
-    sizes: Array  # the coefficients in each group
+    sizes: Array  # the number of coefficients in each group
 
     @classmethod
-    def of(cls, matrices: Sequence[Array], groups: Array) -> "Basis":
+    def of(cls, matrices: Sequence[Array], groups: Array, group_count: int) -> "Basis":
         shape = tuple(map(len, matrices))
         padded = np.zeros((3, max(shape), max(shape)))
         for axis, matrix in enumerate(matrices):
             padded[axis, : len(matrix), : len(matrix)] = matrix
-        return cls(shape, padded, groups, np.bincount(groups))
+        return cls(shape, padded, groups, np.bincount(groups, minlength=group_count))
 
 
 class Cells(NamedTuple):
-    """Each field's first axis is the row of the stack, and its last the cell."""
+    """Each array's first axis is the row of the stack, and its last the cell."""
 
     power: Array  # (rows, groups, cells): the mean square of each group of coefficients
     mean: Array
     least: Array
     greatest: Array
-    live: Array  # whether the cell varies, and has enough samples that are no gaps
-    clear: Array  # whether it also lies outside constant patches
-    has_gaps: Array  # (rows,): whether too few cells were complete, so that the live ones have gaps
+    moments: Array  # (rows, 2, cells): the second and the third, about the mean
+    complete: Array  # whether the cell varies, and has no gaps
+    present: Array  # the share of its samples that are no gaps
+    clear: Array  # whether it varies, and lies outside constant patches
     basis: Basis
     independent: float  # cells that overlap count for less than 1 each
-
-    def rows(self, rows: Array | slice) -> "Cells":
-        by_row = "power", "mean", "least", "greatest", "live", "clear", "has_gaps"
-        return self._replace(**{name: getattr(self, name)[rows] for name in by_row})
 
 
 @functools.lru_cache(256)
 def _places(tile: Shape, corner: Shape, core: Shape, cell: Shape, density: float) -> tuple[Array, Array]:
-    """The flat starts of an even lattice of cells in a tile's core, and the flat offsets of a cell's samples."""
+    """Return the flat starts of an even lattice of cells in a tile's core, and the flat offsets of a cell's samples."""
     free_axes = sum(length > side for length, side in zip(core, cell, strict=True))
     per_axis = density ** (1 / max(free_axes, 1))
     lines = []
@@ -66,64 +61,68 @@ def _places(tile: Shape, corner: Shape, core: Shape, cell: Shape, density: float
     return starts, np.ravel_multi_index(tuple(np.indices(cell)), tile).ravel()
 
 
-def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap: float) -> Cells:
-    """Spread cells evenly over the tiles, until they hold `most_samples` or cover each sample `most_overlap` times."""
-    cores = [tuple(part.stop - part.start for part in tile.core) for tile in tiles]
-    samples = sum(map(math.prod, cores))
-    density = min(most_samples / samples, most_overlap)
-    places = [
-        _places(tile.values.shape[1:], tuple(part.start for part in tile.core), core, basis.shape, density)
-        for tile, core in zip(tiles, cores, strict=True)
+def lattice(tiles: Sequence[Tile], cell: Shape, density: float) -> list[tuple[Array, Array]]:
+    """Return each tile's starts and offsets, for cells that cover each sample `density` times."""
+    return [
+        _places(tile.values.shape[1:], tuple(side.start for side in tile.core), box_shape(tile.core), cell, density)
+        for tile in tiles
     ]
-    rows = len(tiles[0].values)
+
+
+def sample_count(tiles: Sequence[Tile]) -> int:
+    return sum(math.prod(box_shape(tile.core)) for tile in tiles)
+
+
+def gathered(stacks: Sequence[Array], places: Sequence[tuple[Array, Array]]) -> Array:
+    """Return (rows, cells, samples) from a stack for each tile."""
+    parts = [
+        stack.reshape(len(stack), -1)[:, starts[:, None] + offsets]
+        for stack, (starts, offsets) in zip(stacks, places, strict=True)
+    ]
+    return np.concatenate(parts, axis=1)
+
+
+def flagged_shares(tiles: Sequence[Tile], places: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Return the shares of each cell's samples that are gaps, and that lie in constant patches."""
+    none = [np.zeros(tile.values.shape, bool) for tile in tiles]
+    dead = [blank if tile.dead is None else tile.dead for tile, blank in zip(tiles, none, strict=True)]
+    constant = [blank if tile.constant is None else tile.constant for tile, blank in zip(tiles, none, strict=True)]
+    in_patches = gathered(constant, places).mean(axis=2)
+    return gathered(dead, places).mean(axis=2) - in_patches, in_patches
+
+
+def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap: float) -> Cells:
+    """Return cells spread over the tiles, until they hold `most_samples` or cover each sample `most_overlap` times."""
+    samples = sample_count(tiles)
+    places = lattice(tiles, basis.shape, min(most_samples / samples, most_overlap))
+    rows, dtype = len(tiles[0].values), tiles[0].values.dtype
     count = sum(starts.size for starts, _ in places)
-    figures = np.zeros((rows, basis.sizes.size + 3, count))
-    shape = np.array(basis.shape)
+    figures = np.empty((rows, basis.sizes.size + MOMENTS, count), dtype)
+    shape, matrices = np.array(basis.shape), basis.matrices.astype(dtype)
     at = 0
     for tile, (starts, offsets) in zip(tiles, places, strict=True):
-        cell_powers(tile.values.reshape(rows, -1), starts, offsets, shape, basis.matrices, basis.groups, figures, at)
+        cell_powers(tile.values.reshape(rows, -1), starts, offsets, shape, matrices, basis.groups, figures, at)
         at += starts.size
 
-    power = figures[:, :-3] / basis.sizes[:, None]
-    mean, least, greatest = figures[:, -3], figures[:, -2], figures[:, -1]
-    live = clear = greatest > least
-    has_gaps = np.zeros(rows, bool)
+    power = figures[:, :-MOMENTS] / basis.sizes[:, None]
+    mean, least, greatest = figures[:, -5].astype(float), figures[:, -4], figures[:, -3]
+    complete = clear = greatest > least
+    present = np.ones(mean.shape)
     if any(tile.dead is not None for tile in tiles):
-        constant = _shares([tile.constant for tile in tiles], places, rows)
-        present = 1 - _shares([tile.dead for tile in tiles], places, rows) + constant
-        # What stands in for a gap is smooth, so it adds no noise.
-        power /= np.maximum(present, 1 / basis.groups.size)[:, None]
-        complete = live & (present > 1 - 0.5 / basis.groups.size)
-        enough = complete.sum(axis=1, keepdims=True) >= np.maximum(
-            live.sum(axis=1, keepdims=True) / 16, FEWEST_COMPLETE
-        )
-        live = np.where(enough, complete, live & (present > present.max(axis=1, keepdims=True) / 2))
-        clear = live & (constant == 0)
-        has_gaps = (live & ~complete).any(axis=1)
+        missing, in_patches = flagged_shares(tiles, places)
+        present = 1 - missing
+        power /= np.maximum(present, 1 / basis.groups.size)[:, None]  # what fills a gap is smooth, and adds no noise
+        complete, clear = complete & (missing == 0), clear & (in_patches == 0)
     independent = min(samples / (count * basis.groups.size), 1.0)
-    return Cells(power, mean, least, greatest, live, clear, has_gaps, basis, independent)
+    return Cells(power, mean, least, greatest, figures[:, -2:], complete, present, clear, basis, independent)
 
 
-def _shares(flags: Sequence[Array | None], places: Sequence[tuple[Array, Array]], rows: int) -> Array:
-    """The share of each cell's samples that are flagged."""
-    shares = [
-        np.zeros((rows, starts.size))
-        if flagged is None
-        else flagged.reshape(rows, -1)[:, starts[:, None] + offsets].mean(axis=2)
-        for flagged, (starts, offsets) in zip(flags, places, strict=True)
-    ]
-    return np.concatenate(shares, axis=1)
+def by_brightness(brightness: Array, usable: Array, ends: Array, size: int) -> Array:
+    """Return (rows, bins, size): the numbers of usable cells, spread evenly over each range of brightness.
 
-
-def quantile(values: Array, chosen: Array, share: float) -> Array:
-    """Of the chosen values in each row; infinite if there are none."""
-    ordered = np.where(chosen, values, np.inf)
-    ordered.sort(axis=1)
-    ranks = (share * chosen.sum(axis=1)).astype(np.intp)
-    return np.asarray(ordered[np.arange(len(ordered)), ranks])
-
-
-def chi_square_quantile(freedom: float, score: float) -> float:
-    """The quantile of χ²/freedom at a normal score, by Wilson and Hilferty's cube."""
-    spread = 2 / (9 * freedom)
-    return float(1 - spread + score * math.sqrt(spread)) ** 3
+    `ends` are the shares of the usable cells that are darker than each end of a bin. Cells repeat where they are few.
+    """
+    order = np.argsort(np.where(usable, brightness, np.inf), kind="stable")
+    shares = ends[:-1, None] + (ends[1:] - ends[:-1])[:, None] * ((np.arange(size) + 0.5) / size)
+    ranks = (shares * usable.sum(axis=1)[:, None, None]).astype(np.intp)
+    return np.asarray(order[np.arange(len(order))[:, None, None], ranks])

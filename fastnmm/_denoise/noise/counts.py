@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape, grid
 from fastnmm._kernels.cpu.wavelet import counts
+from fastnmm._types import Array
 
 LARGEST_ROOT_MEAN = 12  # beyond 144 counts the correction is constant
 LARGEST_COUNT = 300  # that such means give
@@ -21,7 +21,7 @@ TABLE_SIZE = 2048
 
 @functools.cache
 def _corrections() -> tuple[float, Array]:
-    """The inverse of Mäkitalo and Foi (2011), less v²/4, on an even grid of v, and that grid's step."""
+    """Return the step of an even grid of v, and on it the inverse of Mäkitalo and Foi (2011), less v²/4."""
     means = np.linspace(0, LARGEST_ROOT_MEAN, 4000)[1:, None] ** 2
     k = np.arange(LARGEST_COUNT)
     probabilities = np.exp(k * np.log(means) - means - np.array([math.lgamma(count + 1) for count in k]))

@@ -1,12 +1,13 @@
 """How the variance of the noise depends on brightness."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 
-from fastnmm._denoise import channels
-from fastnmm._engine.blocks import Array
+from fastnmm._denoise import channels, records
 from fastnmm._kernels.cpu.wavelet import filters
+from fastnmm._types import Array
 
 KNOTS = 6
 
@@ -27,15 +28,24 @@ class Curves:
 
     @classmethod
     def through(cls, brightness: Array, levels: Array, guide: Array | None) -> "Curves":
-        """Straight between KNOTS points for each signal and channel, and flat beyond them."""
+        """Return curves that are straight between KNOTS points for each signal and channel, and flat beyond them."""
         origin = brightness[..., KNOTS // 2]
         widths = np.diff(brightness)
         slopes = np.divide(np.diff(levels), widths, out=np.zeros_like(widths), where=widths > 0)
         bends = np.diff(slopes, prepend=0, append=0)
         return cls(origin, levels[..., 0] - 1, np.zeros_like(origin), brightness - origin[..., None], bends, guide)
 
+    def beside(self, lines: "Curves", weight: Array) -> "Curves":
+        """Return these curves plus a weight of some straight ones. With two guides, the heavier stands alone."""
+        assert self.knots is not None
+        if lines.guide is not None and self.guide is not None:
+            is_line = (weight.mean(axis=1) > 0.5) & lines.slope.any(axis=1)
+            return records.chosen(is_line, dataclasses.replace(lines, slope=weight * lines.slope), self)
+        knots = self.knots + (self.origin - lines.origin)[..., None]
+        return Curves(lines.origin, self.rise, weight * lines.slope, knots, self.bends)
+
     def at(self, values: Array) -> Array | None:
-        """g for each sample of a stack of channels."""
+        """Return g for each sample of a stack of channels."""
         if not (self.slope.any() or (self.bends is not None and self.bends.any())):
             return None
 

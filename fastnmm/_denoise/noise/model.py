@@ -12,10 +12,10 @@ import numpy as np
 
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise import spectra
-from fastnmm._denoise.transforms.wavelets import Transform
+from fastnmm._denoise.transforms.wavelets import Transform, dimensions
 from fastnmm._engine import tasks
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
+from fastnmm._types import Array
 
 Result = TypeVar("Result")
 
@@ -41,27 +41,28 @@ class Survey:
         return int(self.unit.shape[0])
 
     @property
+    def ndim(self) -> int:
+        return dimensions(self.shape)
+
+    @property
     def channels(self) -> int:
         return int(self.unit.shape[1])
 
     def map(self, function: Callable[[Tile], Result], tiles: Sequence[Tile] | None = None) -> list[Result]:
-        """A function of each tile, in parallel."""
+        """Return a function of each tile, in parallel."""
         return tasks.collect(function, self.tiles if tiles is None else tiles, self.workers)
 
     def of_signals(self, signals: Array) -> "Survey":
-        """The survey of some numbered signals."""
+        """Return the survey of some numbered signals."""
         if len(signals) == self.signals:
             return self
-        rows = self.rows_of(signals)
+        rows = np.ravel(signals[:, None] * self.channels + np.arange(self.channels))
         tiles = [
             Tile(tile.values[rows], tile.core, *(flags if flags is None else flags[rows] for flags in tile[2:]))
             for tile in self.tiles
         ]
         given = None if self.given is None else self.given[signals]
         return dataclasses.replace(self, tiles=tiles, unit=self.unit[signals], given=given)
-
-    def rows_of(self, signals: Array) -> Array:
-        return np.ravel(signals[:, None] * self.channels + np.arange(self.channels))
 
 
 class BandNoise(NamedTuple):
@@ -103,38 +104,32 @@ class Noise:
     model: Array  # (signals,): its name
     unit: Array  # (signals, channels): that of the survey
     sigma: Array  # (signals, channels): the typical standard deviation of a sample; 0 leaves a channel as it is
-    scale: Array  # (signals, channels)
-    trusted: Array  # (signals,): whether SURE may tune the gates; if not, they are fixed
+    scale: Array  # (signals, channels): the same after `stabilise`
     exact: Array  # (signals,): whether the levels are so well known that SURE's own value can be reported
     keeps_patches: Array  # (signals,): whether constant patches are data, as runs of zeros are among counts
 
     stabiliser: Stabiliser | None = None
     local: LocalVariance | None = None
-    spectrum: Array | None = None  # (signals, channels, ...): it gives V, as `spectra.py` says; zeros for white noise
+    spectrum: Array | None = None  # (signals, channels, ...): what the methods assume; zeros for white noise
+    share: Array | None = None  # (signals,): of the flat cells' spectrum in that
 
-    # (signals, channels): only to be reported, as in `FittedNoise`.
+    # (signals, channels): what was measured, only to be reported, as in `FittedNoise`.
     gain: Array | None = None
     constant: Array | None = None
     correlation: Array | None = None
 
     @classmethod
     def white(cls, survey: Survey, model: str, sigma: Array) -> "Noise":
-        """V = g = 1."""
+        """Return noise with V = g = 1."""
         sigma = sigma.reshape(survey.unit.shape).astype(float)
         return cls(
             model=np.full(survey.signals, model),
             unit=survey.unit,
             sigma=sigma,
             scale=sigma,
-            trusted=np.ones(survey.signals, bool),
             exact=np.full(survey.signals, survey.given is not None),
             keeps_patches=np.zeros(survey.signals, bool),
         )
-
-    @property
-    def assumed_scale(self) -> Array:
-        """Return the scale that the methods shrink by."""
-        return self.scale
 
     @property
     def stabilises(self) -> bool:
@@ -162,7 +157,7 @@ class Noise:
             self.stabiliser.restore(estimate, tile or estimate.shape[1:])
 
     def covariances(self, transform: Transform) -> BandNoise | None:
-        """None if the noise of every row is white."""
+        """Return V and the covariances in a transform's bands, or None if the noise of every row is white."""
         if self.spectrum is None or not self.spectrum.any():
             return None
         return BandNoise(*spectra.of_bands(self.spectrum.reshape(-1, *self.spectrum.shape[2:]), transform))
@@ -174,7 +169,7 @@ class Noise:
         return spectra.in_equal_bands(self.spectrum.reshape(self.scale.size, -1), count)
 
     def local_variance(self, values: Array) -> Array | None:
-        """g for each sample of a stabilised stack of channels, or None if it is 1 everywhere.
+        """Return g for each sample of a stabilised stack of channels, or None if it is 1 everywhere.
 
         The gates average it over each coefficient's support, and only then hold it above 0.
         """

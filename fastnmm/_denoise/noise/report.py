@@ -22,12 +22,13 @@ class FittedNoise:
     Parameters
     ----------
     model : str or ndarray of str
-        "gaussian", "poisson", "poisson-gaussian" or "correlated". In a batch each signal has its own.
+        "gaussian", "poisson", "poisson-gaussian" or "correlated". In a batch each signal has its own. "auto" mixes
+        them, and a mix has the last of those names that makes up a quarter of it.
     sigma : float or ndarray
         The typical standard deviation of a sample's noise, or 0 where nothing is removed.
     gain : float or ndarray
         Under the two Poisson models, how much the variance grows for each unit of brightness, which is the value of one
-        photon. Under the others it is 0.
+        photon. It is 0 where the variance was not found to grow.
     constant : float or ndarray
         The rest of the variance, which is gain × mean + constant. A detector's offset can make it negative.
     correlation : float or ndarray
@@ -79,7 +80,7 @@ def _listed(figures: Figures, style: str) -> str:
 
 
 def describe(noise: Noise | None, layout: Layout) -> FittedNoise:
-    """In the data's units and order of axes. An empty array has no fit."""
+    """Return the noise in the data's units and order of axes. An empty array has no fit."""
     if noise is None:
         return FittedNoise("gaussian", *np.empty((4, 0)))
     gain = np.zeros_like(noise.sigma) if noise.gain is None else noise.gain

@@ -5,26 +5,16 @@ to be constant around each of them. White noise of unit variance has a spectrum 
 """
 
 import functools
-import math
 
 import numpy as np
 
-from fastnmm._denoise.noise.cells import Basis
 from fastnmm._denoise.transforms.wavelets import Transform
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tiles import Shape
-
-
-@functools.lru_cache(16)
-def cosines(cell: Shape) -> Basis:
-    """The orthonormal cosine transform, with each coefficient a group of its own."""
-    matrices = [np.cos(np.pi / side * np.outer(np.arange(side), np.arange(side) + 0.5)) for side in cell]
-    unit_rows = [matrix / np.linalg.norm(matrix, axis=1, keepdims=True) for matrix in matrices]
-    return Basis.of(unit_rows, np.arange(math.prod(cell)))
+from fastnmm._types import Array
 
 
 def _responses(taps: Array, lags: Array, side: int) -> Array:
-    """(lags, side): what unit power around each frequency adds to the covariance of filtered samples at each lag."""
+    """Return (lags, side): what unit power around each frequency adds to a filtered covariance at each lag."""
     # So fine a grid integrates the filter's response exactly, and has a whole number of points around each frequency.
     points = 2 * side * -(-(taps.size + int(np.abs(lags).max())) // side)
     angles = (np.arange(points) + 0.5) * np.pi / points
@@ -35,7 +25,7 @@ def _responses(taps: Array, lags: Array, side: int) -> Array:
 
 @functools.lru_cache(16)
 def _band_responses(transform: Transform, cell: Shape) -> list[Array]:
-    """For each axis, (bands, lags, side). The first lag is 0; then come the band's neighbours, and then zeros."""
+    """Return (bands, lags, side) for each axis. The first lag is 0; then come the band's neighbours, and zeros."""
     most = max(len(transform.lags(level)) for level in range(transform.levels))
     tables = [np.zeros((len(transform.bands), 1 + most, side)) for side in cell]
     for number, band in enumerate(transform.bands):
@@ -47,7 +37,7 @@ def _band_responses(transform: Transform, cell: Shape) -> list[Array]:
 
 
 def _filtered(spectra: Array, tables: list[Array]) -> Array:
-    """The covariances that the responses along the three axes give each row's spectrum."""
+    """Return the covariances that the responses along the three axes give each row's spectrum."""
     covariances = np.einsum("rijk,nk->rnij", spectra, tables[2].reshape(-1, spectra.shape[3]))
     covariances = np.einsum("rnij,nj->rni", covariances, tables[1].reshape(-1, spectra.shape[2]))
     covariances = np.einsum("rni,ni->rn", covariances, tables[0].reshape(-1, spectra.shape[1]))
@@ -55,7 +45,7 @@ def _filtered(spectra: Array, tables: list[Array]) -> Array:
 
 
 def of_bands(spectra: Array, transform: Transform) -> tuple[Array, Array]:
-    """Each row's variance in each band, and its covariance with the gate's neighbours. Rows of zeros are white."""
+    """Return each row's variance in each band, and its covariance with the gate's neighbours. Zeros are white."""
     is_white = np.asarray(~spectra.any(axis=(1, 2, 3)))
     covariances = _filtered(spectra + is_white[:, None, None, None], _band_responses(transform, spectra.shape[1:]))
     covariances[is_white, :, 0] = 1
@@ -75,17 +65,12 @@ def in_equal_bands(spectra: Array, count: int) -> Array:
 
 @functools.lru_cache(16)
 def _sample_responses(cell: Shape) -> list[Array]:
-    """For the lag 0, and then for a lag of 1 along each axis."""
+    """Return the responses for the lag 0, and then for a lag of 1 along each axis."""
     return [_responses(np.ones(1), np.eye(4, dtype=int)[1 + axis], side) for axis, side in enumerate(cell)]
 
 
-def variance(spectra: Array) -> Array:
-    """Of a sample, for each row."""
-    return _filtered(spectra, _sample_responses(spectra.shape[1:]))[:, 0]
-
-
 def neighbour_correlation(spectra: Array) -> Array:
-    """For each row, the mean over the axes."""
+    """Return the correlation of each row's neighbouring samples, averaged over the axes."""
     covariances = _filtered(spectra, _sample_responses(spectra.shape[1:]))
     axes = [1 + axis for axis, side in enumerate(spectra.shape[1:]) if side > 1]
     return np.asarray(covariances[:, axes].mean(axis=1) / np.where(covariances[:, 0] > 0, covariances[:, 0], 1))

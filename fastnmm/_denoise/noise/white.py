@@ -1,75 +1,184 @@
-"""The variance of white noise, from all that the cells and the patches of a signal show."""
+"""The variance of white noise: the finest details of the quietest cells, held within the bounds of every view."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import bounds, lines, patches, rings, scattered, slopes, small
-from fastnmm._denoise.noise.cells import Cells
-from fastnmm._denoise.noise.patches import Patches
-from fastnmm._engine.blocks import Array
+from fastnmm._denoise.noise import bounds, cells, score
+from fastnmm._denoise.noise.bounds import CONFIDENCE, Excerpt, View
+from fastnmm._denoise.noise.cells import Basis, Cells
+from fastnmm._denoise.statistics import chi_square_quantile, quantile, ramp
+from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.tiles import Shape
+from fastnmm._types import Array
 
-LEFT_BY_CLIPPING = 0.4  # of the variance, where about half of the samples are cut off
-ABOVE_PREDICTION = 1.3  # a variance so many times the least that prediction leaves is seldom noise alone
-MOSTLY_SIGNAL = 0.5  # of the variance in the cells: if less is left, they cannot show how noise varies either
+CELL_SAMPLES = 64  # 8×8 or 4×4×4: small enough to fit between edges
+LONGEST_SIDE = 16
+MOST_SAMPLES = 1 << 16  # these give sigma to about half a percent
+SMALL = 1 << 10  # samples: the cells of less data overlap, and a shorter excerpt has no fine spectrum
+
+SMALLEST = 31, 99  # samples along an axis, or in all: no view tells so few from a chord
+
+# A cell's coefficients fall into rings by their degree. The ends are the degrees 2, 4, 7 and 10 of an 8×8 cell.
+TREND, LOW, MIDDLE, HIGH, TOP = range(5)
+RING_ENDS = 6 / 64, 15 / 64, 36 / 64, 54 / 64
+
+LOWER_QUARTILE_SCORE = -0.6745
+OUTLIER_SCORE = 4.0  # noise passes it so seldom that leaving such cells out needs no correction
+FEW_CELLS = 16  # with so few, those with twice the texture of noise are needed too
+SLACK = 1.6  # shrinking does no harm until it assumes twice the true variance, and this keeps inside that
 
 
-class Evidence(NamedTuple):
-    """For each row."""
+@functools.lru_cache(64)
+def _polynomials(shape: Shape) -> Basis:
+    """Return the basis of a signal's cells.
 
-    variance: Array  # the most that is safe to remove as white noise
-    is_hidden: Array  # whether the cells show a pattern, or scattered gaps, in place of any noise that there is
+    They are orthogonal polynomials, whose fine coefficients are blind to any smooth signal, however steep.
+    """
+    cell = [1, 1, 1]
+    while math.prod(cell) < CELL_SAMPLES:  # double the shortest side that has room
+        growing = [axis for axis in (2, 1, 0) if cell[axis] < min(shape[axis], LONGEST_SIDE)]
+        if not growing:
+            break
+        axis = min(growing, key=cell.__getitem__)
+        cell[axis] = min(2 * cell[axis], shape[axis])
+
+    matrices = [np.linalg.qr(np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, n), n - 1))[0].T for n in cell]
+    degrees = sum(degree / side for degree, side in zip(np.indices(cell), cell, strict=True))
+    ranks = np.argsort(np.argsort(np.ravel(degrees), kind="stable"))
+    return Basis.of(matrices, np.digitize(ranks, np.round(np.multiply(RING_ENDS, ranks.size))), TOP + 1)
+
+
+def measure_cells(tiles: Sequence[Tile], shape: Shape) -> Cells:
+    overlap = min(max(2 * SMALL / math.prod(shape), 1), 2)
+    return cells.measure(tiles, _polynomials(shape), MOST_SAMPLES, overlap)
+
+
+def pooled(power: Array, sizes: Array, first: int) -> Array:
+    """Return the power of a ring and the next together. The rings are the second axis."""
+    share = sizes[first] / (sizes[first] + sizes[first + 1])
+    return np.asarray(share * power[:, first] + (1 - share) * power[:, first + 1])
+
+
+class Level(NamedTuple):
+    """What the quiet ones show, among some cells."""
+
+    variance: Array  # their fine power; NaN if there are none
+    error: Array  # its relative standard error
+    texture: Array  # the coarser power of a typical one, which is the variance again if the noise is white
+    weights: Array  # that average over them
+
+
+def quiet_level(power: Array, sizes: Array, count: Array) -> Level:
+    """Return the level of cells along the last axis, of which `count` are independent. Those of NaN are left out.
+
+    Cells are chosen by their coarse coefficients and measured by their fine ones, so the choice adds no bias.
+    """
+    freedom = sizes[HIGH] + sizes[TOP]
+    fine, texture = pooled(power, sizes, HIGH), pooled(power, sizes, LOW)
+    quartile = quantile(texture, 0.25)[..., None]
+    rough = quantile(np.where(texture <= quartile, fine, np.inf), 0.5) / chi_square_quantile(freedom, 0)
+    # Any cell whose texture could be the noise itself is quiet too. Where cells are few, more of them are needed.
+    most = (rough * (1 + np.sqrt(FEW_CELLS / count)))[..., None]
+    quiet = (texture <= np.maximum(quartile, most)) & (fine <= most * chi_square_quantile(freedom, OUTLIER_SCORE))
+
+    chosen = quiet.sum(axis=-1)
+    return Level(
+        variance=fine.sum(axis=-1, where=quiet) / chosen,
+        error=np.sqrt(2 / freedom * (fine >= 0).sum(axis=-1) / (chosen * count)),
+        texture=quartile[..., 0] / chi_square_quantile(sizes[LOW] + sizes[MIDDLE], LOWER_QUARTILE_SCORE),
+        weights=quiet / chosen[..., None],
+    )
+
+
+def unclipped(measured: Cells, usable: Array) -> Array:
+    """Return the usable cells less those that touch the ends of the range, unless few remain. Clipping looks quiet."""
+    least = measured.least.min(axis=1, keepdims=True, where=usable, initial=np.inf)
+    greatest = measured.greatest.max(axis=1, keepdims=True, where=usable, initial=-np.inf)
+    inside = usable & (measured.least > least) & (measured.greatest < greatest)
+    enough = inside.sum(axis=1) >= np.maximum(usable.sum(axis=1) / 4, 2 * FEW_CELLS)
+    return np.where(enough[:, None], inside, usable)
+
+
+def quiet_cells(measured: Cells) -> tuple[Array, Level]:
+    """Return the power of the usable cells, with NaN for the others, and their level."""
+    usable = unclipped(measured, measured.complete & measured.clear)
+    power = np.where(usable[:, None], measured.power, np.nan)
+    count = usable.sum(axis=1) * measured.independent
+    return power, quiet_level(power, measured.basis.sizes, count)
+
+
+def _features(measured: Cells, power: Array, level: Level, others: Array) -> dict[str, Array]:
+    """Return what tells whether the quiet cells' fine power is a floor of noise, or the tail of a texture.
+
+    `others` has the level of each other view, the neighbours' first.
+    All but the error are logs of ratios of power, cut off where more would say nothing new.
+    """
+    sizes = measured.basis.sizes
+    # The choice of quiet cells lowers their coarse rings, so each of those is read from its own lower quartile.
+    of_noise = [chi_square_quantile(size, LOWER_QUARTILE_SCORE) for size in sizes[LOW:HIGH]]
+    low, middle = (quantile(power[:, LOW:HIGH], 0.25) / of_noise).T
+    high, top = np.einsum("rkn,rn->kr", measured.power[:, HIGH:], level.weights)
+    rise, step = np.abs(np.log([low, middle] / level.variance))
+    error = np.minimum(level.error, 1)
+    return {
+        "low": np.minimum(rise, 4),  # a floor is level from ring to ring
+        "low, if near": np.minimum(rise, 1),
+        "middle": np.minimum(step, 3),
+        "middle, if near": np.minimum(step, 1),
+        "last step": np.minimum(np.abs(np.log(high / top)), 3),
+        "error": error,  # few cells may look level by chance
+        "error × low": error * np.minimum(rise, 2),
+        "spread": np.minimum(np.log(quantile(power[:, MIDDLE], 0.9) / middle), 3),  # a scene's cells are not alike
+        "shading": np.log(measured.mean.var(axis=1) * sizes.sum() / low).clip(0, 6),
+        "neighbours": 3 * ramp(np.log(level.variance / others[0]), 0, 3),  # spikes leave most of them alike
+        "other views": 3 * ramp(np.log(level.variance / np.fmin.reduce(others[1:])), 0, 3),
+    }
+
+
+class White(NamedTuple):
+    """What the views show of each row."""
+
+    variance: Array
+    most: Array  # the least upper bound
+    broadband: Array  # the least of those that hold even if the noise varies from place to place
     cells: Cells
-    level: rings.Level  # of the quiet cells, which fine structure inflates
-    patches: Patches
-    periodograms: Array
-
-    def rows(self, rows: Array | slice) -> "Evidence":
-        return Evidence(
-            variance=self.variance[rows],
-            is_hidden=self.is_hidden[rows],
-            cells=self.cells.rows(rows),
-            level=self.level.rows(rows),
-            patches=self.patches.rows(rows),
-            periodograms=self.periodograms[rows],
-        )
+    level: Level
+    excerpt: Excerpt
+    bands: Array  # `bounds.band_levels`
 
 
-def examine(tiles: Sequence[Tile], shape: Shape) -> Evidence:
-    cells = rings.measure_cells(tiles, shape)
-    usable = rings.unclipped(cells, cells.clear)
-    level = rings.quiet_level(cells, usable)
+def examine(tiles: Sequence[Tile], shape: Shape, channels: int) -> White:
+    """Return the least upper bound, or less if no view that it leaves standing shows so high a floor."""
+    measured = measure_cells(tiles, shape)
+    power, level = quiet_cells(measured)
+    excerpt = Excerpt.of(tiles, shape)
+    bands = bounds.band_levels(excerpt)
+    frequency = bounds.by_frequency(excerpt, bands)
+    views = [bounds.by_neighbours(excerpt, frequency.level), frequency]
+    if math.prod(excerpt.values.shape[2:]) < SMALL:
+        views.append(bounds.by_prediction(tiles[0], shape))
+    broadband = np.fmin(frequency.upper, views[-1].upper)
+    has_gaps = (measured.present < 1).any(axis=1)
+    if dimensions(shape) == 3:
+        views.append(bounds.by_lags(tiles, shape, 1))
+    elif has_gaps.any():
+        views.append(View(*np.where(has_gaps, bounds.by_lags(tiles, shape, 4), np.nan)))
+    if channels >= bounds.FEWEST_CHANNELS:
+        views.append(bounds.by_channels(tiles, channels))
 
-    some = patches.cut(tiles, shape)
-    periodograms = some.periodograms()
-    limits = [bounds.by_frequency(some, periodograms, level.variance), *bounds.by_neighbours(some, level.variance)]
-    if some.gap_share.any():
-        limits.append(bounds.by_prediction(some, np.flatnonzero(some.gap_share)))
-    variance = level.variance.copy()
-    for limit in limits:
-        if limit.refutes(level.variance).any():
-            expected = level.variance * np.where(some.are_clipped(), LEFT_BY_CLIPPING, 1)
-            np.minimum(variance, limit.variance, out=variance, where=limit.refutes(expected))
-
-    sloping = np.flatnonzero(slopes.is_sloping(level))
-    if sloping.size:
-        # What fills gaps lays a floor of its own under a spectrum.
-        sloping = sloping[~lines.show_floor(some, periodograms[sloping]) | (some.gap_share[sloping] > 0)]
-        floor = slopes.floor_beneath(cells.rows(sloping), usable[sloping], level.rows(sloping))
-        variance[sloping] = np.minimum(variance[sloping], floor)
-
-    is_hidden = np.zeros(len(variance), bool)
-    if small.applies(shape):
-        allowed = small.most_noise(tiles[0])
-        variance = np.where(variance > ABOVE_PREDICTION * allowed, allowed, variance)
-        is_hidden = allowed < MOSTLY_SIGNAL * level.variance
-
-    for row in np.flatnonzero(cells.has_gaps).tolist():
-        if scattered.are_gaps_scattered(tiles, row):
-            most = scattered.most_noise(tiles, shape, row)
-            variance[row] = min(variance[row], most)
-            is_hidden[row] |= most == 0
-    return Evidence(variance, is_hidden, cells, level, some, periodograms)
+    uppers, levels, lowers = np.array(views).swapaxes(0, 1)
+    upper = np.fmin(np.fmin.reduce(uppers), level.variance * np.exp(CONFIDENCE * level.error))
+    # A view whose level another refutes has seen signal. So may one whose floor is a small part of its level.
+    credit = ramp(levels / upper, 2, 1) * ramp(lowers / levels, 0.2, 0.5)
+    shown = np.fmax.reduce(credit * np.minimum(SLACK * lowers, np.sqrt(levels * uppers)), initial=0)
+    share = score.share("floor", dimensions(shape), _features(measured, power, level, levels))
+    share *= np.where(has_gaps, ramp(measured.complete.sum(axis=1), FEW_CELLS / 2, FEW_CELLS), 1)  # or the lags serve
+    shown = np.fmax(shown, share * level.variance * ramp(level.variance / upper, 2, 1))
+    shown *= ramp(np.max(np.divide([max(shape), math.prod(shape)], SMALLEST)), 1, 1.2)
+    most = np.fmin(level.variance, upper)
+    return White(np.fmin(most, shown), most, broadband, measured, level, excerpt, bands)

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import fft, ndimage, signal, stats
+from scipy import fft, ndimage, signal
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import cells, prediction, sample, spectra, walks
+from fastnmm._denoise.noise import bounds, cells, sample, spectra, white
 from fastnmm._denoise.noise.curves import Curves
+from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms import wavelets
-from fastnmm._kernels.cpu.wavelet import noise as kernels
 
 
 def whole(stack):
@@ -23,13 +23,19 @@ def whole(stack):
 )
 def test_cells_have_the_powers_of_their_cosine_transforms(rng, dtype, cell, counts):
     stack = (100 + rng.standard_normal((2, *np.multiply(cell, counts)))).astype(dtype)
-    measured = cells.measure([whole(stack), whole(-stack)], spectra.cosines(cell), 10**6, most_overlap=1.0)
+    cosines = [fft.dct(np.eye(side), axis=0, norm="ortho") for side in cell]
+    basis = cells.Basis.of(cosines, np.arange(np.prod(cell)), np.prod(cell))
+    measured = cells.measure([whole(stack), whole(-stack)], basis, 10**6, most_overlap=1.0)
+    rounding = 100 * np.finfo(dtype).eps
 
     split = stack.astype(float).reshape(2, *np.ravel([counts, cell], "F")).transpose(0, 2, 4, 6, 1, 3, 5)
     power = (fft.dctn(split, axes=(1, 2, 3), norm="ortho") ** 2).reshape(2, np.prod(cell), -1)
     samples = split.reshape(power.shape)
-    assert_allclose(measured.power[:, 1:], np.tile(power[:, 1:], 2), atol=1e-10)
-    assert_allclose(measured.mean, np.hstack([samples.mean(axis=1), -samples.mean(axis=1)]))
+    assert_allclose(measured.power[:, 1:], np.tile(power[:, 1:], 2), atol=rounding)
+    assert_allclose(measured.mean, np.hstack([samples.mean(axis=1), -samples.mean(axis=1)]), rtol=rounding)
+    for order in 2, 3:
+        moment = np.mean((samples - samples.mean(axis=1, keepdims=True)) ** order, axis=1)
+        assert_allclose(measured.moments[:, order - 2], np.hstack([moment, (-1) ** order * moment]), atol=rounding)
     assert_allclose(measured.least, np.hstack([samples.min(axis=1), -samples.max(axis=1)]))
     assert_allclose(measured.greatest, np.hstack([samples.max(axis=1), -samples.min(axis=1)]))
 
@@ -42,9 +48,9 @@ def test_a_spectrum_gives_the_covariances_of_the_bands(rng, shape, widths, wavel
     noise = ndimage.gaussian_filter(rng.standard_normal(shape), widths) + 0.2 * rng.standard_normal(shape)
     measured = sample.measure([whole(noise[None])], shape)
     transform = wavelets.Transform(wavelets.named(wavelet), depth)
-    variances, covariances = (measured.sigma**2 * part[0] for part in spectra.of_bands(measured.spectrum, transform))
+    variances, covariances = (part[0] for part in spectra.of_bands(measured.spectrum, transform))
 
-    assert measured.sigma == pytest.approx(noise.std(), rel=0.02)
+    assert measured.variance == pytest.approx(noise.var(), rel=0.04)
     for band, variance, covariance in zip(transform.bands, variances, covariances, strict=True):
         details = signal.fftconvolve(noise, np.einsum("i,j,k", *transform.filters(band)), "valid")
         expected = [np.mean(details * np.roll(details, lag, (0, 1, 2))) for lag in transform.lags(band.level)]
@@ -63,43 +69,30 @@ def test_a_curve_goes_through_its_points_and_is_flat_beyond(rng):
     assert_allclose(Curves.through(brightness, levels, guide).at(values), expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize(
-    ("shape", "window"),
-    [((1, 1, 32), (1, 1, 11)), ((1, 1, 777), (1, 1, 24)), ((1, 13, 20), (1, 5, 5)), ((7, 8, 9), (3, 3, 3))],
-)
-def test_the_products_within_windows(rng, shape, window):
-    stack = rng.standard_normal((3, *shape))
-    live = rng.random(stack.shape) > 0.01
-    products, places = prediction.products(stack, live, window)
-    for row, values in enumerate(np.where(live, stack, np.nan)):
-        windows = np.lib.stride_tricks.sliding_window_view(values, window).reshape(-1, np.prod(window))
-        complete = windows[~np.isnan(windows).any(axis=1)]
-        assert places[row] == len(complete)
-        assert_allclose(products[row], complete.T @ complete, atol=1e-10)
+def test_equal_bands_average_a_spectrum():
+    found = spectra.in_equal_bands(np.array([[1.0, 2, 3, 4], [0, 0, 0, 0]]), 2)
+    assert_allclose(found, [[2, 3.75], [1, 1]])
 
 
-@pytest.mark.parametrize("length", [32, 100, 1000])
-def test_few_walks_are_rejected_at_any_length(rng, length):
-    lines = np.cumsum(0.3 + rng.standard_normal((4000, length)), axis=1)
-    assert walks.could_be_walks(lines, np.ones(lines.shape, bool)).mean() > 0.99
+def test_a_quantile_leaves_out_gaps():
+    values = np.array([[[4, np.nan, 1, 3, np.inf, 2], [np.nan] * 6]])
+    assert_allclose(quantile(values, 0.5), [[3, np.nan]])
 
 
-def test_noise_and_smooth_curves_are_no_walks(rng):
-    noise = rng.standard_normal((1000, 100))
-    for lines in noise, noise + 100 * (np.arange(100) > 50), noise + 100 * np.sin(np.arange(100) / 5):
-        assert walks.could_be_walks(lines, np.ones(lines.shape, bool)).mean() < 0.01
-
-
-def test_the_trend_of_the_log_power(rng):
-    mean = rng.uniform(0, 10, 200)
-    power = (1 + mean) * rng.chisquare(20, 200)
-    chosen = rng.random(200) < 0.7
-    line = stats.linregress(mean[chosen], np.log(power[chosen]))
-    assert_allclose(kernels.log_trend(mean, power, chosen), [line.rvalue, line.slope * np.ptp(mean[chosen])])
-    assert kernels.log_trend(mean, power, np.zeros(200, bool)) == (0, 0)
-
-
-def test_the_share_below_a_limit_leaves_out_zeros_and_gaps():
-    shares = np.empty(2)
-    kernels.share_below(np.array([[0, np.nan, 1, 2, 3, 4], [0, 0, 0, 0, 0, np.nan]]), np.array([2.0, 2.0]), shares)
-    assert shares.tolist() == [0.25, 0]
+@pytest.mark.parametrize("shape", [(1, 1, 64), (1, 1, 4000), (1, 12, 12), (1, 64, 64), (16, 16, 16)], ids=str)
+def test_every_view_bounds_white_noise_at_any_size(rng, shape):
+    tile = whole(rng.standard_normal((200, *shape)))
+    excerpt = bounds.Excerpt.of([tile], shape)
+    with np.errstate(all="ignore"):
+        frequency = bounds.by_frequency(excerpt, bounds.band_levels(excerpt))
+        views = [
+            frequency,
+            bounds.by_neighbours(excerpt, frequency.level),
+            bounds.by_prediction(tile, shape),
+            bounds.by_lags([tile], shape, 1),
+        ]
+        variance = white.examine([tile], shape, 1).variance
+    for view in views:
+        assert np.median(view.upper) > 0.8
+        assert np.mean(view.lower > 1) < 0.05
+    assert np.median(variance) == pytest.approx(1, abs=0.2)

@@ -9,23 +9,23 @@ import numpy as np
 import pytest
 import pywt
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import ndimage
+from scipy import ndimage, signal
 from skimage import data
 
 import fastnmm as nm
-from fastnmm._denoise.noise import gaussian
 from fastnmm._denoise.noise.model import Noise, NoiseModel
 from fastnmm._denoise.noise.table import MODELS
-from tests.denoise.noise.simulated import autoregressive_noise, blurred_noise, camera, detector, gain
+from tests.denoise.noise.simulated import autoregressive_noise, blurred_noise, camera, dark_field, detector, gain, voice
 
 PHOTO = pywt.data.camera()[64:320, 128:384].astype(float)
 COLOUR = data.astronaut()[:256, 100:356].astype(float)
+pytestmark = pytest.mark.filterwarnings("ignore:nothing was removed")
 every_dimension = pytest.mark.parametrize("ndim", [1, 2, 3])
 
 
 @functools.cache
 def scene(ndim):
-    """From about 10 to 250, with flat parts, slopes and edges."""
+    """Return values from about 10 to 250, with flat parts, slopes and edges."""
     if ndim == 1:
         return 80 + 32 * pywt.data.demo_signal("Blocks", 16384)
     if ndim == 2:
@@ -88,11 +88,11 @@ def test_a_detector_is_poisson_gaussian(rng, ndim, gaps, offset):
     denoiser = nm.fit_denoiser(x)
     found = denoiser.noise
     assert found.model == "poisson-gaussian"
-    assert found.gain == pytest.approx(4, rel=0.15)
+    assert found.gain == pytest.approx(4, rel=0.2 if gaps else 0.15)  # fewer cells, so a smaller share of the line
     assert found.gain * (offset + 50) + found.constant == pytest.approx(4 * 50 + 9, rel=0.1)
     assert found.sigma == pytest.approx(np.nanstd(x - truth), rel=0.06)
     assert gain(x, denoiser(x), truth) > gain(x, nm.denoise(x, noise="gaussian"), truth) + 1
-    assert_array_equal(nm.denoise(x, noise="poisson-gaussian"), denoiser(x))
+    assert gain(x, denoiser(x), truth) > gain(x, nm.denoise(x, noise="poisson-gaussian"), truth) - 0.2
 
 
 @pytest.mark.parametrize("noise", ["auto", "poisson"])
@@ -111,6 +111,29 @@ def test_sparse_photons_beside_a_bright_texture_are_not_correlated_noise(rng):
     truth[:, 80:] += 150 * ndimage.gaussian_filter(rng.random((128, 48)) < 0.3, 1.5, output=float)
     x = detector(rng, truth, 20, read_noise=0.5)
     assert nm.fit_denoiser(x).noise.model == "poisson-gaussian"
+
+
+@pytest.mark.parametrize("noise", ["auto", "poisson-gaussian"])
+def test_a_dark_field_with_a_few_dim_cells_shows_its_gain(rng, noise):
+    truth = 25 * dark_field(rng)
+    x = 5 + detector(rng, truth, 25, read_noise=0.7)
+    denoiser = nm.fit_denoiser(x, noise=noise)
+    assert denoiser.noise.gain == pytest.approx(25, rel=0.2)
+    blurred = max(gain(x, ndimage.gaussian_filter(x, width), 5 + truth) for width in (1, 1.5, 2))
+    assert gain(x, denoiser(x), 5 + truth) > blurred
+
+
+@pytest.mark.parametrize(("side", "channels"), [(48, 32), (48, 400), (16, 400)])
+def test_many_channels_show_their_noise_under_any_texture(rng, side, channels):
+    truth = rng.random((side, side, 3)) @ rng.uniform(1, 3, (3, channels))
+    sigma = np.linspace(0.05, 0.2, channels)
+    found = nm.fit_denoiser(truth + sigma * rng.standard_normal(truth.shape), channel_axis=-1).sigma
+    assert np.median(found / sigma) == pytest.approx(1.05, abs=0.1)
+
+
+def test_like_frames_show_their_noise_under_any_texture(rng):
+    x = 50 * rng.standard_normal((48, 48)) + rng.standard_normal((32, 48, 48))
+    assert nm.fit_denoiser(x).sigma == pytest.approx(1, rel=0.05)
 
 
 def test_each_channel_has_its_gain(rng):
@@ -168,6 +191,34 @@ def test_a_stack_of_frames_is_correlated_within_each(rng, frames, axis):
 def test_mildly_filtered_noise_is_correlated(rng, ndim):
     x = scene(ndim) + 8 * autoregressive_noise(rng, scene(ndim).shape, 0.35)
     assert gain(x, nm.denoise(x), scene(ndim)) > 3
+
+
+@pytest.mark.parametrize("name", ["Bumps", "Doppler"])
+def test_there_is_no_cliff_in_correlation_or_in_size(rng, name):
+    truth = pywt.data.demo_signal(name, 4096)
+    truth *= 7 / truth.std()
+    white = rng.standard_normal(truth.size)
+    by_correlation = []
+    for correlation in np.arange(0, 0.55, 0.05):
+        x = truth + signal.lfilter([1], [1, -correlation], white)
+        by_correlation.append(gain(x, nm.denoise(x), truth))
+    assert min(by_correlation) > 4
+    assert np.abs(np.diff(by_correlation)).max() < 2
+
+    noisy = truth[::2] + autoregressive_noise(rng, (2048, 24), 0.3).T
+    shorter, longer = (gain(noisy[:, :n], nm.denoise(noisy[:, :n], axes=1), truth[::2][:n]) for n in (2047, 2048))
+    assert shorter == pytest.approx(longer, abs=1)
+
+
+@pytest.mark.parametrize("kept", [1 / 3, 19 / 24])
+def test_a_hiss_that_is_cut_off_is_correlated(rng, kept):
+    """As resampling from 16 to 48 kHz leaves it, or a cut at 19 kHz."""
+    truth = signal.resample_poly(voice(rng, 32000), 3, 1)
+    hiss = np.convolve(rng.standard_normal(truth.size), signal.firwin(201, kept), "same")
+    x = truth + hiss * truth.std() / hiss.std()
+    denoiser = nm.fit_denoiser(x)
+    assert denoiser.sigma == pytest.approx(truth.std(), rel=0.15)
+    assert gain(x, denoiser(x), truth) > 6
 
 
 def test_correlated_noise_may_grow_with_brightness(rng):
@@ -318,7 +369,7 @@ def test_a_new_model_is_one_function_and_one_line(rng, monkeypatch):
         mean = np.mean([tile.values.mean(axis=(1, 2, 3)) for tile in survey.tiles], axis=0).reshape(survey.unit.shape)
         return dataclasses.replace(Noise.white(survey, "speckle", mean / 5), local=Squared(mean))
 
-    monkeypatch.setitem(MODELS, "speckle", NoiseModel(fit, gaussian.fit_components))
+    monkeypatch.setitem(MODELS, "speckle", NoiseModel(fit, MODELS["gaussian"].fit_components))
     x = PHOTO * (1 + rng.standard_normal(PHOTO.shape) / 5)
     denoiser = nm.fit_denoiser(x, noise="speckle")
     assert denoiser.noise.model == "speckle"

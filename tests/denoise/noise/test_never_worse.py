@@ -9,74 +9,25 @@ from scipy import ndimage
 from skimage import data
 
 import fastnmm as nm
-from tests.denoise.noise.simulated import blurred_noise, gain
+from tests.denoise.noise import simulated
+from tests.denoise.noise.simulated import HARM, NOISES, SIGNALS, gain, simulate
 
-# Where a signal fills every band there is nothing to gain, and chance may then cost this much, in dB.
-CHANCE = 0.25
+pytestmark = pytest.mark.filterwarnings("ignore:nothing was removed")
+every_seed = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 SHAPES = (1000,), (8192,), (96, 128), (32, 32, 32)
 
 
-def phase(rng, shape):
-    return 2 * np.pi * np.tensordot(rng.uniform(0.02, 0.49, len(shape)), np.indices(shape), 1) + rng.uniform(0, 7)
-
-
-def power_law(rng, shape, exponent):
-    radius = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, shape), indexing="ij"), axis=0)
-    radius.flat[0] = np.inf
-    return np.fft.ifftn(np.fft.fftn(rng.standard_normal(shape)) * radius ** (-exponent / 2)).real
-
-
-def cycles(rng, shape):
-    return np.indices(shape).sum(axis=0) / rng.uniform(6, 40)
-
-
-def steps(rng, shape):
-    side = rng.integers(4, 20)
-    return rng.standard_normal(np.floor_divide(shape, side) + 1)[tuple(np.indices(shape) // side)]
-
-
-SIGNALS = {
-    "tone": lambda rng, shape: np.sin(phase(rng, shape)),
-    "chord": lambda rng, shape: sum(np.sin(phase(rng, shape)) for _ in range(4)),
-    "swelling tone": lambda rng, shape: np.linspace(0, 1, shape[-1]) * (2 + np.sin(phase(rng, shape))),
-    "chirp": lambda rng, shape: np.sin(np.pi * (np.indices(shape) ** 2).sum(axis=0) / (3 * max(shape))),
-    "square wave": lambda rng, shape: np.floor(2 * cycles(rng, shape)) % 2,
-    "sawtooth": lambda rng, shape: cycles(rng, shape) % 1,
-    "chequers": lambda rng, shape: (np.indices(shape) // rng.integers(1, 6)).sum(axis=0) % 2.0,
-    "steps": steps,
-    "ramp": lambda rng, shape: cycles(rng, shape),
-    "slow wave": lambda rng, shape: np.sin(cycles(rng, shape) / 2),
-    "walk": lambda rng, shape: np.cumsum(rng.standard_normal(shape), axis=-1),
-    "rough terrain": lambda rng, shape: power_law(rng, shape, 2),
-    "smooth terrain": lambda rng, shape: power_law(rng, shape, 3.5),
-    "blurred terrain": lambda rng, shape: ndimage.gaussian_filter(power_law(rng, shape, 2), 1),
-    "texture": lambda rng, shape: blurred_noise(rng, shape, rng.uniform(0.7, 2)),
-    "spikes": lambda rng, shape: (rng.random(shape) < 0.05) * 1.0,
-    "spikes of any height": lambda rng, shape: (rng.random(shape) < 0.1) * rng.standard_normal(shape),
-}
-
-NOISES = {
-    "normal": lambda rng, truth: rng.standard_normal(truth.shape),
-    "uniform": lambda rng, truth: rng.uniform(-1, 1, truth.shape),
-    "heavy-tailed": lambda rng, truth: rng.standard_t(4, truth.shape),
-    "growing": lambda rng, truth: np.sqrt(0.2 + truth - truth.min()) * rng.standard_normal(truth.shape),
-    "blurred": lambda rng, truth: blurred_noise(rng, truth.shape, 0.8),
-}
-
-
+@every_seed
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("kind", SIGNALS)
-def test_no_signal_is_made_worse(kind, shape):
-    rng = np.random.default_rng(zlib.crc32(f"{kind} {shape}".encode()))
+def test_no_signal_is_made_worse(kind, shape, seed):
+    rng = np.random.default_rng(seed + zlib.crc32(f"{kind} {shape}".encode()))
     gains = {}
-    for name, draw in NOISES.items():
+    for name in NOISES:
         for level in 0.001, 0.03, 0.3, 2:
-            truth = SIGNALS[kind](rng, shape)
-            truth /= truth.std()
-            noise = draw(rng, truth)
-            x = truth + level * noise / noise.std()
+            x, truth = simulate(rng, kind, shape, name, level)
             gains[name, level] = gain(x, nm.denoise(x), truth)
-    losses = {case: round(float(found), 2) for case, found in gains.items() if found < -CHANCE}
+    losses = {case: round(float(found), 2) for case, found in gains.items() if found < -HARM}
     assert losses == {}
     assert gains["normal", 2] > 1  # so leaving everything alone would not pass
 
@@ -84,11 +35,7 @@ def test_no_signal_is_made_worse(kind, shape):
 def gains_over_seeds(kind, shape, noise, level, seeds=12):
     found = []
     for seed in range(seeds):
-        rng = np.random.default_rng(seed)
-        truth = SIGNALS[kind](rng, shape)
-        truth /= truth.std()
-        draws = NOISES[noise](rng, truth)
-        x = truth + level * draws / draws.std()
+        x, truth = simulate(np.random.default_rng(seed), kind, shape, noise, level)
         found.append(gain(x, nm.denoise(x), truth))
     return found
 
@@ -97,19 +44,19 @@ def gains_over_seeds(kind, shape, noise, level, seeds=12):
 @pytest.mark.parametrize("kind", ["tone", "chord", "square wave", "sawtooth", "chequers", "texture", "walk"])
 def test_short_lines_are_not_made_worse(kind, length):
     for level in 0.01, 0.3, 0.6:
-        assert min(gains_over_seeds(kind, (length,), "normal", level)) > -CHANCE
+        assert min(gains_over_seeds(kind, (length,), "normal", level)) > -HARM
 
 
 @pytest.mark.parametrize("shape", [(32,), (64,), (6, 6), (12, 12), (5, 100), (8, 8, 8), (15, 15, 30)], ids=str)
 @pytest.mark.parametrize("kind", ["tone", "chord", "chequers"])
 def test_a_small_clear_pattern_is_not_taken_for_noise(kind, shape):
-    assert min(gains_over_seeds(kind, shape, "normal", 0.01)) > -CHANCE
+    assert min(gains_over_seeds(kind, shape, "normal", 0.01)) > -HARM
 
 
 @pytest.mark.parametrize("shape", [(8, 4000), (5, 96, 96)], ids=str)
 @pytest.mark.parametrize("kind", ["texture", "smooth terrain", "blurred terrain"])
 def test_a_thin_slice_of_a_field_is_not_taken_for_noise(kind, shape):
-    assert min(gains_over_seeds(kind, shape, "normal", 0.01, seeds=6)) > -CHANCE
+    assert min(gains_over_seeds(kind, shape, "normal", 0.01, seeds=6)) > -HARM
 
 
 @pytest.mark.parametrize("side", [64, 128, 256])
@@ -117,7 +64,7 @@ def test_a_thin_slice_of_a_field_is_not_taken_for_noise(kind, shape):
 def test_wall_to_wall_grass_is_not_taken_for_noise(rng, side, sigma):
     crops = data.grass().astype(float).reshape(512 // side, side, -1, side).swapaxes(1, 2).reshape(-1, side, side)
     x = crops + sigma * rng.standard_normal(crops.shape)
-    assert min(map(gain, x, nm.denoise(x, axes=(1, 2)), crops)) > -CHANCE
+    assert min(map(gain, x, nm.denoise(x, axes=(1, 2)), crops)) > -HARM
 
 
 @pytest.mark.parametrize(
@@ -132,7 +79,7 @@ def test_wall_to_wall_grass_is_not_taken_for_noise(rng, side, sigma):
     ids=str,
 )
 def test_a_pattern_under_correlated_noise_is_not_taken_for_it(kind, shape, level):
-    assert min(gains_over_seeds(kind, shape, "blurred", level)) > -CHANCE
+    assert min(gains_over_seeds(kind, shape, "blurred", level)) > -HARM
 
 
 @pytest.mark.parametrize("noise", ["auto", "gaussian", "poisson-gaussian"])
@@ -160,13 +107,14 @@ def test_the_edges_of_gaps_are_not_taken_for_noise(rng, period, missing):
     x = np.where(rng.random(8192) < missing, np.nan, truth + 0.1 * rng.standard_normal(8192))
     denoiser = nm.fit_denoiser(x)
     assert denoiser.sigma < 0.16
-    assert gain(x, denoiser(x), truth) > -CHANCE
+    assert gain(x, denoiser(x), truth) > -HARM
 
 
+@every_seed
 @pytest.mark.parametrize("shape", [(500,), (8192,), (128, 128)], ids=str)
-@pytest.mark.parametrize("kind", [kind for kind in SIGNALS if kind != "chirp"])  # which is white, if most of it is lost
-def test_no_signal_with_scattered_gaps_is_made_worse(kind, shape):
-    rng = np.random.default_rng(zlib.crc32(f"{kind} {shape} with gaps".encode()))
+@pytest.mark.parametrize("kind", SIGNALS)
+def test_no_signal_with_scattered_gaps_is_made_worse(kind, shape, seed):
+    rng = np.random.default_rng(seed + zlib.crc32(f"{kind} {shape} with gaps".encode()))
     gains = {}
     for missing in 0.02, 0.1, 0.5, 0.8:
         for level in 0.001, 0.03, 2:
@@ -174,7 +122,7 @@ def test_no_signal_with_scattered_gaps_is_made_worse(kind, shape):
             truth /= truth.std()
             x = np.where(rng.random(shape) < missing, np.nan, truth + level * rng.standard_normal(shape))
             gains[missing, level] = gain(x, nm.denoise(x), truth)
-    assert {case: round(float(found), 2) for case, found in gains.items() if found < -CHANCE} == {}
+    assert {case: round(float(found), 2) for case, found in gains.items() if found < -HARM} == {}
     assert gains[0.02, 2] > 1
 
 
@@ -197,5 +145,29 @@ def test_stars_on_black_keep_their_flux(rng, width, peak):
     assert estimate.sum() == pytest.approx(x.sum(), rel=0.002)
     apertures = ndimage.maximum_filter(centres, 9)
     assert estimate[apertures].sum() == pytest.approx(x.sum(), rel=0.02)
-    assert gain(x, estimate, truth) > -CHANCE
+    assert gain(x, estimate, truth) > -HARM
     assert estimate.min() >= 0
+
+
+@every_seed
+@pytest.mark.parametrize("count", [1000, 4000, 15000])
+def test_crowded_stars_are_not_correlated_noise(count, seed):
+    rng = np.random.default_rng(seed)
+    truth = simulated.stars(rng, count, 1)
+    x = truth + rng.standard_normal(truth.shape)
+    assert gain(x, nm.denoise(x), truth) >= max(gain(x, nm.denoise(x, noise="gaussian"), truth) - 0.05, 0)
+
+
+@pytest.mark.parametrize("sigma", [0.01, 0.3])
+def test_a_repeated_waveform_is_not_noise(rng, sigma):
+    truth = np.tile(rng.standard_normal(200), 100)
+    x = truth + sigma * rng.standard_normal(truth.size)
+    denoiser = nm.fit_denoiser(x)
+    assert denoiser.sigma == pytest.approx(sigma, rel=0.3)
+    assert gain(x, denoiser(x), truth) > 0
+
+
+@pytest.mark.parametrize("kind", ["spikes", "spikes of any height"])
+def test_spikes_in_a_hundred_samples_are_not_noise(kind):
+    for level in 0.01, 0.1:
+        assert min(gains_over_seeds(kind, (100,), "normal", level, seeds=30)) > -HARM

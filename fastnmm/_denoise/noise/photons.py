@@ -1,0 +1,95 @@
+"""White noise whose variance is gain × mean + a constant: amplified photons, and the noise of reading them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnmm._denoise.noise import cells, white
+from fastnmm._denoise.noise.white import White
+from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._types import Array
+
+# The share of the cells that are darker than each bin's end. The bright end is rare, but holds most of the noise.
+BIN_ENDS = np.array([0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.78, 0.87, 0.93, 0.965, 0.985, 1])
+LEAK = 0.25  # of a bin's coarse texture, into its fine power
+LINE_ERROR = 0.05  # how far real detectors stray from a line
+ONE_PHOTON = 0.05  # photons in a sample, under which chance decides how many a few cells hold
+
+
+class Lines(NamedTuple):
+    """For each row: variance = typical + gain × (mean − brightness)."""
+
+    gain: Array
+    brightness: Array  # the mean of the data
+    typical: Array
+    darkest: Array  # the variance of the darkest bin
+
+
+def trend(evidence: White) -> Array:
+    """Return from 0 to 1 how clearly each row's fine power rises with the mean, in the cells that look white.
+
+    It is quick, and where it is 0 no line need be fitted.
+    """
+    measured = evidence.cells
+    fine = white.pooled(measured.power, measured.basis.sizes, white.HIGH)
+    looks_white = measured.complete & (white.pooled(measured.power, measured.basis.sizes, white.LOW) < 1.5 * fine)
+    count = looks_white.sum(axis=1)
+    pairs = np.where(looks_white, [measured.mean, np.log(fine)], 0)
+    pairs -= looks_white * (pairs.sum(axis=2) / count)[..., None]
+    products = np.einsum("irn,jrn->ijr", pairs, pairs)
+    return ramp(products[0, 1] * np.sqrt(count * measured.independent / (products[0, 0] * products[1, 1])), 3, 4)
+
+
+def fit(evidence: White) -> tuple[Lines, Array, Array]:
+    """Regress the level of the quiet cells on their mean, over bins of brightness.
+
+    Return each row's line, and from 0 to 1 how well the data allows it, and how clearly it rejects a steady variance.
+    """
+    measured = evidence.cells
+    sizes = measured.basis.sizes
+    clipped = measured.greatest.max(axis=1, keepdims=True)
+    usable = measured.complete & (measured.greatest < clipped)
+    count = usable.sum(axis=1)
+    members = cells.by_brightness(measured.mean, usable, BIN_ENDS, -(-usable.shape[1] // 8))
+    rows = np.arange(len(members))[:, None, None]
+    power = np.moveaxis(measured.power[rows, :, members], -1, 1)
+    level = white.quiet_level(power, sizes, count[:, None] * measured.independent * np.diff(BIN_ENDS))
+    brightness = measured.mean.sum(axis=1, where=usable) / count
+    offsets = (level.weights * measured.mean[rows, members]).sum(axis=2) - brightness[:, None]
+
+    # Texture leaks into the fine power, so a bin counts for less the more it has.
+    roughness = level.texture / level.variance
+    usual_roughness = quantile(roughness, 0.5)
+    errors = level.error**2 + LINE_ERROR**2 + (LEAK * np.maximum(roughness - 1, 0)) ** 2
+    gain, typical, gain_error = _regress(offsets, level.variance, errors)
+    darkest, brightest = np.maximum(typical + gain * offsets[:, [0, -1]].T, 0)
+
+    # A swelling tone grows with brightness too, but leaves the spectrum emptier than such noise would.
+    expected = typical + gain * (evidence.excerpt.mean(evidence.excerpt.values) - brightness)
+    allowed = 1 - ramp((expected - ONE_PHOTON * gain**2) / evidence.broadband, 1, 2)
+    allowed *= ramp(usual_roughness, 2, 1.5) * (typical > 0) * ramp(brightest / darkest, 1.05, 1.1)
+
+    # Scattered spikes make bright cells rough too. Photons are many, or else show a scene.
+    texture = measured.power[:, white.LOW].sum(axis=1, where=usable) / measured.basis.groups.size
+    shading = ((measured.mean - brightness[:, None]) ** 2).sum(axis=1, where=usable) / texture
+    is_photons = np.maximum(ramp(shading, 4, 8), ramp(brightest / gain**2, 2, 4))
+    # A texture may grow with brightness too. Bins that are not quite white need a floor of noise to have been shown.
+    has_floor = np.nan_to_num(evidence.variance / evidence.most) ** 2
+    is_white = np.maximum(ramp(usual_roughness, 1.25, 1.1), has_floor * ramp(usual_roughness, 1.6, 1.3))
+    clear = is_photons * is_white * ramp(gain / gain_error, 4, 6) * ramp(brightest / darkest, 1.3, 1.6)
+    return Lines(*np.nan_to_num([gain, brightness, typical, darkest])), allowed, clear
+
+
+def _regress(offsets: Array, variance: Array, errors: Array) -> tuple[Array, Array, Array]:
+    """Return each row's slope, intercept and the slope's standard error, given squared relative errors."""
+    # A bin with no photons has a tiny variance, but its mean is no better known for that.
+    weights = 1 / (errors * (variance + variance.mean(axis=1, keepdims=True) / 10) ** 2)
+    total = weights.sum(axis=1)
+    centre = (weights * offsets).sum(axis=1) / total
+    centred = offsets - centre[:, None]
+    leverage = (weights * centred**2).sum(axis=1)
+    slope = (weights * centred * variance).sum(axis=1) / leverage
+    intercept = (weights * variance).sum(axis=1) / total - slope * centre
+    residuals = intercept[:, None] + slope[:, None] * offsets - variance
+    misfit = (weights * residuals**2).sum(axis=1) / (offsets.shape[1] - 2)
+    return slope, intercept, np.sqrt(np.maximum(misfit, 1) / leverage)

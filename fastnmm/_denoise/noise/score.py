@@ -1,0 +1,17 @@
+"""A logistic score of some features, which says what share of a measured power is taken for noise."""
+
+import numpy as np
+
+from fastnmm._denoise.noise.weights import WEIGHTS
+from fastnmm._denoise.statistics import ramp
+from fastnmm._types import Array
+
+MARGIN = 0.05  # a share this near 0 or 1 is taken as that, so that plain white noise is just that
+
+
+def share(name: str, ndim: int, features: dict[str, Array]) -> Array:
+    """Return the share for each row of the features. It is 0 where one of them could not be measured."""
+    table = WEIGHTS[name]
+    weights = [table[feature][ndim - 1] for feature in features]
+    total = np.einsum("f,fr->r", weights, list(features.values())) + table["constant"][ndim - 1]
+    return ramp(1 / (1 + np.exp(-total)), MARGIN, 1 - MARGIN)

@@ -1,0 +1,147 @@
+"""Fit the weights of the noise scores, or judge them on the data that was held out.
+
+    python -m scripts.fit_noise_scores fit FOLDER      rewrites fastnmm/_denoise/noise/weights.py, in about ten minutes
+    python -m scripts.fit_noise_scores judge FOLDER    prints the table in docs/noise.md
+
+Each case is denoised with several shares forced in place of a score's. The weights then maximise the mean gain in dB,
+read off those trials, with harm counted several times. A new kind of failure joins `noise_corpus.py`.
+"""
+
+import argparse
+import collections
+import functools
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+from scipy import optimize, special
+
+import fastnmm as nm
+from fastnmm._denoise.noise import score, weights
+from scripts.noise_corpus import Case, corpus
+from tests.denoise.noise.simulated import HARM, gain
+
+SHARES = np.array([0, 0.12, 0.35, 0.65, 1])
+MODELS = {"floor": "gaussian", "spectrum": "auto"}  # under which each is tried; the second needs the first's weights
+CAUTION = {"floor": 20, "spectrum": 6}  # a decibel of harm counts this much more than one of gain
+RIDGE = 2e-4  # on the weights of standardised features
+WORST_COSTS = 5, 15, 40, 80  # dB: the most that one case counts for, in each of the convex fits that give a start
+
+# A kind of data counts as the root of its number of cases, times this.
+EMPHASIS = {
+    "patterns": 3,
+    "textures": 2,
+    "scenes, white noise": 14,
+    "scenes, blurred noise": 12,
+    "scenes, mildly filtered noise": 3,
+    "cameras": 2,
+    "noise alone": 5,
+    "photographs": 12,
+}
+
+
+class Trial(NamedTuple):
+    kind: str
+    features: dict[str, float]
+    gains: list[float]  # at each of the SHARES
+
+
+def gain_of(case: Case, noise: str = "auto") -> float:
+    estimate = nm.denoise(case.noisy.astype(np.float32), channel_axis=case.channel_axis, noise=noise, workers=1)
+    return float(gain(case.noisy, estimate, case.truth))
+
+
+def try_shares(case: Case, name: str) -> Trial | None:
+    """Return the case's gains, or None if the score has no say in it."""
+    fitted, seen, gains = score.share, {}, []
+
+    def forced(which: str, ndim: int, features: dict[str, np.ndarray]) -> np.ndarray:
+        if which != name:
+            return fitted(which, ndim, features)
+        seen.update({feature: float(values.mean()) for feature, values in features.items()})
+        return np.full(len(next(iter(features.values()))), SHARES[len(gains)])
+
+    with mock.patch.object(score, "share", forced):
+        while len(gains) < SHARES.size:
+            gains.append(gain_of(case, MODELS[name]))
+            if not seen or not np.isfinite([*seen.values(), *gains]).all():
+                return None
+    return Trial(case.kind, seen, gains)
+
+
+def best_weights(trials: list[Trial], caution: float) -> dict[str, float]:
+    counts = collections.Counter(trial.kind for trial in trials)
+    emphasis = np.array([EMPHASIS.get(trial.kind, 1) / counts[trial.kind] ** 0.5 for trial in trials])
+    emphasis /= emphasis.sum()
+    gains = np.array([trial.gains for trial in trials])
+    worth = emphasis[:, None] * (gains + caution * np.minimum(gains - np.minimum(gains[:, :1], 0), 0))
+    features = np.array([list(trial.features.values()) for trial in trials])
+    centre, spread = features.mean(axis=0), features.std(axis=0) + 1e-9
+    design = np.column_stack([(features - centre) / spread, np.ones(len(trials))])
+
+    def as_classes(worst_cost: float, scores: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return a convex stand-in for the loss, and its slopes. Started from nothing, the true one removes nothing."""
+        missed = worth.max(axis=1) - worth[:, 0]
+        risked = np.minimum(worth.max(axis=1) - worth[:, -1], worst_cost * emphasis)
+        loss = missed @ np.logaddexp(0, -scores) + risked @ np.logaddexp(0, scores)
+        return loss, risked * special.expit(scores) - missed * special.expit(-scores)
+
+    def as_decibels(scores: np.ndarray) -> tuple[float, np.ndarray]:
+        shares = special.expit(scores)
+        cases, step = np.arange(len(trials)), np.clip(np.searchsorted(SHARES, shares) - 1, 0, SHARES.size - 2)
+        slopes = (np.diff(worth) / np.diff(SHARES))[cases, step]
+        return -np.sum(worth[cases, step] + slopes * (shares - SHARES[step])), -slopes * shares * (1 - shares)
+
+    def with_ridge(found: np.ndarray, loss) -> tuple[float, np.ndarray]:
+        value, slopes = loss(design @ found)
+        penalised = np.append(found[:-1], 0)
+        return value + RIDGE * penalised @ penalised, design.T @ slopes + 2 * RIDGE * penalised
+
+    def minimised(loss, start: np.ndarray) -> optimize.OptimizeResult:
+        return optimize.minimize(with_ridge, start, (loss,), "L-BFGS-B", jac=True)
+
+    starts = [minimised(functools.partial(as_classes, cost), np.zeros(design.shape[1])).x for cost in WORST_COSTS]
+    found = min((minimised(as_decibels, start) for start in starts), key=lambda result: result.fun).x
+    slopes = found[:-1] / spread
+    return dict(zip([*trials[0].features, "constant"], [*slopes, found[-1] - slopes @ centre], strict=True))
+
+
+def save(name: str, by_dimension: list[dict[str, float]]) -> None:
+    rows = {feature: tuple(round(float(own[feature]), 2) for own in by_dimension) for feature in by_dimension[0]}
+    weights.WEIGHTS[name] = rows
+    lines = [f'"""{weights.__doc__}"""', "", "WEIGHTS = {"]
+    for score_name, table in weights.WEIGHTS.items():
+        lines += [f'    "{score_name}": {{', *(f'        "{key}": {row},' for key, row in table.items()), "    },"]
+    Path(weights.__file__).write_text("\n".join([*lines, "}", ""]))
+
+
+def fit(folder: Path) -> None:
+    for name, caution in CAUTION.items():
+        by_dimension = []
+        for ndim in 1, 2, 3:
+            cases = (case for case in corpus(folder, ndim, held_out=False) if name == "spectrum" or case.is_white)
+            trials = [trial for case in cases if (trial := try_shares(case, name))]
+            by_dimension.append(best_weights(trials, caution))
+        save(name, by_dimension)
+
+
+def judge(folder: Path) -> None:
+    print("| axes | data | cases | mean | harmed | worst |\n| --- | --- | --- | --- | --- | --- |")
+    for ndim in 1, 2, 3:
+        by_kind = collections.defaultdict(list)
+        for case in corpus(folder, ndim, held_out=True):
+            by_kind[case.kind].append(gain_of(case))
+        for kind, gains in by_kind.items():
+            harmed = sum(own < -HARM for own in gains)
+            print(f"| {ndim} | {kind} | {len(gains)} | {np.mean(gains):.1f} | {harmed} | {min(gains):.1f} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=["fit", "judge"])
+    parser.add_argument("folder", type=Path, help="with scenes/, microscopy/ and photos/, as docs/noise.md says")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)  # that nothing was removed
+    {"fit": fit, "judge": judge}[arguments.task](arguments.folder)
