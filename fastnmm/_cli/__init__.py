@@ -1,13 +1,14 @@
 """The `fastnmm` program."""
 
 import argparse
+import importlib
+import pkgutil
 import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fastnmm._cli import errors, report, stopping
-from fastnmm._cli.commands import COMMANDS
+from fastnmm._cli import commands, errors, report, stopping
 
 FAILED = 1
 BAD_USAGE = 2
@@ -22,9 +23,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fastnmm", description="Fast, exact estimation in the normal means model.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        command = choices.add_parser(found.name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--workers", type=int, metavar="W", help="threads to use (default: every core)")
         command.add_argument("--json", action="store_true", help="print the results as JSON")
@@ -47,13 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
     options = _parser().parse_args(_with_sigmas_joined(sys.argv[1:] if argv is None else argv))
     options.progress = sys.stderr.isatty()
-    status = 0
     try:
         with errors.printing_warnings():
             figures = stopping.run(lambda: options.run(options))
-    except errors.PartlyFailed as failure:
-        (figures,) = failure.args
-        status = FAILED
     except KeyboardInterrupt:
         print("fastnmm: interrupted", file=sys.stderr)
         return INTERRUPTED
@@ -62,4 +60,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED
 
     print(report.as_json(figures) if options.json else report.as_text(figures))
-    return status
+    return FAILED if figures.get("failed") else 0  # of several files, some may have failed

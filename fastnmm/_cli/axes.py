@@ -22,8 +22,10 @@ def layout_of(recording: Recording, axes_flag: Sequence[str] | None, channel_fla
 
     try:
         return Layout.of(shape, axes, channel_axis)
-    except ValueError as error:
-        raise ValueError(_with_flags(str(error), recording)) from None
+    except ValueError as error:  # give the library's advice in the words of the command line
+        message = re.sub(r"axes=\((.*?),?\)", lambda axes: "--axes " + axes[1].replace(",", ""), str(error))
+        message = message.replace("channel_axis=", "--channel-axis ").replace("pass axes", "pass --axes")
+        raise ValueError("; ".join(filter(None, [message, _listed(recording)]))) from None
 
 
 def _numbers(word: str, recording: Recording, flag: str) -> list[int]:
@@ -41,10 +43,3 @@ def _numbers(word: str, recording: Recording, flag: str) -> list[int]:
 def _listed(recording: Recording) -> str:
     named = [f"{name} ({axis})" for axis, name in enumerate(recording.axis_names) if name]
     return f"the file's axes are {', '.join(named)}" if named else ""
-
-
-def _with_flags(message: str, recording: Recording) -> str:
-    """Return the library's advice, in the words of the command line."""
-    message = re.sub(r"axes=\((.*?),?\)", lambda axes: "--axes " + axes[1].replace(",", ""), message)
-    message = message.replace("channel_axis=", "--channel-axis ").replace("pass axes", "pass --axes")
-    return "; ".join(filter(None, [message, _listed(recording)]))

@@ -15,13 +15,13 @@ from tqdm import tqdm
 # What bad input or a lack of resources raises. Anything else is a fault of ours, and keeps its traceback.
 EXPECTED = ValueError, TypeError, OSError, ImportError, MemoryError
 
+# A header of a few bytes can claim any size, so each is checked before reading.
+MOST_IN_MEMORY = 500_000_000  # samples, which take about 4 GB with their estimate
+MOST_FOR_A_BYTE = 100  # samples, in a file larger than that. Noisy data never compresses so well.
+
 
 class Unsupported(ValueError):
     """An undamaged file holds something that we cannot work on, or cannot write."""
-
-
-class PartlyFailed(Exception):
-    """Some of a command's inputs failed, and were reported. Its argument is the summary of the whole run."""
 
 
 def one_line(error: BaseException | str) -> str:
@@ -36,8 +36,24 @@ def require(module: str, extra: str, purpose: str) -> Any:
         raise ImportError(f"{purpose} needs {module}: install fastnmm with its '{extra}' extra") from error
 
 
+def check_size(owner: Path | str, count: int, unit: str, advice: str, limit: int | None = None) -> None:
+    """Refuse more than the limit, which by default is what we hold in memory."""
+    limit = limit or MOST_IN_MEMORY
+    if count > limit:
+        raise Unsupported(f"{owner} has {count:,} {unit}, and the limit is {limit:,}; {advice}")
+
+
+def check_read_whole(path: Path, samples: int) -> None:
+    size = path.stat().st_size
+    if samples > max(MOST_IN_MEMORY, MOST_FOR_A_BYTE * size):
+        raise Unsupported(
+            f"{path} claims {samples:,} samples in {size:,} bytes; the limit for a file that is read whole is "
+            f"{MOST_IN_MEMORY:,}, or {MOST_FOR_A_BYTE} for each byte. If it is not damaged, save it as Zarr"
+        )
+
+
 @contextlib.contextmanager
-def decoding(path: Path, kind: str) -> Iterator[None]:
+def decoding(path: Path, kind: str, part: str = "") -> Iterator[None]:
     """Turn whatever a decoder raises into an error that names the file."""
     path.stat()  # a missing file is not a damaged one
     try:
@@ -46,7 +62,7 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(
-            f"cannot read {path} as {kind} ({error}); if it is truncated or damaged, copy or save it again"
+            f"cannot read {part}{path} as {kind} ({error}); if it is truncated or damaged, copy or save it again"
         ) from error
 
 

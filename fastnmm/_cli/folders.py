@@ -30,26 +30,23 @@ def _files_in(inputs: Sequence[Path]) -> list[Path]:
     return files
 
 
-def _outputs_in(folder: Path, inputs: Sequence[Path]) -> dict[Path, Path]:
-    """Return the input for each output. Names that differ only in case are one name on many disks."""
+def _outputs_in(folder: Path, inputs: Sequence[Path]) -> list[tuple[Path, Path]]:
+    """Return each input with its output. Names that differ only in case are one name on many disks."""
     if not folder.is_dir() and (folder.exists() or folder.suffix.lower() in formats.FORMATS):
         raise ValueError(f"with several inputs OUT must be a folder, and {folder} is the name of a file")
     if zarr.is_node(folder) and not zarr.is_group(folder):
         raise ValueError(f"with several inputs OUT must be a folder, and {folder} is a Zarr array")
 
-    taken: dict[str, Path] = {}
-    jobs = {}
+    jobs: dict[str, tuple[Path, Path]] = {}
     for path in inputs:
         output = folder / path.name
         if zarr.is_node(path) and formats.suffix_of(output) != ".zarr":  # it comes out of a group
             output = folder / f"{path.name}.zarr"
-        if output.name.casefold() in taken:
-            raise ValueError(
-                f"{taken[output.name.casefold()]} and {path} would both be written to {output}; run them separately"
-            )
-        taken[output.name.casefold()] = path
-        jobs[output] = path
-    return jobs
+        name = output.name.casefold()
+        if name in jobs:
+            raise ValueError(f"{jobs[name][0]} and {path} would both be written to {output}; run them separately")
+        jobs[name] = path, output
+    return list(jobs.values())
 
 
 def run_each(
@@ -60,7 +57,7 @@ def run_each(
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     results = []
-    for output, path in tqdm(jobs.items(), unit=" files", leave=False, disable=not progress):
+    for path, output in tqdm(jobs, unit=" files", leave=False, disable=not progress):
         try:
             with errors.printing_warnings(f"{path}: "):
                 figures = job(path, output)
@@ -78,6 +75,4 @@ def run_each(
     summary: Figures = {"written": len(results) - failed, "failed": failed}
     if not print_lines:
         summary["files"] = results
-    if failed:
-        raise errors.PartlyFailed(summary)
     return summary

@@ -1,23 +1,35 @@
-"""The picture that `denoise --plot` draws."""
+"""The pictures that `--plot` draws."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fastnmm._cli.streaming import AnyArray, Array
+from fastnmm import Posterior, plot
+from fastnmm._cli.errors import require
+from fastnmm._cli.streaming import AnyArray
 from fastnmm._denoise.layout import Layout
+from fastnmm._types import Array
 
 SHOWN = {1: 100_000, 2: 1024}  # samples along each axis, from the middle, by the number of axes
 
 
 def draw(path: Path, before: AnyArray, after: AnyArray, layout: Layout) -> None:
-    from matplotlib.figure import Figure
-
-    from fastnmm import plot  # here, since it needs an extra
-
-    figure = Figure(figsize=(12, 4.5), layout="constrained")
+    figure = _new_figure()
     plot.denoised(_middle(before, layout), _middle(after, layout), ax=figure.subplots())
     figure.savefig(path, format="png", dpi=130, bbox_inches="tight")
+
+
+def draw_fit(path: Path, posterior: Posterior) -> None:
+    figure = _new_figure()
+    left, right = figure.subplots(1, 2)
+    plot.prior(posterior, ax=left)
+    plot.shrinkage(posterior, ax=right)
+    figure.savefig(path, format="png")
+
+
+def _new_figure() -> Any:
+    return require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 4.5), layout="constrained")
 
 
 def _middle(values: AnyArray, layout: Layout) -> Array:

@@ -1,7 +1,7 @@
 """Printing what a command found."""
 
-import dataclasses
 import json
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,7 @@ MOST_LISTED = 8  # a longer array is summarised, to fit on a line
 
 
 def as_json(figures: Figures) -> str:
-    return json.dumps(figures, default=_plain)
-
-
-def _plain(figure: Any) -> Any:
-    return vars(figure) if dataclasses.is_dataclass(figure) else np.asarray(figure).tolist()
+    return json.dumps(figures, default=lambda part: vars(part) if is_dataclass(part) else np.asarray(part).tolist())
 
 
 def as_text(figures: Figures) -> str:
@@ -24,7 +20,7 @@ def as_text(figures: Figures) -> str:
 
 def as_line(figures: Figures) -> str:
     """Return the figures in one line. A record describes itself, and stands for any figure that it has as a field."""
-    records = {name: figure for name, figure in figures.items() if dataclasses.is_dataclass(figure)}
+    records = {name: figure for name, figure in figures.items() if is_dataclass(figure)}
     covered = {*records, *(name for record in records.values() for name in vars(record))}
     others = [
         f"{name} {_readable(figure)}" for name, figure in figures.items() if figure is not None and name not in covered
@@ -35,7 +31,7 @@ def as_line(figures: Figures) -> str:
 def _readable(figure: Any) -> str:
     if isinstance(figure, list) and all(isinstance(part, dict) for part in figure):
         return " | ".join(map(as_line, figure))
-    if dataclasses.is_dataclass(figure):
+    if is_dataclass(figure):
         return str(figure)
     values = np.ravel(figure)
     if values.size > MOST_LISTED:

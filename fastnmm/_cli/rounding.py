@@ -8,7 +8,8 @@ import numpy as np
 from fastnmm._cli import streaming
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
-from fastnmm._cli.streaming import Array, Execution
+from fastnmm._cli.streaming import Execution
+from fastnmm._types import Array
 
 # We judge by a few blocks from all over the result, since a lazy one is computed again for it.
 SAMPLED_BLOCKS = 8
@@ -51,9 +52,8 @@ def finer(recording: Recording, execution: Execution) -> Encoding:
     if encoding.float_dtype == single.dtype:
         return single
     largest = np.nanmax(np.abs(_sample(recording, execution)), initial=0)
-    return (
-        single if largest < EXACT_IN_FLOAT32 and all(map(single.holds, encoding.markers)) else Encoding.named("float64")
-    )
+    is_enough = largest < EXACT_IN_FLOAT32 and all(map(single.holds, encoding.markers))
+    return single if is_enough else Encoding.named("float64")
 
 
 def _sample(recording: Recording, execution: Execution) -> Array:

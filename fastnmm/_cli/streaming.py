@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from fastnmm._cli.errors import require
 from fastnmm._engine.tasks import progress_bar, thread_count
+from fastnmm._types import Array
 
 if TYPE_CHECKING:
     import dask.array
     import zarr
 
-Array = NDArray[Any]  # perhaps mapped from a file
 AnyArray: TypeAlias = "Array | zarr.Array | dask.array.Array"  # the last two are worked on lazily
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]

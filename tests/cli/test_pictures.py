@@ -12,7 +12,7 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
-from fastnmm._cli.formats import limits
+from fastnmm._cli import errors
 from tests.cli.samples import PICTURE, denoised, picture, rms
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -194,7 +194,7 @@ def test_an_absurd_picture_is_refused(run, rng):
 
 
 def test_a_large_file_may_pass_the_limit_if_it_has_the_bytes(run, rng, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_IN_MEMORY", 1000)
+    monkeypatch.setattr(errors, "MOST_IN_MEMORY", 1000)
     photograph(rng).save("honest.png")
     Image.new("RGB", (500, 500)).save("blank.png")
     run("denoise honest.png y.tif --sigma 0")

@@ -10,13 +10,13 @@ import numpy as np
 
 from fastnmm import estimate_sigma, soft_threshold, sure_threshold
 from fastnmm._cli import formats, streaming
-from fastnmm._cli.errors import require
 from fastnmm._cli.formats import Format, npy
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
 from fastnmm._cli.report import Figures
-from fastnmm._cli.streaming import Array, Execution
+from fastnmm._cli.streaming import Execution
 from fastnmm._inputs import checks
+from fastnmm._types import Array
 
 SUFFIXES = ".npy", ".zarr"
 LONGEST_WHOLE_VECTOR = 1 << 24  # samples; the library searches a longer one where it lies, in several passes
@@ -48,7 +48,9 @@ def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Fi
         z = source.values
         if axis is not None and not isinstance(z, np.ndarray) and z.shape[axis] <= LONGEST_WHOLE_VECTOR:
             z = streaming.in_whole_vectors(z, axis, draft.with_name(f"{draft.name}.vectors"), execution)
-        gaps = _count_gaps(source.replace(values=z), axis, execution)
+        gaps = np.zeros((), int)  # in each vector
+        if source.encoding.missing:  # otherwise NaN is an error
+            gaps = streaming.computed(np.isnan(streaming.computable(z)).sum(axis, keepdims=True), execution)
         sigma, threshold, sure = _choose_threshold(z, sigma, gaps, axis, execution)
 
         out = npy.mapped_output(source, source.encoding, draft)
@@ -60,13 +62,11 @@ def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Fi
         nonzero = int(streaming.computed(np.count_nonzero(values), execution))
 
     in_stored_units = {"sigma": sigma / unit, "threshold": threshold / unit, "sure": sure / unit**2}
-    figures = {name: _without_axis(figure, options.axis) for name, figure in in_stored_units.items()}
+    figures = {
+        name: np.squeeze(figure, axis) if np.ndim(figure) else figure for name, figure in in_stored_units.items()
+    }
     figures |= {"kept": nonzero - int(gaps.sum()), "size": int(values.size - gaps.sum())}
     return figures | ({"scale": stored.encoding.scale} if stored.encoding.is_packed else {})
-
-
-def _without_axis(figure: Any, axis: int | None) -> Any:
-    return np.squeeze(figure, axis) if np.ndim(figure) else figure
 
 
 def _in_floats(stored: Recording) -> Recording:
@@ -77,14 +77,6 @@ def _in_floats(stored: Recording) -> Recording:
     if 0 in encoding.missing:  # most of the result is zeros, and they are data
         encoding = dataclasses.replace(encoding, missing=(math.nan,))
     return recording.replace(encoding=encoding)
-
-
-def _count_gaps(recording: Recording, axis: int | None, execution: Execution) -> Array:
-    """Return the number of gaps in each vector. NaN is one only if the file marks gaps, and otherwise an error."""
-    if not recording.encoding.missing:
-        return np.zeros((), int)
-    is_gap = np.isnan(streaming.computable(recording.values))
-    return np.asarray(streaming.computed(is_gap.sum(axis, keepdims=True), execution))
 
 
 def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, execution: Execution) -> tuple[Any, Any, Any]:
@@ -106,31 +98,20 @@ def _sigma_between_gaps(z: Any, axis: int | None, execution: Execution) -> Any:
     if axis is None:
         return _sigma_of_long_vector(z, execution)
     if z.numblocks[axis] == 1:
-        along_axis = require("dask.array", "scale", "Zarr").apply_along_axis
-        return streaming.computed(along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), execution)
+        return streaming.computed(np.apply_along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), execution)
     vectors = np.moveaxis(z, axis, -1)
     sigmas = [_sigma_of_long_vector(vectors[index], execution) for index in np.ndindex(vectors.shape[:-1])]
     return np.expand_dims(np.reshape(sigmas, vectors.shape[:-1]), axis)
 
 
 def _sigma_of_long_vector(z: Any, execution: Execution) -> Any:
-    dask_array = require("dask.array", "scale", "Zarr")
     # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
-    delayed = require("dask", "scale", "Zarr").delayed
-    chunks = [delayed(_known)(chunk) for chunk in z.to_delayed().flat]
-    lengths = streaming.computed(delayed([chunk.size for chunk in chunks]), execution)
-    pieces = [
-        dask_array.from_delayed(chunk, (length,), z.dtype)
-        for chunk, length in zip(chunks, lengths, strict=True)
-        if length
-    ]
-    return estimate_sigma(dask_array.concatenate(pieces), workers=execution.workers) if pieces else 0.0
-
-
-def _known(values: Array) -> Array:
-    return values[~np.isnan(values)]
+    flat: Any = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
+    lengths = streaming.computed(flat.map_blocks(lambda chunk: np.sum(~np.isnan(chunk), keepdims=True)), execution)
+    known = flat.map_blocks(lambda chunk: chunk[~np.isnan(chunk)], chunks=(tuple(lengths.tolist()),))
+    return estimate_sigma(known, workers=execution.workers) if known.size else 0.0
 
 
 def _sigma_of_known(vector: Array) -> Array:
-    known = _known(vector)
+    known = vector[~np.isnan(vector)]
     return np.array([estimate_sigma(known, workers=1) if known.size else 0.0])

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._cli.errors import Unsupported, require
+from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
-from fastnmm._cli.streaming import Array
+from fastnmm._types import Array
 
 BYTES = Encoding(np.dtype(np.uint8))
 NEUTRAL_CHROMA = 128  # in 8 bits
@@ -23,7 +23,11 @@ def standard(recording: Recording) -> Recording:
     if appearance.premultiplied:
         recording = _with_appearance(recording, premultiplied=False).with_colours(recording.colours())
     if appearance.space is ColourSpace.INVERTED:
-        return _inverted(recording)
+        encoding = recording.encoding
+        recording = _with_appearance(recording, space=ColourSpace.LIGHT)
+        if not encoding.is_float:  # floats have no value for black, so readers take them as they are
+            darkness = recording.colours().astype(encoding.float_dtype)
+            return recording.with_colours(encoding.lowest + encoding.highest - darkness)
     if appearance.space is ColourSpace.YCBCR:
         return _from_ycbcr(recording, appearance)
     if appearance.space is ColourSpace.LAB:
@@ -54,14 +58,6 @@ def in_bytes(recording: Recording) -> Recording:
 
 def _with_appearance(recording: Recording, **changes: Any) -> Recording:
     return recording.replace(appearance=dataclasses.replace(recording.appearance or Appearance(), **changes))
-
-
-def _inverted(recording: Recording) -> Recording:
-    encoding = recording.encoding
-    recording = _with_appearance(recording, space=ColourSpace.LIGHT)
-    if encoding.is_float:  # floats have no value for black, so readers take them as they are
-        return recording
-    return recording.with_colours(encoding.lowest + encoding.highest - recording.colours().astype(encoding.float_dtype))
 
 
 def _tinted(recording: Recording, tint: Array) -> Recording:
@@ -109,21 +105,21 @@ def _from_ycbcr(recording: Recording, appearance: Appearance) -> Recording:
 
 def _through_pillow(recording: Recording, mode: str) -> Recording:
     """Return Lab or CMYK as 8-bit sRGB, through the picture's profile if it has one for inks."""
-    images = require("PIL.Image", "io", "converting colours")
-    management = require("PIL.ImageCms", "io", "converting colours")
+    from PIL import Image, ImageCms  # here, since arrays need no extra
+
     _colours_last(recording, len(mode), mode)  # refuse before rescaling hides the dtype
     recording = in_bytes(recording)
     colours = BYTES.encode_whole(_colours_last(recording, len(mode), mode))
 
     rows = colours.reshape(-1, *colours.shape[-2:])
-    image = images.merge(mode, [images.fromarray(channel) for channel in np.moveaxis(rows, -1, 0)])
+    image: Any = Image.merge(mode, [Image.fromarray(channel) for channel in np.moveaxis(rows, -1, 0)])
     profile = recording.appearance and recording.appearance.profile
     if mode == "CMYK" and profile:
         try:
-            image = management.profileToProfile(
-                image, io.BytesIO(profile), management.createProfile("sRGB"), outputMode="RGB"
+            image = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
             )
-        except management.PyCMSError as error:
+        except ImageCms.PyCMSError as error:
             raise Unsupported(f"the picture's CMYK profile cannot be used ({error}); write a TIFF") from error
     rgb = np.asarray(image.convert("RGB")).reshape(*colours.shape[:-1], 3)
     return _with_appearance(_with_rgb(recording, rgb), profile=None)

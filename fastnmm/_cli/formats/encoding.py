@@ -9,7 +9,8 @@ import numpy as np
 
 from fastnmm._cli import streaming
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.streaming import AnyArray, Array
+from fastnmm._cli.streaming import AnyArray
+from fastnmm._types import Array
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,12 @@ class Encoding:
 
     def _rounded(self, values: Array) -> Array:
         if self.is_float:
-            return self._narrowed(values)
+            try:
+                with np.errstate(over="raise"):
+                    return values.astype(self.dtype, copy=False)
+            except FloatingPointError:
+                most = f"{float(np.finfo(self.dtype).max):.5g}, the most that {self.name} holds"
+                raise Unsupported(f"the result has values beyond {most}; choose a wider --dtype") from None
         if values.dtype == self.dtype and not self.bits:
             return values
         if not np.isfinite(values).all():
@@ -144,18 +150,6 @@ class Encoding:
         # The highest 64-bit integer rounds up as a float, and would then wrap round.
         limit = highest if float(highest) == highest else np.nextafter(float(highest), 0)
         return np.asarray(np.clip(whole, self.lowest, limit, out=whole), self.dtype)
-
-    def _narrowed(self, values: Array) -> Array:
-        """Return values in this float dtype, unless one would overflow."""
-        try:
-            with np.errstate(over="raise"):
-                return values.astype(self.dtype, copy=False)
-        except FloatingPointError:
-            largest = np.finfo(self.dtype).max
-            raise Unsupported(
-                f"the result has values beyond {float(largest):.5g}, the most that {self.name} holds; "
-                "choose a wider --dtype"
-            ) from None
 
     def encode_whole(self, values: Array) -> Array:
         """Return `encode` of a large array, without temporary copies of all of it."""

@@ -31,14 +31,9 @@ SPEAKERS_TAG = "WAVEFORMATEXTENSIBLE_CHANNEL_MASK"
 USUAL_SPEAKERS = {3: 0x7, 4: 0x33, 5: 0x607, 6: 0x60F, 7: 0x70F, 8: 0x63F}  # without that tag, by channels (§9.1.3)
 
 
-class _Block(NamedTuple):
-    kind: int
-    body: bytes
-
-
 class _Metadata(NamedTuple):
     id3: bytes  # a tag that some programs put before the signature
-    blocks: list[_Block]
+    blocks: list[tuple[int, bytes]]  # kinds and bodies
 
 
 def _parse(file: BinaryIO) -> _Metadata:
@@ -54,7 +49,7 @@ def _parse(file: BinaryIO) -> _Metadata:
 
     blocks = []
     while len(head := file.read(BLOCK_HEAD)) == BLOCK_HEAD:
-        blocks.append(_Block(head[0] & ~LAST_BLOCK, file.read(int.from_bytes(head[1:], "big"))))
+        blocks.append((head[0] & ~LAST_BLOCK, file.read(int.from_bytes(head[1:], "big"))))
         if head[0] & LAST_BLOCK:
             return _Metadata(id3, blocks)
     raise ValueError("its metadata has no end")
@@ -65,7 +60,9 @@ def read(path: Path) -> Iterator[list[Recording]]:
     with decoding(path, NAME):
         with path.open("rb") as file:
             metadata = _parse(file)
-        (fields,) = struct.unpack_from(">10xQ", metadata.blocks[0].body)  # ends in 5 bits of depth and 36 of length
+        (fields,) = struct.unpack_from(
+            ">10xQ", dict(metadata.blocks)[STREAM_INFO]
+        )  # ends in 5 bits of depth and 36 of length
         fields, length = divmod(fields, 1 << 36)
         depth = fields % 32 + 1
         if f"int{depth}" not in SUBTYPES:
@@ -96,7 +93,7 @@ def _tags(body: bytes) -> dict[str, str]:
     return tags
 
 
-def _comments(sound: Sound, channels: int) -> _Block:
+def _comments(sound: Sound, channels: int) -> bytes:
     """Return the block of tags for a new file."""
     tags = dict(sound.tags)
     if sound.speakers is not None or channels in USUAL_SPEAKERS:  # a mask of 0 says that channels are not speakers
@@ -104,7 +101,7 @@ def _comments(sound: Sound, channels: int) -> _Block:
     texts = [f"{name}={value}".encode() for name, value in tags.items()]
     no_encoder_name = COUNT.pack(0)
     listed = b"".join(COUNT.pack(len(text)) + text for text in texts)
-    return _Block(COMMENTS, no_encoder_name + COUNT.pack(len(texts)) + listed)
+    return no_encoder_name + COUNT.pack(len(texts)) + listed
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
@@ -131,9 +128,9 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
 
     original = recording.original
     if not isinstance(original, _Metadata):
-        original = _Metadata(b"", [_comments(sound, recording.channels)])
+        original = _Metadata(b"", [(COMMENTS, _comments(sound, recording.channels))])
     # A seek table holds offsets into the old frames. Players do without one.
-    blocks = [stream_info, *(block for block in original.blocks if block.kind not in (STREAM_INFO, SEEK_TABLE))]
+    blocks = [stream_info, *((kind, body) for kind, body in original.blocks if kind not in (STREAM_INFO, SEEK_TABLE))]
     with path.open("wb") as file:
         file.write(original.id3 + SIGNATURE)
         for number, (kind, body) in enumerate(blocks, start=1):

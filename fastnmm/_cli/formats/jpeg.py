@@ -12,16 +12,17 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
-from fastnmm._cli.errors import Unsupported, decoding
-from fastnmm._cli.formats import colours, limits, pictures
+from fastnmm._cli.errors import Unsupported, check_read_whole, decoding
+from fastnmm._cli.formats import colours, pictures
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
-from fastnmm._cli.streaming import Array, Execution
+from fastnmm._cli.streaming import Execution
+from fastnmm._types import Array
 
 NAME = "JPEG"
 HOLDS_SEVERAL = False
 
-QUALITY = 98  # with colour at full resolution, this moves a sample by about one level
+CODING: dict[str, Any] = {"quality": 98, "subsampling": "4:4:4"}  # this moves a sample by about one level
 THUMBNAIL_QUALITIES = 90, 75, 60, 45, 30  # tried in turn, until a new thumbnail fits in the place of the old one
 LONGEST_SIDE = 65500  # libjpeg's limit
 LARGEST_EXIF = 65527  # bytes that fit in a segment
@@ -51,7 +52,7 @@ def read(path: Path) -> Iterator[list[Recording]]:
         _, end, trailer = file.read().partition(END)  # Pillow has stopped at the first scan, past any thumbnail
         if not end:
             raise ValueError("it has no end")
-        limits.check_read_whole(path, image.width * image.height * len(image.getbands()))
+        check_read_whole(path, image.width * image.height * len(image.getbands()))
         pixels = np.asarray(image)
     # Adobe's segment says how the old colours were coded.
     segments = [(name, body) for name, body in image.applist if (name, body[:5]) != ("APP14", b"Adobe")]
@@ -59,8 +60,7 @@ def read(path: Path) -> Iterator[list[Recording]]:
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
-    pictures.check_one_page(recording, NAME)
-    recording = _opaque(colours.displayed(pictures.gaps_as_alpha(recording), keep_inks=True)).unpacked()
+    recording = _opaque(pictures.as_one_page(recording, NAME, keep_inks=True)).unpacked()
     appearance = recording.appearance or Appearance()
     if recording.appearance and recording.encoding.dtype.name == "uint16" and wanted is None:
         recording = colours.in_bytes(recording)
@@ -93,32 +93,16 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     image = Image.frombytes(MODES[channels], (width, height), pixels.data)
     original = recording.original
     if not isinstance(original, _Original):
-        path.write_bytes(_encode(image, **_options(recording.appearance or Appearance())))
+        path.write_bytes(pictures.new_file(image, NAME, recording.appearance, **CODING))
     elif np.array_equal(pixels.ravel(), original.pixels.ravel()):  # coding it again could only lose
         path.write_bytes(original.encoded)
     else:
         path.write_bytes(_in_place_of(original, image))
 
 
-def _options(appearance: Appearance) -> dict[str, Any]:
-    """Return Pillow's options for a new file."""
-    options: dict[str, Any] = {"icc_profile": appearance.profile}
-    if appearance.exif:
-        options["exif"] = pictures.EXIF_PREFIX + appearance.exif
-    if appearance.dpi and max(appearance.dpi) < 1 << 16:  # the range of JFIF's integers
-        options["dpi"] = appearance.dpi
-    return options
-
-
-def _encode(image: Image.Image, quality: int = QUALITY, subsampling: str = "4:4:4", **options: Any) -> bytes:
-    encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=quality, subsampling=subsampling, **options)
-    return encoded.getvalue()
-
-
 def _in_place_of(original: _Original, image: Image.Image) -> bytes:
     """Return the original file with another first picture."""
-    coded = _encode(image)[len(START) + (0 if image.mode == "CMYK" else JFIF_SIZE) :]
+    coded = pictures.new_file(image, NAME, **CODING)[len(START) + (0 if image.mode == "CMYK" else JFIF_SIZE) :]
     size = len(START) + sum(SEGMENT_HEAD.size + len(body) for _, body in original.segments) + len(coded)
 
     head = START
@@ -147,7 +131,7 @@ def _with_thumbnail(exif: bytes, image: Image.Image) -> bytes:
 
     thumbnail = ImageOps.pad(image, (width, height)).convert("RGB")  # cameras add black bars too
     for quality in THUMBNAIL_QUALITIES:
-        encoded = _encode(thumbnail, quality, "4:2:2", optimize=True)
+        encoded = pictures.new_file(thumbnail, NAME, quality=quality, subsampling="4:2:2", optimize=True)
         if len(encoded) <= room:
             return exif[:start] + encoded.ljust(room, b"\0") + exif[start + room :]
     return exif

@@ -11,7 +11,8 @@ from fastnmm._cli.errors import decoding
 from fastnmm._cli.formats import colours
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
-from fastnmm._cli.streaming import Array, Execution
+from fastnmm._cli.streaming import Execution
+from fastnmm._types import Array
 
 NAME = ".npy"
 HOLDS_SEVERAL = False

@@ -1,22 +1,25 @@
 """What the picture formats share."""
 
+import io
 import math
 import struct
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.formats import limits
+from fastnmm._cli.errors import Unsupported, check_size
+from fastnmm._cli.formats import colours
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
-from fastnmm._cli.streaming import Array
+from fastnmm._types import Array
 
 ORIENTATION_TAG = 274
 TURNED = range(2, 9)  # the orientations other than upright
 BAD_METADATA = SyntaxError, struct.error, ValueError, OSError  # what Pillow raises for it
+HIGHEST_DPI = {"JPEG": 65535, "PNG": 0.0254 * 2**31}  # that their integers hold; PNG counts by the metre
 EXIF_PREFIX = b"Exif\0\0"  # JPEG has it before the TIFF structure, and PNG does not
 
 
@@ -53,6 +56,18 @@ def appearance_of(image: Image.Image) -> Appearance:
     )
 
 
+def new_file(image: Image.Image, kind: str, appearance: Appearance | None = None, **options: Any) -> bytes:
+    """Return the file that Pillow makes of an image, with a profile, Exif and a resolution if they are given."""
+    appearance = appearance or Appearance()
+    if appearance.exif:
+        options["exif"] = EXIF_PREFIX + appearance.exif
+    if appearance.dpi and max(appearance.dpi) < HIGHEST_DPI[kind]:
+        options["dpi"] = appearance.dpi
+    encoded = io.BytesIO()
+    image.save(encoded, kind, icc_profile=appearance.profile, **options)
+    return encoded.getvalue()
+
+
 def exif_tags(encoded: bytes | None) -> Image.Exif:
     """Return the tags of an Exif block, or of any other small TIFF structure."""
     tags = Image.Exif()
@@ -70,11 +85,13 @@ def page_count(recording: Recording, format_name: str) -> int:
     return math.prod(lengths[:-2])
 
 
-def check_one_page(recording: Recording, format_name: str) -> None:
+def as_one_page(recording: Recording, format_name: str, *, keep_inks: bool = False) -> Recording:
+    """Return a picture as a viewer shows it, for a format that holds one page."""
     pages = page_count(recording, format_name)
     if pages > 1:
         raise Unsupported(f"{format_name} holds one page, and the input has {pages}; write a TIFF")
-    limits.check(f"this {format_name}", recording.values.size, "samples", limits.MOST_IN_MEMORY, "write a TIFF")
+    check_size(f"this {format_name}", recording.values.size, "samples", "write a TIFF")
+    return colours.displayed(_gaps_as_alpha(recording), keep_inks=keep_inks)
 
 
 def check_dtype(encoding: Encoding, names: Collection[str], format_name: str) -> None:
@@ -83,7 +100,7 @@ def check_dtype(encoding: Encoding, names: Collection[str], format_name: str) ->
         raise Unsupported(f"{format_name} cannot hold {encoding.name}; write a TIFF{rounding}")
 
 
-def gaps_as_alpha(recording: Recording) -> Recording:
+def _gaps_as_alpha(recording: Recording) -> Recording:
     """Return a picture whose gaps are transparent, as a map viewer shows them."""
     encoding = recording.encoding
     if recording.appearance is None or encoding.dtype.kind != "u" or encoding.is_packed or not encoding.missing:

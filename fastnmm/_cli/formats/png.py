@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import imagecodecs
+from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
 
-from fastnmm._cli.errors import Unsupported, decoding, heeding_log
-from fastnmm._cli.formats import colours, limits, pictures
+from fastnmm._cli.errors import Unsupported, check_read_whole, decoding, heeding_log
+from fastnmm._cli.formats import pictures
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Appearance, Recording
 from fastnmm._cli.streaming import Execution
@@ -25,9 +26,6 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 CHUNK_HEAD = struct.Struct(">I4s")  # the length of the body, and the kind
 CHECKSUM = struct.Struct(">I")
 HEADER = struct.Struct(">IIBB")  # width, height, depth, colour type
-DENSITY = struct.Struct(">IIB")  # pixels for a unit across and down, and the unit
-PER_METRE = 1  # that unit's code
-INCH = 0.0254  # metres
 CHANNELS_BY_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 # A photograph repeats little but runs. This packs one about as well as libpng's default, several times as fast.
 COMPRESSION = {"filter": imagecodecs.PNG.FILTER.PAETH, "strategy": imagecodecs.PNG.STRATEGY.RLE}
@@ -41,7 +39,7 @@ class _Chunk(NamedTuple):
 
 
 class _Container(NamedTuple):
-    chunks: list[_Chunk]  # in order; an original has one empty IDAT in place of its samples
+    chunks: list[_Chunk]  # in order; an original has one IDAT, which marks the place of the samples
     trailer: bytes = b""  # what follows the end
 
 
@@ -71,29 +69,23 @@ def read(path: Path) -> Iterator[list[Recording]]:
         if b"acTL" in dict(chunks):
             raise Unsupported(f"{path} is an animated PNG; save its frames as a multi-page TIFF")
         width, height, _, colour_type = HEADER.unpack_from(chunks[0].body)
-        limits.check_read_whole(path, width * height * CHANNELS_BY_COLOUR_TYPE[colour_type])
+        check_read_whole(path, width * height * CHANNELS_BY_COLOUR_TYPE[colour_type])
         pixels = imagecodecs.png_decode(encoded)
 
     samples_at = [chunk.kind for chunk in chunks].index(b"IDAT")
     others = [chunk for chunk in chunks if chunk.kind != b"IDAT"]
-    appearance = _appearance(others)
+    try:  # with the samples left out, Pillow reads the chunks after them too
+        appearance = pictures.appearance_of(PngImageFile(io.BytesIO(SIGNATURE + b"".join(map(_encoded, others)))))
+    except pictures.BAD_METADATA as error:
+        warnings.warn(f"damaged metadata is not carried to another format ({error})", stacklevel=1)
+        appearance = Appearance()
     others.insert(samples_at, _Chunk(b"IDAT", b""))
     has_alpha = pixels.ndim == 3 and pixels.shape[2] in (2, 4)
     yield [pictures.recording_of(pixels, appearance, _Container(others, trailer), has_alpha=has_alpha)]
 
 
-def _appearance(chunks: list[_Chunk]) -> Appearance:
-    """Return what Pillow makes of a file's other chunks. With the samples left out, it reads those after them too."""
-    try:
-        return pictures.appearance_of(PngImageFile(io.BytesIO(SIGNATURE + b"".join(map(_encoded, chunks)))))
-    except pictures.BAD_METADATA as error:
-        warnings.warn(f"damaged metadata is not carried to another format ({error})", stacklevel=1)
-        return Appearance()
-
-
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
-    pictures.check_one_page(recording, NAME)
-    recording = colours.displayed(pictures.gaps_as_alpha(recording)).unpacked().retyped(wanted)
+    recording = pictures.as_one_page(recording, NAME).unpacked().retyped(wanted)
 
     # An array does not say what its channels are, so a second or fourth is taken for alpha.
     allowed = (1, 2, 3, 4) if recording.appearance is None else (2, 4) if recording.alpha else (1, 3)
@@ -108,13 +100,12 @@ def convert(recording: Recording, wanted: Encoding | None) -> Recording:
 def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
     (recording,) = recordings
     fresh, _ = _parse(bytes(imagecodecs.png_encode(pictures.stored_pixels(recording), **COMPRESSION)))
-    header = fresh[0]
     original = recording.original
     if not isinstance(original, _Container):
-        described = _describing(recording.appearance or Appearance())
-        original = _Container([header, *described, _Chunk(b"IDAT", b""), fresh[-1]])
+        # Pillow cannot write every depth, but it writes the other chunks for a picture of one pixel.
+        original = _parse(pictures.new_file(Image.new("L", (1, 1)), NAME, recording.appearance))
 
-    same_pixel_type = HEADER.unpack_from(original.chunks[0].body) == HEADER.unpack_from(header.body)
+    same_pixel_type = HEADER.unpack_from(original.chunks[0].body) == HEADER.unpack_from(fresh[0].body)
     with path.open("wb") as file:
         file.write(SIGNATURE)
         for chunk in original.chunks:
@@ -123,18 +114,6 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
             elif same_pixel_type or chunk.kind not in OF_THE_PIXEL_TYPE:
                 file.write(_encoded(chunk))
         file.write(original.trailer)
-
-
-def _describing(appearance: Appearance) -> Iterator[_Chunk]:
-    """Yield the chunks that give a new file its profile, resolution and Exif."""
-    if appearance.profile:
-        yield _Chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(appearance.profile))
-    if appearance.dpi:
-        across, down = (round(dots / INCH) for dots in appearance.dpi)
-        if 0 < min(across, down) <= max(across, down) < 1 << 31:  # the range of PNG's integers
-            yield _Chunk(b"pHYs", DENSITY.pack(across, down, PER_METRE))
-    if appearance.exif:
-        yield _Chunk(b"eXIf", appearance.exif)
 
 
 def _encoded(chunk: _Chunk) -> bytes:

@@ -11,7 +11,8 @@ import numpy as np
 
 from fastnmm._cli import streaming
 from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.streaming import AnyArray, Array
+from fastnmm._cli.streaming import AnyArray
+from fastnmm._types import Array
 
 
 class ColourSpace(enum.Enum):

@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 from soundfile import SoundFile
 
-from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.formats import limits
+from fastnmm._cli.errors import Unsupported, check_read_whole
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording, Sound
-from fastnmm._cli.streaming import Array
+from fastnmm._types import Array
 
 # By libsndfile's names. It decodes any other encoding, such as µ-law or ADPCM, to 16 bits.
 DTYPES = {
@@ -34,7 +33,7 @@ def _word(encoding: Encoding) -> tuple[str, int]:
 
 def decode(path: Path, file: SoundFile, sound: Sound, original: object) -> Recording:
     """Return the recording in an open file, with the integers that it stores."""
-    limits.check_read_whole(path, file.frames * file.channels)
+    check_read_whole(path, file.frames * file.channels)
     encoding = Encoding.named(DTYPES.get(file.subtype, "int16"))
     dtype, shift = _word(encoding)
     values = file.read(file.frames, dtype)

@@ -48,11 +48,6 @@ TAGS = {
 }
 
 
-class _Chunk(NamedTuple):
-    kind: bytes
-    body: bytes
-
-
 class _FormatChunk(NamedTuple):
     """The fields of the `fmt ` chunk."""
 
@@ -71,7 +66,7 @@ class _FormatChunk(NamedTuple):
 
 class _Container(NamedTuple):
     signature: bytes
-    chunks: list[_Chunk]  # in order; an original's chunk of samples is empty
+    chunks: list[tuple[bytes, bytes]]  # kinds and bodies, in order; an original's chunk of samples is empty
     trailer: bytes = b""  # what follows the last whole chunk, such as an ID3 tag
     subtype: str = ""  # libsndfile's name for the encoding
 
@@ -105,8 +100,11 @@ def read(path: Path) -> Iterator[list[Recording]]:
             recording = sounds.decode(path, file, sound, container._replace(subtype=file.subtype))
         if code in CODED_IN_BLOCKS:
             recording = _without_padding(path, recording, container)
-        elif code == INTEGERS:
-            recording = _with_step(recording, format.valid_bits if is_extensible else format.bits)
+        elif code == INTEGERS and (valid_bits := format.valid_bits if is_extensible else format.bits):
+            # The result keeps to the valid bits, such as 24 in 32, if the samples do.
+            step = 1 << max(recording.encoding.depth - valid_bits, 0)
+            if step > 1 and not (recording.values & (step - 1)).any():
+                recording = recording.replace(encoding=dataclasses.replace(recording.encoding, step=step))
     yield [recording]
 
 
@@ -123,37 +121,29 @@ def _without_padding(path: Path, recording: Recording, container: _Container) ->
     return recording.replace(values=recording.values[:stated])
 
 
-def _with_step(recording: Recording, valid_bits: int) -> Recording:
-    """Return a recording that is rounded to its valid bits, such as 24 in 32, if its samples keep to them."""
-    step = 1 << max(recording.encoding.depth - valid_bits, 0)
-    if not valid_bits or step == 1 or (recording.values & (step - 1)).any():
-        return recording
-    return recording.replace(encoding=dataclasses.replace(recording.encoding, step=step))
-
-
 def _parse(file: BinaryIO, size: int) -> _Container:
     head = file.read(FILE_HEAD)
     signature = head[:4]
     if signature not in BYTE_ORDERS or not head.endswith(b"WAVE"):
         raise ValueError("it does not begin like one")
 
-    chunks: list[_Chunk] = []
+    chunks: list[tuple[bytes, bytes]] = []
     while file.tell() + CHUNK_HEAD <= size:
         kind, length = struct.unpack(BYTE_ORDERS[signature] + "4sI", file.read(CHUNK_HEAD))
         left = size - file.tell()
         if kind == b"data":
             length = length_of_samples = _samples_length(length, left, dict(chunks).get(b"ds64"))
             file.seek(length, io.SEEK_CUR)
-            chunks.append(_Chunk(kind, b""))
+            chunks.append((kind, b""))
         elif length <= left and kind.isascii() and kind.decode().isprintable():
-            chunks.append(_Chunk(kind, file.read(length)))
+            chunks.append((kind, file.read(length)))
         else:
             file.seek(-CHUNK_HEAD, io.SEEK_CUR)
             break
         if length % 2 and file.read(1).strip(b"\0 "):  # some programs leave out the byte that pads an odd length
             file.seek(-1, io.SEEK_CUR)
 
-    if [chunk.kind for chunk in chunks].count(b"data") != 1:
+    if [kind for kind, _ in chunks].count(b"data") != 1:
         raise ValueError("it does not have one chunk of samples")
     trailer = file.read()
     if trailer and not length_of_samples:
@@ -213,7 +203,7 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     renewed = {b"data": samples.getvalue(), b"fact": struct.pack(container.order + "I", min(frame_count, SEE_DS64))}
     if subtype != container.subtype:
         renewed[b"fmt "] = _format_chunk(recording, sound, container)
-    chunks = [_Chunk(kind, renewed.get(kind, body)) for kind, body in container.chunks if kind not in OF_THE_SAMPLES]
+    chunks = [(kind, renewed.get(kind, body)) for kind, body in container.chunks if kind not in OF_THE_SAMPLES]
     _write_container(path, container._replace(chunks=chunks), frame_count)
 
 
@@ -223,8 +213,8 @@ def _new_container(sound: Sound) -> _Container:
         if name in sound.tags:
             text = sound.tags[name].encode() + b"\0"
             info += struct.pack("<4sI", kind, len(text)) + text + bytes(len(text) % 2)
-    tags = [_Chunk(b"LIST", b"INFO" + info)] if info else []
-    return _Container(b"RIFF", [_Chunk(b"fmt ", b""), *tags, _Chunk(b"data", b"")])
+    tags = [(b"LIST", b"INFO" + info)] if info else []
+    return _Container(b"RIFF", [(b"fmt ", b""), *tags, (b"data", b"")])
 
 
 def _format_chunk(recording: Recording, sound: Sound, container: _Container) -> bytes:
@@ -247,7 +237,7 @@ def _write_container(path: Path, container: _Container, frame_count: int) -> Non
         raise Unsupported("a big-endian WAV file holds 4 GB at most; choose a narrower --dtype")
     if is_rf64:
         size += CHUNK_HEAD + DS64.size
-        chunks = [_Chunk(b"ds64", DS64.pack(size, len(dict(chunks)[b"data"]), frame_count, 0)), *chunks]
+        chunks = [(b"ds64", DS64.pack(size, len(dict(chunks)[b"data"]), frame_count, 0)), *chunks]
 
     head = struct.Struct(container.order + "4sI")
     with path.open("wb") as file:

@@ -8,35 +8,31 @@ import shutil
 import struct
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._cli import streaming
-from fastnmm._cli.errors import Unsupported, decoding, one_line, require
-from fastnmm._cli.formats import colours, limits
+from fastnmm._cli.drafts import ZARR_METADATA
+from fastnmm._cli.errors import Unsupported, check_size, decoding, require
+from fastnmm._cli.formats import colours
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
 from fastnmm._cli.streaming import Execution
 
-if TYPE_CHECKING:
-    import zarr
-
 NAME = "Zarr"
 HOLDS_SEVERAL = False
 
-METADATA_FILES = "zarr.json", ".zarray", ".zattrs"
 NAMES_IN_VERSION_2 = "_ARRAY_DIMENSIONS"  # the attribute that xarray names axes with
 PACKED_LIMITS = "valid_min", "valid_max", "valid_range"  # attributes in the units of the stored values
-CHUNK_SIDES = {1: 1 << 20, 2: 1024}  # of a new array, by how many of its last axes are cut; a million samples
+MOST_STREAMED = 500_000_000_000  # samples, which take hours
+MOST_CHUNKS = 100_000_000  # each takes a fraction of a millisecond, even if it is absent
 
 
-@dataclass(frozen=True)
-class _Original:
+class _Original(NamedTuple):
     path: Path
-    array: "zarr.Array"
+    array: Any  # Zarr's
     encoding: Encoding
 
 
@@ -65,43 +61,32 @@ def read(path: Path) -> Iterator[list[Recording]]:
     if "_Unsigned" in array.attrs:
         raise Unsupported(f"{path} has the attribute _Unsigned, which we do not follow; save it with its true dtype")
     with decoding(path, NAME):
-        limits.check(path, math.prod(array.shape), "samples", limits.MOST_STREAMED, "split it")
+        check_size(path, math.prod(array.shape), "samples", "split it", MOST_STREAMED)
         shard = math.prod(array.shards or array.chunks)
-        limits.check(path, shard, "samples in a chunk or shard", limits.MOST_IN_MEMORY, "save it in smaller ones")
-        limits.check(path, math.prod(array.cdata_shape), "chunks", limits.MOST_CHUNKS, "save it in larger ones")
+        check_size(path, shard, "samples in a chunk or shard", "save it in smaller ones")
+        check_size(path, math.prod(array.cdata_shape), "chunks", "save it in larger ones", MOST_CHUNKS)
         encoding = _encoding(array)
 
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get(NAMES_IN_VERSION_2, ())
-    with _naming_damage(path):
-        yield [Recording(encoding.decoded(array), encoding, tuple(names), original=_Original(path, array, encoding))]
-
-
-@contextlib.contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    """Name the file in the error from a damaged chunk, which is decoded long after `read`, deep inside other calls."""
     try:
-        yield
-    except Exception as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        was_reading = any(frame.f_code is _library().Array.__getitem__.__code__ for frame in frames)
-        if not was_reading or isinstance(error, MemoryError | PermissionError):
+        yield [Recording(encoding.decoded(array), encoding, tuple(names), original=_Original(path, array, encoding))]
+    except Exception as error:  # a damaged chunk is decoded only now, deep inside other calls
+        calls = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if _library().Array.__getitem__.__code__ not in calls:
             raise
-        raise ValueError(
-            f"cannot read a chunk of {path} ({one_line(error)}); if it is truncated or damaged, copy or save it again"
-        ) from error
+        with decoding(path, NAME, part="a chunk of "):
+            raise
 
 
-def _fill_marks_gaps(array: "zarr.Array") -> bool:
+def _fill_marks_gaps(array: Any) -> bool:
     """Return whether xarray takes the fill value for a gap, as in version 2. Version 3 has an attribute for it."""
     return bool(array.metadata.zarr_format == 2 and NAMES_IN_VERSION_2 in array.attrs)
 
 
-def _encoding(array: "zarr.Array") -> Encoding:
+def _encoding(array: Any) -> Encoding:
     plain = Encoding(array.dtype)
     if array.dtype.kind == "c" and array.attrs.keys() & {"scale_factor", "add_offset", "missing_value"}:
-        raise Unsupported(
-            "complex values cannot be packed, or mark their gaps with a number; save them plain, with NaN"
-        )
+        raise Unsupported("complex values cannot be packed, or mark gaps with a number; save them plain, with NaN")
     if array.dtype.kind not in "iuf":
         return plain
     attributes = array.attrs
@@ -140,7 +125,9 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     original = recording.original
     with _finishing_writes():
         if not isinstance(original, _Original):
-            out = _new(path, recording)
+            shape = recording.values.shape
+            names = recording.axis_names if len(set(recording.axis_names)) == len(shape) else None
+            out = _library().create_array(path, shape=shape, dtype=recording.encoding.dtype, dimension_names=names)
         elif recording.encoding is original.encoding:
             out = _identical(path, original)
         else:
@@ -177,26 +164,10 @@ async def _other_tasks_ended() -> None:
         await asyncio.gather(*others, return_exceptions=True)
 
 
-def _new(path: Path, recording: Recording) -> "zarr.Array":
-    shape = recording.values.shape
-    long_axes = [axis for axis, length in enumerate(shape) if length > 1 and axis != recording.channel_axis][-2:]
-    unit = [1] * len(shape)
-    for axis in long_axes:
-        unit[axis] = min(shape[axis], CHUNK_SIDES[len(long_axes)])
-    names = recording.axis_names
-    return _library().create_array(
-        path,
-        shape=shape,
-        dtype=recording.encoding.dtype,
-        chunks=streaming.block_shape(shape, tuple(unit), CHUNK_SIDES[1]),
-        dimension_names=names if len(set(names)) == len(shape) else None,
-    )
-
-
-def _identical(path: Path, original: _Original) -> "zarr.Array":
+def _identical(path: Path, original: _Original) -> Any:
     """Return an empty array with the very metadata of another."""
     path.mkdir()
-    for name in METADATA_FILES:
+    for name in ZARR_METADATA:
         if (original.path / name).is_file():
             shutil.copyfile(original.path / name, path / name)
     array = _library().open_array(path, mode="r+")
@@ -204,7 +175,7 @@ def _identical(path: Path, original: _Original) -> "zarr.Array":
     return array.with_config({"write_empty_chunks": array.fill_value is None})
 
 
-def _recoded(path: Path, original: _Original, encoding: Encoding) -> "zarr.Array":
+def _recoded(path: Path, original: _Original, encoding: Encoding) -> Any:
     """Return an empty array like another, but for its dtype, the mark of its gaps, or its packing."""
     array = original.array
     fill = array.fill_value
@@ -252,11 +223,13 @@ def _attributes(original: _Original, encoding: Encoding) -> dict[str, Any]:
     if "_FillValue" in attributes:
         del attributes["_FillValue"]
         if encoding.missing and not _fill_marks_gaps(original.array):
-            attributes["_FillValue"] = _as_attribute(encoding.missing[0], encoding, original.array.metadata.zarr_format)
+            attributes["_FillValue"] = _as_attribute(encoding, original.array.metadata.zarr_format)
     return attributes
 
 
-def _as_attribute(marker: float, encoding: Encoding, version: int) -> float | str:
+def _as_attribute(encoding: Encoding, version: int) -> float | str:
+    """Return the mark of gaps, as xarray writes it."""
+    marker = encoding.missing[0]
     if not encoding.is_float:
         return int(marker)
     if version == 2:

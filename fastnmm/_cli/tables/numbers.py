@@ -29,37 +29,24 @@ class Numbers(NamedTuple):
 
 
 def read_numbers(table: Table, columns: Sequence[int], decimal_mark: str | None) -> Numbers:
-    """Return the values in these columns. Without a `decimal_mark`, the cells must show which is meant."""
-    usual, other = ",." if table.dialect.delimiter == ";" else ".,"
-    numbers = _read(table, columns, decimal_mark or usual)
-    if not decimal_mark and _has_mark(table, columns, other):
-        numbers = _better_reading(table, columns, numbers, _read(table, columns, other))
-
-    for column, unread in zip(columns, numbers.unread, strict=True):
-        if unread.any():
-            under_mark = " with a decimal comma" if numbers.decimal_mark == "," else ""
-            problem = f"is not a number{under_mark}; correct it, or leave the cell empty"
-            raise table.bad_cell(int(unread.argmax()), column, problem)
-    return numbers
-
-
-def _has_mark(table: Table, columns: Sequence[int], mark: str) -> bool:
-    every_part = (batch[0] for column in columns for batch in table.batches(column))
-    return any(may_hold(as_text(cells), mark) for cells in every_part if not _is_numeric(cells))
-
-
-def _better_reading(table: Table, columns: Sequence[int], usual: Numbers, other: Numbers) -> Numbers:
-    """Return the reading in which more cells are numbers. If all are in both, as 1,234 is, the two must agree."""
-    usual_failures, other_failures = (sum(map(np.count_nonzero, reading.unread)) for reading in (usual, other))
-    if usual_failures or other_failures:
-        return other if other_failures < usual_failures else usual
-
-    for column, values, other_values in zip(columns, usual.columns, other.columns, strict=True):
-        differs = (values != other_values) & ~np.isnan(values)
-        if differs.any():
+    """Return the values in these columns. Without a `decimal_mark`, the one that makes more cells numbers is meant."""
+    usual_mark, other_mark = ",." if table.dialect.delimiter == ";" else ".,"
+    numbers = _read(table, columns, decimal_mark or usual_mark)
+    every_part = (batch[0] for column in columns for batch in table.batches(column) if not _is_numeric(batch[0]))
+    if not decimal_mark and any(may_hold(as_text(cells), other_mark) for cells in every_part):
+        other = _read(table, columns, other_mark)
+        failures, other_failures = (sum(map(np.count_nonzero, reading.unread)) for reading in (numbers, other))
+        if other_failures < failures:
+            numbers = other
+        elif not other_failures:  # every cell is a number both ways, as 1,234 is, so the two must agree
             problem = "may have a decimal mark or a thousands mark: give --decimal . or --decimal ,"
-            raise table.bad_cell(int(differs.argmax()), column, problem)
-    return usual
+            for column, values, other_values in zip(columns, numbers.columns, other.columns, strict=True):
+                table.refuse(column, (values != other_values) & ~np.isnan(values), problem)
+
+    under_mark = " with a decimal comma" if numbers.decimal_mark == "," else ""
+    for column, unread in zip(columns, numbers.unread, strict=True):
+        table.refuse(column, unread, f"is not a number{under_mark}; correct it, or leave the cell empty")
+    return numbers
 
 
 def _read(table: Table, columns: Sequence[int], mark: str) -> Numbers:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnmm._cli.errors import Unsupported, decoding
-from fastnmm._cli.tables.table import Table, is_parquet
+from fastnmm._cli.tables.table import Table, is_parquet, require_narrow
 from fastnmm._types import Estimate
 
 BATCH_BYTES = 2**25  # roughly, in memory
@@ -29,6 +29,7 @@ def open_parquet(path: Path) -> Table:
         with pq.ParquetFile(path, coerce_int96_timestamp_unit=unit) as file:
             metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key not in OUTDATED}
             schema = file.schema_arrow.with_metadata(metadata)
+    require_narrow(path, len(schema))
 
     def batches(column: int | None) -> Iterator[pa.RecordBatch]:
         with decoding(path, "Parquet"):
@@ -77,8 +78,10 @@ def write_parquet(table: Table, added: Mapping[str, Estimate], path: Path) -> No
     names = list(added)
     if PANDAS in metadata:
         metadata[PANDAS], names = _for_pandas(json.loads(metadata[PANDAS]), names)
-    if SPARK in metadata:
-        metadata[SPARK] = _for_spark(json.loads(metadata[SPARK]), names)
+    if SPARK in metadata:  # Spark shows only the columns that are in its own list
+        listed = json.loads(metadata[SPARK])
+        listed["fields"] += [{"name": name, "type": "double", "nullable": True, "metadata": {}} for name in names]
+        metadata[SPARK] = json.dumps(listed).encode()
     schema = pa.schema(fields + [(name, pa.float64()) for name in names], metadata)
 
     has_int96 = was_parquet and bool(_int96_columns(table.path))
@@ -140,9 +143,3 @@ def _number(label: Any) -> Any:
         return ast.literal_eval(label)
     except (ValueError, SyntaxError):
         return label
-
-
-def _for_spark(metadata: dict[str, Any], names: list[str]) -> bytes:
-    """Return Spark's list of the columns with the new ones in it. Spark shows no others."""
-    metadata["fields"] += [{"name": name, "type": "double", "nullable": True, "metadata": {}} for name in names]
-    return json.dumps(metadata).encode()

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastnmm._cli.errors import Unsupported
-from fastnmm._types import Estimate
+from fastnmm._types import Estimate, Mask
 
 MOST_LISTED = 40  # columns, in a message
 MOST_COLUMNS = 2000  # each column of each batch has a fixed cost, which beyond this outweighs that of its cells
@@ -38,28 +38,6 @@ class Table:
     place: Callable[[int], str]  # where a row, counted from 0, is in the file
     dialect: Dialect = Dialect()
 
-    def __post_init__(self) -> None:
-        require_narrow(self.path, len(self.schema))
-
-    def find(self, name: str) -> int:
-        """Return the number of the column that the user means."""
-        numbers = columns_named(name, self.schema.names)
-        if not numbers:
-            raise no_such_column(self.path, name, self.schema.names)
-        if len(numbers) > 1:
-            places = " and ".join(str(number + 1) for number in numbers)
-            raise ValueError(f"{self.path} has more than one column named {name!r}, numbers {places}: rename one")
-        return numbers[0]
-
-    def require_new(self, names: Sequence[str]) -> None:
-        """Refuse to add columns that are there already."""
-        stored = [re.sub(r"^\('(.*?)'(, '')+\)$", r"\1", name) for name in self.schema.names]  # as in a MultiIndex
-        for name in names:
-            if columns_named(name, stored):
-                raise ValueError(
-                    f"{self.path} already has a column {name!r}: name the new ones apart, with --prefix eb_"
-                )
-
     def text_of(self, row: int) -> list[str]:
         """Return the cells of one row."""
         for batch in self.batches(None):
@@ -68,10 +46,12 @@ class Table:
             row -= len(batch)
         return [as_text(cells)[0].as_py() or "" for cells in batch.slice(row, 1).columns]
 
-    def bad_cell(self, row: int, column: int, problem: str) -> ValueError:
-        """Return the error that quotes a cell and says where it is."""
-        name, cell = self.schema.names[column], self.text_of(row)[column]
-        return ValueError(f"{self.path}, {self.place(row)}, column {name!r}: {cell!r:.60} {problem}")
+    def refuse(self, column: int, is_bad: Mask, problem: str) -> None:
+        """Refuse the first bad cell of a column, if it has one, and say where it is."""
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            name, cell = self.schema.names[column], self.text_of(row)[column]
+            raise ValueError(f"{self.path}, {self.place(row)}, column {name!r}: {cell!r:.60} {problem}")
 
     def batches_with(self, added: Mapping[str, Estimate]) -> Iterator[list[pa.Array]]:
         """Yield the columns of each batch, followed by its share of the added ones, in which NaN becomes null."""
@@ -108,10 +88,17 @@ def _loosely(name: str) -> str:
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(' "')
 
 
-def no_such_column(path: Path, name: str, names: Sequence[str]) -> ValueError:
-    listed = ", ".join(f"{candidate!r:.60}" for candidate in names[:MOST_LISTED])
-    others = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ValueError(f"{path} has no column {name!r}; its columns are {listed}{others}")
+def find_column(path: Path, name: str, names: Sequence[str]) -> int:
+    """Return the number of the column that the user means."""
+    numbers = columns_named(name, names)
+    if not numbers:
+        listed = ", ".join(f"{candidate!r:.60}" for candidate in names[:MOST_LISTED])
+        others = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+        raise ValueError(f"{path} has no column {name!r}; its columns are {listed}{others}")
+    if len(numbers) > 1:
+        places = " and ".join(str(number + 1) for number in numbers)
+        raise ValueError(f"{path} has more than one column named {name!r}, numbers {places}: rename one")
+    return numbers[0]
 
 
 def as_text(cells: pa.Array) -> pa.Array:

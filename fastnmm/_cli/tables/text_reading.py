@@ -2,7 +2,6 @@
 
 import array
 import csv
-import functools
 import gzip
 import io
 import itertools
@@ -25,14 +24,14 @@ BLOCK_CHARACTERS = 2**22  # are split at once
 BLOCK_CHARACTERS_A_COLUMN = 2**14  # or so many for each column, so that a wide table's batches are not too short
 BAD_QUOTE = 'a quote is never closed, or text follows it, or a cell is over 2 MB; within quotes, a quote is written ""'
 
-Block = tuple[list[pa.Array], Sequence[int]]  # its columns, and the line on which each of its rows starts
+Block = tuple[list[pa.Array], Sequence[int], int]  # its columns, the line on which each row starts, and the next line
 
 
 class _BadRow(Exception):
     """A row that cannot be read under one way of quoting. It has the row's line, and the problem."""
 
 
-def open_text(path: Path, wanted: Sequence[str], encoding: str, scratch: Path) -> Table:
+def open_text(path: Path, wanted: Sequence[str], encoding: str, copy: Path) -> Table:
     """Return the table whose header has the `wanted` columns, under the first way of quoting that suits every row."""
     csv.field_size_limit(LONGEST_ROW)
     opener = gzip.open if path.suffix.lower() in GZIP_ENDINGS else open
@@ -40,7 +39,7 @@ def open_text(path: Path, wanted: Sequence[str], encoding: str, scratch: Path) -
     for quoting in Quoting:
         try:
             with opener(path, "rt", encoding=encoding, newline="") as file:
-                return _load(path, file, wanted, quoting, scratch / "cells.arrow")
+                return _load(path, file, wanted, quoting, copy)
         except _BadRow as failure:
             failures.append(failure.args)
         except UnicodeError as error:
@@ -77,10 +76,18 @@ def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, cop
         file.readline()
     schema = pa.schema([(name, pa.string()) for name in header.cells])
     lines = []
+    line = header.lines.stop + 1
     with pa.OSFile(str(copy), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
-        for columns, block_lines in _blocks(file, header, wanted):
+        while text := _whole_lines(file, max(BLOCK_CHARACTERS, len(schema) * BLOCK_CHARACTERS_A_COLUMN)):
+            columns, row_lines, line = _split(text, file, line, header, wanted)
             writer.write_batch(pa.record_batch(columns, schema))
-            lines.append(block_lines)
+            lines.append(row_lines)
+
+    def batches(column: int | None) -> Iterator[pa.RecordBatch]:
+        only_these = pa.ipc.IpcReadOptions(included_fields=None if column is None else [column])
+        with pa.OSFile(str(copy)) as source:
+            reader = pa.ipc.open_file(source, options=only_these)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
 
     def place(row: int) -> str:
         return f"row {row + 1} (line {next(itertools.islice(itertools.chain(*lines), row, None))})"
@@ -94,14 +101,7 @@ def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, cop
         byte_order_mark=start.startswith("\ufeff") or "é".encode(file.encoding, "ignore") != "é".encode(),
         title=tuple(head[: header.lines.start]),
     )
-    return Table(path, schema, functools.partial(_batches, copy), place, dialect)
-
-
-def _batches(copy: Path, column: int | None) -> Iterator[pa.RecordBatch]:
-    only_these = pa.ipc.IpcReadOptions(included_fields=None if column is None else [column])
-    with pa.OSFile(str(copy)) as source:
-        reader = pa.ipc.open_file(source, options=only_these)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
+    return Table(path, schema, batches, place, dialect)
 
 
 def _whole_lines(file: TextIO, characters: int) -> str:
@@ -112,22 +112,13 @@ def _whole_lines(file: TextIO, characters: int) -> str:
     return text + rest
 
 
-def _blocks(file: TextIO, header: Row, wanted: Sequence[str]) -> Iterator[Block]:
-    """Yield the rest of the file, a block at a time."""
-    width = len(header.cells)
-    line = header.lines.stop + 1
-    while text := _whole_lines(file, max(BLOCK_CHARACTERS, width * BLOCK_CHARACTERS_A_COLUMN)):
-        if columns := header.syntax.tidy_columns(text, width):
-            yield columns, range(line, line + len(columns[0]))
-            line += len(columns[0])
-        else:
-            block, line = _split_with_care(text, file, line, header, wanted)
-            yield block
-
-
-def _split_with_care(text: str, file: TextIO, first_line: int, header: Row, wanted: Sequence[str]) -> tuple[Block, int]:
-    """Return the rows that start in `text`, and the number of the next line. The last row may go on in the file."""
+def _split(text: str, file: TextIO, first_line: int, header: Row, wanted: Sequence[str]) -> Block:
+    """Return the rows that start in `text`. The last may go on in the file."""
     syntax, width = header.syntax, len(header.cells)
+    if columns := syntax.tidy_columns(text, width):
+        next_line = first_line + len(columns[0])
+        return columns, range(first_line, next_line), next_line
+
     lines = syntax.lines(text)
     reader = syntax.reader(itertools.chain(lines, itertools.chain.from_iterable(map(syntax.lines, file))))
     every_cell: list[str] = []
@@ -148,7 +139,7 @@ def _split_with_care(text: str, file: TextIO, first_line: int, header: Row, want
     except csv.Error as error:
         raise _BadRow(line, BAD_QUOTE) from error
     columns = [pa.array([cell or None for cell in every_cell[number::width]], pa.string()) for number in range(width)]
-    return (columns, row_lines), line
+    return columns, row_lines, line
 
 
 def _refuse_merged_rows(cells: list[str], line: int, header: Row, wanted: Sequence[str]) -> None:

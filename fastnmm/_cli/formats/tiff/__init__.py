@@ -12,20 +12,18 @@ from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats import pictures
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
-from fastnmm._cli.formats.tiff import rewriting
-from fastnmm._cli.formats.tiff.reading import Original, read
+from fastnmm._cli.formats.tiff import reading, rewriting
 from fastnmm._cli.streaming import Execution
-
-__all__ = ["HOLDS_SEVERAL", "NAME", "convert", "read", "write"]
 
 NAME = "TIFF"
 HOLDS_SEVERAL = True
+read = reading.read
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
     if wanted and wanted.bits:
         raise Unsupported(f"TIFF cannot hold {wanted.name}; choose another --dtype")
-    if isinstance(recording.original, Original):
+    if isinstance(recording.original, reading.Original):
         rewriting.check(recording, recording.encoding.retyped(wanted))
         return recording.retyped(wanted)
     pictures.page_count(recording, NAME)
@@ -34,7 +32,7 @@ def convert(recording: Recording, wanted: Encoding | None) -> Recording:
 
 
 def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
-    if isinstance(recordings[0].original, Original):
+    if isinstance(recordings[0].original, reading.Original):
         rewriting.rewrite(path, recordings, execution)
         return
     (recording,) = recordings

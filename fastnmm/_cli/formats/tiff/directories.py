@@ -77,9 +77,8 @@ class Writer:
     def copies(self, tags: Iterable[TiffTag], within: tuple[int, ...] = ()) -> Iterator[Entry]:
         """Yield the entries for some tags, and write the directories of metadata that they point to."""
         for tag in tags:
-            if tag.dtype not in DIRECTORY_TYPES and (
-                tag.code not in POINTING_TO_METADATA or tag.dtype not in OFFSET_TYPES
-            ):
+            is_known_pointer = tag.code in POINTING_TO_METADATA and tag.dtype in OFFSET_TYPES
+            if not is_known_pointer and tag.dtype not in DIRECTORY_TYPES:
                 yield entry_of(tag)
                 continue
             # tifffile follows the pointers that it knows, and then has their target as the place of the value.

@@ -13,7 +13,8 @@ from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats import pictures
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Appearance, ColourSpace
-from fastnmm._cli.streaming import Array, Shape
+from fastnmm._cli.streaming import Shape
+from fastnmm._types import Array
 
 SPACES = {
     PHOTOMETRIC.MINISWHITE: ColourSpace.INVERTED,

@@ -12,7 +12,7 @@ from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.tiff import pages
 from fastnmm._cli.formats.tiff.pages import PixelFormat
 from fastnmm._cli.formats.tiff.reading import Source
-from fastnmm._cli.streaming import Array
+from fastnmm._types import Array
 
 SHAPE_SLACK = 0.02  # a copy's proportions may be off by this share, and by a pixel, through rounding or padding
 
@@ -75,21 +75,16 @@ def _copy_of(full: Change, page: TiffPage) -> Change:
         encoding = Encoding(pixels.dtype, pixels.bits)
         thumbnail = _channels_last(pages.decode(page, pixels), pixels.axes)
         before = _downsampled(full.before[0], full, page)
-        after = thumbnail + np.nan_to_num(after - before) @ _gains(before, thumbnail)
+        known = np.isfinite(before).all(axis=-1) & np.isfinite(thumbnail).all(axis=-1)
+        with_constant = np.column_stack([before[known], np.ones(known.sum())])
+        gains = np.linalg.lstsq(with_constant, thumbnail[known].astype(float))[0][:-1]  # between their channels
+        after = thumbnail + np.nan_to_num(after - before) @ gains
     after = np.moveaxis(after, -1, pixels.axes.index("S")) if "S" in pixels.axes else after[..., 0]
     return full._replace(page=page, pixels=pixels, encoding=encoding, after=encoding.encode(after)[None])
 
 
 def _channels_last(samples: Array, axes: str) -> Array:
     return np.moveaxis(samples, axes.index("S"), -1) if "S" in axes else samples[..., None]
-
-
-def _gains(source: Array, target: Array) -> Array:
-    """Return the least-squares matrix from one picture's channels to another's."""
-    known = np.isfinite(source).all(axis=-1) & np.isfinite(target).all(axis=-1)
-    with_constant = np.column_stack([source[known], np.ones(known.sum())])
-    gains: Array = np.linalg.lstsq(with_constant, target[known].astype(float))[0][:-1]
-    return gains
 
 
 def _downsampled(samples: Array, full: Change, page: TiffPage) -> Array:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from tifffile import PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
-from fastnmm._cli.errors import Unsupported, decoding, heeding_log
-from fastnmm._cli.formats import limits
+from fastnmm._cli.errors import Unsupported, check_read_whole, decoding, heeding_log
 from fastnmm._cli.formats.recording import Recording
 from fastnmm._cli.formats.tiff import directories, pages
 from fastnmm._cli.formats.tiff.pages import PixelFormat
-from fastnmm._cli.streaming import Array, Shape
-from fastnmm._types import Mask
+from fastnmm._cli.streaming import Shape
+from fastnmm._types import Array, Mask
 
 GUESSED_SERIES = "generic", "uniform"  # tifffile groups these by their compression, out of order, so we do our own
 OTHER_PHOTOGRAPHS = "label", "macro"  # of a slide; they are marked as reduced, but show something else
@@ -66,7 +65,7 @@ def read(path: Path) -> Iterator[list[Recording]]:
             file = opened.enter_context(TiffFile(path, _multifile=False))  # each file of an OME set goes by itself
             source = _source(path, file)
             stacks = _stacks(path, source)
-            limits.check_read_whole(path, sum(math.prod(stack.shape) for stack in stacks))
+            check_read_whole(path, sum(math.prod(stack.shape) for stack in stacks))
             recordings = [_recording(source, stack) for stack in stacks]
         yield recordings
 
@@ -88,7 +87,7 @@ def _source(path: Path, file: TiffFile) -> Source:
             source.parents[within.offset] = page.offset
             if within.is_reduced or (file.is_ome and within.size < page.size):
                 source.reduced[within.offset] = page.offset
-    limits.check_read_whole(path, sum(page.size for page in source.pages.values()))
+    check_read_whole(path, sum(page.size for page in source.pages.values()))
     if max(map(_end_of, source.pages.values())) > file.filehandle.size:
         raise ValueError("its pixels run past its end")
 
@@ -168,9 +167,8 @@ def _claim(series: TiffPageSeries, unclaimed: dict[int, TiffPage]) -> Stack | No
     if pixels.shape != series.keyframe.shape:  # a palette has become colours
         return Stack(series.shape[:leading] + pixels.shape, series.axes[:leading] + pixels.axes, pixels, members)
     has_picture_axes = {"Y", "X"} <= set(series.axes) or leading < 0  # tifffile lets its users call them anything
-    return Stack(
-        series.shape, series.axes if has_picture_axes else series.axes[:leading] + pixels.axes, pixels, members
-    )
+    axes = series.axes if has_picture_axes else series.axes[:leading] + pixels.axes
+    return Stack(series.shape, axes, pixels, members)
 
 
 def _joined(stacks: list[Stack]) -> Iterator[Stack]:

@@ -1,10 +1,13 @@
 """A TIFF file with other samples, and everything else as it was. tifffile lays out and compresses the samples."""
 
 import io
+import json
+import re
 import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+from xml.sax.saxutils import escape
 
 import numpy as np
 import tifffile
@@ -13,19 +16,23 @@ from tifffile import DATATYPE, PHOTOMETRIC, PREDICTOR, TIFF, TiffFile, TiffPage
 from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import ColourSpace, Recording
-from fastnmm._cli.formats.tiff import descriptions, directories, pages, pyramids
+from fastnmm._cli.formats.tiff import directories, pages, pyramids
 from fastnmm._cli.formats.tiff.directories import Entry
 from fastnmm._cli.formats.tiff.pages import PixelFormat
 from fastnmm._cli.formats.tiff.pyramids import Change
 from fastnmm._cli.formats.tiff.reading import Original, Source
-from fastnmm._cli.streaming import Array, Execution
+from fastnmm._cli.streaming import Execution
 from fastnmm._engine.tasks import thread_count
+from fastnmm._types import Array
 
 CLASSIC_LIMIT = 1 << 32  # bytes that a file can have without being a BigTIFF
 DIRECTORY_SIZE = 1024  # bytes; more than a page's table takes
 TILE_STEP = 16  # a tile's sides must be multiples of this
 # Makers whose metadata holds offsets into the file, which we cannot follow if the samples move; by tifffile's flags.
 FIXED_IN_PLACE = {"lsm": "Zeiss LSM", "stk": "MetaMorph STK", "ndpi": "Hamamatsu NDPI", "sis": "Olympus SIS"}
+OME_TYPES = {name: name.encode() for name in ("int8", "int16", "int32", "uint8", "uint16", "uint32")}
+OME_TYPES |= {"float32": b"float", "float64": b"double", "complex64": b"complex", "complex128": b"double-complex"}
+OME_PIXELS = re.compile(rb"<(?:\w+:)?Pixels\s[^>]*>")
 
 # The tags that we act on. Every other is copied without being understood.
 WIDTH, BITS_PER_SAMPLE, INTERPRETATION, DESCRIPTION, SAMPLES_PER_PIXEL, SUB_PAGES = 256, 258, 262, 270, 277, 330
@@ -51,10 +58,8 @@ def check(recording: Recording, encoding: Encoding) -> None:
     is_retyped = encoding is not recording.encoding
     if is_retyped and space in (ColourSpace.LAB, ColourSpace.YCBCR):
         raise Unsupported(f"a TIFF in {space.name} must keep its dtype; write .npy or Zarr for {encoding.name}")
-    if is_retyped and source.file.is_ome and encoding.dtype.name not in descriptions.OME_TYPES:
-        raise Unsupported(
-            f"OME-TIFF cannot hold {encoding.name}; --dtype must be in {', '.join(descriptions.OME_TYPES)}"
-        )
+    if is_retyped and source.file.is_ome and encoding.dtype.name not in OME_TYPES:
+        raise Unsupported(f"OME-TIFF cannot hold {encoding.name}; --dtype must be in {', '.join(OME_TYPES)}")
     maker = next((name for flag, name in FIXED_IN_PLACE.items() if getattr(source.file, f"is_{flag}")), None)
     if maker and not all(_fits_in_place(page, stack.pixels, encoding) for page in stack.pages if page):
         raise Unsupported(
@@ -99,7 +104,7 @@ def _overwrite(path: Path, source: Source, changes: Collection[Change]) -> None:
             file.write(_stored_planes(change).data)
     if source.file.is_ome:
         description = directories.entry_of(source.file.pages.first.tags[DESCRIPTION]).value
-        renamed = descriptions.renamed(description, source.file.filename, path.name)
+        renamed = _renamed(description, source.file.filename, path.name)
         if renamed != description:
             with TiffFile(path, mode="r+") as written:
                 written.pages.first.tags[DESCRIPTION].overwrite(renamed)
@@ -131,7 +136,7 @@ def _rebuild(path: Path, source: Source, changes: dict[int, Change], workers: in
                 entries.append(writer.offsets(SUB_PAGES, writer.chain(within[offset])))
             for number, entry in enumerate(entries):
                 if entry.code == DESCRIPTION and offset in changes:
-                    text = descriptions.updated(entry.value, changes[offset], changes.values(), path.name)
+                    text = _described(entry.value, changes[offset], changes.values(), path.name)
                     entries[number] = entry._replace(value=text)
             within.setdefault(source.parents.get(offset), []).append(entries)
         writer.finish(writer.chain(within[None])[0])
@@ -183,10 +188,9 @@ def _layout(change: Change, plane: Array) -> tuple[Array, dict[str, Any]]:
     page = change.page
     axes = change.pixels.axes
     compression = pages.compression_of(page)
+    is_writable = compression in pages.WITH_PREDICTOR | pages.WITHOUT_PREDICTOR
     options = {
-        "compression": compression
-        if compression in pages.WITH_PREDICTOR | pages.WITHOUT_PREDICTOR
-        else "ADOBE_DEFLATE",
+        "compression": compression if is_writable else "ADOBE_DEFLATE",
         "planarconfig": None if "S" not in axes else "contig" if axes.endswith("S") else "separate",
         "volumetric": "Z" in axes,
         "rowsperstrip": page.rowsperstrip or None,
@@ -205,3 +209,42 @@ def _layout(change: Change, plane: Array) -> tuple[Array, dict[str, Any]]:
     has_predictor = page.predictor != PREDICTOR.NONE and compression in pages.WITH_PREDICTOR
     options["predictor"] = has_predictor and (plane.itemsize < 8 or plane.dtype.kind == "f")  # tifffile picks its kind
     return plane, options
+
+
+def _described(description: bytes, change: Change, all_changes: Collection[Change], new_name: str) -> bytes:
+    """Return the description of a changed page, for a file with a new name."""
+    page = change.page
+    if page.is_ome:
+        return _retyped(_renamed(description, page.parent.filename, new_name), all_changes)
+    if change.pixels.shape == page.shape or not description.startswith(b'{"') or not page.is_shaped:
+        return description
+    # tifffile's own gives the shape of the array, which gains an axis when a palette becomes colours.
+    fields = json.loads(description.rstrip(b"\0"))
+    leading = len(fields["shape"]) - len(page.shape)
+    fields["shape"] = [*fields["shape"][:leading], *change.pixels.shape]
+    if "axes" in fields:
+        fields["axes"] = fields["axes"][:leading] + change.pixels.axes
+    return json.dumps(fields).encode() + b"\0"
+
+
+def _renamed(description: bytes, old_name: str, new_name: str) -> bytes:
+    """Return OME-XML that names the new file for each plane. A reader would fetch the noisy ones from the old."""
+    old, new = (
+        b'FileName="%s"' % escape(name, {'"': "&quot;"}).encode(errors="replace") for name in (old_name, new_name)
+    )
+    return description.replace(old, new)
+
+
+def _retyped(description: bytes, changes: Collection[Change]) -> bytes:
+    """Return OME-XML with the new type of each image. Images that had one type must still have one."""
+    new_types = {OME_TYPES.get(change.pixels.dtype.name): change.encoding for change in changes if change.is_retyped}
+
+    def with_new_type(element: re.Match[bytes]) -> bytes:
+        old = re.search(rb"""(\sType=["'])([\w-]+)""", element[0])
+        encoding = old and new_types.get(b"uint8" if old[2] == b"bit" else old[2].lower())
+        if not old or not encoding:
+            return element[0]
+        text = element[0].replace(old[0], old[1] + OME_TYPES[encoding.dtype.name])
+        return re.sub(rb"""(\sSignificantBits=["'])\d+""", rb"\g<1>%d" % encoding.depth, text)
+
+    return OME_PIXELS.sub(with_new_type, description)
