@@ -100,7 +100,7 @@ def _chart(results):
 
 
 def _worth_showing(results):
-    """Return each call's smallest and largest work, against its strongest peer. Rows on growth are left to the floors."""
+    """Return each call's smallest and largest work, against its strongest peer, less the rows on growth."""
     by_call = {}
     for row, figures in results.speed:
         if not row.peer.endswith(("per element", "per sample")):

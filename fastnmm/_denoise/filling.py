@@ -63,7 +63,8 @@ def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
             line = flat[places - back * stride] * ahead + flat[places + ahead * stride] * back
             total += weight * line / np.maximum(back + ahead, 1)
             weights += weight
-    return total / np.where(weights > 0, weights, np.nan)
+    means: Floats = total / np.where(weights > 0, weights, np.nan)
+    return means
 
 
 def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers) -> Integers:

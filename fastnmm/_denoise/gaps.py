@@ -73,7 +73,7 @@ class Flaws(NamedTuple):
 
 def load(piece: Piece, unit: Floats | None = None) -> Array:
     """Return a contiguous copy in floats, over each row's unit, with NaN where a mask or a map of sigmas says so."""
-    values = gpu.library_of(piece.values).empty(piece.values.shape, working_dtype(piece.values.dtype))
+    values: Array = gpu.library_of(piece.values).empty(piece.values.shape, working_dtype(piece.values.dtype))
     if unit is None:
         values[...] = piece.values
     else:

@@ -8,6 +8,7 @@ import fastnmm as nm
 from fastnmm import _cli
 from fastnmm._denoise.methods import cosines, surelet
 from fastnmm._engine.tiles import device
+from tests.denoise.noise.simulated import blurred_noise
 from tests.gpu.conftest import size
 
 SIDE = size(18, 1500)
@@ -70,6 +71,15 @@ def test_counts(cp, rng):
     assert_agree(cp, x, None, noise="poisson", **FEW_LEVELS)
     with pytest.raises(ValueError, match="negative"):
         nm.fit_denoiser(x, noise="poisson", **FEW_LEVELS)(cp.asarray(-x))
+
+
+def test_correlated_noise_that_follows_brightness(cp, rng):
+    truth = np.linspace(0, 100, 128)[:, None, None] * np.ones((128, 2))
+    x = np.float32(truth + (1 + truth / 20) * blurred_noise(rng, truth.shape, (1, 1, 0)))
+    denoiser = nm.fit_denoiser(x, channel_axis=2, noise="correlated", **FEW_LEVELS)
+    assert denoiser._pipeline.fitted.preparation.noise.local.bends.any()
+    part = x[:: size(10, 1), : size(10, 128)]
+    assert_allclose(denoiser(cp.asarray(part)).get(), denoiser(part), rtol=0, atol=1e-3)
 
 
 def test_a_fit_with_cosines(cp, rng):

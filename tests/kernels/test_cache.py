@@ -77,7 +77,7 @@ def test_an_install_with_nowhere_to_cache(install):
 def test_an_edit_in_a_subfolder_of_the_kernels_is_noticed(install):
     package, call = install
     assert [call(), call()] == [COMPILED, LOADED]
-    with (package / "_kernels" / "simd" / "operations.py").open("a") as source:
+    with (package / "_kernels" / "cpu" / "simd" / "operations.py").open("a") as source:
         source.write("# edited\n")
     assert call() == COMPILED
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastnmm import estimate_sigma, soft_threshold, sure_threshold
 from fastnmm._cli import formats, streaming
+from fastnmm._cli.errors import require
 from fastnmm._cli.formats import Format, npy
 from fastnmm._cli.formats.encoding import Encoding
 from fastnmm._cli.formats.recording import Recording
@@ -98,7 +99,8 @@ def _sigma_between_gaps(z: Any, axis: int | None, execution: Execution) -> Any:
     if axis is None:
         return _sigma_of_long_vector(z, execution)
     if z.numblocks[axis] == 1:
-        return streaming.computed(np.apply_along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), execution)
+        along_axis = require("dask.array", "scale", "Zarr").apply_along_axis
+        return streaming.computed(along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), execution)
     vectors = np.moveaxis(z, axis, -1)
     sigmas = [_sigma_of_long_vector(vectors[index], execution) for index in np.ndindex(vectors.shape[:-1])]
     return np.expand_dims(np.reshape(sigmas, vectors.shape[:-1]), axis)

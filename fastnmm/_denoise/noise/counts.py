@@ -75,7 +75,6 @@ def _lift_negatives(values: Array) -> None:
 
     Merely clipping the ripples around stars would add to their flux.
     """
-    while (values < 0).any():
-        owed = -values.sum(where=values < 0, dtype=float)
+    while (owed := -float(np.fmin(values, 0).sum(dtype=float))) > 0:
         np.maximum(values, 0, out=values)
-        np.subtract(values, owed / max(np.count_nonzero(values), 1), out=values, where=values > 0)
+        values -= (values > 0) * (owed / max(int(np.count_nonzero(values)), 1))

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnmm._denoise import channels, records
+from fastnmm._engine import gpu
 from fastnmm._kernels.cpu.wavelet import filters
+from fastnmm._kernels.cuda import loops
+from fastnmm._kernels.formulas.gates import broken_line
 from fastnmm._types import Array
 
 KNOTS = 6
@@ -59,5 +62,9 @@ class Curves:
         lines = np.stack([self.origin, self.slope, 1 + self.rise], axis=-1)
         brightness = values.reshape(len(values), -1)
         variance = np.empty_like(brightness)
-        filters.broken_lines(brightness, by_row(lines), by_row(self.knots), by_row(self.bends), variance)
+        tables = by_row(lines), by_row(self.knots), by_row(self.bends)
+        if gpu.is_on_gpu(values):
+            loops.map_block(broken_line, brightness, (np.arange(len(values), dtype=float),), tables, variance)
+        else:
+            filters.broken_lines(brightness, *tables, variance)
         return variance.reshape(values.shape)

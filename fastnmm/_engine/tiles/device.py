@@ -43,7 +43,7 @@ def _map_on_gpu(
             room = target if gpu.is_on_gpu(out) else cupy.empty(target.shape, out.dtype)
             function(numbers, piece.part(box, tiling.halo).converted(gpu.to_gpu), room)
             if room is not target:
-                target[...] = room.get()
+                target[...] = gpu.to_host(room)
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,10 @@ class Tallied(NamedTuple):
     valid: bool
 
 
-def _slot_of(keys: Array, key: int, probes: int, claimed: Array) -> int:
+def _slot_of(keys: Array, key: np.int64, probes: int, claimed: Array) -> int:
     """Return a key's slot, claiming an empty one if need be, or −1 if none is found. No cell has the key 0."""
     for probe in range(probes):
-        slot: int = (key // ROWS + 251 * (key % ROWS) + probe * (probe + 1) // 2) & (keys.size - 1)
+        slot = int(key // ROWS + 251 * (key % ROWS) + probe * (probe + 1) // 2) & (keys.size - 1)
         held = keys[slot]
         if held == 0:
             held = cuda.atomic.cas(keys, slot, 0, key)

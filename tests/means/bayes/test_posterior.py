@@ -10,8 +10,8 @@ from scipy import special, stats
 import fastnmm as nm
 from fastnmm._engine.vectors.memory import MemoryVectors
 from fastnmm._kernels.compiler import kernel
-from fastnmm._kernels.cpu.simd import elementary
 from fastnmm._kernels.cpu.simd.operations import load, store
+from fastnmm._kernels.formulas import elementary
 from fastnmm._kernels.formulas.bayes import posterior_statistic
 from tests.conftest import figures
 from tests.means.bayes import naive

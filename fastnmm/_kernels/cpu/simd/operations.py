@@ -13,14 +13,6 @@ from numba import types
 from numba.core import cgutils
 
 from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, intrinsic, lowering, suffix
-from fastnmm._kernels.formulas.primitives import copysign as copysign
-from fastnmm._kernels.formulas.primitives import fma as fma
-from fastnmm._kernels.formulas.primitives import magnitude as magnitude
-from fastnmm._kernels.formulas.primitives import maximum as maximum
-from fastnmm._kernels.formulas.primitives import minimum as minimum
-from fastnmm._kernels.formulas.primitives import muladd as muladd
-from fastnmm._kernels.formulas.primitives import reinterpret as reinterpret
-from fastnmm._kernels.formulas.primitives import where as where
 
 Vector = Any
 

@@ -79,7 +79,7 @@ def read(values: Array, first: Corner, offset: float, scale: float, step: Array,
     depth, height, width = values.shape
     left = first[2]
     inside = max(-left, 0)
-    length = step["length"]
+    length = int(step["length"])
     outside = min(width - left, length)
     # A last tile may reach so far beyond the edge that it holds nothing to mirror there. That part is never used.
     beyond = length - outside if left <= 0 else min(length - outside, outside)
@@ -124,7 +124,7 @@ def _four(array: Array, first: int) -> Four[Any]:
 @leaf_helper
 def add_taps(step: Array, offsets: Array, weights: Array, plane: int, work: Array) -> None:
     """Fill a box with a weighted sum of shifted copies. Filters of four and of eight taps keep them in registers."""
-    first, taps, length = step["first_tap"], step["taps"], step["length"]
+    first, taps, length = int(step["first_tap"]), int(step["taps"]), step["length"]
     second = first + FEW_TAPS * (taps == 2 * FEW_TAPS)
     offsets0, weights0 = _four(offsets, first), _four(weights, first)
     offsets1, weights1 = _four(offsets, second), _four(weights, second)
