@@ -24,10 +24,20 @@ from scripts.noise_corpus import Case, corpus
 from tests.denoise.noise.simulated import HARM, gain
 
 SHARES = np.array([0, 0.12, 0.35, 0.65, 1])
-MODELS = {"floor": "gaussian", "spectrum": "auto"}  # under which each is tried; the second needs the first's weights
-CAUTION = {"floor": 20, "spectrum": 6}  # a decibel of harm counts this much more than one of gain
-RIDGE = 2e-4  # on the weights of standardised features
-WORST_COSTS = 5, 15, 40, 80  # dB: the most that one case counts for, in each of the convex fits that give a start
+# The model under which each score is tried, in the order of the fits. Each fit uses the latest weights of the others.
+MODELS = {"floor": "gaussian", "line": "auto", "spectrum": "auto"}
+CAUTION = {"floor": 20, "line": 6, "spectrum": 6}  # a decibel of harm counts this much more than one of gain
+RIDGE = 1e-4  # on the weights of standardised features
+LEAST_SPREAD = 0.2  # in standardising, or a feature that the corpus hardly varies could get any weight
+WORST_COSTS = 40, 100, 300  # dB: the most that one case counts for, in each of the convex fits that give a start
+
+# Features that can only speak for noise, or only against it. Known signs keep a score sane beyond the corpus.
+SIGNS = {
+    "floor": {"low, if near": -1, "middle": -1, "last step": -1, "periodogram": -1, "neighbours": -1, "gaps": -1},
+    "line": {"roughness": -1, "significance": 1, "range": 1, "error": -1, "photons": 1, "shading": 1},
+    "spectrum": {"first rise": -1, "skewness": -1, "direction": -1, "spread": -1, "swing": 1, "error": -1},
+}
+BOUNDS = {-1: (None, 0), 0: (None, None), 1: (0, None)}
 
 # A kind of data counts as the root of its number of cases, times this.
 EMPHASIS = {
@@ -36,7 +46,11 @@ EMPHASIS = {
     "scenes, white noise": 14,
     "scenes, blurred noise": 12,
     "scenes, mildly filtered noise": 3,
-    "cameras": 2,
+    "scenes, loud blurred noise": 3,
+    "tinted scenes": 3,
+    "cameras": 3,
+    "microscopes": 4,
+    "voices, coloured noise": 2,
     "noise alone": 5,
     "photographs": 12,
 }
@@ -71,15 +85,17 @@ def try_shares(case: Case, name: str) -> Trial | None:
     return Trial(case.kind, seen, gains)
 
 
-def best_weights(trials: list[Trial], caution: float) -> dict[str, float]:
+def best_weights(trials: list[Trial], name: str) -> dict[str, float]:
     counts = collections.Counter(trial.kind for trial in trials)
     emphasis = np.array([EMPHASIS.get(trial.kind, 1) / counts[trial.kind] ** 0.5 for trial in trials])
     emphasis /= emphasis.sum()
     gains = np.array([trial.gains for trial in trials])
-    worth = emphasis[:, None] * (gains + caution * np.minimum(gains - np.minimum(gains[:, :1], 0), 0))
+    worth = emphasis[:, None] * (gains + CAUTION[name] * np.minimum(gains - np.minimum(gains[:, :1], 0), 0))
     features = np.array([list(trial.features.values()) for trial in trials])
-    centre, spread = features.mean(axis=0), features.std(axis=0) + 1e-9
+    centre, spread = features.mean(axis=0), np.maximum(features.std(axis=0), LEAST_SPREAD)
     design = np.column_stack([(features - centre) / spread, np.ones(len(trials))])
+    names = [*trials[0].features, "constant"]
+    bounds = [BOUNDS[SIGNS[name].get(feature, 0)] for feature in names]
 
     def as_classes(worst_cost: float, scores: np.ndarray) -> tuple[float, np.ndarray]:
         """Return a convex stand-in for the loss, and its slopes. Started from nothing, the true one removes nothing."""
@@ -100,12 +116,12 @@ def best_weights(trials: list[Trial], caution: float) -> dict[str, float]:
         return value + RIDGE * penalised @ penalised, design.T @ slopes + 2 * RIDGE * penalised
 
     def minimised(loss, start: np.ndarray) -> optimize.OptimizeResult:
-        return optimize.minimize(with_ridge, start, (loss,), "L-BFGS-B", jac=True)
+        return optimize.minimize(with_ridge, start, (loss,), "L-BFGS-B", jac=True, bounds=bounds)
 
     starts = [minimised(functools.partial(as_classes, cost), np.zeros(design.shape[1])).x for cost in WORST_COSTS]
     found = min((minimised(as_decibels, start) for start in starts), key=lambda result: result.fun).x
     slopes = found[:-1] / spread
-    return dict(zip([*trials[0].features, "constant"], [*slopes, found[-1] - slopes @ centre], strict=True))
+    return dict(zip(names, [*slopes, found[-1] - slopes @ centre], strict=True))
 
 
 def save(name: str, by_dimension: list[dict[str, float]]) -> None:
@@ -118,12 +134,12 @@ def save(name: str, by_dimension: list[dict[str, float]]) -> None:
 
 
 def fit(folder: Path) -> None:
-    for name, caution in CAUTION.items():
+    for name in MODELS:
         by_dimension = []
         for ndim in 1, 2, 3:
-            cases = (case for case in corpus(folder, ndim, held_out=False) if name == "spectrum" or case.is_white)
+            cases = (case for case in corpus(folder, ndim, held_out=False) if name != "floor" or case.is_white)
             trials = [trial for case in cases if (trial := try_shares(case, name))]
-            by_dimension.append(best_weights(trials, caution))
+            by_dimension.append(best_weights(trials, name))
         save(name, by_dimension)
 
 

@@ -16,9 +16,11 @@ from scipy import ndimage, signal
 from skimage import data
 
 from tests.denoise.noise import simulated
-from tests.denoise.noise.simulated import NOISES, SIGNALS, autoregressive_noise, blurred_noise
+from tests.denoise.noise.simulated import NOISES, SIGNALS, autoregressive_noise, blurred_noise, detector
 
-FIELDS = "walk", "rough terrain", "smooth terrain", "blurred terrain", "texture"  # most easily taken for noise
+# Of the simulated signals, these are the most easily taken for noise.
+FIELDS = "walk", "rough terrain", "smooth terrain", "blurred terrain", "texture"
+HARD = *FIELDS, "swelling tone", "chord", "spikes of any height"
 CURVES = "Blocks", "Bumps", "HeaviSine", "Doppler", "Piece-Regular", "Piece-Polynomial", "Ramp"
 
 
@@ -59,21 +61,36 @@ def crop(rng: np.random.Generator, side: int, *pictures: np.ndarray) -> list[np.
     return [picture[top : top + side, left : left + side] for picture in pictures]
 
 
-def with_noise(rng: np.random.Generator, kind: str, truth: np.ndarray, sigma: float, width: float = 0) -> Case:
+def with_noise(
+    rng: np.random.Generator, kind: str, truth: np.ndarray, sigma: float | np.ndarray, width: float = 0
+) -> Case:
     """Return a picture with noise that is blurred by `width`."""
     noise = blurred_noise(rng, truth.shape, (width, width, 0)[: truth.ndim])
     return Case(kind, truth + sigma * noise, truth, -1 if truth.ndim == 3 else None)
 
 
+def with_photons(rng: np.random.Generator, kind: str, truth: np.ndarray) -> Case:
+    """Return a signal as a detector sees it, with from half a photon to 3,000 in its brightest sample."""
+    light = truth - truth.min() + rng.uniform(0, 0.1) * np.ptp(truth)
+    photon = light.max() / 10 ** rng.uniform(-0.3, 3.5)
+    return Case(kind, detector(rng, light, photon, photon * rng.choice([0, 0.1, 1])), light)
+
+
+def with_growing_noise(rng: np.random.Generator, kind: str, truth: np.ndarray) -> Case:
+    """Return a picture whose noise is blurred, and grows with brightness."""
+    sigma = rng.choice([0.5, 1, 2]) * np.sqrt(rng.uniform(5, 50) + truth)
+    return with_noise(rng, kind, truth, sigma, rng.uniform(0.5, 1.2))
+
+
 def patterns(rng: np.random.Generator, count: int, shapes: list[tuple[int, ...]]) -> Iterator[Case]:
     for _ in range(count):
-        kind = rng.choice([*SIGNALS, *FIELDS, *FIELDS])
-        noise = rng.choice([*NOISES, "normal", "normal"])
+        kind = rng.choice([*SIGNALS, *HARD, *HARD])
+        noise = rng.choice([*NOISES, "normal", "blurred"])
         shape = shapes[rng.integers(len(shapes))]
         noisy, truth = simulated.simulate(rng, kind, shape, noise, 10 ** rng.uniform(-3, 0.5))
-        if rng.random() < 0.15:
-            noisy[rng.random(shape) < rng.choice([0.02, 0.1])] = np.nan
-        if truth.std():
+        if rng.random() < 0.25:
+            noisy[rng.random(shape) < rng.choice([0.02, 0.05, 0.1, 0.15])] = np.nan
+        if truth.std() and np.nanstd(noisy - truth):
             yield Case("patterns", noisy, truth)
     for shape in [shape for shape in shapes if np.prod(shape) < 2000] * (count // 50):
         yield Case("noise alone", rng.standard_normal(shape), np.zeros(shape))
@@ -91,53 +108,63 @@ def coloured_noise(rng: np.random.Generator, length: int) -> np.ndarray:
 
 
 def lines(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Case]:
-    yield from patterns(rng, 2500, [(40,), (64,), (64,), (100,), (128,), (256,), (512,), (1000,), (2048,), (8192,)])
+    yield from patterns(rng, 8000, [(40,), (64,), (64,), (100,), (128,), (256,), (512,), (1000,), (2048,), (8192,)])
+    for _ in range(400):
+        kind, length = rng.choice(["spikes", "spikes of any height"]), rng.integers(60, 200)
+        yield Case("spikes", *simulated.simulate(rng, kind, (length,), "normal", 10 ** rng.uniform(-2, -0.5)))
     for _ in range(500):
         truth = pywt.data.demo_signal(rng.choice(CURVES), 2 ** rng.integers(7, 15))
         truth *= 10 ** rng.uniform(0.2, 1.5) / truth.std()
         yield Case("curves, white noise", truth + rng.standard_normal(truth.size), truth)
         yield Case("curves, coloured noise", truth + coloured_noise(rng, truth.size), truth)
-    for _ in range(150):
+        yield with_photons(rng, "curves, photons", truth)
+    for _ in range(300):
         truth = signal.resample_poly(simulated.voice(rng, 16000), rng.integers(1, 4), 1)
         sigma = truth.std() * 10 ** rng.uniform(-1.5, 0.2)
         yield Case("voices, coloured noise", truth + sigma * coloured_noise(rng, truth.size), truth)
     for picture in pictures[:250]:  # a scan across a scene is a natural signal, with texture everywhere
         truth = np.atleast_3d(picture)[:: rng.integers(3, 60), :, 0].ravel()
         yield Case("scans of scenes", truth + rng.choice([0.5, 2, 5, 10]) * rng.standard_normal(truth.size), truth)
-    for _ in range(150):
+    for _ in range(500):
         truth = simulated.power_law(rng, (2 ** rng.integers(9, 15),), rng.uniform(1, 2.5))
         yield Case("flicker", truth + truth.std() * 10 ** rng.uniform(-2, 0) * rng.standard_normal(truth.size), truth)
 
 
 def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, held_out: bool) -> Iterator[Case]:
-    shapes = [(10, 12), (5, 24), (16, 16), (5, 100), (8, 2000), (32, 32), (64, 64), (96, 128), (128, 128), (160, 160)]
-    yield from patterns(rng, 1800, shapes)
+    shapes = [(10, 12), (5, 24), (16, 16), (5, 100), (8, 2000), (32, 32), (64, 64), (96, 128), (128, 128), (220, 220)]
+    yield from patterns(rng, 4500, shapes)
     grey = [picture for picture in pictures if picture.shape == pictures[-1].shape]
     for picture in pictures:
         for sigma in rng.choice([2, 3, 5, 10], 2, replace=False):
             yield with_noise(rng, "scenes, white noise", picture, sigma)
         yield with_noise(rng, "scenes, blurred noise", picture, rng.choice([3, 6, 12]), rng.uniform(0.5, 1.2))
-        yield with_noise(rng, "scenes, loud blurred noise", picture, 25, rng.uniform(0.5, 1.2))
+        yield with_noise(rng, "scenes, loud blurred noise", picture, rng.choice([25, 50]), rng.uniform(0.5, 1.2))
         for side in 32, 64, 96:
             yield with_noise(rng, "crops of scenes", *crop(rng, side, picture), rng.choice([2, 5, 15]))
     for picture in grey[::2]:
+        yield with_photons(rng, "scenes, photons", picture)
+        yield with_growing_noise(rng, "soft scenes, blurred noise", ndimage.gaussian_filter(picture, rng.uniform(0, 2)))
         noise = autoregressive_noise(rng, picture.shape, rng.uniform(0.1, 0.5))
         yield Case("scenes, mildly filtered noise", picture + rng.choice([8, 15]) * noise, picture)
     for texture in (data.grass(), data.gravel(), data.brick()) * 40:
         half = texture[256:] if held_out else texture[:256]
         yield with_noise(rng, "textures", *crop(rng, rng.choice([64, 128, 200]), half), rng.choice([0.5, 2, 5, 15]))
-    for picture in [picture for picture in pictures if picture.ndim == 3] * 3:
-        (part,) = crop(rng, 200, picture)
-        yield with_noise(rng, "colour scenes", part, rng.choice([1, 2, 5]))
-        yield Case(
-            "cameras", *simulated.camera(rng, part, rng.choice([100, 300, 1000]), int(rng.choice([0, 85, 92]))), -1
-        )
+    photographs = pairs(folder, "*photos", held_out, 3)
+    for picture in [picture for picture in pictures if picture.ndim == 3] * 12:
+        (part,) = crop(rng, rng.choice([160, 256, 400]), picture)
+        yield with_noise(rng, "colour scenes", part, rng.choice([2, 3, 5, 10]))
+        yield with_noise(rng, "colour scenes, blurred noise", part, rng.choice([3, 6, 12]), rng.uniform(0.5, 1.2))
+        photons, quality = rng.choice([100, 300, 1000]), int(rng.choice([0, 85, 92]))
+        yield Case("cameras", *simulated.camera(rng, part, photons, quality), -1)
     for _ in range(40):
         truth = np.dstack([grey[number] for number in rng.choice(len(grey), 3, replace=False)])
         yield with_noise(rng, "unrelated channels", truth, rng.choice([2, 3, 5]))
-    for picture in grey[::3]:
+    for picture in grey:
+        # Colour follows brightness, as in grass or fur, and less finely, as JPEG stores it.
         tint = 1 + 0.1 * blurred_noise(rng, (*picture.shape, 3), (20, 20, 0))
-        yield with_noise(rng, "tinted scenes", picture[..., None] * tint, rng.choice([2, 3, 5]))
+        hue = 10 ** rng.uniform(-1.5, -0.5) * rng.standard_normal(3)
+        truth = picture[..., None] * tint + hue * ndimage.gaussian_filter(picture, rng.uniform(0.5, 1.5))[..., None]
+        yield with_noise(rng, "tinted scenes", truth, rng.choice([1, 2, 3]), rng.choice([0, 0, 1]))
     for _ in range(80):
         count, width = int(10 ** rng.uniform(2.5, 4.3)), rng.uniform(0.7, 1.6)
         skies = [simulated.stars(rng, count, width) for _ in range(rng.choice([1, 1, 1, 3]))]
@@ -147,13 +174,15 @@ def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, h
         for _ in range(12):
             yield Case("microscopes", *crop(rng, 256, noisy, truth))
             yield with_noise(rng, "specimens", *crop(rng, 256, truth), rng.choice([6, 12, 25]), rng.uniform(0.5, 1.2))
-    for noisy, truth in pairs(folder, "*photos", held_out, 3):
+    for _ in range(30):
+        yield with_photons(rng, "dark fields", simulated.dark_field(rng))
+    for noisy, truth in photographs:
         yield Case("photographs", noisy, truth, -1)
 
 
 def volumes(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Case]:
     yield from patterns(
-        rng, 900, [(5, 5, 5), (8, 8, 8), (5, 20, 20), (15, 15, 30), (32, 32, 32), (5, 64, 64), (40, 40, 40)]
+        rng, 2500, [(5, 5, 5), (8, 8, 8), (5, 20, 20), (15, 15, 30), (32, 32, 32), (5, 64, 64), (40, 40, 40)]
     )
     for _ in range(60):
         field = blurred_noise(rng, (48, 56, 56), rng.uniform(5, 12))
@@ -164,7 +193,8 @@ def volumes(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Ca
             autoregressive_noise(rng, truth.shape, rng.uniform(0.2, 0.6)),
         )
         yield Case("bodies, coloured noise", truth + kinds[rng.integers(2)], truth)
-    for picture in pictures[-100:]:
+        yield with_photons(rng, "bodies, photons", truth)
+    for picture in [picture for picture in pictures if picture.ndim == 2]:
         speed = rng.choice([0, 0.3, 1, 2])
         truth = np.stack(
             [

@@ -34,6 +34,7 @@ SQUARE_OCTILE = 0.157311**2  # of a standard normal
 WINSORISED_SQUARE = 0.6786  # the mean of such squares, once the greatest fifth are lowered to the rest
 
 WINDOW_SIDE = {1: 24, 2: 5, 3: 3}  # by the number of dimensions: room to cancel some six tones
+PREDICTED = 256  # samples along an axis, at most, that the window slides over
 LAGS = {1: 16, 2: 8, 3: 4}
 FLICKER_RISE = 1.4  # of the squared differences of a 1/f spectrum, from the lag 1 to the lag 2
 LARGEST_GROUP = 128  # of channels that predict each other
@@ -180,7 +181,7 @@ def by_prediction(tile: Tile, shape: Shape) -> View:
 
     Some mix cancels a few tones. That serves data too small for a periodogram to part them.
     """
-    stack = tile.values[(slice(None), *(slice(128) for _ in shape))].astype(float)
+    stack = tile.values[:, :PREDICTED, :PREDICTED, :PREDICTED].astype(float)
     stack -= stack.mean(SPACE, keepdims=True)
     if tile.dead is not None:
         stack[tile.dead[tuple(map(slice, stack.shape))]] = np.nan
@@ -194,7 +195,7 @@ def by_prediction(tile: Tile, shape: Shape) -> View:
     count = (~has_gap).sum(axis=1)
     eigenvalues = np.linalg.eigvalsh(mixes.swapaxes(1, 2) @ mixes)
     least = (eigenvalues[:, 0] + 1e-14 * eigenvalues[:, -1]) / (count * marchenko_pastur(half, count)[0])
-    return View(TOLERANCE * least, least, np.zeros(len(stack)))
+    return View(TOLERANCE * least * np.exp(np.sqrt(2 / count)), least, np.zeros(len(stack)))
 
 
 def by_lags(tiles: Sequence[Tile], shape: Shape, most_tiles: int) -> View:
@@ -217,9 +218,11 @@ def by_lags(tiles: Sequence[Tile], shape: Shape, most_tiles: int) -> View:
         # A regular pattern of gaps leaves only some lags.
         first, second = np.argsort(counts == 0, kind="stable").T[:2]
         rows = np.arange(len(levels))
-        lower = floor(levels[rows, second], levels[rows, first], math.sqrt(2) * errors[rows, first], FLICKER_RISE)
+        near, far = levels[rows, first], levels[rows, second]
+        lower = floor(far, near, math.sqrt(2) * errors[rows, first], FLICKER_RISE)
+        nugget = near * np.minimum(near / far, 1)  # the level continued to the lag 0, where the signal adds nothing
         fall = np.fmax.reduce(np.fmax.accumulate(levels, axis=1) / uppers, axis=1)
-        views.append([np.fmin.reduce(uppers, axis=1), levels[rows, first], lower * ramp(fall, 1.2, 1)])
+        views.append([np.fmin.reduce(uppers, axis=1), nugget, lower * ramp(fall, 1.2, 1)])
     by_axis = np.array(views)
     best = np.argmin(np.nan_to_num(by_axis[:, 0], nan=np.inf), axis=0)
     return View(*by_axis[best, :, np.arange(best.size)].T)

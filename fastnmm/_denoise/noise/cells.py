@@ -12,6 +12,9 @@ from fastnmm._engine.tiles import Shape, box_shape
 from fastnmm._kernels.cpu.wavelet.noise import MOMENTS, cell_powers
 from fastnmm._types import Array
 
+ENOUGH_CELLS = 32  # of 16 samples give sigma to about 5%
+MOST_MISSING = 0.1  # of a cell's samples. What fills more gaps is smooth enough to tilt its spectrum.
+
 
 class Basis(NamedTuple):
     """A basis of a cell, and the groups of its coefficients whose powers are averaged."""
@@ -38,11 +41,16 @@ class Cells(NamedTuple):
     least: Array
     greatest: Array
     moments: Array  # (rows, 2, cells): the second and the third, about the mean
-    complete: Array  # whether the cell varies, and has no gaps
+    complete: Array  # whether the cell varies, and has no gaps or, where such cells are rare, the fewest
     present: Array  # the share of its samples that are no gaps
     clear: Array  # whether it varies, and lies outside constant patches
     basis: Basis
     independent: float  # cells that overlap count for less than 1 each
+
+    def skewness(self) -> Array:
+        """Return its size in each cell, which is NaN in a constant one."""
+        second, third = self.moments.swapaxes(0, 1)
+        return np.asarray(np.abs(third) / (second * np.sqrt(second)))
 
 
 @functools.lru_cache(256)
@@ -112,7 +120,9 @@ def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap
         missing, in_patches = flagged_shares(tiles, places)
         present = 1 - missing
         power /= np.maximum(present, 1 / basis.groups.size)[:, None]  # what fills a gap is smooth, and adds no noise
-        complete, clear = complete & (missing == 0), clear & (in_patches == 0)
+        clear = clear & (in_patches == 0)
+        enough = np.sort(np.where(clear, missing, 1))[:, :ENOUGH_CELLS].max(axis=1, keepdims=True)
+        complete = complete & (missing <= np.minimum(enough, MOST_MISSING))
     independent = min(samples / (count * basis.groups.size), 1.0)
     return Cells(power, mean, least, greatest, figures[:, -2:], complete, present, clear, basis, independent)
 

@@ -16,7 +16,9 @@ from fastnmm._engine.tiles import Shape
 from fastnmm._types import Array
 
 MOST_SAMPLES = 1 << 17
-EXCESS = 0.25, 0.5  # the log of the quiet cells' coarse power over the white noise: from none of the share to all
+# The log of the quiet cells' coarse power over the white noise, from none of the share to all, by the number of axes.
+# The quiet cells of a picture always have some texture.
+EXCESS = {1: (0.1, 0.3), 2: (0.25, 0.5), 3: (0.25, 0.5)}
 REFUTED = 1.5, 0.5  # the same, for the log of the spectrum's peak over the periodogram's lowest frequencies
 SLICING = 0.5  # added to that for each axis: a slice, and a quartile over more directions, both lower a peak
 TINY = 1e-12  # a power, in working units, so that every log exists
@@ -25,7 +27,7 @@ TINY = 1e-12  # a power, in working units, so that every log exists
 def share(survey: Survey, evidence: White) -> Array:
     """Return each signal's share. Where white noise accounts for the quiet cells, a spectrum has nothing to add."""
     level = evidence.level
-    excess = ramp(np.log(level.texture / evidence.variance) - CONFIDENCE * level.error, *EXCESS)
+    excess = ramp(np.log(level.texture / evidence.variance) - CONFIDENCE * level.error, *EXCESS[survey.ndim])
     excess = excess.reshape(survey.unit.shape).max(axis=1)
     (signals,) = np.nonzero(excess)
     if signals.size:
@@ -93,10 +95,16 @@ def _features(survey: Survey, coarse: Array) -> tuple[dict[str, Array], Array]:
     peak = rings[LOWEST:].max(axis=0)
     contrast = np.einsum("rn,rn->r", logs[1::2, LOWEST] - logs[1::2, HIGH], over_flat) if is_colour else 0 * top
     by_axis = np.einsum("rgan,rn->ar", np.log(sectors[own, LOW:HIGH][:, :, sizes[LOW] > 0] + TINY), over_flat) / 2
-    body = np.where(usable, logs[own, LOW:HIGH].sum(axis=1) / 2, np.inf)
     shading = np.log(measured.mean[own].var(axis=1) * basis.groups.size + TINY) - peak
-    skewness = np.abs(measured.moments[own, 1]) / (measured.moments[own, 0] + TINY) ** 1.5
+    skewness = np.nan_to_num(measured.skewness()[own])
+    variance = measured.moments[own, 0]
+    swing = np.log(variance.mean(axis=1) / np.einsum("rn,rn->r", variance, over_flat)).clip(0, 4)
+    error = 1 / np.sqrt(usable.sum(axis=1) * measured.independent)
     seen = np.log(coarse * weights**2 * survey.channels + TINY).mean(axis=1)
+
+    def spread(ring: int, lower: float, upper: float) -> Array:
+        values = np.where(usable, logs[own, ring], np.inf)
+        return np.asarray(quantile(values, upper) - quantile(values, lower))
 
     features = {
         # Noise levels off at low frequencies and falls at high ones, and a scene does the opposite.
@@ -107,12 +115,14 @@ def _features(survey: Survey, coarse: Array) -> tuple[dict[str, Array], Array]:
         # Noise is normal, has no direction, and is alike from cell to cell.
         "skewness": np.einsum("rn,rn->r", skewness, over_flat).clip(0, 1.5),
         "direction": (by_axis.max(axis=0, initial=-np.inf) - by_axis.min(axis=0, initial=np.inf)).clip(0, 3),
-        "spread": (quantile(body, 0.5) - quantile(body, 0.1)).clip(0, 4),
+        "spread": spread(HIGH, 0.05, 0.5).clip(0, 3),
         # With no scene beyond it, what fills the frame may as well be a texture that is wanted.
+        # A picture shows one by its shading, and a sound by stretches that are louder than its pauses.
         "shading": shading.clip(-2, 9),
         "shading, if near": shading.clip(0, 4),
-        "edges": (np.log(power[own, LOWEST].mean(axis=1)) - peak).clip(0, 2),
+        "swing": np.log1p(swing / error).clip(0, 4),
+        "shading or bursts": np.maximum(shading / 4, spread(LOWEST, 0.5, 0.9) / 1.5).clip(0, 1),
         "colour": (survey.ndim == 2) * (contrast - 2).clip(0, 3),  # demosaicing and JPEG blur its noise
-        "error": 1 / np.sqrt(usable.sum(axis=1) * measured.independent),
+        "error": error,
     }
     return features, peak - seen

@@ -23,7 +23,7 @@ MOST_SAMPLES = 1 << 18
 OVERLAP = 2.1  # cells that overlap by an odd amount also fall at every offset from JPEG's grid
 
 FLAT_SHARE = 0.2  # of the cells of each brightness
-CELLS_IN_BIN = 20  # at least, for each brightness to have a level of its own
+CELLS_IN_BIN = 300  # at least, for each brightness to have a level of its own. Fewer may all be textured.
 WIDEST_RANGE = 4.0  # of a level over that of the quieter brightnesses; more than that is texture
 OUTLIER = 4.0  # times the median roughness: the half that chose this cell has missed an edge
 PEAK = 3.0  # times the median of the frequencies around; more is a tone, a grating or a straight edge

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise.noise import cells, white
+from fastnmm._denoise.noise import cells, score, white
 from fastnmm._denoise.noise.white import White
 from fastnmm._denoise.statistics import quantile, ramp
 from fastnmm._types import Array
@@ -40,11 +40,16 @@ def trend(evidence: White) -> Array:
     return ramp(products[0, 1] * np.sqrt(count * measured.independent / (products[0, 0] * products[1, 1])), 3, 4)
 
 
-def fit(evidence: White) -> tuple[Lines, Array, Array]:
-    """Regress the level of the quiet cells on their mean, over bins of brightness.
+class Fit(NamedTuple):
+    """Each row's line, and the share of it to take."""
 
-    Return each row's line, and from 0 to 1 how well the data allows it, and how clearly it rejects a steady variance.
-    """
+    lines: Lines
+    if_told: Array  # that there are photons
+    unasked: Array
+
+
+def fit(evidence: White, ndim: int) -> Fit:
+    """Return the regression of the level of the quiet cells on their mean, over bins of brightness."""
     measured = evidence.cells
     sizes = measured.basis.sizes
     clipped = measured.greatest.max(axis=1, keepdims=True)
@@ -67,17 +72,22 @@ def fit(evidence: White) -> tuple[Lines, Array, Array]:
     # A swelling tone grows with brightness too, but leaves the spectrum emptier than such noise would.
     expected = typical + gain * (evidence.excerpt.mean(evidence.excerpt.values) - brightness)
     allowed = 1 - ramp((expected - ONE_PHOTON * gain**2) / evidence.broadband, 1, 2)
-    allowed *= ramp(usual_roughness, 2, 1.5) * (typical > 0) * ramp(brightest / darkest, 1.05, 1.1)
+    allowed *= (typical > 0) * ramp(brightest / darkest, 1.05, 1.1)
 
-    # Scattered spikes make bright cells rough too. Photons are many, or else show a scene.
     texture = measured.power[:, white.LOW].sum(axis=1, where=usable) / measured.basis.groups.size
     shading = ((measured.mean - brightness[:, None]) ** 2).sum(axis=1, where=usable) / texture
-    is_photons = np.maximum(ramp(shading, 4, 8), ramp(brightest / gain**2, 2, 4))
-    # A texture may grow with brightness too. Bins that are not quite white need a floor of noise to have been shown.
-    has_floor = np.nan_to_num(evidence.variance / evidence.most) ** 2
-    is_white = np.maximum(ramp(usual_roughness, 1.25, 1.1), has_floor * ramp(usual_roughness, 1.6, 1.3))
-    clear = is_photons * is_white * ramp(gain / gain_error, 4, 6) * ramp(brightest / darkest, 1.3, 1.6)
-    return Lines(*np.nan_to_num([gain, brightness, typical, darkest])), allowed, clear
+    features = {
+        "roughness": np.log(usual_roughness).clip(0, 1.5),  # a texture may grow with brightness too, but is not white
+        "significance": np.log(np.maximum(gain / gain_error, 1)).clip(0, 3),
+        "range": np.log(brightest / darkest).clip(0, 0.7),
+        "error": np.minimum(quantile(level.error, 0.5), 1),
+        # Scattered spikes make bright cells rough too. Photons are many, or else show a scene.
+        "photons": np.log(brightest / gain**2).clip(-1, 3),
+        "shading": np.log(shading).clip(0, 3),
+    }
+    clear = score.share("line", ndim, features)
+    lines = Lines(*np.nan_to_num([gain, brightness, typical, darkest]))
+    return Fit(lines, allowed * np.maximum(clear, ramp(usual_roughness, 2, 1.5)), allowed * clear)
 
 
 def _regress(offsets: Array, variance: Array, errors: Array) -> tuple[Array, Array, Array]:

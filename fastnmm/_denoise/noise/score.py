@@ -11,7 +11,7 @@ MARGIN = 0.05  # a share this near 0 or 1 is taken as that, so that plain white 
 
 def share(name: str, ndim: int, features: dict[str, Array]) -> Array:
     """Return the share for each row of the features. It is 0 where one of them could not be measured."""
-    table = WEIGHTS[name]
-    weights = [table[feature][ndim - 1] for feature in features]
-    total = np.einsum("f,fr->r", weights, list(features.values())) + table["constant"][ndim - 1]
+    weights = WEIGHTS[name]
+    total = sum(weights[feature][ndim - 1] * values for feature, values in features.items())
+    total += weights["constant"][ndim - 1]
     return ramp(1 / (1 + np.exp(-total)), MARGIN, 1 - MARGIN)

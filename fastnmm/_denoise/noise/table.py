@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.channels import unit_mean
-from fastnmm._denoise.noise import colour, flat, photons, sample, spectra, white
+from fastnmm._denoise.noise import colour, flat, photons, sample, score, spectra, white
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
@@ -25,8 +25,8 @@ NAMING_SHARE = 0.25  # from which on a part of the mix gives the model its name
 ROUNDING = 1e-4  # of the channels' variance: all that is left in a component when channels are copies of each other
 
 # How hard a spectrum from flat cells is removed. Both were chosen on the corpus that the scores are fitted on.
-STRENGTH = 1.15  # on its power: the flattest cells understate it
-STEEPEST_FALL = 2.0  # from an image's middle ring: cameras wipe fine noise from flat places, but leave it by edges
+STRENGTH = 1.25  # on its power: the flattest cells understate it
+STEEPEST_FALL = 2.0  # from a colour image's middle ring: cameras wipe fine noise from flat places, not by edges
 
 # A row with nothing to measure gets NaN from the statistics, which then counts as no evidence.
 _without_warnings = np.errstate(divide="ignore", invalid="ignore", over="ignore")
@@ -112,7 +112,8 @@ def _with_flat_cells(survey: Survey, noise: Noise, share: Array, forward: Array 
     variance = np.where(mixed.scale > 0, mixed.scale**2, np.inf)
     part = np.where(share[:, None] > 0, 1 - (1 - share[:, None]) * noise.scale**2 / variance, 0)
     strength = 1 - share * (1 - STRENGTH)
-    least = (survey.ndim == 2) * share[:, None] * middle / (STEEPEST_FALL * variance)
+    is_photograph = survey.ndim == 2 and survey.channels > 1
+    least = is_photograph * share[:, None] * middle / (STEEPEST_FALL * variance)
     guide = None if forward is None else forward[:, -1:] * (part > 0)[..., None]
     curves = Curves.through(brightness, 1 + part[..., None] * (levels - 1), guide)
     return dataclasses.replace(
@@ -154,8 +155,8 @@ def _fit_poisson(survey: Survey) -> Noise:
 @_without_warnings
 def _fit_poisson_gaussian(survey: Survey) -> Noise:
     evidence = white.examine(survey.tiles, survey.shape, survey.channels)
-    lines, allowed, _ = photons.fit(evidence)
-    noise = _with_lines(survey, _steady(survey, evidence.variance), lines, allowed)
+    found = photons.fit(evidence, survey.ndim)
+    noise = _with_lines(survey, _steady(survey, evidence.variance), found.lines, found.if_told)
     return dataclasses.replace(noise, model=np.full(survey.signals, "poisson-gaussian"))
 
 
@@ -180,15 +181,15 @@ def _fit_auto(survey: Survey) -> Noise:
     share = np.zeros(survey.signals) if measured else colour.share(survey, evidence)
     trend = photons.trend(evidence)
     if trend.any():
-        lines, allowed, clear = photons.fit(evidence)
+        found = photons.fit(evidence, survey.ndim)
         # One clear channel is enough, since they share a detector.
-        clearest = (trend * allowed * clear).reshape(survey.unit.shape).max(axis=1)
+        clearest = (trend * found.unasked).reshape(survey.unit.shape).max(axis=1)
         if not survey.takes_local_variance:  # Anscombe's transform cannot be mixed with a spectrum
             clearest *= share < NAMING_SHARE
             share *= clearest < NAMING_SHARE
         share *= 1 - clearest  # photons are clear only where every brightness looks white
         if clearest.any():
-            noise = _with_lines(survey, noise, lines, allowed * clearest.repeat(survey.channels))
+            noise = _with_lines(survey, noise, found.lines, found.if_told * clearest.repeat(survey.channels))
     return _with_flat_cells(survey, noise, share)
 
 

@@ -20,7 +20,6 @@ CELL_SAMPLES = 64  # 8×8 or 4×4×4: small enough to fit between edges
 LONGEST_SIDE = 16
 MOST_SAMPLES = 1 << 16  # these give sigma to about half a percent
 SMALL = 1 << 10  # samples: the cells of less data overlap, and a shorter excerpt has no fine spectrum
-
 SMALLEST = 31, 99  # samples along an axis, or in all: no view tells so few from a chord
 
 # A cell's coefficients fall into rings by their degree. The ends are the degrees 2, 4, 7 and 10 of an 8×8 cell.
@@ -112,32 +111,48 @@ def quiet_cells(measured: Cells) -> tuple[Array, Level]:
     return power, quiet_level(power, measured.basis.sizes, count)
 
 
-def _features(measured: Cells, power: Array, level: Level, others: Array) -> dict[str, Array]:
+def _features(measured: Cells, power: Array, level: Level, bands: Array, neighbours: View) -> dict[str, Array]:
     """Return what tells whether the quiet cells' fine power is a floor of noise, or the tail of a texture.
 
-    `others` has the level of each other view, the neighbours' first.
-    All but the error are logs of ratios of power, cut off where more would say nothing new.
+    Most are logs of ratios of power, cut off where more would say nothing new.
     """
     sizes = measured.basis.sizes
     # The choice of quiet cells lowers their coarse rings, so each of those is read from its own lower quartile.
-    of_noise = [chi_square_quantile(size, LOWER_QUARTILE_SCORE) for size in sizes[LOW:HIGH]]
-    low, middle = (quantile(power[:, LOW:HIGH], 0.25) / of_noise).T
+    trend, low, middle = quantile(power[:, :HIGH], 0.25).T
+    low = low / chi_square_quantile(sizes[LOW], LOWER_QUARTILE_SCORE)
+    middle = middle / chi_square_quantile(sizes[MIDDLE], LOWER_QUARTILE_SCORE)
     high, top = np.einsum("rkn,rn->kr", measured.power[:, HIGH:], level.weights)
-    rise, step = np.abs(np.log([low, middle] / level.variance))
+    rise = np.abs(np.log(low / level.variance))
+    over_clear = measured.clear / measured.clear.sum(axis=1, keepdims=True)
+    offsets = measured.mean - np.vecdot(measured.mean, over_clear)[:, None]
+    shading = np.log(np.vecdot(offsets**2, over_clear) * sizes.sum() / low).clip(0, 6)
+    skewness = np.nan_to_num(measured.skewness())
     error = np.minimum(level.error, 1)
     return {
-        "low": np.minimum(rise, 4),  # a floor is level from ring to ring
+        # A floor is level from ring to ring, and in the upper part of the periodogram.
+        "trend": np.log(trend / level.variance).clip(-1, 4),
+        "low": np.minimum(rise, 4),
         "low, if near": np.minimum(rise, 1),
-        "middle": np.minimum(step, 3),
-        "middle, if near": np.minimum(step, 1),
+        "middle": np.minimum(np.abs(np.log(middle / level.variance)), 1),
         "last step": np.minimum(np.abs(np.log(high / top)), 3),
-        "error": error,  # few cells may look level by chance
-        "error × low": error * np.minimum(rise, 2),
-        "spread": np.minimum(np.log(quantile(power[:, MIDDLE], 0.9) / middle), 3),  # a scene's cells are not alike
-        "shading": np.log(measured.mean.var(axis=1) * sizes.sum() / low).clip(0, 6),
-        "neighbours": 3 * ramp(np.log(level.variance / others[0]), 0, 3),  # spikes leave most of them alike
-        "other views": 3 * ramp(np.log(level.variance / np.fmin.reduce(others[1:])), 0, 3),
+        "periodogram": np.minimum(np.abs(np.log(bands[:, 1] / bands[:, 3])), 2),
+        # It lies under a scene, whose edges skew other cells and leave the quiet ones normal.
+        "shading": shading,
+        "skewness": np.vecdot(skewness, over_clear).clip(0, 1.5),
+        "skewness, if quiet": np.einsum("rn,rn->r", skewness, level.weights).clip(0, 1.5),
+        "neighbours": 3 * ramp(np.log(level.variance / neighbours.level), 0, 3),  # spikes leave most of them alike
+        # Few cells may look level by chance, and so may what fills gaps.
+        "error": error,
+        "error × shading": error * shading,
+        "gaps": np.minimum((1 - measured.present.mean(axis=1)) / cells.MOST_MISSING, 1),
     }
+
+
+def _despite_gaps(measured: Cells, level: Level) -> Array:
+    """Return from 0 to 1 how far the level can be trusted among gaps. Where it cannot, the lags serve."""
+    # What fills a gap misses by up to the cell's own swing, and that lays a false floor.
+    false_floor = np.einsum("rn,rn->r", 2 * (1 - measured.present) * measured.moments[:, 0], level.weights)
+    return ramp(false_floor / level.variance, 1, 0.5) * ramp(measured.complete.sum(axis=1), FEW_CELLS / 2, FEW_CELLS)
 
 
 class White(NamedTuple):
@@ -159,7 +174,8 @@ def examine(tiles: Sequence[Tile], shape: Shape, channels: int) -> White:
     excerpt = Excerpt.of(tiles, shape)
     bands = bounds.band_levels(excerpt)
     frequency = bounds.by_frequency(excerpt, bands)
-    views = [bounds.by_neighbours(excerpt, frequency.level), frequency]
+    neighbours = bounds.by_neighbours(excerpt, frequency.level)
+    views = [neighbours, frequency]
     if math.prod(excerpt.values.shape[2:]) < SMALL:
         views.append(bounds.by_prediction(tiles[0], shape))
     broadband = np.fmin(frequency.upper, views[-1].upper)
@@ -176,8 +192,8 @@ def examine(tiles: Sequence[Tile], shape: Shape, channels: int) -> White:
     # A view whose level another refutes has seen signal. So may one whose floor is a small part of its level.
     credit = ramp(levels / upper, 2, 1) * ramp(lowers / levels, 0.2, 0.5)
     shown = np.fmax.reduce(credit * np.minimum(SLACK * lowers, np.sqrt(levels * uppers)), initial=0)
-    share = score.share("floor", dimensions(shape), _features(measured, power, level, levels))
-    share *= np.where(has_gaps, ramp(measured.complete.sum(axis=1), FEW_CELLS / 2, FEW_CELLS), 1)  # or the lags serve
+    share = score.share("floor", dimensions(shape), _features(measured, power, level, bands, neighbours))
+    share *= np.where(has_gaps, _despite_gaps(measured, level), 1)
     shown = np.fmax(shown, share * level.variance * ramp(level.variance / upper, 2, 1))
     shown *= ramp(np.max(np.divide([max(shape), math.prod(shape)], SMALLEST)), 1, 1.2)
     most = np.fmin(level.variance, upper)
