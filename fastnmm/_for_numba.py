@@ -8,13 +8,14 @@ from numba import types
 from numba.core.errors import TypingError
 from numba.np.numpy_support import as_dtype
 
-from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._kernels.compiler import Formula, by_type, named
 from fastnmm._kernels.cpu.loops import map_kernel
 from fastnmm._kernels.cpu.random.normals import normals
 from fastnmm._kernels.cpu.simd.operations import read_only
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._random.streams import quantile_table
+from fastnmm._types import Array
 
 ONLY_COMPILED = "only compiled code calls this"
 

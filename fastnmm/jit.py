@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnmm._for_numba import as_block, fill_with_normals, thresholding
-from fastnmm._kernels.compiler import Array, helper, kernel
+from fastnmm._kernels.compiler import helper, kernel
 from fastnmm._kernels.cpu.loops import map_kernel, sum_kernel
 from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.team import ALONE
@@ -22,6 +22,7 @@ from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._means.threshold.sure import SureThreshold
 from fastnmm._random import streams
 from fastnmm._random.streams import Seed
+from fastnmm._types import Array
 
 __all__ = [
     "hard_threshold",

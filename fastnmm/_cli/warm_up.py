@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import fastnmm as nm
-from fastnmm._engine.blocks import SHORT, Array
+from fastnmm._engine.blocks import SHORT
 from fastnmm._kernels import compiler
+from fastnmm._types import Array
 
 FloatType = type[np.float32] | type[np.float64]
 LONG = 2 * SHORT  # elements, which make two tasks

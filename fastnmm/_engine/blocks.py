@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._types import Array as Array
+from fastnmm._types import Array
 
 Span = tuple[int, int]
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import blocks, gpu, tasks
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.tasks import ByName as ByName
+from fastnmm._types import Array
 
 Data = Any  # a NumPy or a Dask array
 Box = tuple[slice, ...]

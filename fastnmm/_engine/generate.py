@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, gpu, tasks
-from fastnmm._engine.blocks import SHORT, Array, Rows, Span, task_spans
+from fastnmm._engine.blocks import SHORT, Rows, Span, task_spans
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.vectors.device import spans_on_gpu
+from fastnmm._types import Array
 
 # Called with a flat index and a contiguous 1-D array, which it fills with the elements from that index on.
 Writer = Callable[[int, Array], None]

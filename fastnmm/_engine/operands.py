@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import FLOAT64, Array, Rows, Span, rows_of
+from fastnmm._engine.blocks import FLOAT64, Rows, Span, rows_of
+from fastnmm._types import Array
 
-Operand = Any  # a float, or an array that has the data's dimensions and broadcasts against it
+Operand = float | Array  # an array has the data's dimensions, broadcasts against it, and may be lazy or on a GPU
 
 _ONLY_FLOAT = frozenset([float])
 
@@ -60,7 +61,7 @@ class OperandBlocks:
         self.direct = True
         if not all_numbers(given):
             for value in given:
-                self.sources.append(_Number(value) if type(value) is float else _Values(value, shape, row_axes))
+                self.sources.append(_Number(value) if isinstance(value, float) else _Values(value, shape, row_axes))
             self.direct = all(source.direct for source in self.sources)
 
     def read(self, span: Span) -> tuple[Any, ...]:

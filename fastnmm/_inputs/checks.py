@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, gpu
-from fastnmm._engine.blocks import Array, working_dtype
 from fastnmm._engine.blocks import first_not_finite as first_not_finite
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import Data as Data
 from fastnmm._engine.chunked import is_chunked as is_chunked
 from fastnmm._engine.outputs import output as output
 from fastnmm._engine.tasks import check_workers
 from fastnmm._engine.vectors import Vectors, vectors_of
 from fastnmm._inputs import foreign
+from fastnmm._types import Array
 
 Parameter = Any  # a float, or an array with as many dimensions as the data
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
+from fastnmm._types import Array
 
 
 def unit_near(size: Any) -> Any:

@@ -15,7 +15,6 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import overload, register_jitable
 
 from fastnmm._kernels.cache import KernelCache
-from fastnmm._types import Array as Array
 
 Kernel = Callable[..., Any]
 Formula = Callable[..., Any]

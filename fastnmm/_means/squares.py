@@ -35,7 +35,7 @@ def safe_unit(sigma: Any) -> Any:
 
 def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
     """Return the largest sigma of each vector."""
-    if type(sigma) is float:
+    if isinstance(sigma, float):
         return sigma
     if not vectors.array.size:
         return 0.0
@@ -44,7 +44,8 @@ def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
 
 def noise_unit(sigma: Operand) -> Operand:
     """Return a power of two near 1/σ."""
-    return 1 / unit_near(np.maximum(sigma, LEAST_NORMAL, dtype=float))
+    unit: Operand = 1 / unit_near(np.maximum(sigma, LEAST_NORMAL, dtype=float))
+    return unit
 
 
 @np.errstate(over="ignore")

@@ -36,7 +36,7 @@ MULTI_PICTURE = b"MPF\0"  # begins the index of any further pictures, such as a 
 PICTURE_LIST_TAG, THUMBNAIL_START_TAG, THUMBNAIL_SIZE_TAG = 0xB002, 513, 514
 
 
-class _Original(NamedTuple):
+class _OriginalJpeg(NamedTuple):
     encoded: bytes
     pixels: Array
     segments: list[tuple[str, bytes]]  # those that describe it, by Pillow's names
@@ -56,7 +56,9 @@ def read(path: Path) -> Iterator[list[Recording]]:
         pixels = np.asarray(image)
     # Adobe's segment says how the old colours were coded.
     segments = [(name, body) for name, body in image.applist if (name, body[:5]) != ("APP14", b"Adobe")]
-    yield [pictures.recording_of(pixels, pictures.appearance_of(image), _Original(encoded, pixels, segments, trailer))]
+    yield [
+        pictures.recording_of(pixels, pictures.appearance_of(image), _OriginalJpeg(encoded, pixels, segments, trailer))
+    ]
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
@@ -70,7 +72,7 @@ def convert(recording: Recording, wanted: Encoding | None) -> Recording:
         raise Unsupported(f"JPEG holds grey, RGB or CMYK, and not these {recording.channels} channels; write a TIFF")
     if max(recording.values.shape) > LONGEST_SIDE:
         raise Unsupported(f"JPEG holds {LONGEST_SIDE} pixels along a side at most; write a PNG or a TIFF")
-    if len(appearance.exif or b"") > LARGEST_EXIF and not isinstance(recording.original, _Original):
+    if len(appearance.exif or b"") > LARGEST_EXIF and not isinstance(recording.original, _OriginalJpeg):
         raise Unsupported(f"JPEG holds {LARGEST_EXIF} bytes of Exif at most; write a PNG")
     pictures.check_dtype(recording.encoding, ("uint8",), NAME)
     return recording
@@ -92,7 +94,7 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     height, width, channels = pixels.shape
     image = Image.frombytes(MODES[channels], (width, height), pixels.data)
     original = recording.original
-    if not isinstance(original, _Original):
+    if not isinstance(original, _OriginalJpeg):
         path.write_bytes(pictures.new_file(image, NAME, recording.appearance, **CODING))
     elif np.array_equal(pixels.ravel(), original.pixels.ravel()):  # coding it again could only lose
         path.write_bytes(original.encoded)
@@ -100,7 +102,7 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
         path.write_bytes(_in_place_of(original, image))
 
 
-def _in_place_of(original: _Original, image: Image.Image) -> bytes:
+def _in_place_of(original: _OriginalJpeg, image: Image.Image) -> bytes:
     """Return the original file with another first picture."""
     coded = pictures.new_file(image, NAME, **CODING)[len(START) + (0 if image.mode == "CMYK" else JFIF_SIZE) :]
     size = len(START) + sum(SEGMENT_HEAD.size + len(body) for _, body in original.segments) + len(coded)

@@ -38,12 +38,12 @@ class _Chunk(NamedTuple):
     body: bytes
 
 
-class _Container(NamedTuple):
+class _PngChunks(NamedTuple):
     chunks: list[_Chunk]  # in order; an original has one IDAT, which marks the place of the samples
     trailer: bytes = b""  # what follows the end
 
 
-def _parse(encoded: bytes) -> _Container:
+def _parse(encoded: bytes) -> _PngChunks:
     if not encoded.startswith(SIGNATURE):
         raise ValueError("it does not begin like one")
     chunks: list[_Chunk] = []
@@ -55,7 +55,7 @@ def _parse(encoded: bytes) -> _Container:
         at += CHUNK_HEAD.size
         chunks.append(_Chunk(kind, encoded[at : at + size]))
         at += size + CHECKSUM.size
-    return _Container(chunks, encoded[at:])
+    return _PngChunks(chunks, encoded[at:])
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ def read(path: Path) -> Iterator[list[Recording]]:
         appearance = Appearance()
     others.insert(samples_at, _Chunk(b"IDAT", b""))
     has_alpha = pixels.ndim == 3 and pixels.shape[2] in (2, 4)
-    yield [pictures.recording_of(pixels, appearance, _Container(others, trailer), has_alpha=has_alpha)]
+    yield [pictures.recording_of(pixels, appearance, _PngChunks(others, trailer), has_alpha=has_alpha)]
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
@@ -101,7 +101,7 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     (recording,) = recordings
     fresh, _ = _parse(bytes(imagecodecs.png_encode(pictures.stored_pixels(recording), **COMPRESSION)))
     original = recording.original
-    if not isinstance(original, _Container):
+    if not isinstance(original, _PngChunks):
         # Pillow cannot write every depth, but it writes the other chunks for a picture of one pixel.
         original = _parse(pictures.new_file(Image.new("L", (1, 1)), NAME, recording.appearance))
 

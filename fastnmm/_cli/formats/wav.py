@@ -64,7 +64,7 @@ class _FormatChunk(NamedTuple):
     rest_of_guid: bytes  # this sets ambisonic sound apart
 
 
-class _Container(NamedTuple):
+class _WavChunks(NamedTuple):
     signature: bytes
     chunks: list[tuple[bytes, bytes]]  # kinds and bodies, in order; an original's chunk of samples is empty
     trailer: bytes = b""  # what follows the last whole chunk, such as an ID3 tag
@@ -108,7 +108,7 @@ def read(path: Path) -> Iterator[list[Recording]]:
     yield [recording]
 
 
-def _without_padding(path: Path, recording: Recording, container: _Container) -> Recording:
+def _without_padding(path: Path, recording: Recording, container: _WavChunks) -> Recording:
     """Return a recording without the frames that only fill its last block, as the `fact` chunk tells."""
     frames = len(recording.values)
     fact = dict(container.chunks).get(b"fact")
@@ -121,7 +121,7 @@ def _without_padding(path: Path, recording: Recording, container: _Container) ->
     return recording.replace(values=recording.values[:stated])
 
 
-def _parse(file: BinaryIO, size: int) -> _Container:
+def _parse(file: BinaryIO, size: int) -> _WavChunks:
     head = file.read(FILE_HEAD)
     signature = head[:4]
     if signature not in BYTE_ORDERS or not head.endswith(b"WAVE"):
@@ -148,7 +148,7 @@ def _parse(file: BinaryIO, size: int) -> _Container:
     trailer = file.read()
     if trailer and not length_of_samples:
         raise ValueError("its header gives no samples, as when a recording is broken off")
-    return _Container(signature, chunks, trailer)
+    return _WavChunks(signature, chunks, trailer)
 
 
 def _samples_length(claimed: int, left: int, ds64: bytes | None) -> int:
@@ -162,7 +162,7 @@ def _samples_length(claimed: int, left: int, ds64: bytes | None) -> int:
     return claimed
 
 
-def _tags(container: _Container) -> dict[str, str]:
+def _tags(container: _WavChunks) -> dict[str, str]:
     tags = {}
     for body in (body for kind, body in container.chunks if kind == b"LIST" and body.startswith(b"INFO")):
         at = len(b"INFO")
@@ -191,7 +191,7 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     (recording,) = recordings
     sound = recording.sound
     assert sound is not None  # `convert` saw to that
-    container = recording.original if isinstance(recording.original, _Container) else _new_container(sound)
+    container = recording.original if isinstance(recording.original, _WavChunks) else _new_container(sound)
 
     is_companded = container.subtype in COMPANDED and recording.encoding.name == "int16"
     subtype = container.subtype if is_companded else SUBTYPES[recording.encoding.name]
@@ -207,17 +207,17 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     _write_container(path, container._replace(chunks=chunks), frame_count)
 
 
-def _new_container(sound: Sound) -> _Container:
+def _new_container(sound: Sound) -> _WavChunks:
     info = b""
     for kind, name in TAGS.items():
         if name in sound.tags:
             text = sound.tags[name].encode() + b"\0"
             info += struct.pack("<4sI", kind, len(text)) + text + bytes(len(text) % 2)
     tags = [(b"LIST", b"INFO" + info)] if info else []
-    return _Container(b"RIFF", [(b"fmt ", b""), *tags, (b"data", b"")])
+    return _WavChunks(b"RIFF", [(b"fmt ", b""), *tags, (b"data", b"")])
 
 
-def _format_chunk(recording: Recording, sound: Sound, container: _Container) -> bytes:
+def _format_chunk(recording: Recording, sound: Sound, container: _WavChunks) -> bytes:
     encoding = recording.encoding
     code = FLOATS if encoding.is_float else INTEGERS
     frame_size = recording.channels * encoding.depth // 8
@@ -229,7 +229,7 @@ def _format_chunk(recording: Recording, sound: Sound, container: _Container) -> 
     return struct.pack(container.order + FORMAT_FIELDS, EXTENSIBLE, *sizes, *extension)
 
 
-def _write_container(path: Path, container: _Container, frame_count: int) -> None:
+def _write_container(path: Path, container: _WavChunks, frame_count: int) -> None:
     chunks = container.chunks
     size = len(b"WAVE") + sum(CHUNK_HEAD + len(body) + len(body) % 2 for _, body in chunks)
     is_rf64 = container.signature == b"RF64" or size >= SEE_DS64

@@ -30,7 +30,7 @@ MOST_STREAMED = 500_000_000_000  # samples, which take hours
 MOST_CHUNKS = 100_000_000  # each takes a fraction of a millisecond, even if it is absent
 
 
-class _Original(NamedTuple):
+class _OriginalArray(NamedTuple):
     path: Path
     array: Any  # Zarr's
     encoding: Encoding
@@ -69,7 +69,9 @@ def read(path: Path) -> Iterator[list[Recording]]:
 
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get(NAMES_IN_VERSION_2, ())
     try:
-        yield [Recording(encoding.decoded(array), encoding, tuple(names), original=_Original(path, array, encoding))]
+        yield [
+            Recording(encoding.decoded(array), encoding, tuple(names), original=_OriginalArray(path, array, encoding))
+        ]
     except Exception as error:  # a damaged chunk is decoded only now, deep inside other calls
         calls = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
         if _library().Array.__getitem__.__code__ not in calls:
@@ -115,7 +117,7 @@ def _number(value: float | str) -> float:
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:
-    if isinstance(recording.original, _Original):
+    if isinstance(recording.original, _OriginalArray):
         return recording.retyped(wanted)
     return colours.standard(recording).unpacked().retyped(wanted)
 
@@ -124,7 +126,7 @@ def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> 
     (recording,) = recordings
     original = recording.original
     with _finishing_writes():
-        if not isinstance(original, _Original):
+        if not isinstance(original, _OriginalArray):
             shape = recording.values.shape
             names = recording.axis_names if len(set(recording.axis_names)) == len(shape) else None
             out = _library().create_array(path, shape=shape, dtype=recording.encoding.dtype, dimension_names=names)
@@ -141,7 +143,7 @@ def staged(recording: Recording, scratch: Path, execution: Execution) -> Recordi
     A tile of the denoiser reads its halo from a store, where lazily decoded chunks would wait for it in memory.
     """
     original = recording.original
-    if not isinstance(original, _Original) or recording.values is original.array:
+    if not isinstance(original, _OriginalArray) or recording.values is original.array:
         return recording
     values = recording.values
     with _finishing_writes():
@@ -164,7 +166,7 @@ async def _other_tasks_ended() -> None:
         await asyncio.gather(*others, return_exceptions=True)
 
 
-def _identical(path: Path, original: _Original) -> Any:
+def _identical(path: Path, original: _OriginalArray) -> Any:
     """Return an empty array with the very metadata of another."""
     path.mkdir()
     for name in ZARR_METADATA:
@@ -175,7 +177,7 @@ def _identical(path: Path, original: _Original) -> Any:
     return array.with_config({"write_empty_chunks": array.fill_value is None})
 
 
-def _recoded(path: Path, original: _Original, encoding: Encoding) -> Any:
+def _recoded(path: Path, original: _OriginalArray, encoding: Encoding) -> Any:
     """Return an empty array like another, but for its dtype, the mark of its gaps, or its packing."""
     array = original.array
     fill = array.fill_value
@@ -208,7 +210,7 @@ def _recoded(path: Path, original: _Original, encoding: Encoding) -> Any:
     )
 
 
-def _attributes(original: _Original, encoding: Encoding) -> dict[str, Any]:
+def _attributes(original: _OriginalArray, encoding: Encoding) -> dict[str, Any]:
     """Return an array's attributes, with those of packing and gaps changed to suit another encoding."""
     attributes = dict(original.array.attrs)
     before = original.encoding

@@ -65,7 +65,7 @@ def _run(
     for entry in program.steps.tolist():
         own = dict(zip(steps.STEP.names or (), entry, strict=True))
         span = (own["planes"] - 1) * program.plane + (own["lines"] - 1) * program.line + own["length"]
-        step = wavelet.Step(own["target"], span, own["first_tap"], own["taps"])
+        step = wavelet.Launch(own["target"], span, own["first_tap"], own["taps"])
         kind = own["kind"]
         if kind == steps.READ_SAMPLES:
             centres = _shared_offsets(values[(slice(None), *core)])

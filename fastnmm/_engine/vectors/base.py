@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, gpu
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors.reductions import Passes, Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
+from fastnmm._types import Array
 
 Figures = Any  # one for each vector: a float if `axis` is None, and otherwise an array in which that axis has length 1
 
@@ -66,7 +66,8 @@ class Vectors(abc.ABC):
 
     def beside(self, operand: Operand) -> Operand:
         """Return an operand where the data lies, so that it can be combined with the others."""
-        return gpu.beside(self.array, operand)
+        placed: Operand = gpu.beside(self.array, operand)
+        return placed
 
     def shaped(self, figures: Figures, keepdims: bool) -> np.float64 | Array:
         """Return figures in the shape that a user asked for."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked
-from fastnmm._engine.blocks import Array, working_dtype
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import CHUNK, Data
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
@@ -18,6 +18,7 @@ from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.memory import MemoryVectors
 from fastnmm._engine.vectors.reductions import Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
+from fastnmm._types import Array
 
 FAN_IN = 8  # summaries merged by one task
 WHOLE_VECTOR = 1 << 24  # elements of the longest vector that one task searches
@@ -71,8 +72,8 @@ def _lazy_pass(reduction: Reduction, name: str, pieces: Sequence[Sequence[Any]])
     return summaries[0]
 
 
-def _chunked_like(array: Data, operand: Operand) -> Operand:
-    if type(operand) is float:
+def _chunked_like(array: Data, operand: float | Data) -> float | Data:
+    if isinstance(operand, float):
         return operand
     chunks = tuple(theirs if length > 1 else 1 for length, theirs in zip(operand.shape, array.chunks, strict=True))
     if chunked.is_chunked(operand):
@@ -155,7 +156,7 @@ class ChunkedVectors(Vectors):
 
         grid = np.empty((*array.numblocks, 1 + len(operands)), object)
         for place, value in enumerate([array, *matched]):
-            grid[..., place] = value if type(value) is float else value.to_delayed()
+            grid[..., place] = value if isinstance(value, float) else value.to_delayed()
         if self.axis is not None:
             grid = np.moveaxis(grid, self.axis, -2)
         return grid.reshape(self.count, -1, 1 + len(operands))

@@ -13,7 +13,6 @@ import numpy as np
 from fastnmm._engine import blocks, gpu, tasks
 from fastnmm._engine.blocks import (
     SHORT,
-    Array,
     Rows,
     Span,
     cut,
@@ -32,6 +31,7 @@ from fastnmm._engine.vectors.reductions import Block, Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula, Kernel
 from fastnmm._kernels.cpu.loops import RUN, map_kernel, sum_kernel
 from fastnmm._kernels.cpu.team import ALONE
+from fastnmm._types import Array
 
 MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
 NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
@@ -48,7 +48,11 @@ def _calls(size: int, width: int, cost: int = 1) -> list[Span]:
 def _row_axes(shape: tuple[int, ...], operands: tuple[Operand, ...]) -> int:
     """Return how many of the last axes make a map's row: those along which no operand varies, if wide enough."""
     varying = [
-        axis for value in operands if type(value) is not float for axis, length in enumerate(value.shape) if length > 1
+        axis
+        for value in operands
+        if not isinstance(value, float)
+        for axis, length in enumerate(value.shape)
+        if length > 1
     ]
     outer = max(varying, default=-1) + 1
     return len(shape) - outer if math.prod(shape[outer:]) >= NARROWEST_ROW else len(shape)
@@ -65,7 +69,7 @@ def map_layout(
     if array.ndim > 1 and target.flags.fnc:
         array = array.T
         target = target.T
-        operands = tuple(value if type(value) is float else value.T for value in operands)
+        operands = tuple(value if isinstance(value, float) else value.T for value in operands)
 
     row_axes = _row_axes(array.shape, operands)
     width = max(math.prod(array.shape[array.ndim - row_axes :]), 1)
@@ -96,7 +100,7 @@ class MemoryVectors(Vectors):
 
     def operands(self, operands: tuple[Operand, ...]) -> OperandBlocks:
         """Return the blocks of operands that go with `rows`."""
-        moved = tuple([value if type(value) is float else self._vectors_last(value) for value in operands])
+        moved = tuple([value if isinstance(value, float) else self._vectors_last(value) for value in operands])
         return OperandBlocks(moved, self._vectors_last(self.array).shape, self.array.ndim if self.axis is None else 1)
 
     def _vectors_last(self, array: Array) -> Array:
@@ -217,7 +221,7 @@ class MemoryVectors(Vectors):
 
         def search_vector(row: int) -> None:
             span = row * width, (row + 1) * width
-            values = [value if type(value) is float else value.item() for value in per_vector.read(span)]
+            values = [value if isinstance(value, float) else value.item() for value in per_vector.read(span)]
             passes = search.in_passes(width, capacity, *values)
             try:
                 reduction = next(passes)

@@ -8,10 +8,11 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from fastnmm._engine import pool
-from fastnmm._engine.blocks import FLOAT32, FLOAT64, Array, task_length
+from fastnmm._engine.blocks import FLOAT32, FLOAT64, task_length
 from fastnmm._engine.operands import Operand, all_numbers
 from fastnmm._kernels.compiler import Constants, Kernel
 from fastnmm._kernels.cpu.team import ALONE, Team
+from fastnmm._types import Array
 
 WORTH_A_TEAM = 1 << 16  # elements, which take about as long as waking a thread
 LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
@@ -54,7 +55,7 @@ def team_for(size: int, workers: int | None) -> Team:
 
 
 def mapped(
-    kernel: Kernel, array: Array, operands: tuple[float, ...], constants: Constants, workers: int | None
+    kernel: Kernel, array: Array, operands: tuple[Operand, ...], constants: Constants, workers: int | None
 ) -> Array:
     block = as_block(array)
     result = np.empty(block.shape, array.dtype)
@@ -64,7 +65,7 @@ def mapped(
 
 
 def total(
-    kernel: Kernel, array: Array, operands: tuple[float, ...], constants: Constants, workers: int | None
+    kernel: Kernel, array: Array, operands: tuple[Operand, ...], constants: Constants, workers: int | None
 ) -> np.float64:
     size = array.size
     totals = np.zeros(1)

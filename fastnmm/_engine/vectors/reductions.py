@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from fastnmm._engine.blocks import Array
 from fastnmm._kernels.compiler import Kernel
+from fastnmm._types import Array
 
 
 class Block(NamedTuple):

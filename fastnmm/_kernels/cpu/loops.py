@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, Constants, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
+from fastnmm._kernels.compiler import Constants, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
 from fastnmm._kernels.cpu import stretches
 from fastnmm._kernels.cpu.simd.operands import Operands
 from fastnmm._kernels.cpu.team import Team, share
+from fastnmm._types import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -28,7 +28,7 @@ FARTHEST_COLUMN = 2.0**47  # that fits in a key
 AT_ONCE = 1 << 22  # sigmas that are searched at a time
 
 
-class Tallied(NamedTuple):
+class CellSums(NamedTuple):
     rows: Integers
     columns: Integers
     sums: Floats  # of 1, u, u², u³, v, uv and v², for the place u across a cell and the log v of sigma over its base
@@ -109,7 +109,7 @@ def _tally_kernel(read: Reader) -> Kernel:
     return tally
 
 
-def tally(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit: float) -> Tallied | None:
+def tally(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit: float) -> CellSums | None:
     """Return the cells of a block, or None if they are too many or too far out. No sigma counts as below `floor`."""
     cupy = runtime.cupy()
     keys = cupy.zeros(SLOTS, np.int64)
@@ -125,7 +125,7 @@ def tally(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit
     slots = cupy.flatnonzero(keys)
     slots = slots[keys[slots].argsort()]  # threads claim slots in no fixed order
     columns, rows = np.divmod(keys[slots].get(), ROWS)
-    return Tallied(rows, columns, sums[slots].get() / ONE, not invalid[0])
+    return CellSums(rows, columns, sums[slots].get() / ONE, not invalid[0])
 
 
 def least_sigma(sigmas: Array) -> float:

@@ -17,7 +17,7 @@ from fastnmm._types import Array
 Corner = tuple[int, int, int]
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
     """Where a step writes, and what it reads. Places count from the start of a row's workspace."""
 
     target: int
@@ -26,13 +26,13 @@ class Step(NamedTuple):
     taps: int
 
 
-def _row_and_place(step: Step) -> tuple[int, int]:
+def _row_and_place(step: Launch) -> tuple[int, int]:
     row = cuda.grid(1) // step.span
     return row, cuda.grid(1) - row * step.span
 
 
 def read(
-    work: Array, step: Step, values: Array, first: Corner, plane: int, line: int, offsets: Array, scales: Array
+    work: Array, step: Launch, values: Array, first: Corner, plane: int, line: int, offsets: Array, scales: Array
 ) -> None:
     """Fill a box with each row's (values − offset)·scale, from the sample `first` on, with mirrored edges."""
     row, at = _row_and_place(step)
@@ -43,7 +43,7 @@ def read(
         work[row, step.target + at] = clip((values[row, i, j, k] - offsets[row]) * scales[row], LOUDEST)
 
 
-def add_taps(work: Array, step: Step, offsets: Array, weights: Array) -> None:
+def add_taps(work: Array, step: Launch, offsets: Array, weights: Array) -> None:
     """Fill a box with a weighted sum of shifted copies."""
     row, at = _row_and_place(step)
     if row < work.shape[0]:
@@ -53,7 +53,7 @@ def add_taps(work: Array, step: Step, offsets: Array, weights: Array) -> None:
         work[row, step.target + at] = total
 
 
-def add_squares(work: Array, step: Step, offsets: Array) -> None:
+def add_squares(work: Array, step: Launch, offsets: Array) -> None:
     """Fill a box with the sum of the squares of shifted copies."""
     row, at = _row_and_place(step)
     if row < work.shape[0]:
@@ -65,7 +65,7 @@ def add_squares(work: Array, step: Step, offsets: Array) -> None:
 
 
 def gate(
-    work: Array, step: Step, offsets: Array, band: int, neighbours: int, local: int, variances: Array, mixes: Array
+    work: Array, step: Launch, offsets: Array, band: int, neighbours: int, local: int, variances: Array, mixes: Array
 ) -> None:
     """Fill a box with what a mix of the gates removes from a band. Its g starts at `local`, unless that is −1.
 

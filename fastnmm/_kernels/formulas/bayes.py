@@ -48,7 +48,7 @@ _GREATEST = sys.float_info.max
 _LEAST = sys.float_info.min
 
 
-class Table(NamedTuple):
+class Interpolant(NamedTuple):
     """Polynomials that stand in for the statistic in some cells of the grid."""
 
     cells: Index  # in its keys, a cell's row has ROWS times its vector's number added
@@ -64,7 +64,7 @@ class Request(NamedTuple):
     nodes: int  # 1 for normal noise, and otherwise T_NODES
     vectors: Array
     components: Array
-    table: Table
+    table: Interpolant
 
 
 class Element(NamedTuple):
@@ -387,7 +387,7 @@ def is_probability(statistic: int) -> bool:
 
 
 @scalar_formula
-def _tabulated(z: float, sigma: float, vector: int, unit: float, table: Table) -> float:
+def _tabulated(z: float, sigma: float, vector: int, unit: float, table: Interpolant) -> float:
     """Return the value of the polynomial of an element's cell, or NaN if that has none."""
     row, column, across, sigma = locate(z, sigma, unit)
     key = key_of(np.int64(row) + vector * ROWS, np.int64(column))  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastnmm._kernels.cpu.bayes.cells import COLUMN, COUNT, ROW, empty_index
 from fastnmm._kernels.cpu.bayes.statistics import TERMS, fill_index
-from fastnmm._kernels.formulas.bayes import Table
+from fastnmm._kernels.formulas.bayes import Interpolant
 from fastnmm._kernels.formulas.bayes_cells import COLUMNS_PER_SIGMA, ROW_SHIFT, ROWS
 from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
 from fastnmm._means.bayes.summary import GRIDS, Summary
@@ -35,7 +35,7 @@ _CHECKS = (0.5, 0.0), (0.5, 1.0), (0.0, 0.5), (1.0, 0.5), (0.5, 0.5)
 
 Statistic = Callable[[Floats, Floats, Floats], Floats]  # of z, sigma and the vector's number
 
-NO_TABLE = Table(empty_index(0), np.full((1, 1, TERMS), np.nan))
+NO_TABLE = Interpolant(empty_index(0), np.full((1, 1, TERMS), np.nan))
 
 
 class _Design(NamedTuple):
@@ -113,7 +113,7 @@ def _polynomials(
     return cells[passed], coefficients[passed]
 
 
-def tabulate(exact: Statistic, cells: Integers, units: Floats, sigma_varies: bool, is_probability: bool) -> Table:
+def tabulate(exact: Statistic, cells: Integers, units: Floats, sigma_varies: bool, is_probability: bool) -> Interpolant:
     """Return polynomials for the statistic in these cells, or for its logarithm if it is a probability."""
     parts = [
         _polynomials(exact, cells[start : start + _CELLS_AT_A_TIME], units, sigma_varies, is_probability)
@@ -123,4 +123,4 @@ def tabulate(exact: Statistic, cells: Integers, units: Floats, sigma_varies: boo
     index = empty_index(_SPARSENESS * len(cells))
     fill_index(cells, index)
     padded = np.concatenate([np.full((1, coefficients.shape[1]), np.nan), coefficients])
-    return Table(index, np.ascontiguousarray(padded).reshape(len(padded), -1, TERMS))
+    return Interpolant(index, np.ascontiguousarray(padded).reshape(len(padded), -1, TERMS))

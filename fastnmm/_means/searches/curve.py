@@ -6,13 +6,14 @@ import math
 import numpy as np
 
 from fastnmm._engine import tasks
-from fastnmm._engine.blocks import FLOAT64, Array, Rows, Span, task_spans
+from fastnmm._engine.blocks import FLOAT64, Rows, Span, task_spans
 from fastnmm._engine.vectors import Vectors
 from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.cpu.means import curve
 from fastnmm._kernels.cpu.means.windows import COUNT, SQUARES, SQUARES_LOW
 from fastnmm._means.searches.passes import Tally
 from fastnmm._means.squares import in_data_units, safe_unit
+from fastnmm._types import Array
 
 BUCKET = 1 << 15  # values that sort within the second-level cache
 MOST_BUCKETS = 1024  # more are too many streams to write to

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Passes, Search
 from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST
 from fastnmm._kernels.cuda import searches as cuda
 from fastnmm._kernels.formulas.searches import best_of_sorted
 from fastnmm._means.searches.passes import CountEvenly, Tallied, Tally
+from fastnmm._types import Array
 
 FIRST_BINS = 1 << 16  # at most: their counts stay in the second-level cache
 FINER_BINS = 8  # times as many as the first, at most

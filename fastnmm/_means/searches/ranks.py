@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Passes, Search
 from fastnmm._kernels.cpu.means import ranks
 from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST, SQUARES
@@ -14,6 +13,7 @@ from fastnmm._kernels.cuda import searches as cuda
 from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
 from fastnmm._kernels.formulas.searches import median_of_sorted, midpoint, step_up_of_sorted
 from fastnmm._means.searches.passes import CountByBits, Tally
+from fastnmm._types import Array
 
 FIRST_SHIFT = MANTISSA_BITS - 5  # 32 bins an octave, which makes 2¹⁶ for all floats
 FIRST_INFINITE_BIN = 0x7FF << (MANTISSA_BITS - FIRST_SHIFT)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._engine.blocks import Array
 from fastnmm._engine.vectors import Block, Passes, Search
 from fastnmm._kernels.cpu.means import sure, weighted
 from fastnmm._kernels.cpu.means.weighted import ALL_VARIANCES, COUNT, SPARE, SQUARES, SUMS, VARIANCES, WITH_ERRORS
@@ -21,6 +20,7 @@ from fastnmm._kernels.cuda import searches as cuda
 from fastnmm._kernels.formulas.searches import LEAST_NORMAL, weighted_best_of_sorted
 from fastnmm._means.searches.equal import Candidate
 from fastnmm._means.searches.passes import room_to_keep
+from fastnmm._types import Array
 
 MOST_BINS = 1 << 13  # up to twice as many are used, which fill half of a second-level cache
 TIE = 2.0**-49  # a relative distance: twice that of the narrowest bins

@@ -39,12 +39,12 @@ class OracleFactor(NamedTuple):
 
 def _in_doubles(value: ArrayLike, name: str, vectors: Vectors, signed: bool = False) -> Operand:
     checked = checks.parameter(value, name, vectors.array, signed=signed)
-    return checked if type(checked) is float else checked.astype(float, copy=False)
+    return checked if isinstance(checked, float) else checked.astype(float, copy=False)
 
 
 def _add_up(terms: Operand, vectors: Vectors) -> Any:
     """Return the sum over each vector of an operand, as if it had the data's shape."""
-    if type(terms) is float:
+    if isinstance(terms, float):
         return np.float64(terms * vectors.length)
     own_length = terms.size if vectors.axis is None else terms.shape[vectors.axis]
     own_sums = terms.sum(axis=vectors.axis, keepdims=vectors.axis is not None)

@@ -36,7 +36,7 @@ class Source(NamedTuple):
     reduced: dict[int, int | None]  # pyramid levels and thumbnails, with the page that each shows if that is recorded
 
 
-class Stack(NamedTuple):
+class PageStack(NamedTuple):
     """Pages that make one array."""
 
     shape: Shape
@@ -54,7 +54,7 @@ class Stack(NamedTuple):
 
 class Original(NamedTuple):
     source: Source
-    stack: Stack
+    stack: PageStack
     samples: Array  # as they were read
 
 
@@ -127,7 +127,7 @@ def _is_mask(page: TiffPage) -> bool:
     return bool(page.is_mask or page.photometric == PHOTOMETRIC.MASK)
 
 
-def _stacks(path: Path, source: Source) -> list[Stack]:
+def _stacks(path: Path, source: Source) -> list[PageStack]:
     """Return the arrays to work on, and take the pages that are left as they are out of `source.reduced`."""
     photographs = _pages_named(source.file, *OTHER_PHOTOGRAPHS)
     pictures = {
@@ -145,11 +145,11 @@ def _stacks(path: Path, source: Source) -> list[Stack]:
     stacks = [stack for series in _described(source.file) if (stack := _claim(series, unclaimed))]
     for page in unclaimed.values():
         pixels = pages.pixel_format(page)
-        stacks.append(Stack(pixels.shape, pixels.axes, pixels, [page]))
+        stacks.append(PageStack(pixels.shape, pixels.axes, pixels, [page]))
     return list(_joined(stacks))
 
 
-def _claim(series: TiffPageSeries, unclaimed: dict[int, TiffPage]) -> Stack | None:
+def _claim(series: TiffPageSeries, unclaimed: dict[int, TiffPage]) -> PageStack | None:
     """Take the pages of a series out of `unclaimed`, and return their stack, if they are all there and alike."""
     offsets = _offsets(series)
     recorded = set(offsets) - {0}
@@ -165,23 +165,23 @@ def _claim(series: TiffPageSeries, unclaimed: dict[int, TiffPage]) -> Stack | No
 
     leading = len(series.shape) - len(series.keyframe.axes)
     if pixels.shape != series.keyframe.shape:  # a palette has become colours
-        return Stack(series.shape[:leading] + pixels.shape, series.axes[:leading] + pixels.axes, pixels, members)
+        return PageStack(series.shape[:leading] + pixels.shape, series.axes[:leading] + pixels.axes, pixels, members)
     has_picture_axes = {"Y", "X"} <= set(series.axes) or leading < 0  # tifffile lets its users call them anything
     axes = series.axes if has_picture_axes else series.axes[:leading] + pixels.axes
-    return Stack(series.shape, axes, pixels, members)
+    return PageStack(series.shape, axes, pixels, members)
 
 
-def _joined(stacks: list[Stack]) -> Iterator[Stack]:
+def _joined(stacks: list[PageStack]) -> Iterator[PageStack]:
     """Yield the stacks, with those that are alike joined along a new first axis."""
-    groups: dict[object, list[Stack]] = {}
+    groups: dict[object, list[PageStack]] = {}
     for stack in stacks:
         groups.setdefault((stack.shape, stack.axes, stack.pixels, len(stack.pages)), []).append(stack)
     for first, *others in groups.values():
         members = [page for stack in (first, *others) for page in stack.pages]
-        yield Stack((1 + len(others), *first.shape), "I" + first.axes, first.pixels, members) if others else first
+        yield PageStack((1 + len(others), *first.shape), "I" + first.axes, first.pixels, members) if others else first
 
 
-def _unmarked_gaps(source: Source, stack: Stack) -> Mask | None:
+def _unmarked_gaps(source: Source, stack: PageStack) -> Mask | None:
     """Return which samples lie under a mask, or in a plane that was never recorded; None if none do."""
     pixels = stack.pixels
     size = tuple(length for length, axis in zip(pixels.shape, pixels.axes, strict=True) if axis != "S")
@@ -197,7 +197,7 @@ def _unmarked_gaps(source: Source, stack: Stack) -> Mask | None:
     return np.broadcast_to(gaps, (len(gaps), *pixels.shape)).reshape(stack.shape)
 
 
-def _recording(source: Source, stack: Stack) -> Recording:
+def _recording(source: Source, stack: PageStack) -> Recording:
     samples = np.zeros(stack.shape, stack.pixels.dtype)
     for page, planes in stack.split(samples):
         if len(planes) == 1:

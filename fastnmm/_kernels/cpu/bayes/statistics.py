@@ -22,8 +22,8 @@ from fastnmm._kernels.cpu.simd.operations import (
 )
 from fastnmm._kernels.formulas.bayes import (
     Element,
+    Interpolant,
     Request,
-    Table,
     element_of,
     is_probability,
     posterior_statistic,
@@ -85,12 +85,12 @@ def _locate(
 
 
 @leaf
-def _first_coefficient(table: Table, key: int, cubics: int) -> int:
+def _first_coefficient(table: Interpolant, key: int, cubics: int) -> int:
     return int((table.cells.numbers[find(table.cells, key)] - EMPTY) * cubics * TERMS)
 
 
 @leaf_helper
-def _look_up(table: Table, batch: Batch, length: int, is_logarithm: bool) -> bool:
+def _look_up(table: Interpolant, batch: Batch, length: int, is_logarithm: bool) -> bool:
     """Set each element's result, which is NaN if its cell has no polynomial. Returns whether every one has."""
     # First the terms of each element's cubic across its cell, and then all the cubics at once.
     coefficients = table.coefficients

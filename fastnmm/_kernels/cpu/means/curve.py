@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, inline, kernel
+from fastnmm._kernels.compiler import inline, kernel
 from fastnmm._kernels.cpu.means.windows import BATCH
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, doubles
 from fastnmm._kernels.cpu.simd.operations import bits, count_bits, prefetch, splat, total
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.searches import to_bits
+from fastnmm._types import Array
 
 PLAIN_SUM = 128  # squares that are added plainly, between compensated additions
 

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.means.windows import BATCH, bin_of, count_by_bits, extent, shell_sort, sift
-from fastnmm._kernels.cpu.simd.operands import Operand, Operands, row_operand
+from fastnmm._kernels.cpu.simd.operands import Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import highest_bit, read_only
 from fastnmm._kernels.formulas.searches import from_bits, midpoint, to_bits
+from fastnmm._types import Array
 
 MOST_BINS = 1 << 12  # up to twice as many are used, and they stay in the first-level cache
 FEW = 16  # values that are quicker to sort than to bin again
@@ -88,7 +89,7 @@ def count_block(values: Array, shift: int, counts: Array) -> None:
 
 
 @kernel
-def step_up_rows(z: Array, sigma: Operand, cut_offs: Array, results: Array) -> None:
+def step_up_rows(z: Array, sigma: float | Array, cut_offs: Array, results: Array) -> None:
     """Write the least of the increasing sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
     n = z.shape[1]
     kept = np.empty(n)

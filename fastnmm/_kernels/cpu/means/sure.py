@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.means.windows import (
     BATCH,
     COUNT,
@@ -34,6 +34,7 @@ from fastnmm._kernels.formulas.searches import (
     unit_for,
 )
 from fastnmm._kernels.formulas.thresholds import GREATEST_FLOAT
+from fastnmm._types import Array
 
 MOST_BINS = 1 << 13  # up to twice as many are used
 FEW = 160  # values that are quicker to rank than to bin again

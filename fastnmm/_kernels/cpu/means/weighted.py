@@ -6,7 +6,7 @@ The count, the sum of squares and the sum of variances at the edges of bins boun
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.loops import RUN
 from fastnmm._kernels.cpu.means.sure import STALLED, VALUES_A_BIN, lay_bins
 from fastnmm._kernels.cpu.means.windows import BATCH, extent
@@ -29,6 +29,7 @@ from fastnmm._kernels.cpu.simd.operations import (
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import maximum, minimum, where
 from fastnmm._kernels.formulas.searches import just_above, search_limit, threshold_and_sure, unit_for, weighted_sweep
+from fastnmm._types import Array
 
 # The sums of a bin, or of all that lies `below` a window. In a bin the last is unused, and makes them one vector.
 SUMS = 4

@@ -6,7 +6,7 @@ Windows and bins are half-open. Magnitudes are float64 in the data's units; squa
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, helper, inline, kernel
+from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.loops import RUN
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, magnitudes, padded
 from fastnmm._kernels.cpu.simd.operations import (
@@ -24,6 +24,7 @@ from fastnmm._kernels.cpu.simd.operations import (
 )
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret, where
+from fastnmm._types import Array
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
 

@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, kernel, leaf_helper
+from fastnmm._kernels.compiler import kernel, leaf_helper
 from fastnmm._kernels.cpu.random.quantile import draw
 from fastnmm._kernels.cpu.random.words import fill, seed, seek, step
 from fastnmm._kernels.cpu.simd.operations import greatest, least, splat
 from fastnmm._kernels.formulas.generator import BLOCK, LANES
 from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret
 from fastnmm._kernels.formulas.quantile import HIGHEST, height_of, may_win
+from fastnmm._types import Array
 
 PIECE = 1 << 10  # words made at a time: they stay in the first-level cache until they are used
 HALF_WORDS = 2 * LANES

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, inline, kernel, leaf_helper
+from fastnmm._kernels.compiler import inline, kernel, leaf_helper
 from fastnmm._kernels.cpu.random.quantile import draw, quantiles, table_indices
 from fastnmm._kernels.cpu.random.words import State, seed, seek, step
 from fastnmm._kernels.cpu.simd.operations import store
 from fastnmm._kernels.formulas.generator import BLOCK, LANES
+from fastnmm._types import Array
 
 PIECE = 256  # words made at a time: few enough to leave the first-level cache to the table
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Array, kernel, leaf
+from fastnmm._kernels.compiler import kernel, leaf
 from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, splat, store, twice
 from fastnmm._kernels.formulas.generator import BLOCK, FIRST_COUNT, LANES, seeded, sfc64
 from fastnmm._kernels.formulas.primitives import reinterpret
+from fastnmm._types import Array
 
 # SFC64's a, b, c and counter. The lanes all count alike, so a counter of half as many saves a register with AVX2.
 State = tuple[Vector, Vector, Vector, Vector]

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from fastnmm._kernels.compiler import Array, by_type, inline
+from fastnmm._kernels.compiler import by_type, inline
 from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, load_some, splat
 from fastnmm._kernels.formulas.primitives import magnitude, where
+from fastnmm._types import Array
 
 LANES = 8
 AHEAD = 512  # elements by which a pass over memory prefetches
-Operand = Any
-Operands = tuple[Operand, ...]
+Operands = tuple[Any, ...]  # all floats or all arrays, which is settled when a kernel is compiled
 
 
 @inline
@@ -42,17 +42,17 @@ def in_double_precision(value: Any) -> Any:
     raise NotImplementedError("only kernels call this")
 
 
-def row_operand(given: Operand, row: int) -> float:
+def row_operand(given: float | Array, row: int) -> float:
     """Return the value of an operand that does not vary along a row."""
     raise NotImplementedError("only kernels call this")
 
 
-def element_operand(given: Operand, row: int, index: int) -> float:
+def element_operand(given: float | Array, row: int, index: int) -> float:
     """Return an operand's value for the element at flat `index`, in `row`."""
     raise NotImplementedError("only kernels call this")
 
 
-def operand(given: Operand, row: int, index: int, count: int) -> Vector:
+def operand(given: float | Array, row: int, index: int, count: int) -> Vector:
     """Return an operand's values for at most `count` elements from flat `index` on, in `row`."""
     raise NotImplementedError("only kernels call this")
 

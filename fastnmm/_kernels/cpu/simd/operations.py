@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, intrinsic, lowering, suffix
 
-Vector = Any
+Vector = Any  # it exists only in compiled code, where it stands in for a float or an integer
 
 
 @intrinsic
