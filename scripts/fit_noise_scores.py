@@ -1,6 +1,6 @@
 """Fit the weights of the noise scores, or judge them on the data that was held out.
 
-    python -m scripts.fit_noise_scores fit FOLDER      rewrites fastnmm/_denoise/noise/weights.py, in about ten minutes
+    python -m scripts.fit_noise_scores fit FOLDER      rewrites fastnmm/_denoise/noise/weights.py, in a quarter of an hour
     python -m scripts.fit_noise_scores judge FOLDER    prints the table in docs/noise.md
 
 Each case is denoised with several shares forced in place of a score's. The weights then maximise the mean gain in dB,
@@ -10,7 +10,9 @@ read off those trials, with harm counted several times. A new kind of failure jo
 import argparse
 import collections
 import functools
+import multiprocessing
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -33,9 +35,17 @@ WORST_COSTS = 40, 100, 300  # dB: the most that one case counts for, in each of 
 
 # Features that can only speak for noise, or only against it. Known signs keep a score sane beyond the corpus.
 SIGNS = {
-    "floor": {"low, if near": -1, "middle": -1, "last step": -1, "periodogram": -1, "neighbours": -1, "gaps": -1},
+    "floor": {
+        "skewness, if quiet": -1,
+        "low, if near": -1,
+        "middle": -1,
+        "last step": -1,
+        "periodogram": -1,
+        "neighbours": -1,
+        "gaps": -1,
+    },
     "line": {"roughness": -1, "significance": 1, "range": 1, "error": -1, "photons": 1, "shading": 1},
-    "spectrum": {"first rise": -1, "skewness": -1, "direction": -1, "spread": -1, "swing": 1, "error": -1},
+    "spectrum": {"first rise": -1, "skewness": -1, "direction": -1, "spread": -1, "swing": 1, "error": -1, "gaps": -1},
 }
 BOUNDS = {-1: (None, 0), 0: (None, None), 1: (0, None)}
 
@@ -43,6 +53,8 @@ BOUNDS = {-1: (None, 0), 0: (None, None), 1: (0, None)}
 EMPHASIS = {
     "patterns": 3,
     "textures": 2,
+    "spikes": 4,
+    "soft scenes, blurred noise": 4,
     "scenes, white noise": 14,
     "scenes, blurred noise": 12,
     "scenes, mildly filtered noise": 3,
@@ -133,12 +145,18 @@ def save(name: str, by_dimension: list[dict[str, float]]) -> None:
     Path(weights.__file__).write_text("\n".join([*lines, "}", ""]))
 
 
+def in_parallel(function: Callable, cases: Iterable[Case]) -> list:
+    """Return a function of each case. The processes are new, so that they have the latest weights."""
+    with multiprocessing.Pool(initializer=warnings.simplefilter, initargs=("ignore", UserWarning)) as pool:
+        return list(pool.imap(function, cases, chunksize=8))
+
+
 def fit(folder: Path) -> None:
     for name in MODELS:
         by_dimension = []
         for ndim in 1, 2, 3:
             cases = (case for case in corpus(folder, ndim, held_out=False) if name != "floor" or case.is_white)
-            trials = [trial for case in cases if (trial := try_shares(case, name))]
+            trials = list(filter(None, in_parallel(functools.partial(try_shares, name=name), cases)))
             by_dimension.append(best_weights(trials, name))
         save(name, by_dimension)
 

@@ -154,6 +154,8 @@ def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, h
         (part,) = crop(rng, rng.choice([160, 256, 400]), picture)
         yield with_noise(rng, "colour scenes", part, rng.choice([2, 3, 5, 10]))
         yield with_noise(rng, "colour scenes, blurred noise", part, rng.choice([3, 6, 12]), rng.uniform(0.5, 1.2))
+        soft = ndimage.gaussian_filter(part.mean(axis=2), rng.uniform(0, 3))
+        yield with_growing_noise(rng, "soft scenes, blurred noise", soft)
         photons, quality = rng.choice([100, 300, 1000]), int(rng.choice([0, 85, 92]))
         yield Case("cameras", *simulated.camera(rng, part, photons, quality), -1)
     for _ in range(40):
@@ -174,6 +176,7 @@ def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, h
         for _ in range(12):
             yield Case("microscopes", *crop(rng, 256, noisy, truth))
             yield with_noise(rng, "specimens", *crop(rng, 256, truth), rng.choice([6, 12, 25]), rng.uniform(0.5, 1.2))
+            yield with_growing_noise(rng, "specimens", *crop(rng, 256, truth))
     for _ in range(30):
         yield with_photons(rng, "dark fields", simulated.dark_field(rng))
     for noisy, truth in photographs:

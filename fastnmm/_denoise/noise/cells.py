@@ -47,6 +47,10 @@ class Cells(NamedTuple):
     basis: Basis
     independent: float  # cells that overlap count for less than 1 each
 
+    def gappiness(self) -> Array:
+        """Return each row's share of gaps, in units of MOST_MISSING and up to 1."""
+        return np.asarray(np.minimum((1 - self.present.mean(axis=1)) / MOST_MISSING, 1))
+
     def skewness(self) -> Array:
         """Return its size in each cell, which is NaN in a constant one."""
         second, third = self.moments.swapaxes(0, 1)

@@ -124,5 +124,6 @@ def _features(survey: Survey, coarse: Array) -> tuple[dict[str, Array], Array]:
         "shading or bursts": np.maximum(shading / 4, spread(LOWEST, 0.5, 0.9) / 1.5).clip(0, 1),
         "colour": (survey.ndim == 2) * (contrast - 2).clip(0, 3),  # demosaicing and JPEG blur its noise
         "error": error,
+        "gaps": measured.gappiness()[own],
     }
     return features, peak - seen

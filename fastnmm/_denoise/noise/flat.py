@@ -26,8 +26,8 @@ FLAT_SHARE = 0.2  # of the cells of each brightness
 CELLS_IN_BIN = 300  # at least, for each brightness to have a level of its own. Fewer may all be textured.
 WIDEST_RANGE = 4.0  # of a level over that of the quieter brightnesses; more than that is texture
 OUTLIER = 4.0  # times the median roughness: the half that chose this cell has missed an edge
-PEAK = 3.0  # times the median of the frequencies around; more is a tone, a grating or a straight edge
-
+PEAK = 2.0  # times the median of the frequencies around; more is a tone, a grating or a straight edge
+AROUND = {1: 9, 2: 5, 3: 3}  # frequencies along each axis, by the number of axes
 
 # Rings of frequencies, and their ends in steps of π/16. The first holds a cell's mean and its slope.
 SLOPES, LOWEST, LOW, MIDDLE, HIGH, TOP = range(6)
@@ -132,7 +132,7 @@ def fit(tiles: Sequence[Tile], shape: Shape, may_vary: bool, guides: Array | Non
     radius = _radius(cell)
     spectrum[:, radius < 2] = spectrum[:, (radius >= min(2, radius.max())) & (radius < 3.3)].mean(axis=1, keepdims=True)
     spectrum = spectrum.reshape(-1, *cell)
-    around = [1 if side == 1 else 9 if dimensions(cell) == 1 else 3 for side in (1, *cell)]
+    around = [1 if side == 1 else AROUND[dimensions(cell)] for side in (1, *cell)]
     spectrum = np.minimum(spectrum, PEAK * ndimage.median_filter(spectrum, around, mode="mirror"))
     last = np.minimum(np.arange(KNOTS), bins - 1)
     middle = np.einsum("rk,k->r", spectrum.reshape(-1, size), in_ring[MIDDLE])

@@ -135,16 +135,16 @@ def _features(measured: Cells, power: Array, level: Level, bands: Array, neighbo
         "low, if near": np.minimum(rise, 1),
         "middle": np.minimum(np.abs(np.log(middle / level.variance)), 1),
         "last step": np.minimum(np.abs(np.log(high / top)), 3),
-        "periodogram": np.minimum(np.abs(np.log(bands[:, 1] / bands[:, 3])), 2),
+        "periodogram": 2 * ramp(np.abs(np.log(bands[:, 1] / bands[:, 3])), 0, 2),
         # It lies under a scene, whose edges skew other cells and leave the quiet ones normal.
         "shading": shading,
-        "skewness": np.vecdot(skewness, over_clear).clip(0, 1.5),
+        "skewness": np.vecdot(skewness, over_clear).clip(0, 0.6),
         "skewness, if quiet": np.einsum("rn,rn->r", skewness, level.weights).clip(0, 1.5),
         "neighbours": 3 * ramp(np.log(level.variance / neighbours.level), 0, 3),  # spikes leave most of them alike
         # Few cells may look level by chance, and so may what fills gaps.
         "error": error,
         "error × shading": error * shading,
-        "gaps": np.minimum((1 - measured.present.mean(axis=1)) / cells.MOST_MISSING, 1),
+        "gaps": measured.gappiness(),
     }
 
 

@@ -65,7 +65,7 @@ def test_sigma_of_small_signals(rng, shape):
     axes = tuple(range(1, 1 + len(shape)))
     noise = nm.fit_denoiser(rng.standard_normal((200, *shape)), axes=axes).noise
     assert np.median(noise.sigma) == pytest.approx(1, abs=0.1)
-    assert np.mean(noise.sigma < 0.3) < 0.1
+    assert np.mean(noise.sigma < 0.3) < (0.2 if np.prod(shape) < 200 else 0.05)  # so few may be a chord
     assert np.mean(noise.model == "gaussian") > 0.98
 
 
