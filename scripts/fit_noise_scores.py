@@ -28,7 +28,7 @@ from tests.denoise.noise.simulated import HARM, gain
 SHARES = np.array([0, 0.12, 0.35, 0.65, 1])
 # The model under which each score is tried, in the order of the fits. Each fit uses the latest weights of the others.
 MODELS = {"floor": "gaussian", "line": "auto", "spectrum": "auto"}
-CAUTION = {"floor": 20, "line": 6, "spectrum": 6}  # a decibel of harm counts this much more than one of gain
+CAUTION = {"floor": 20, "line": 6, "spectrum": 15}  # a decibel of harm counts this much more than one of gain
 RIDGE = 1e-4  # on the weights of standardised features
 LEAST_SPREAD = 0.2  # in standardising, or a feature that the corpus hardly varies could get any weight
 WORST_COSTS = 40, 100, 300  # dB: the most that one case counts for, in each of the convex fits that give a start
@@ -54,6 +54,7 @@ EMPHASIS = {
     "patterns": 3,
     "textures": 2,
     "spikes": 4,
+    "drifts, blurred noise": 2,
     "soft scenes, blurred noise": 4,
     "scenes, white noise": 14,
     "scenes, blurred noise": 12,

@@ -128,6 +128,10 @@ def lines(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Case
     for _ in range(500):
         truth = simulated.power_law(rng, (2 ** rng.integers(9, 15),), rng.uniform(1, 2.5))
         yield Case("flicker", truth + truth.std() * 10 ** rng.uniform(-2, 0) * rng.standard_normal(truth.size), truth)
+    for _ in range(500):  # a drift has the shading of a scene, and the steadiness of noise
+        kind, length = rng.choice(FIELDS[:4]), 2 ** rng.integers(11, 16)
+        level = 10 ** rng.uniform(-2.5, -0.5)
+        yield Case("drifts, blurred noise", *simulated.simulate(rng, kind, (length,), "blurred", level))
 
 
 def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, held_out: bool) -> Iterator[Case]:

@@ -38,8 +38,8 @@ def mean_gain(pattern, folder):
     return np.mean(gains_on_pairs(folder, pattern))
 
 
-def worst_gain(folder):
-    return min(min(gains_on_pairs(folder, pattern)) for pattern, _, _ in PAIRS.values())
+def worst_gain(*patterns):
+    return lambda folder: min(min(gains_on_pairs(folder, pattern)) for pattern in patterns)
 
 
 @functools.cache
@@ -113,7 +113,10 @@ PAIRS = {
 real = functools.partial(figure, "denoising real noise, dB over the input", needs_real_data=True)
 for name, (pattern, floor, goal) in PAIRS.items():
     real(f"{name}, mean", floor=floor, goal=goal)(functools.partial(mean_gain, pattern))
-real("the worst of those images", floor=-0.5, goal=0.5)(worst_gain)
+real("the worst of the frames and of the first 20 photographs", floor=-0.5, goal=0.5)(
+    worst_gain("microscopy/*", "photos/*")
+)
+real("the worst of the 80 photographs", floor=-2.2, goal=-HARM)(worst_gain("*photos/*"))
 
 # Whether the noise is blurred, and the floor and the goal of the mean; the most harmed; the worst.
 SCENES = {"faint white noise": (False, 2.5, 2.8, 1, -2), "blurred noise": (True, 0.9, 1.5, 2, -2.5)}

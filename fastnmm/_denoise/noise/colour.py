@@ -21,6 +21,7 @@ MOST_SAMPLES = 1 << 17
 EXCESS = {1: (0.1, 0.3), 2: (0.25, 0.5), 3: (0.25, 0.5)}
 REFUTED = 1.5, 0.5  # the same, for the log of the spectrum's peak over the periodogram's lowest frequencies
 SLICING = 0.5  # added to that for each axis: a slice, and a quartile over more directions, both lower a peak
+LEAST_SHARE = 0.05  # less counts as none, so that plain white noise is just that
 TINY = 1e-12  # a power, in working units, so that every log exists
 
 
@@ -37,7 +38,7 @@ def share(survey: Survey, evidence: White) -> Array:
         excess[signals] *= ramp(peak - SLICING * survey.ndim, *REFUTED)
         if excess.any():
             excess[signals] *= score.share("spectrum", survey.ndim, features)
-    return ramp(excess, score.MARGIN, 1)
+    return ramp(excess, LEAST_SHARE, 1)
 
 
 @functools.lru_cache(16)

@@ -6,7 +6,7 @@ from fastnmm._denoise.noise.weights import WEIGHTS
 from fastnmm._denoise.statistics import ramp
 from fastnmm._types import Array
 
-MARGIN = 0.05  # a share this near 0 or 1 is taken as that, so that plain white noise is just that
+MARGIN = 0.2  # a share this near 0 or 1 is taken as that: even a little of a loud texture is too much to remove
 
 
 def share(name: str, ndim: int, features: dict[str, Array]) -> Array:
