@@ -1,6 +1,6 @@
 """Fit the weights of the noise scores, or judge them on the data that was held out.
 
-    python -m scripts.fit_noise_scores fit FOLDER      rewrites fastnmm/_denoise/noise/weights.py, in a quarter of an hour
+    python -m scripts.fit_noise_scores fit FOLDER      rewrites fastnmm/_denoise/noise/weights.py, in ten minutes
     python -m scripts.fit_noise_scores judge FOLDER    prints the table in docs/noise.md
 
 Each case is denoised with several shares forced in place of a score's. The weights then maximise the mean gain in dB,

@@ -90,7 +90,7 @@ def patterns(rng: np.random.Generator, count: int, shapes: list[tuple[int, ...]]
         noisy, truth = simulated.simulate(rng, kind, shape, noise, 10 ** rng.uniform(-3, 0.5))
         if rng.random() < 0.25:
             noisy[rng.random(shape) < rng.choice([0.02, 0.05, 0.1, 0.15])] = np.nan
-        if truth.std() and np.nanstd(noisy - truth):
+        if np.ptp(truth) and np.nanstd(noisy - truth):
             yield Case("patterns", noisy, truth)
     for shape in [shape for shape in shapes if np.prod(shape) < 2000] * (count // 50):
         yield Case("noise alone", rng.standard_normal(shape), np.zeros(shape))

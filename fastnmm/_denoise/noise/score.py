@@ -12,6 +12,6 @@ MARGIN = 0.2  # a share this near 0 or 1 is taken as that: even a little of a lo
 def share(name: str, ndim: int, features: dict[str, Array]) -> Array:
     """Return the share for each row of the features. It is 0 where one of them could not be measured."""
     weights = WEIGHTS[name]
-    total = sum(weights[feature][ndim - 1] * values for feature, values in features.items())
-    total += weights["constant"][ndim - 1]
+    terms = (weights[feature][ndim - 1] * values for feature, values in features.items())
+    total = sum(terms, start=np.array(weights["constant"][ndim - 1]))
     return ramp(1 / (1 + np.exp(-total)), MARGIN, 1 - MARGIN)

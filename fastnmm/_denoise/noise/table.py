@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.channels import unit_mean
-from fastnmm._denoise.noise import colour, flat, photons, sample, score, spectra, white
+from fastnmm._denoise.noise import colour, flat, photons, sample, spectra, white
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
@@ -26,7 +26,7 @@ ROUNDING = 1e-4  # of the channels' variance: all that is left in a component wh
 
 # How hard a spectrum from flat cells is removed. Both were chosen on the corpus that the scores are fitted on.
 STRENGTH = 1.25  # on its power: the flattest cells understate it
-STEEPEST_FALL = 2.0  # from a colour image's middle ring: cameras wipe fine noise from flat places, not by edges
+STEEPEST_FALL = 4.0  # from an image's middle ring: cameras wipe fine noise from flat places, but leave it by edges
 
 # A row with nothing to measure gets NaN from the statistics, which then counts as no evidence.
 _without_warnings = np.errstate(divide="ignore", invalid="ignore", over="ignore")
@@ -112,8 +112,7 @@ def _with_flat_cells(survey: Survey, noise: Noise, share: Array, forward: Array 
     variance = np.where(mixed.scale > 0, mixed.scale**2, np.inf)
     part = np.where(share[:, None] > 0, 1 - (1 - share[:, None]) * noise.scale**2 / variance, 0)
     strength = 1 - share * (1 - STRENGTH)
-    is_photograph = survey.ndim == 2 and survey.channels > 1
-    least = is_photograph * share[:, None] * middle / (STEEPEST_FALL * variance)
+    least = (survey.ndim == 2) * share[:, None] * middle / (STEEPEST_FALL * variance)
     guide = None if forward is None else forward[:, -1:] * (part > 0)[..., None]
     curves = Curves.through(brightness, 1 + part[..., None] * (levels - 1), guide)
     return dataclasses.replace(
