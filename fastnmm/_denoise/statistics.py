@@ -8,7 +8,7 @@ from fastnmm._types import Array
 def quantile(values: Array, share: float) -> Array:
     """Return a quantile along the last axis, leaving out NaN and +∞. Where nothing else is left, it is one of them."""
     ordered = np.sort(values)
-    if (ordered[..., -1] < np.inf).all():
+    if ordered[..., -1].max(initial=0) < np.inf:
         return ordered[..., int(share * ordered.shape[-1])]
     count = (ordered < np.inf).sum(axis=-1)
     starts = np.arange(0, ordered.size, ordered.shape[-1]).reshape(count.shape)

@@ -122,7 +122,7 @@ def band_levels(excerpt: Excerpt) -> Array:
     There is a column for each band, and a last one for the frequencies under about π/6 in a line, or π/4 in a plane.
     """
     window = _window(*excerpt.values.shape[1:])
-    centred = excerpt.values - excerpt.values.mean(axis=(2, 3), keepdims=True)
+    centred = excerpt.values - excerpt.values.sum(axis=(2, 3), keepdims=True) / window.weights.size
     transform = np.fft.rfft(centred * window.weights.astype(centred.dtype))
     if transform.shape[2] > 1:
         transform = np.fft.fft(transform, axis=2)
@@ -165,11 +165,13 @@ def by_neighbours(excerpt: Excerpt, broadband: Array) -> View:
     squares[:, 0] = first[..., 1:-1]
     np.subtract(second[..., 1:], second[..., :-1], out=squares[:, 1])
     squares = np.square(squares, out=squares).reshape(len(values), 2, -1)
-    counts = squares > 0  # ties come from rounding
-    if not counts.all():
-        squares[~counts] = np.nan
+    is_usable = squares > 0  # ties come from rounding
+    counts = np.full(squares.shape[:2], squares.shape[2])
+    if not is_usable.all():
+        squares[~is_usable] = np.nan
+        counts = is_usable.sum(axis=2)
     levels = quantile(squares, 1 / 8) / (SQUARE_OCTILE * np.array([2, 20]))
-    errors = 2 * _quantile_error(np.count_nonzero(counts, axis=2) / 8)  # squaring doubles a relative error
+    errors = 2 * _quantile_error(counts / 8)  # squaring doubles a relative error
     upper = TOLERANCE * np.fmin.reduce(levels * np.exp(CONFIDENCE * errors), axis=1)
     least = levels.min(axis=1)
     lower = floor(levels.max(axis=1), least, np.hypot(*errors.T), 5 / 3)

@@ -49,12 +49,12 @@ class Cells(NamedTuple):
 
     def gappiness(self) -> Array:
         """Return each row's share of gaps, in units of MOST_MISSING and up to 1."""
-        return np.asarray(np.minimum((1 - self.present.mean(axis=1)) / MOST_MISSING, 1))
+        return np.asarray(np.minimum((1 - self.present).sum(axis=1) / (MOST_MISSING * self.present.shape[1]), 1))
 
     def skewness(self) -> Array:
-        """Return its size in each cell, which is NaN in a constant one."""
+        """Return its size in each cell, which is 0 in a constant one."""
         second, third = self.moments.swapaxes(0, 1)
-        return np.asarray(np.abs(third) / (second * np.sqrt(second)))
+        return np.asarray(np.fmax(np.abs(third) / (second * np.sqrt(second)), 0))
 
 
 @functools.lru_cache(256)

@@ -97,7 +97,7 @@ def _features(survey: Survey, coarse: Array) -> tuple[dict[str, Array], Array]:
     contrast = np.einsum("rn,rn->r", logs[1::2, LOWEST] - logs[1::2, HIGH], over_flat) if is_colour else 0 * top
     by_axis = np.einsum("rgan,rn->ar", np.log(sectors[own, LOW:HIGH][:, :, sizes[LOW] > 0] + TINY), over_flat) / 2
     shading = np.log(measured.mean[own].var(axis=1) * basis.groups.size + TINY) - peak
-    skewness = np.nan_to_num(measured.skewness()[own])
+    skewness = measured.skewness()[own]
     variance = measured.moments[own, 0]
     swing = np.log(variance.mean(axis=1) / np.einsum("rn,rn->r", variance, over_flat)).clip(0, 4)
     error = 1 / np.sqrt(usable.sum(axis=1) * measured.independent)

@@ -126,7 +126,7 @@ def _features(measured: Cells, power: Array, level: Level, bands: Array, neighbo
     over_clear = measured.clear / measured.clear.sum(axis=1, keepdims=True)
     offsets = measured.mean - np.vecdot(measured.mean, over_clear)[:, None]
     shading = np.log(np.vecdot(offsets**2, over_clear) * sizes.sum() / low).clip(0, 6)
-    skewness = np.nan_to_num(measured.skewness())
+    skewness = measured.skewness()
     error = np.minimum(level.error, 1)
     return {
         # A floor is level from ring to ring, and in the upper part of the periodogram.
@@ -153,6 +153,12 @@ def _despite_gaps(measured: Cells, level: Level) -> Array:
     # What fills a gap misses by up to the cell's own swing, and that lays a false floor.
     false_floor = np.einsum("rn,rn->r", 2 * (1 - measured.present) * measured.moments[:, 0], level.weights)
     return ramp(false_floor / level.variance, 1, 0.5) * ramp(measured.complete.sum(axis=1), FEW_CELLS / 2, FEW_CELLS)
+
+
+@functools.lru_cache(64)
+def _for_size(shape: Shape) -> float:
+    """Return 0 for data that is too small to show its noise, and 1 for any that is a little larger."""
+    return float(ramp(np.max(np.divide([max(shape), math.prod(shape)], SMALLEST)), 1, 1.2))
 
 
 class White(NamedTuple):
@@ -193,8 +199,9 @@ def examine(tiles: Sequence[Tile], shape: Shape, channels: int) -> White:
     credit = ramp(levels / upper, 2, 1) * ramp(lowers / levels, 0.2, 0.5)
     shown = np.fmax.reduce(credit * np.minimum(SLACK * lowers, np.sqrt(levels * uppers)), initial=0)
     share = score.share("floor", dimensions(shape), _features(measured, power, level, bands, neighbours))
-    share *= np.where(has_gaps, _despite_gaps(measured, level), 1)
+    if has_gaps.any():
+        share *= np.where(has_gaps, _despite_gaps(measured, level), 1)
     shown = np.fmax(shown, share * level.variance * ramp(level.variance / upper, 2, 1))
-    shown *= ramp(np.max(np.divide([max(shape), math.prod(shape)], SMALLEST)), 1, 1.2)
+    shown *= _for_size(shape)
     most = np.fmin(level.variance, upper)
     return White(np.fmin(most, shown), most, broadband, measured, level, excerpt, bands)
