@@ -74,11 +74,11 @@ def test_counts(cp, rng):
 
 
 def test_correlated_noise_that_follows_brightness(cp, rng):
-    truth = np.linspace(0, 100, 128)[:, None, None] * np.ones((128, 2))
+    truth = np.linspace(0, 100, 320)[:, None, None] * np.ones((320, 2))
     x = np.float32(truth + (1 + truth / 20) * blurred_noise(rng, truth.shape, (1, 1, 0)))
     denoiser = nm.fit_denoiser(x, channel_axis=2, noise="correlated", **FEW_LEVELS)
     assert denoiser._pipeline.fitted.preparation.noise.local.bends.any()
-    part = x[:: size(10, 1), : size(10, 128)]
+    part = x[:: size(30, 1), : size(10, 320)]
     assert_allclose(denoiser(cp.asarray(part)).get(), denoiser(part), rtol=0, atol=1e-3)
 
 
