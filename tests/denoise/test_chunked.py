@@ -46,6 +46,7 @@ def test_denoise_whatever_the_chunks(rng, monkeypatch, shape, chunks, options, b
     array, reads = counted(x, chunks)
     denoiser, expected = nm.fit_denoiser(array, **options), nm.denoise(x, **options)
     assert max(reads.values()) == 1
+    assert np.any(denoiser.sigma)
     assert_array_equal(denoiser.sigma, nm.fit_denoiser(x, **options).sigma)
     assert_array_equal(denoiser(array).compute(), expected, strict=True)
     assert_array_equal(nm.denoise(zarr.create_array({}, data=x, chunks=array.chunksize), **options).compute(), expected)

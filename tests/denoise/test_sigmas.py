@@ -86,7 +86,7 @@ def test_plain_sequences(rng):
     ("shape", "options"),
     [
         ((300,), {}),
-        ((30, 30), {"axes": 1}),
+        ((80, 80), {"axes": 1}),
         ((3, 20, 3, 20), {"axes": (1, 3), "channel_axis": 0}),
         ((2, 1, 40, 4), {"axes": 2}),
         ((0, 40), {"axes": 1}),

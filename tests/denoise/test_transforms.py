@@ -158,7 +158,7 @@ def test_the_tile_size_changes_only_rounding(rng, monkeypatch, shape):
     _, x = scene(rng, shape)
     x[tuple(slice(n // 3, n // 2) for n in shape)] = np.nan
     x[tuple(slice(n // 2, n - 5) for n in shape)] = 7
-    denoiser = nm.fit_denoiser(x, levels=3)
+    denoiser = nm.fit_denoiser(x, 1, levels=3)
     expected = denoiser(x)
     monkeypatch.setattr(surelet, "TILE", {1: (1, 1, 700), 2: (1, 23, 37), 3: (9, 17, 20)})
     assert_allclose(denoiser(x), expected, atol=1e-10)

@@ -25,6 +25,7 @@ TOLERANCE = 1.4  # on a bound from a low quantile: Student's t with 4 degrees of
 
 LONGEST_LINE = 1 << 14  # samples in the excerpt of a signal with one axis
 PLANE_SIDE = 64  # other excerpts have as many samples as such a square
+LARGELY_DEAD = 0.25  # of an excerpt's samples
 KAISER_BETA = 14.0  # its leakage is 10⁻⁵ of a tone's amplitude
 BANDS = 4  # of a periodogram, with equal numbers of frequencies
 COARSER, FINER = np.triu_indices(BANDS, 1)
@@ -72,7 +73,21 @@ class Excerpt(NamedTuple):
 
     @classmethod
     def of(cls, tiles: Sequence[Tile], shape: Shape) -> "Excerpt":
-        tile = tiles[len(tiles) // 2]
+        """Return the excerpt of the middle tile, or for a row that is largely dead there, that of a better one."""
+        best = cls._of_tile(tiles[len(tiles) // 2], shape)
+        for tile in tiles:
+            if best.dead is None or best.gaps is None or (best.mean(best.dead) <= LARGELY_DEAD).all():
+                break
+            other = cls._of_tile(tile, shape)
+            if other.values.shape == best.values.shape:
+                dead, gaps = (np.zeros_like(best.dead) if own is None else own for own in (other.dead, other.gaps))
+                is_better = (best.mean(dead) + LARGELY_DEAD < best.mean(best.dead)).reshape(-1, 1, 1, 1)
+                pairs = (other.values, best.values), (dead, best.dead), (gaps, best.gaps)
+                best = cls(*(np.where(is_better, new, old) for new, old in pairs))
+        return best
+
+    @classmethod
+    def _of_tile(cls, tile: Tile, shape: Shape) -> "Excerpt":
         axes = [1 + axis for axis in sorted(range(3), key=shape.__getitem__)]
         room = [tile.values.shape[axis] for axis in axes]
         height = min(room[1], PLANE_SIDE)
@@ -144,9 +159,9 @@ def by_frequency(excerpt: Excerpt, levels: Array) -> View:
     floors = floor(levels[:, COARSER], levels[:, FINER], math.sqrt(2) * window.error, falls)
     lower = least * (floors / levels[:, FINER]).max(axis=1, where=levels[:, FINER] < upper[:, None], initial=0)
     if excerpt.gaps is not None:
-        # What fills a gap misses by up to the signal's own swing, and that lays a false floor.
-        share = excerpt.mean(excerpt.gaps)
-        lower -= 2 * share / (1 - share) * excerpt.values.var(SPACE)
+        # What fills a gap misses by up to the signal's own swing, and at the gap's edges that lays a false floor.
+        edges = excerpt.mean(excerpt.gaps != np.roll(excerpt.gaps, 1, axis=3))
+        lower -= edges / (1 - excerpt.mean(excerpt.gaps)) ** 2 * excerpt.values.var(SPACE)
     return View(upper, least, lower)
 
 

@@ -48,8 +48,9 @@ class Cells(NamedTuple):
     independent: float  # cells that overlap count for less than 1 each
 
     def gappiness(self) -> Array:
-        """Return each row's share of gaps, in units of MOST_MISSING and up to 1."""
-        return np.asarray(np.minimum((1 - self.present).sum(axis=1) / (MOST_MISSING * self.present.shape[1]), 1))
+        """Return each row's share of gaps, in units of MOST_MISSING and up to 1. Cells within a long gap have none."""
+        missing = (1 - self.present) * (self.present > 0)
+        return np.asarray(np.minimum(missing.sum(axis=1) / (MOST_MISSING * missing.shape[1]), 1))
 
     def skewness(self) -> Array:
         """Return its size in each cell, which is 0 in a constant one."""

@@ -131,6 +131,15 @@ def test_many_channels_show_their_noise_under_any_texture(rng, side, channels):
     assert np.median(found / sigma) == pytest.approx(1.05, abs=0.1)
 
 
+@pytest.mark.parametrize("gap", [np.s_[20_000:30_000], np.s_[15_000:45_000]], ids=["short", "long"])
+def test_one_long_gap_does_not_hide_the_noise_of_a_tone(rng, gap):
+    x = 4 * np.sin(np.arange(60_000) / 3) + rng.standard_normal((2, 60_000))
+    x[0, gap] = np.nan
+    sigmas = nm.fit_denoiser(x, axes=1).sigma
+    assert_allclose(sigmas, 1, rtol=0.05)
+    assert_allclose(sigmas, [nm.fit_denoiser(row).sigma for row in x], rtol=1e-12)
+
+
 def test_like_frames_show_their_noise_under_any_texture(rng):
     x = 50 * rng.standard_normal((48, 48)) + rng.standard_normal((32, 48, 48))
     assert nm.fit_denoiser(x).sigma == pytest.approx(1, rel=0.05)
