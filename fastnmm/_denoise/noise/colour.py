@@ -15,7 +15,7 @@ from fastnmm._denoise.statistics import quantile, ramp
 from fastnmm._engine.tiles import Shape
 from fastnmm._types import Array
 
-MOST_SAMPLES = 1 << 17
+MOST_SAMPLES = 1 << 17  # half as many as the spectrum takes, since a feature pools a whole ring
 # The log of the quiet cells' coarse power over the white noise, from none of the share to all, by the number of axes.
 # The quiet cells of a picture always have some texture.
 EXCESS = {1: (0.1, 0.3), 2: (0.25, 0.5), 3: (0.25, 0.5)}

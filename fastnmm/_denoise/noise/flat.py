@@ -19,7 +19,7 @@ from fastnmm._types import Array
 SIDE = 16  # longer than the reach of demosaicing and JPEG, and short enough to fit between a scene's edges
 LONGEST_LINE = 256  # of a cell in one dimension, where noise may be correlated much further
 FEWEST_LINES = 48  # side by side in a signal, so that some fall between its features
-MOST_SAMPLES = 1 << 18
+MOST_SAMPLES = 1 << 18  # about a thousand cells of an image, of which the flattest 200 are used
 OVERLAP = 2.1  # cells that overlap by an odd amount also fall at every offset from JPEG's grid
 
 FLAT_SHARE = 0.2  # of the cells of each brightness

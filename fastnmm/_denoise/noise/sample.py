@@ -16,10 +16,10 @@ from fastnmm._types import Array
 
 CELL_SIDE = {1: 2048, 2: 32, 3: 16}  # by the number of dimensions: the support of the coarse bands
 FEWEST_CELLS = 8  # side by side; a short sample gets smaller cells
-MOST_SAMPLES = 1 << 19
+MOST_SAMPLES = 1 << 19  # 256 of the longest cells, which give the power at each frequency to about 9%
 NEGLIGIBLE = 0.05  # a relative ripple of the spectrum
 SIGNIFICANT = 4.0  # standard errors
-LOUDEST = 3  # times the typical power of a cell; beyond it is a hot pixel or a clatter, and not the steady noise
+STEADY_LIMIT = 3  # times the typical power of a cell; beyond it is a hot pixel or a clatter
 
 
 class Sample(NamedTuple):
@@ -50,7 +50,7 @@ def measure(tiles: Sequence[Tile], signal: Shape) -> Sample:
     present = 1 - cells.flagged_shares(tiles, places)[0]
     total = values.var(axis=2) / present
     live = (total > 0) & (present > present.max(axis=1, keepdims=True) / 2)
-    steady = live & (total <= LOUDEST * quantile(np.where(live, total, np.inf), 0.5)[:, None])
+    steady = live & (total <= STEADY_LIMIT * quantile(np.where(live, total, np.inf), 0.5)[:, None])
     weights = steady / np.maximum(steady.sum(axis=1, keepdims=True), 1)
 
     values -= np.einsum("rn,rn->r", values.mean(axis=2), weights)[:, None, None]  # a sample may sit on any offset
