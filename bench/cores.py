@@ -1,161 +1,140 @@
-"""Time each large call on 1, 2, 4, ... cores. The floors are for 16, and are judged only where there are that many."""
+"""Time each large call on 1, 2, 4, ... cores. The floors are for 16, and are judged only where there are that many.
+
+It needs only the package's own dependencies. To measure on one machine and write the docs on another, give
+`--save FILE` on the first, and `--load FILE --write-docs` on the second.
+"""
 
 import argparse
 import functools
-import math
-import re
+import json
 import sys
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+import traceback
+from pathlib import Path
 
 import numba
-import numpy as np
-import pywt
 
-import fastnmm as nm
-from bench.peers.thresholds import _soft_threshold_loop, soft_sure_in_prange
-from bench.report import DOCS, _machine, _markdown
-from bench.rows.random import own_james_stein, own_threshold, sparse_means
-from bench.table import sparse
+from bench import large_calls, pages
 from fastnmm._engine import tasks
 
 JUDGED_ON = 16  # cores
-SPEED_UP_FLOOR = 8  # over one core, of a large call that is not bound by memory
 PRANGE_FLOOR = 0.9  # the time of a `prange` loop over ours, for thresholds and sums
 
 LEAST_SECONDS = 0.3  # for which each call is repeated
+LONG_CALL = 2  # seconds; a longer call is timed only once
 PAUSE = 0.06  # seconds, since OpenMP's threads spin after a loop
-
-
-class Row(NamedTuple):
-    name: str
-    call: Callable  # takes `workers`
-    must_scale: bool = True  # False if it is small, is bound by memory, or is a user's Python
-    prange: Callable | None = None
-
-
-def row(name, function, *arguments, must_scale=True, prange=None, **options):
-    return Row(name, functools.partial(function, *arguments, **options), must_scale and not prange, prange)
-
-
-def thresholds(scale):
-    z = sparse(int(1e8 * scale))
-    out = np.zeros_like(z)
-    tenth, hundredth = z[: z.size // 10], z[: z.size // 100]
-    for size, part in ("10⁸", z), ("10⁶", hundredth):
-        into = out[: part.size]
-        loop = functools.partial(_soft_threshold_loop, part, 1.0, into)
-        yield row(f"`soft_threshold`, {size}", nm.soft_threshold, part, 1.0, out=into, prange=loop)
-    yield row("`soft_sure`, 10⁸", nm.soft_sure, z, 1.0, 1.0, prange=lambda: soft_sure_in_prange(z, 1.0, 1.0))
-    for size, part in ("10⁸", z), ("10⁷", tenth), ("10⁶", hundredth):
-        yield row(f"`sure_threshold`, {size}", nm.sure_threshold, part, 1.0, must_scale=part is z)
-    yield row("`sure_threshold`, 10⁴ rows of 10³", nm.sure_threshold, in_rows(tenth), 1.0, axis=1)
-    yield row("`sure_threshold`, 10⁷, a sigma each", nm.sure_threshold, tenth, 0.5 + abs(nm.normal(tenth.size, rng=1)))
-    yield row("`estimate_sigma`, 10⁸", nm.estimate_sigma, z, must_scale=False)
-    yield row("`posterior_mean`, 10⁸", nm.posterior_mean, z, 1.0, out=out)
-    yield row("`posterior_mean`, 300 rows of 10³", nm.posterior_mean, in_rows(z[: int(3e5 * scale)]), 1.0, axis=1)
-    yield row("`normal`, 10⁸", nm.normal, out=out, rng=0, must_scale=False)
-
-
-def in_rows(z):
-    return z[: z.size // 1000 * 1000].reshape(-1, 1000)
-
-
-def simulations(scale):
-    def simulation(name, estimator, replicates, n=1000, **options):
-        options |= {"replicates": math.ceil(replicates * scale), "rng": 0}
-        return row(f"`simulate_risk` of {name}", nm.simulate_risk, estimator, sparse_means(n), 1, **options)
-
-    yield row("`gaussian_max`, 10⁹", nm.gaussian_max, int(1e9 * scale), rng=0)
-    options = {"autocov": 0.9 ** np.arange(10**5), "size": math.ceil(200 * scale), "rng": 0}
-    yield row("`correlated_max`, 200 series of 10⁵", nm.correlated_max, **options)
-    yield simulation("`james_stein`, 10⁵ × 10³", nm.james_stein, 1e5)
-    yield simulation("`sure_shrink`, 10⁵ × 10³", nm.sure_shrink, 1e5)
-    yield simulation("`posterior_mean`, 300 × 10³", nm.posterior_mean, 300)
-    yield simulation("your `njit` estimator, 10⁶ × 10³", own_james_stein, 1e6)
-    yield simulation("your `njit` estimator, 10⁷ × 10", own_james_stein, 1e7, n=10)
-    yield simulation("your Python estimator, 2·10⁴ × 10³", own_threshold, 2e4, must_scale=False)
-
-
-def denoising(scale):
-    scene = np.tile(pywt.data.camera(), (math.ceil(8 * scale), 8)).astype(np.float32)
-    image = scene + nm.normal(scene.shape, sigma=25, rng=0, dtype=np.float32)
-    counts = np.random.default_rng(0).poisson(scene / 8).astype(np.float32) * 8
-    patches = image.reshape(-1, 64, 64, 64).swapaxes(1, 2).reshape(-1, 64, 64)[: math.ceil(1024 * scale)].copy()
-    yield row("`denoise`, 512²", nm.denoise, image[:512, :512], must_scale=False)
-    yield row("`denoise`, 4096²", nm.denoise, image)
-    yield row("`denoise`, 4096² of photon counts", nm.denoise, counts)
-    yield row('`denoise(method="sure")`, 4096²', nm.denoise, image, method="sure")
-    yield row("`denoise`, 256³", nm.denoise, image.reshape(-1, 256, 256))
-    yield row("`denoise`, 1024 images of 64²", nm.denoise, patches, axes=(1, 2))
 
 
 def best_time(call):
     time.sleep(PAUSE)
     times = []
-    while len(times) < 2 or sum(times) < LEAST_SECONDS:
+    while sum(times) < LEAST_SECONDS or (len(times) < 3 and sum(times) < LONG_CALL):
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)
     return min(times)
 
 
-def shortfall(row, times, over_prange):
-    """Return how a row misses its floor, or None. `times` is keyed by the number of cores."""
-    if JUDGED_ON not in times:
+def measure(large_call, data, cores):
+    """Return the call's seconds on each number of cores, and those of its `prange` loop on the most."""
+    call = large_call.prepare(data)
+    call(workers=cores[-1])  # compiles
+    figures = {"seconds": [best_time(functools.partial(call, workers=count)) for count in cores], "prange": None}
+    if large_call.prange:
+        numba.set_num_threads(cores[-1])
+        loop = large_call.prange(data)
+        loop()
+        figures["prange"] = best_time(loop)
+    return figures
+
+
+def shortfall(large_call, cores, figures):
+    """Return how a call misses its floor, or None."""
+    if cores[0] != 1 or JUDGED_ON not in cores:
         return None
-    if row.must_scale and times[1] / times[JUDGED_ON] < SPEED_UP_FLOOR:
-        return f"{row.name} is {times[1] / times[JUDGED_ON]:.1f} times as fast on {JUDGED_ON} cores as on one"
-    if row.prange and over_prange < PRANGE_FLOOR:
-        return f"{row.name} has {over_prange:.2f} of the speed of a prange loop on {JUDGED_ON} cores"
+    seconds = figures["seconds"]
+    speed_up = seconds[0] / seconds[cores.index(JUDGED_ON)]
+    if large_call.floor and speed_up < large_call.floor:
+        return f"a speed-up of {speed_up:.1f} is below the floor of {large_call.floor}"
+    if large_call.prange and figures["prange"] / seconds[-1] < PRANGE_FLOOR:
+        return f"{figures['prange'] / seconds[-1]:.2f} of a prange loop's speed is below the floor of {PRANGE_FLOOR}"
     return None
 
 
-def measure(row, cores):
-    """Return the row's cells in the table, and its `shortfall`."""
-    times = {count: best_time(functools.partial(row.call, workers=count)) for count in cores}
-    over_prange = None
-    if row.prange:
-        count = min(cores[-1], JUDGED_ON)
-        numba.set_num_threads(count)
-        over_prange = best_time(row.prange) / times[count]
-    cells = [row.name, *(f"{1e3 * each:.4g}" for each in times.values()), f"{times[1] / times[cores[-1]]:.1f}×"]
-    return [*cells, f"{over_prange:.2f}×" if row.prange else ""], shortfall(row, times, over_prange)
+def heading(cores):
+    return ["call", *(f"on {count}" for count in cores), "speed-up", "floor"]
+
+
+def cells(large_call, figures):
+    seconds = figures["seconds"]
+    speed_up, floor = f"{seconds[0] / seconds[-1]:.1f}×", f"{large_call.floor}×" if large_call.floor else ""
+    if large_call.prange:
+        speed_up += f" ({figures['prange'] / seconds[-1]:.2f} of `prange`)"
+        floor = f"({PRANGE_FLOOR})"
+    return [large_call.name, *map(pages.duration, seconds), speed_up, floor]
+
+
+def measure_all(calls, scale, cores, saved):
+    """Print each row as it is measured, and return the run. A row that raises is left out, and the rest go on."""
+    run = {"machine": pages.machine(), "scale": scale, "cores": cores, "rows": {}}
+    data = large_calls.Data(scale)
+    print(f"{run['machine']}\n\n{pages.markdown(heading(cores), [])}", flush=True)
+    for call in calls:
+        try:
+            run["rows"][call.name] = measure(call, data, cores)
+        except Exception:
+            traceback.print_exc(limit=-3)
+            continue
+        print(pages.line(cells(call, run["rows"][call.name])), flush=True)
+        if saved:
+            saved.write_text(json.dumps(run, indent=1))
+    return run
+
+
+def load(paths):
+    """Return saved runs as one. A later file's rows replace an earlier one's."""
+    run, *later = (json.loads(path.read_text()) for path in paths)
+    for other in later:
+        if (other["cores"], other["scale"]) != (run["cores"], run["scale"]):
+            sys.exit("The saved runs differ in their cores or their scale.")
+        run["rows"] |= other["rows"]
+    return run
+
+
+def write_docs(run):
+    if run["scale"] != 1:
+        sys.exit("--write-docs needs the rows at their full size.")
+    rows = [cells(call, run["rows"][call.name]) for call in large_calls.LARGE_CALLS if call.name in run["rows"]]
+    pages.write(pages.PERFORMANCE, "cores", f"{run['machine']}\n\n{pages.markdown(heading(run['cores']), rows)}")
+
+
+def problems(calls, run):
+    for call in calls:
+        if call.name not in run["rows"]:
+            yield f"{call.name}: it was not measured"
+        elif run["scale"] == 1 and (missed := shortfall(call, run["cores"], run["rows"][call.name])):
+            yield f"{call.name}: {missed}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="time only the rows whose names have all of these")
-    parser.add_argument("--scale", type=float, default=1, help="use this share of the data, and judge nothing")
+    large_calls.add_arguments(parser)
+    powers_of_two = [2**power for power in range(tasks.thread_count(None).bit_length())]
+    parser.add_argument("--cores", type=int, nargs="+", default=powers_of_two, help="the numbers of cores to use")
+    parser.add_argument("--save", type=Path, help="keep the figures in this JSON file, after each row")
+    parser.add_argument("--load", type=Path, nargs="+", help="read the figures from saved files, and time nothing")
     parser.add_argument("--write-docs", action="store_true", help="rewrite the table in docs/performance.md")
     options = parser.parse_args()
-    if options.write_docs and (options.words or options.scale != 1):
-        parser.error("--write-docs needs every row, at its full size")
+    if options.write_docs and options.phrases:
+        parser.error("--write-docs needs every row: --save each part, and then --load them all")
 
-    cores = [2**power for power in range(tasks.thread_count(None).bit_length())]
-    heading = ["call", *(f"ms on {count}" for count in cores), "speed-up", "against `prange`"]
-    print(_markdown(heading, []), flush=True)
-    rows, shortfalls = [], []
-    for subject in thresholds, simulations, denoising:
-        for each in subject(options.scale):
-            if all(word in each.name for word in options.words):
-                cells, missed = measure(each, cores)
-                print(f"| {' | '.join(cells)} |", flush=True)
-                rows.append(cells)
-                shortfalls += [missed] if missed else []
-
+    calls = large_calls.chosen(options.phrases)
+    run = load(options.load) if options.load else measure_all(calls, options.scale, sorted(options.cores), options.save)
     if options.write_docs:
-        page = DOCS / "performance.md"
-        table = f"<!-- cores -->\n{_machine()}\n\n{_markdown(heading, rows)}\n<!-- end -->"
-        text, found = re.subn(r"(?s)<!-- cores -->.*?<!-- end -->", lambda _: table, page.read_text(encoding="utf-8"))
-        if not found:
-            sys.exit(f"{page} has no place marked for the table")
-        page.write_text(text, encoding="utf-8")
-    if JUDGED_ON not in cores or options.scale != 1:
-        print(f"No floor was judged: that takes {JUDGED_ON} cores, and the full size.")
-    elif shortfalls:
-        sys.exit("\n".join(["Below the floor:", *shortfalls]))
+        write_docs(run)
+    if run["cores"][0] != 1 or JUDGED_ON not in run["cores"] or run["scale"] != 1:
+        print(f"No floor was judged: that takes 1 and {JUDGED_ON} cores, and the full size. Try bench.serial.")
+    sys.exit("\n".join(problems(calls, run)) or None)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from bench.cores import Row, shortfall
+from bench import cores
+from bench.large_calls import LargeCall
 from bench.rows.random import same_quantiles
 
 
@@ -16,9 +17,18 @@ def test_draws_from_another_law_are_rejected(n, mean, sigma):
 
 
 def test_the_floors_for_many_cores_are_judged_where_there_are_that_many():
-    scaling, against_prange = Row("call", print), Row("call", print, must_scale=False, prange=print)
-    assert shortfall(scaling, {1: 7.9, 16: 1}, None)
-    assert not shortfall(scaling, {1: 8.1, 16: 1}, None)
-    assert not shortfall(scaling, {1: 1, 2: 1}, None)
-    assert shortfall(against_prange, {1: 2, 16: 1}, 0.89)
-    assert not shortfall(against_prange, {1: 2, 16: 1}, 0.91)
+    scaling, against_prange = LargeCall("call", 8, 14, print), LargeCall("call", None, None, print, prange=print)
+    assert cores.shortfall(scaling, [1, 16], {"seconds": [7.9, 1]})
+    assert not cores.shortfall(scaling, [1, 16], {"seconds": [8.1, 1]})
+    assert not cores.shortfall(scaling, [1, 2], {"seconds": [1, 1]})
+    assert cores.shortfall(against_prange, [1, 16], {"seconds": [2, 1], "prange": 0.89})
+    assert not cores.shortfall(against_prange, [1, 16], {"seconds": [2, 1], "prange": 0.91})
+
+
+def test_a_row_that_raises_is_reported_and_the_rest_are_saved(monkeypatch, tmp_path):
+    monkeypatch.setattr(cores, "best_time", lambda call: 1.0)
+    calls = [LargeCall("broken", 8, 14, lambda data: 1 / 0), LargeCall("sound", 8, 14, lambda data: dict)]
+    cores.measure_all(calls, 1, [1, 2], tmp_path / "run.json")
+    run = cores.load([tmp_path / "run.json"])
+    assert list(run["rows"]) == ["sound"]
+    assert list(cores.problems(calls, run)) == ["broken: it was not measured"]

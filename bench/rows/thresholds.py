@@ -130,18 +130,6 @@ def unequal_sure_threshold(n):
     )
 
 
-@row("`sure_curve`, 10⁸", "NumPy sort and cumsum", 10**8, 1.8, 4)
-def sure_curve(n):
-    z = sparse(n)
-
-    def agree(ours, theirs):
-        last_of_run = np.append(np.diff(theirs[0]) > 0, True)
-        same(ours.thresholds[1:], theirs[0][last_of_run])
-        same(ours.sure[1:], theirs[1][last_of_run])
-
-    return Race(lambda: nm.sure_curve(z, 1.0), lambda: peers.sure_curve(z, 1.0), agree)
-
-
 @row("`estimate_sigma`, 10⁸", "`np.median(np.abs(z))`", 10**8, 5, 12)
 def estimate_sigma(n):
     z = sparse(n)
