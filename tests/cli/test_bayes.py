@@ -4,6 +4,8 @@ import decimal
 import gzip
 import io
 import json
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +115,7 @@ AS_PEOPLE_SAVE_IT = {
     "a padded title with a number": ("Trials,,\nYear,2024,\n" + CLEAN, ","),
     "lines of prose with numbers": ("Trial 1\nYear 2024\n" + CLEAN, ","),
     "comments": ("# trial,1\n# year,2024\n" + CLEAN, ","),
+    "percent signs": ("id,z,se\n0012,1234.5%,100%\n1e3,-0.25 %,0.5%\nTRUE,3%,1.5%\nNA,-40.125%,20%\n", ","),
     "sep line": ("sep=;\n" + SEMICOLONS, ";"),
     "empty lines": ("\n" + CLEAN.replace("\nTRUE", "\n\n  \nTRUE") + "\n\n", ","),
     "windows": ("\ufeff" + CLEAN.replace("\n", "\r\n"), ","),
@@ -237,6 +240,13 @@ def test_in_place_loses_nothing(run):
         (CLEAN + "x,1_0,1\n", "'1_0' is not a number"),
         (CLEAN + 'x,"1,5",1\n', "'1,5' is not a number"),
         (CLEAN + "x,1e999,1\n", "'1e999' is infinite"),
+        ("id,,z,se,n\na,1,0.5,30\nb,2,0.5,40\n", "line 1: the header has 5 cells and no row has more than 4"),
+        ("id\tz\t\tse\tn\na\t1\t0.5\t30\n", "its names may stand over the wrong columns"),
+        ("last, first,z,se,n\nAnn Lee,1,0.5,30\n", "its names may stand over the wrong columns"),
+        ("z,se\n2.5%,1\n", "row 1 (line 2), column 'z': '2.5%' is ambiguous"),
+        ("z,se\n2.5,1%\n", "column 'se': '1%' is ambiguous"),
+        ("z,se\n0.1,1%\n2.5%,1%\n", "row 2 (line 3), column 'z': '2.5%' is ambiguous"),
+        ("z,se\n%,1%\n", "'%' is not a number"),
         (CLEAN + "x,1,-2\n", "column 'se': '-2' is negative"),
         (CLEAN + "x,1,5,1\n", "line 6: the row has 4 cells and the header 3"),
         (CLEAN + '"x,1,1\ny,2,1\n', "line 6: a quote is never closed"),
@@ -283,7 +293,7 @@ def test_a_bad_table_is_refused_with_its_cause(run, text, message):
         (f"in.csv out.csv {COLUMNS} --df -1", "--df"),
         (f"in.csv out.csv {COLUMNS} --df n", "no column 'n'"),
         (f"in.csv out.csv {COLUMNS} --covariate Z", "same column"),
-        (f"in.csv out.csv {COLUMNS} --covariate id", "row 3 (line 4), column 'id': 'TRUE' is not a number"),
+        (f"in.csv out.csv {COLUMNS} --covariate id", "'TRUE' is not a number; correct it, or name the column with"),
         (f"book.xlsx out.csv {COLUMNS}", "save the table as CSV"),
         (f"in.csv out.csv {COLUMNS} --plot fit.gif", ".png"),
         (f"in.csv out.csv {COLUMNS} --plot absent/fit.png", "no folder"),
@@ -484,3 +494,177 @@ def test_text_gets_names_that_parquet_can_hold(run):
     run(f"bayes in.csv out.parquet {COLUMNS}")
     [row] = pq.read_table("out.parquet").drop_columns(ADDED).to_pylist()
     assert row == {"column0": "x", "z": "1", "se": "1", "a": None, "A_4": "007"}
+
+
+@pytest.mark.parametrize("text", ["id,z,se,note\na,1,2\nb,5,2\n", "id,z,se,note\n7,1,2\n8,5,2,late\n"])
+def test_short_rows_are_read_where_the_names_cannot_have_moved(run, monkeypatch, text):
+    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS", 1)
+    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS_A_COLUMN", 0)
+    save(text)
+    run(f"bayes in.csv out.csv {COLUMNS}")
+    assert_array_equal(results(cells()), expected([1, 5], [2, 2]))
+
+
+def test_a_percent_sign_needs_its_like_on_the_errors(run):
+    save("z,se,n\n2.5%,1%,3%\n")
+    assert "is ambiguous" in run.fails("bayes in.csv out.csv --estimate z --sigma 1")
+    assert "column 'n'" in run.fails(f"bayes in.csv out.csv {COLUMNS} --df n")
+
+
+def test_a_cell_keeps_a_zero_width_space_at_its_start(run):
+    save(CLEAN.replace("0012", "\ufeff0012"))
+    run(f"bayes in.csv out.csv {COLUMNS}")
+    assert cells()[1][0] == "\ufeff0012"
+
+
+@pytest.mark.parametrize(
+    ("index", "name"),
+    [
+        (pd.RangeIndex(101, 105, name="test_id"), "test_id"),
+        (pd.RangeIndex(4, name="test_id"), "test_id"),
+        (pd.RangeIndex(9, 1, -2), "__index_level_0__"),
+        (pd.RangeIndex(1, 5, name="se"), "__index_level_0__"),
+        (pd.RangeIndex(4), None),
+    ],
+)
+def test_an_index_that_is_a_range_is_kept(run, index, name):
+    frame = pd.DataFrame({"z": Z, "se": SE}, index)
+    frame.to_parquet("in.parquet", row_group_size=3)
+    run(f"bayes in.parquet out.csv {COLUMNS}")
+    labels = [[name, *map(str, index)]] if name else []
+    assert [list(column) for column in zip(*cells(), strict=True)][2:-5] == labels
+    run(f"bayes in.parquet out.parquet {COLUMNS}")
+    pd.testing.assert_frame_equal(pd.read_parquet("out.parquet").drop(columns=ADDED), frame, check_index_type=True)
+
+
+def save_beside_estimates(column, **options):
+    pq.write_table(pa.table({"z": Z, "se": SE, "extra": column}), "in.parquet", **options)
+
+
+@pytest.mark.parametrize(
+    ("column", "text"),
+    [
+        (pa.array([1500] * 4, pa.duration("ms")), "1500 ms"),
+        (pa.array([[np.nan, -np.inf, 1.5, None]] * 4), '["NaN", "-Infinity", 1.5, null]'),
+        (pa.array([{"wait": datetime.timedelta(seconds=90)}] * 4), '{"wait": "0:01:30"}'),
+        (pa.array([0, None, 0, 0], pa.timestamp("ms", "Asia/Tokyo")), "1970-01-01 09:00:00.000+0900"),
+        (FAR_YEARS, "0001-01-01 05:00:00.000000"),
+    ],
+)
+def test_text_means_what_parquet_did(run, column, text):
+    save_beside_estimates(column)
+    run(f"bayes in.parquet out.csv {COLUMNS}")
+    assert cells()[1][2] == text
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (pa.array(pd.Series(pd.period_range("2024-01", periods=4, freq="M"))), "pandas' periods"),
+        (pa.array([0, 0, 0, 2**31 - 1], pa.date32()), "infinite"),
+        (pa.array([0, 0, 0, 2**63 - 1], pa.timestamp("us")), "infinite"),
+        (pa.array([0, 0, 0, 1 - 2**63], pa.timestamp("us", "UTC")), "infinite"),
+        (pa.array([[2**31 - 1]] * 4, pa.list_(pa.date32())), "infinite"),
+        (pa.array([86_400_000] * 4, pa.time32("ms")), "out of range"),
+    ],
+)
+def test_what_text_cannot_hold_is_refused_and_parquet_keeps_it(run, column, message):
+    save_beside_estimates(column)
+    error = run.fails(f"bayes in.parquet out.csv {COLUMNS}")
+    assert "column 'extra'" in error
+    assert message in error
+    run(f"bayes in.parquet out.parquet {COLUMNS}")
+    assert pq.read_table("out.parquet")["extra"].equals(pq.read_table("in.parquet")["extra"])
+
+
+def test_a_page_with_a_wrong_checksum_is_refused(run):
+    save_beside_estimates(list("abcd"), compression="none", write_page_checksum=True, write_statistics=False)
+    content = Path("in.parquet").read_bytes()
+    Path("in.parquet").write_bytes(content.replace(np.float64(Z[0]).tobytes(), np.float64(7).tobytes()))
+    assert "checksum" in run.fails(f"bayes in.parquet out.csv {COLUMNS}")
+
+
+@pytest.mark.parametrize("value", ["x" * 1500, [0.0] * 200, {"note": "x" * 1500}], ids=["string", "list", "record"])
+def test_values_that_repeat_do_not_swell_a_batch(tmp_path, monkeypatch, value):
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 2**18)
+    pq.write_table(pa.table({"note": [None] * 3000 + [value] * 3000}), tmp_path / "in.parquet")
+    sizes = [batch.nbytes for batch in parquet.open_parquet(tmp_path / "in.parquet").batches(None)]
+    assert sum(sizes) > 4e6
+    assert max(sizes) < 1.1 * 2**18
+
+
+def test_parquet_keeps_its_compression_and_the_forms_of_its_types(run):
+    columns = {"z": Z, "se": SE, "at": [datetime.time(9)] * 4, "cost": [decimal.Decimal("1.5")] * 4, "tags": [[1]] * 4}
+    codecs = {"z": "zstd", "se": "none", "at": "gzip", "cost": "lz4", "tags.list.element": "brotli"}
+    options = {"compression": codecs, "write_time_adjusted_to_utc": True, "store_decimal_as_integer": True}
+    pq.write_table(pa.table(columns), "in.parquet", **options)
+
+    def forms():
+        with pq.ParquetFile("in.parquet") as file:
+            group = file.metadata.row_group(0)
+            leaves = enumerate(file.schema)
+            return [(leaf.physical_type, str(leaf.logical_type), group.column(n).compression) for n, leaf in leaves]
+
+    before = forms()
+    run(f"bayes in.parquet in.parquet {COLUMNS}")
+    assert forms() == before + [before[0]] * 5
+
+
+@pytest.mark.parametrize("name", ["run-12:30.parquet", "in.pq", "in.parquet.gzip", "000000_0"])
+def test_parquet_may_have_any_name(run, name):
+    save_beside_estimates(list("abcd"))
+    Path("in.parquet").rename(name)
+    run(f"bayes {name} out.csv {COLUMNS}")
+    assert_array_equal(results(cells()), expected())
+    run(f"bayes {name} {name} {COLUMNS}")
+    assert_array_equal(pd.read_parquet(io.BytesIO(Path(name).read_bytes()))[ADDED], expected())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_folder_may_have_a_name_that_is_not_utf8(run):
+    folder = os.fsdecode(b"caf\xe9")
+    Path(folder).mkdir()
+    save(CLEAN, f"{folder}/in.csv")
+    run(f"bayes {folder}/in.csv {folder}/out.parquet {COLUMNS}")
+    run(f"bayes {folder}/out.parquet {folder}/out.csv {COLUMNS} --prefix again_")
+    assert_array_equal(results(cells(f"{folder}/out.csv")), expected())
+
+
+class Shapes(pa.ExtensionType):
+    """PyArrow writes a column of this type as Parquet's Geometry or Geography."""
+
+    def __init__(self, metadata):
+        self.metadata = metadata
+        super().__init__(pa.binary(), "geoarrow.wkb")
+
+    def __arrow_ext_serialize__(self):
+        return self.metadata
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage, metadata):
+        return cls(metadata)
+
+
+@pytest.mark.parametrize("target", ["out.csv", "out.parquet"])
+@pytest.mark.parametrize(
+    ("metadata", "kind"), [(b'{"edges": "spherical"}', "Geography"), (b'{"crs": {"name": "WGS (G730)"}}', "Geometry")]
+)
+def test_shapes_are_refused_by_name(run, metadata, kind, target):
+    point = b"\1\1\0\0\0" + bytes(16)
+    save_beside_estimates(pa.ExtensionArray.from_storage(Shapes(metadata), pa.array([point] * 4)))
+    assert kind in run.fails(f"bayes in.parquet {target} {COLUMNS}")
+
+
+@pytest.mark.parametrize("plain_footer", [False, True])
+def test_an_encrypted_file_is_refused_as_one(run, plain_footer):
+    encryption = pytest.importorskip("pyarrow.parquet.encryption")
+
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, name):
+            return key.hex()
+
+    scheme = encryption.EncryptionConfiguration("key", column_keys={"key": ["extra"]}, plaintext_footer=plain_footer)
+    factory = encryption.CryptoFactory(lambda _: Keys())
+    properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), scheme)
+    save_beside_estimates(SE, encryption_properties=properties)
+    assert "is encrypted" in run.fails(f"bayes in.parquet out.parquet {COLUMNS}")

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import contextlib
+import functools
 from pathlib import Path
 
 from fastnmm._cli.drafts import replacing
@@ -14,14 +15,16 @@ from fastnmm._means.bayes.fitting import FAMILIES
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", type=Path, metavar="IN", help="a table: text, which may be gzipped, or .parquet")
+    add("input", type=Path, metavar="IN", help="a table: text, which may be gzipped, or Parquet")
     add("output", type=Path, metavar="OUT", help=".csv, .tsv, either with .gz, .parquet, or IN")
     add("--estimate", required=True, metavar="COLUMN", help="the column of estimates")
     noise = parser.add_mutually_exclusive_group(required=True)
     noise.add_argument("--se", metavar="COLUMN", help="the column of their standard errors")
     noise.add_argument("--sigma", type=float, metavar="S", help="one standard error for all: 1 for z-scores")
     add("--df", type=_name_or_number, metavar="COLUMN_OR_NUMBER", help="their degrees of freedom")
-    add("--covariate", nargs="+", action="extend", default=[], metavar="COLUMN", help="numbers for the prior to follow")
+    add_columns = functools.partial(add, nargs="+", action="extend", default=[], metavar="COLUMN")
+    add_columns("--covariate", help="numbers or labels for the prior to follow")
+    add_columns("--category", help="covariates that are labels although they have numbers, such as chromosomes")
     add("--prior", choices=list(FAMILIES), default="auto", help="the family to fit (default: auto)")
     add("--plot", type=Path, metavar="PNG", help="draw the fitted prior and the shrinkage")
     add("--encoding", type=_encoding, default="utf-8", metavar="E", help="of IN (default: utf-8)")

@@ -1,7 +1,8 @@
-"""Columns of numbers, from cells as people type them."""
+"""Columns of numbers and of categories, from cells as people type them."""
 
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from fastnmm._types import Floats, Mask
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", ".")
 SPACES = " \t\u00a0\u202f"  # the last two do not break, and group thousands in French
 THOUSANDS_MARK = f"[,'’{SPACES}]"
+LIKE_A_NUMBER = re.compile(rf"[+−-]?[.,]?\d[\d\s.,'’{SPACES}]*(e[+-]?\d+)?%?")
 NUMBER = (
     r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity"
     rf"|[1-9]\d{{0,2}}({THOUSANDS_MARK}\d{{3}})+(\.\d*)?)$"
@@ -25,12 +27,38 @@ NUMBER = (
 class Numbers(NamedTuple):
     columns: Sequence[Floats]  # NaN where a cell is missing, or is no number
     unread: Sequence[Mask]  # where it is no number
+    is_percent: Sequence[Mask]  # where it ends in a percent sign
     decimal_mark: str
+
+
+def has_number(table: Table, column: int) -> bool:
+    """Return whether any cell of a column is a number, with either decimal mark."""
+    whole_cell = f"(?i)^{LIKE_A_NUMBER.pattern}$"
+    return any(pc.match_substring_regex(text, whole_cell).true_count for text in _trimmed(table, column))
+
+
+def read_categories(table: Table, column: int) -> pa.DictionaryArray:
+    """Return a column as codes and their labels. Only an empty cell is missing: `NA` may be a region's name."""
+    parts = [pc.if_else(pc.equal(text, ""), None, text).dictionary_encode() for text in _trimmed(table, column)]
+    return pa.chunked_array(parts, pa.dictionary(pa.int32(), pa.string())).combine_chunks()
+
+
+def flags_of(labels: pa.DictionaryArray) -> Floats | None:
+    """Return 1 for TRUE, 0 for FALSE and NaN for a missing value, or None if there are other labels."""
+    words = [word.lower() for word in labels.dictionary.to_pylist()]
+    if not set(words) <= {"true", "false", *MISSING}:
+        return None
+    values = pa.array([{"true": 1.0, "false": 0.0}.get(word) for word in words], pa.float64())
+    return np.asarray(values.take(labels.indices).to_numpy(zero_copy_only=False))
+
+
+def _trimmed(table: Table, column: int) -> Iterator[pa.Array]:
+    return (pc.utf8_trim(as_text(batch[0]), SPACES + '"') for batch in table.batches(column))
 
 
 def read_numbers(table: Table, columns: Sequence[int], decimal_mark: str | None) -> Numbers:
     """Return the values in these columns. Without a `decimal_mark`, the one that makes more cells numbers is meant."""
-    usual_mark, other_mark = ",." if table.dialect.delimiter == ";" else ".,"
+    usual_mark, other_mark = ",." if table.dialect and table.dialect.delimiter == ";" else ".,"
     numbers = _read(table, columns, decimal_mark or usual_mark)
     every_part = (batch[0] for column in columns for batch in table.batches(column) if not _is_numeric(batch[0]))
     if not decimal_mark and any(may_hold(as_text(cells), other_mark) for cells in every_part):
@@ -42,44 +70,39 @@ def read_numbers(table: Table, columns: Sequence[int], decimal_mark: str | None)
             problem = "may have a decimal mark or a thousands mark: give --decimal . or --decimal ,"
             for column, values, other_values in zip(columns, numbers.columns, other.columns, strict=True):
                 table.refuse(column, (values != other_values) & ~np.isnan(values), problem)
-
-    under_mark = " with a decimal comma" if numbers.decimal_mark == "," else ""
-    for column, unread in zip(columns, numbers.unread, strict=True):
-        table.refuse(column, unread, f"is not a number{under_mark}; correct it, or leave the cell empty")
     return numbers
 
 
 def _read(table: Table, columns: Sequence[int], mark: str) -> Numbers:
-    def read(column: int) -> tuple[Floats, Mask]:
-        values = pa.chunked_array([_parsed(batch[0], mark) for batch in table.batches(column)], pa.float64())
-        return np.require(values.to_numpy(), requirements="W"), values.is_null().to_numpy()
+    def read(column: int) -> tuple[Floats, Mask, Mask]:
+        parts = [_parsed(batch[0], mark) for batch in table.batches(column)]
+        values = pa.chunked_array([values for values, _ in parts], pa.float64())
+        is_percent = pa.chunked_array([signs for _, signs in parts], pa.bool_())
+        return np.require(values.to_numpy(), requirements="W"), values.is_null().to_numpy(), is_percent.to_numpy()
 
-    values, unread = zip(*tasks.collect(read, columns, pa.cpu_count()), strict=True)
-    return Numbers(values, unread, mark)
+    values, unread, is_percent = zip(*tasks.collect(read, columns, pa.cpu_count()), strict=True)
+    return Numbers(values, unread, is_percent, mark)
 
 
 def _is_numeric(cells: pa.Array) -> bool:
     return bool(pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type))
 
 
-def _parsed(cells: pa.Array, mark: str) -> pa.Array:
-    """Return the cells as floats: NaN where one is missing, and null where it is no number."""
+def _parsed(cells: pa.Array, mark: str) -> tuple[pa.Array, pa.Array]:
+    """Return the cells as floats, and which have a percent sign. A missing cell is NaN, and any other text is null."""
+    no_signs = pa.repeat(False, len(cells))
     if _is_numeric(cells):
         stored = as_text(cells) if pa.types.is_decimal(cells.type) else cells  # a direct cast may round wrongly
-        return stored.cast(pa.float64(), safe=False).fill_null(np.nan)
+        return stored.cast(pa.float64(), safe=False).fill_null(np.nan), no_signs
 
     text = pc.ascii_lower(pc.utf8_trim(as_text(cells), SPACES + '"'))
     text = pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
     if mark == ",":
         text = pc.replace_substring(pc.replace_substring(text, ".", "'"), ",", ".")
     with contextlib.suppress(pa.ArrowInvalid):  # what follows is several times slower, and is seldom needed
-        return text.cast(pa.float64()).fill_null(np.nan)
+        return text.cast(pa.float64()).fill_null(np.nan), no_signs
 
-    flags = pc.index_in(text, pa.array(["false", "true"]))
-    if flags.null_count == text.null_count:  # one among numbers would be a slip
-        return flags.cast(pa.float64()).fill_null(np.nan)
-
-    text = pc.replace_substring(text, "−", "-")
-    ungrouped = pc.replace_substring_regex(text, THOUSANDS_MARK, "")
-    values = pc.if_else(pc.match_substring_regex(text, NUMBER), ungrouped, None).cast(pa.float64())
-    return pc.if_else(text.is_null(), np.nan, values)
+    plain = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), f"[{SPACES}]*%$", "")
+    ungrouped = pc.replace_substring_regex(plain, THOUSANDS_MARK, "")
+    values = pc.if_else(pc.match_substring_regex(plain, NUMBER), ungrouped, None).cast(pa.float64())
+    return pc.if_else(text.is_null(), np.nan, values), pc.ends_with(text, "%").fill_null(False)

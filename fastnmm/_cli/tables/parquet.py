@@ -1,70 +1,165 @@
 """Parquet files. PyArrow keeps the schema; what pandas and Spark store about the columns must take in the new ones."""
 
 import ast
+import contextlib
+import io
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnmm._cli.errors import Unsupported, decoding
-from fastnmm._cli.tables.table import Table, is_parquet, require_narrow
+from fastnmm._cli.tables.table import Table, require_narrow
 from fastnmm._types import Estimate
 
+PARQUET_ENDINGS = ".parquet", ".parq", ".pq"
+SIGNATURES = b"PAR1", b"PARE"  # at both ends of a file; the second if it is encrypted
 BATCH_BYTES = 2**25  # roughly, in memory
 CELL_BYTES = 16  # in memory, beside what a cell takes in the file
+PROBE_ROWS = 2**10  # are read at once, to learn how large rows are in memory
 READ_BYTES = 2**16  # at once, of each column
+WRITTEN_CODECS = {"UNCOMPRESSED": "NONE", "UNKNOWN": "LZ4"}  # PyArrow has no name for Hadoop's old form of LZ4
 PANDAS = b"pandas"
 SPARK = b"org.apache.spark.sql.parquet.row.metadata"
 OUTDATED = (b"ARROW:schema", b"parquet.avro.schema", b"avro.schema")  # lists of the columns that readers can do without
+# What types hold whose stored numbers or bytes mean nothing by themselves, by Parquet's or Arrow's name for them.
+NOT_FOR_TEXT = {
+    "INTERVAL": "intervals of months, days and milliseconds",
+    "GEOMETRY": "Geometry values",
+    "GEOGRAPHY": "Geography values",
+    "geoarrow.wkb": "Geometry values",
+    "arrow.parquet.variant": "Variant values",
+    "pandas.period": "pandas' periods",
+}
+
+
+def is_parquet(path: Path) -> bool:
+    """Return whether a file is Parquet, by its name or its signatures. Hive gives its files no ending at all."""
+    if path.suffix.lower() in PARQUET_ENDINGS:
+        return True
+    with path.open("rb") as file:
+        if file.read(4) not in SIGNATURES:
+            return False
+        file.seek(-4, io.SEEK_END)
+        return file.read() in SIGNATURES
+
+
+@contextlib.contextmanager
+def _opened(path: Path, int96_unit: str = "ns") -> Iterator[pq.ParquetFile]:
+    """Yield a file, and name it in any error. PyArrow gets the name as bytes, which it never takes for a URL."""
+    with decoding(path, "Parquet"), pa.OSFile(os.fsencode(path)) as source:
+        try:
+            yield pq.ParquetFile(
+                source,
+                buffer_size=READ_BYTES,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit=int96_unit,
+                page_checksum_verification=True,
+            )
+        except pa.ArrowNotImplementedError as error:
+            raise Unsupported(f"{path} uses a part of Parquet that PyArrow does not read ({error})") from error
+        except OSError as error:
+            if "decrypt" in str(error).lower():
+                raise Unsupported(
+                    f"{path} is encrypted: save a decrypted copy with the program that has its key"
+                ) from None
+            raise
 
 
 def open_parquet(path: Path) -> Table:
-    """Return the table in a Parquet file."""
-    with decoding(path, "Parquet"):
-        unit = _int96_unit(path)
-        with pq.ParquetFile(path, coerce_int96_timestamp_unit=unit) as file:
-            metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key not in OUTDATED}
-            schema = file.schema_arrow.with_metadata(metadata)
-    require_narrow(path, len(schema))
+    """Return the table in a Parquet file. An index that pandas stored as a range becomes its last column."""
+    unit = _int96_unit(path)
+    with _opened(path, unit) as file:
+        require_narrow(path, len(file.schema_arrow))
+        # This refuses an encrypted column, on whose metadata PyArrow would later abort.
+        next(file.iter_batches(1), None)
+        metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key not in OUTDATED}
+        stored = file.schema_arrow.with_metadata(metadata)
+        ranges = _range_indexes(stored, file.metadata.num_rows)
+        batch_rows = [_batch_rows(file, group) for group in range(file.num_row_groups)]
+        not_for_text = _not_for_text(file)
+    schema = pa.schema([*stored, *((name, pa.int64()) for name in ranges)], metadata)
 
     def batches(column: int | None) -> Iterator[pa.RecordBatch]:
-        with decoding(path, "Parquet"):
-            yield from _batches(path, None if column is None else [schema.names[column]], unit)
+        only_these = None if column is None else [name for name in stored.names if name == schema.names[column]]
+        start = 0
+        with _opened(path, unit) as file:
+            # PyArrow cannot make a batch of nested categories from two row groups.
+            for group, rows in enumerate(batch_rows):
+                for batch in file.iter_batches(rows, [group], only_these):
+                    for name, index in ranges.items():
+                        part = index[start : start + len(batch)]
+                        batch = batch.append_column(name, pa.array(np.arange(part.start, part.stop, part.step)))
+                    start += len(batch)
+                    yield batch if column is None else batch.select([schema.names[column]])
 
-    return Table(path, schema, batches, place=lambda row: f"row {row + 1}")
+    return Table(path, schema, batches, lambda row: f"row {row + 1}", not_for_text=not_for_text)
 
 
-def _batches(path: Path, names: list[str] | None, int96_unit: str) -> Iterator[pa.RecordBatch]:
-    with pq.ParquetFile(path, buffer_size=READ_BYTES, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit) as file:
-        # PyArrow cannot make a batch of nested categories from two row groups.
-        for number in range(file.num_row_groups):
-            group = file.metadata.row_group(number)
-            row_bytes = group.total_byte_size // max(group.num_rows, 1) + CELL_BYTES * group.num_columns
-            for batch in file.iter_batches(max(BATCH_BYTES // row_bytes, 1), [number], names):
-                yield batch if names is None else batch.select(names)
+def _batch_rows(file: pq.ParquetFile, group: int) -> int:
+    """Return how many rows of a row group make a batch. Strings and lists that repeat are far smaller in the file."""
+    sizes = file.metadata.row_group(group)
+    row_bytes = sizes.total_byte_size // max(sizes.num_rows, 1) + CELL_BYTES * sizes.num_columns
+    fixed_width = pa.types.is_primitive, pa.types.is_dictionary
+    others = [field.name for field in file.schema_arrow if not any(test(field.type) for test in fixed_width)]
+    probes = file.iter_batches(min(BATCH_BYTES // row_bytes + 1, PROBE_ROWS), [group], others) if others else ()
+    row_bytes += max((probe.get_total_buffer_size() // len(probe) for probe in probes), default=0)
+    return int(BATCH_BYTES // row_bytes + 1)
 
 
-def _int96_columns(path: Path) -> list[str]:
-    """Return the names of the columns with times in the old form that Spark writes, at any depth."""
-    with pq.ParquetFile(path) as file:
-        leaves = [f"{leaf.path}." for leaf in file.schema if leaf.physical_type == "INT96"]
-        return [name for name in file.schema_arrow.names if any(leaf.startswith(f"{name}.") for leaf in leaves)]
+def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """Return any index that is only in pandas' metadata, by name, unless it merely counts the rows."""
+    ranges = {}
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict):
+            labels = range(index["start"], index["stop"], index["step"])
+            name = "" if index["name"] is None else str(index["name"])
+            if len(labels) == rows and (name or labels != range(rows)):
+                ranges[name if name and name not in schema.names else "__index_level_0__"] = labels
+    return ranges
+
+
+def is_categorical(table: Table, column: int) -> bool:
+    """Return whether a column is stored as categories. Of categories that are numbers, only pandas' metadata tells."""
+    field = table.schema.field(column)
+    described = (table.schema.pandas_metadata or {}).get("columns", ())
+    kinds = [entry["pandas_type"] for entry in described if entry.get("field_name") == field.name]
+    return pa.types.is_dictionary(field.type) or "categorical" in kinds
+
+
+def _not_for_text(file: pq.ParquetFile) -> dict[str, str]:
+    """Return what each column holds that text cannot, by the column's name."""
+    types = [(leaf.path, leaf.logical_type.type) for leaf in file.schema]
+    for field in file.schema_arrow:
+        unknown_extension = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+        types.insert(0, (field.name, getattr(field.type, "extension_name", unknown_extension)))
+    special = [(path, NOT_FOR_TEXT[kind]) for path, kind in types if kind in NOT_FOR_TEXT]
+    return {name: contents for path, contents in special for name in _columns_with(file, [path])}
+
+
+def _columns_with(file: pq.ParquetFile, leaf_paths: Sequence[str]) -> list[str]:
+    """Return the names of the columns that have any of these leaves, at any depth."""
+    return [name for name in file.schema_arrow.names if any(f"{leaf}.".startswith(f"{name}.") for leaf in leaf_paths)]
 
 
 def _int96_unit(path: Path) -> str:
-    """Return a unit that loses none of the INT96 times. In nanoseconds, those outside 1677 to 2262 wrap around."""
-    names = _int96_columns(path)
+    """Return a unit that loses none of Spark's INT96 times. In nanoseconds, those outside 1677 to 2262 wrap round."""
     has_nanoseconds = has_far_years = False
-    for coarse, fine in zip(_batches(path, names, "us"), _batches(path, names, "ns"), strict=True) if names else ():
-        has_nanoseconds |= not coarse.cast(fine.schema, safe=False).equals(fine)
-        try:
-            coarse.cast(fine.schema)
-        except pa.ArrowInvalid:
-            has_far_years = True
+    with _opened(path, "us") as coarse_file, _opened(path, "ns") as fine_file:
+        names = _columns_with(fine_file, [leaf.path for leaf in fine_file.schema if leaf.physical_type == "INT96"])
+        batches = [file.iter_batches(columns=names) for file in (coarse_file, fine_file) if names]
+        for coarse, fine in zip(*batches, strict=True):
+            has_nanoseconds |= not coarse.cast(fine.schema, safe=False).equals(fine)
+            try:
+                coarse.cast(fine.schema)
+            except pa.ArrowInvalid:
+                has_far_years = True
     if has_nanoseconds and has_far_years:
         raise Unsupported(f"{path} has INT96 times with both nanoseconds and years outside 1677 to 2262: round them")
     return "ns" if has_nanoseconds else "us"
@@ -72,8 +167,12 @@ def _int96_unit(path: Path) -> str:
 
 def write_parquet(table: Table, added: Mapping[str, Estimate], path: Path) -> None:
     """Write the table with the added columns after its own."""
-    was_parquet = is_parquet(table.path)
-    fields = list(table.schema) if was_parquet else [(name, pa.string()) for name in _distinct(table.schema.names)]
+    if table.dialect:
+        fields, options = [(name, pa.string()) for name in _distinct(table.schema.names)], {}
+    else:
+        with _opened(table.path) as file:
+            fields = list(table.schema)[: len(file.schema_arrow)]  # a range of labels stays in the metadata
+            options = _options_that_keep(table.path, file, pa.schema(fields))
     metadata = dict(table.schema.metadata or {})
     names = list(added)
     if PANDAS in metadata:
@@ -83,24 +182,45 @@ def write_parquet(table: Table, added: Mapping[str, Estimate], path: Path) -> No
         listed["fields"] += [{"name": name, "type": "double", "nullable": True, "metadata": {}} for name in names]
         metadata[SPARK] = json.dumps(listed).encode()
     schema = pa.schema(fields + [(name, pa.float64()) for name in names], metadata)
+    if codecs := options.get("compression"):
+        codecs |= dict.fromkeys(names, next(iter(codecs.values())))
 
-    has_int96 = was_parquet and bool(_int96_columns(table.path))
-    with pq.ParquetWriter(path, schema, use_deprecated_int96_timestamps=has_int96) as writer:
+    with (
+        pa.OSFile(os.fsencode(path), "wb") as sink,
+        pq.ParquetWriter(sink, schema, write_page_checksum=True, **options) as writer,
+    ):
         for columns in table.batches_with(added):
-            writer.write_batch(pa.record_batch(columns, schema))
+            writer.write_batch(pa.record_batch(columns[: len(fields)] + columns[-len(added) :], schema))
 
-    if was_parquet and (lost := _logical_types(table.path) - _logical_types(path)):
+
+def _options_that_keep(path: Path, file: pq.ParquetFile, schema: pa.Schema) -> dict[str, Any]:
+    """Return the writer's options that keep a file's types and compression, or refuse a type that would be lost."""
+    decimals = {leaf.physical_type for leaf in file.schema if leaf.logical_type.type == "DECIMAL"}
+    options: dict[str, Any] = {
+        "use_deprecated_int96_timestamps": any(leaf.physical_type == "INT96" for leaf in file.schema),
+        "store_decimal_as_integer": bool(decimals & {"INT32", "INT64"}),
+        "write_time_adjusted_to_utc": "Time in UTC" in _logical_types(file),
+    }
+    empty = io.BytesIO()
+    pq.ParquetWriter(empty, schema, **options).close()
+    trial = pq.ParquetFile(empty)
+    if lost := min(_logical_types(file) - _logical_types(trial), default=""):
+        beside = {"Timestamp": " beside INT96 times", "Time": " beside times in UTC"}.get(lost.split()[0], "")
         raise Unsupported(
-            f"{table.path} has a column of Parquet's {min(lost)} type, which PyArrow cannot write back"
-            f"{' beside INT96 times' if min(lost) == 'Timestamp' else ''}: convert that column, or write text"
+            f"{path} has Parquet's {lost} type, which PyArrow cannot write back{beside}: convert it first"
         )
 
+    group = max(map(file.metadata.row_group, range(file.num_row_groups)), key=lambda group: group.num_rows)
+    codecs = {leaf.path: group.column(number).compression for number, leaf in enumerate(trial.schema)}
+    return options | {"compression": {leaf: WRITTEN_CODECS.get(codec, codec) for leaf, codec in codecs.items()}}
 
-def _logical_types(path: Path) -> set[str]:
+
+def _logical_types(file: pq.ParquetFile) -> set[str]:
     """Return the types that a file's columns are marked with. PyArrow shows those of groups only in print."""
-    with pq.ParquetFile(path) as file:
-        marks = re.findall(r" \((\w+)(?:\([^()]*\))?\)(?:;| \{)$", str(file.schema), re.MULTILINE)
-    return set(marks) - {"Int"}  # plain integers need no mark
+    types = set(re.findall(r" \((\w+)(?:\(\d+\))?\) \{$", str(file.schema), re.MULTILINE))
+    for mark in (leaf.logical_type for leaf in file.schema):
+        types.add(mark.type.title() + (" in UTC" if "isAdjustedToUTC=true" in str(mark) else ""))
+    return types - {"None", "Int"}  # plain integers need no mark
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
@@ -137,7 +257,7 @@ def _for_pandas(metadata: dict[str, Any], names: list[str]) -> tuple[bytes, list
     return json.dumps(metadata).encode(), names
 
 
-def _number(label: Any) -> Any:
+def _number(label: str) -> object:
     """Return the number that a label spells, or else the label: an earlier run may have left a name among them."""
     try:
         return ast.literal_eval(label)

@@ -5,12 +5,15 @@ import enum
 import io
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 ESCAPE = "\uffff"  # a code point that Unicode leaves to programs for their own use
 
@@ -37,7 +40,7 @@ class Syntax(NamedTuple):
             text = re.sub(rf'([{self.delimiter}\r\n]) (?! *")', rf"\1{ESCAPE} ", text)
         return io.StringIO(text[1:], newline="").readlines()
 
-    def reader(self, lines: Iterable[str], *, strict: bool = True) -> Any:
+    def reader(self, lines: Iterable[str], *, strict: bool = True) -> "Reader":
         """Return a `csv` reader of the lines."""
         quote = None if self.quoting is Quoting.NONE else '"'
         skips = quote is not None or self.delimiter == " "
@@ -47,6 +50,8 @@ class Syntax(NamedTuple):
 
     def tidy_columns(self, text: str, width: int) -> list[pa.Array] | None:
         """Return the columns if each line is one row of `width` cells, and None otherwise. Empty cells are null."""
+        if text.startswith("\ufeff"):  # PyArrow would drop it from the cell, as a byte order mark
+            return None
         content = self._standard(text).encode()
         has_quotes = self.quoting is not Quoting.NONE and b'"' in content
         if has_quotes:

@@ -5,11 +5,11 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastnmm._cli.errors import Unsupported
 from fastnmm._types import Estimate, Mask
@@ -36,21 +36,22 @@ class Table:
     schema: pa.Schema  # its names are the file's, so they may be empty, or repeat
     batches: Callable[[int | None], Iterator[pa.RecordBatch]]  # of the column with this number, or of all
     place: Callable[[int], str]  # where a row, counted from 0, is in the file
-    dialect: Dialect = Dialect()
+    dialect: Dialect | None = None  # None for Parquet
+    not_for_text: Mapping[str, str] = field(default_factory=dict)  # what each column holds that text cannot, by name
 
-    def text_of(self, row: int) -> list[str]:
-        """Return the cells of one row."""
+    def cells_of(self, row: int) -> list[pa.Array]:
+        """Return one row, as an array of one cell for each column."""
         for batch in self.batches(None):
             if row < len(batch):
                 break
             row -= len(batch)
-        return [as_text(cells)[0].as_py() or "" for cells in batch.slice(row, 1).columns]
+        return list(batch.slice(row, 1).columns)
 
     def refuse(self, column: int, is_bad: Mask, problem: str) -> None:
         """Refuse the first bad cell of a column, if it has one, and say where it is."""
         if is_bad.any():
             row = int(is_bad.argmax())
-            name, cell = self.schema.names[column], self.text_of(row)[column]
+            name, cell = self.schema.names[column], as_text(self.cells_of(row)[column])[0].as_py() or ""
             raise ValueError(f"{self.path}, {self.place(row)}, column {name!r}: {cell!r:.60} {problem}")
 
     def batches_with(self, added: Mapping[str, Estimate]) -> Iterator[list[pa.Array]]:
@@ -66,10 +67,6 @@ def ending(path: Path) -> str:
     """Return the suffix that gives a table's kind: that of `a.CSV.gz` is `.csv`."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in GZIP_ENDINGS else name.suffix
-
-
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
 
 
 def require_narrow(path: Path, columns: int) -> None:
@@ -102,16 +99,20 @@ def find_column(path: Path, name: str, names: Sequence[str]) -> int:
 
 
 def as_text(cells: pa.Array) -> pa.Array:
-    """Return cells of any type as strings. Lists and records become JSON."""
+    """Return cells of any type as strings. A duration gets its unit, and lists and records become JSON."""
+    if pa.types.is_duration(cells.type):
+        return pc.binary_join_element_wise(cells.cast(pa.string()), cells.type.unit, " ")
     if not isinstance(cells, pa.ExtensionArray):  # a cast would give the bytes that store it
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             return cells.cast(pa.string())
     return pa.array([None if value is None else _spelled(value) for value in cells.to_pylist()], pa.string())
 
 
-def _spelled(value: Any) -> str:
+def _spelled(value: object) -> str:
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=_spelled)
+        # JSON has no NaN or infinity, so reading Python's words for them back makes them strings.
+        plain = json.loads(json.dumps(value, default=_spelled), parse_constant=str)
+        return json.dumps(plain, ensure_ascii=False)
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 

@@ -1,22 +1,29 @@
-"""Reading a text table. It is split into cells once, into a scratch file from which it is then read in batches."""
+"""Reading a text table.
+
+The header is the row that has the columns asked for, which shows the delimiter too. The rows below it are split into
+cells once, into a scratch file from which they are then read in batches.
+"""
 
 import array
 import csv
 import gzip
 import io
 import itertools
+import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import pyarrow as pa
 
 from fastnmm._cli.errors import decoding
-from fastnmm._cli.tables.header import Row, find_header, is_data
-from fastnmm._cli.tables.syntax import Quoting
-from fastnmm._cli.tables.table import GZIP_ENDINGS, Dialect, Table, require_narrow
+from fastnmm._cli.tables.numbers import LIKE_A_NUMBER, MISSING, has_number
+from fastnmm._cli.tables.syntax import Quoting, Syntax
+from fastnmm._cli.tables.table import GZIP_ENDINGS, Dialect, Table, columns_named, find_column, require_narrow
 
+DELIMITERS = ("\t", ";", ",", "|", " ")  # the first of equals wins: a lone column may hold decimal commas
 HEAD_LINES = 1000  # the header must be among these
 HEAD_CHARACTERS = 2**20  # or among fewer, if they are long
 LONGEST_ROW = 2**21  # characters
@@ -24,14 +31,36 @@ BLOCK_CHARACTERS = 2**22  # are split at once
 BLOCK_CHARACTERS_A_COLUMN = 2**14  # or so many for each column, so that a wide table's batches are not too short
 BAD_QUOTE = 'a quote is never closed, or text follows it, or a cell is over 2 MB; within quotes, a quote is written ""'
 
-Block = tuple[list[pa.Array], Sequence[int], int]  # its columns, the line on which each row starts, and the next line
+
+class Wanted(NamedTuple):
+    """The names by which the header is found."""
+
+    numbers: list[str]
+    others: list[str]  # whose cells may be numbers or text
+
+    @property
+    def names(self) -> list[str]:
+        return self.numbers + self.others
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    syntax: Syntax
+    lines: range  # those of the file that it takes up, from 0
+
+
+class _Rows(NamedTuple):
+    columns: list[pa.Array]
+    lines: Sequence[int]  # on which each row starts
+    next_line: int
+    most_cells: int  # in any row, before short ones were filled
 
 
 class _BadRow(Exception):
     """A row that cannot be read under one way of quoting. It has the row's line, and the problem."""
 
 
-def open_text(path: Path, wanted: Sequence[str], encoding: str, copy: Path) -> Table:
+def open_text(path: Path, wanted: Wanted, encoding: str, copy: Path) -> Table:
     """Return the table whose header has the `wanted` columns, under the first way of quoting that suits every row."""
     csv.field_size_limit(LONGEST_ROW)
     opener = gzip.open if path.suffix.lower() in GZIP_ENDINGS else open
@@ -56,13 +85,13 @@ def open_text(path: Path, wanted: Sequence[str], encoding: str, copy: Path) -> T
     raise ValueError(f"{path}, line {line}: {problem}")
 
 
-def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, copy: Path) -> Table:
+def _load(path: Path, file: TextIO, wanted: Wanted, quoting: Quoting, copy: Path) -> Table:
     """Find the header, copy the cells below it to the scratch file, and return the table that reads them there."""
     start = _whole_lines(file, HEAD_CHARACTERS)
     if "\0" in start.partition("\n")[0]:
         raise UnicodeError("its first line has NUL bytes")
     head = io.StringIO(start.removeprefix("\ufeff"), newline="").readlines()[:HEAD_LINES]
-    header = find_header(path, "".join(head), wanted, quoting)
+    header = _find_header(path, "".join(head), wanted, quoting)
     require_narrow(path, len(header.cells))
     if quoting is Quoting.NONE and header.syntax.delimiter in ",;":
         raise _BadRow(0, BAD_QUOTE)  # a CSV needs its quotes, since its cells often hold the delimiter
@@ -77,15 +106,18 @@ def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, cop
     schema = pa.schema([(name, pa.string()) for name in header.cells])
     lines = []
     line = header.lines.stop + 1
-    with pa.OSFile(str(copy), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
+    most_cells = 0
+    with pa.OSFile(os.fsencode(copy), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
         while text := _whole_lines(file, max(BLOCK_CHARACTERS, len(schema) * BLOCK_CHARACTERS_A_COLUMN)):
-            columns, row_lines, line = _split(text, file, line, header, wanted)
-            writer.write_batch(pa.record_batch(columns, schema))
-            lines.append(row_lines)
+            rows = _split(text, file, line, header, wanted)
+            writer.write_batch(pa.record_batch(rows.columns, schema))
+            lines.append(rows.lines)
+            line = rows.next_line
+            most_cells = max(most_cells, rows.most_cells)
 
     def batches(column: int | None) -> Iterator[pa.RecordBatch]:
         only_these = pa.ipc.IpcReadOptions(included_fields=None if column is None else [column])
-        with pa.OSFile(str(copy)) as source:
+        with pa.OSFile(os.fsencode(copy)) as source:
             reader = pa.ipc.open_file(source, options=only_these)
             yield from map(reader.get_batch, range(reader.num_record_batches))
 
@@ -101,7 +133,20 @@ def _load(path: Path, file: TextIO, wanted: Sequence[str], quoting: Quoting, cop
         byte_order_mark=start.startswith("\ufeff") or "é".encode(file.encoding, "ignore") != "é".encode(),
         title=tuple(head[: header.lines.start]),
     )
-    return Table(path, schema, batches, place, dialect)
+    table = Table(path, schema, batches, place, dialect)
+    if any(name.strip() for name in header.cells[most_cells:]):
+        _refuse_shifted_header(table, header, wanted, most_cells)
+    return table
+
+
+def _refuse_shifted_header(table: Table, header: Row, wanted: Wanted, most_cells: int) -> None:
+    """Refuse a header that is longer than every row, if a stray cell in it could have moved names off their numbers."""
+    columns = {find_column(table.path, name, header.cells) for name in wanted.names}
+    if any(has_number(table, column) for column in set(range(max(columns))) - columns):
+        raise ValueError(
+            f"{table.path}, line {header.lines.start + 1}: the header has {len(header.cells)} cells and no row has "
+            f"more than {most_cells}, so its names may stand over the wrong columns; give it one cell for each column"
+        )
 
 
 def _whole_lines(file: TextIO, characters: int) -> str:
@@ -112,21 +157,23 @@ def _whole_lines(file: TextIO, characters: int) -> str:
     return text + rest
 
 
-def _split(text: str, file: TextIO, first_line: int, header: Row, wanted: Sequence[str]) -> Block:
+def _split(text: str, file: TextIO, first_line: int, header: Row, wanted: Wanted) -> _Rows:
     """Return the rows that start in `text`. The last may go on in the file."""
     syntax, width = header.syntax, len(header.cells)
     if columns := syntax.tidy_columns(text, width):
         next_line = first_line + len(columns[0])
-        return columns, range(first_line, next_line), next_line
+        return _Rows(columns, range(first_line, next_line), next_line, width)
 
     lines = syntax.lines(text)
     reader = syntax.reader(itertools.chain(lines, itertools.chain.from_iterable(map(syntax.lines, file))))
     every_cell: list[str] = []
     row_lines = array.array("q")
     line = first_line
+    most_cells = 0
     try:
         while reader.line_num < len(lines):
             cells = next(reader)
+            most_cells = max(most_cells, len(cells))
             next_line = first_line + reader.line_num
             if next_line > line + 1:
                 _refuse_merged_rows(cells, line, header, wanted)
@@ -139,15 +186,15 @@ def _split(text: str, file: TextIO, first_line: int, header: Row, wanted: Sequen
     except csv.Error as error:
         raise _BadRow(line, BAD_QUOTE) from error
     columns = [pa.array([cell or None for cell in every_cell[number::width]], pa.string()) for number in range(width)]
-    return columns, row_lines, line
+    return _Rows(columns, row_lines, line, most_cells)
 
 
-def _refuse_merged_rows(cells: list[str], line: int, header: Row, wanted: Sequence[str]) -> None:
+def _refuse_merged_rows(cells: list[str], line: int, header: Row, wanted: Wanted) -> None:
     """Refuse a row of several lines if they are rows of data themselves, which two stray quotes have joined."""
     delimiter = header.syntax.delimiter
     unquoted = header.syntax._replace(quoting=Quoting.NONE)
     text = delimiter.join(cell if "\n" in cell or "\r" in cell else cell.replace(delimiter, "_") for cell in cells)
-    if sum(is_data(part, header, wanted) for part in unquoted.reader(unquoted.lines(text))) > 1:
+    if sum(_is_data(part, header, wanted) for part in unquoted.reader(unquoted.lines(text))) > 1:
         raise _BadRow(line, 'a quote opens a cell that holds whole rows; a cell that is just a quote is written """"')
 
 
@@ -165,3 +212,74 @@ def _fitted(cells: list[str], line: int, header: Row) -> list[str]:
     if len(cells) < width and header.syntax.quoting is Quoting.NONE and '"' in "".join(cells):
         raise _BadRow(line, f"{count}, and its quotes do not pair up")
     return cells[:width] + [""] * (width - len(cells))
+
+
+def _find_header(path: Path, head: str, wanted: Wanted, quoting: Quoting) -> Row:
+    """Return the header among a file's first lines, with a cell added for row names if it lacks one."""
+    rows = [row for delimiter in DELIMITERS for row in _rows(head, Syntax(delimiter, quoting))]
+    if not rows:
+        raise ValueError(f"{path} is empty")
+    header = _named_header(rows, wanted) or _likeliest_header(rows)
+    for name in wanted.names:
+        find_column(path, name, header.cells)
+    _refuse_table_above(path, header, rows)
+
+    # R's write.table gives row names no cell in the header. Between commas, one more cell may be a decimal comma.
+    below = [row.cells for row in rows if row.syntax == header.syntax and row.lines.start >= header.lines.stop]
+    has_more = all(len(cells) == len(header.cells) + 1 for cells in below) and any(cells[-1].strip() for cells in below)
+    return header._replace(cells=["", *header.cells]) if has_more and header.syntax.delimiter != "," else header
+
+
+def _refuse_table_above(path: Path, header: Row, rows: list[Row]) -> None:
+    """Refuse a title that looks like a table: two successive rows of one width, with a number in the second."""
+    for first, second in itertools.pairwise(row for row in rows if row.lines.stop <= header.lines.start):
+        is_prose = second.syntax.delimiter == " " != header.syntax.delimiter or second.cells[0].startswith("#")
+        is_alike = first.syntax == second.syntax and len(first.cells) == len(second.cells)
+        is_filled = all(sum(map(bool, row.cells)) >= min(len(header.cells), 2) for row in (first, second))
+        is_numeric = any(LIKE_A_NUMBER.fullmatch(cell.strip().lower()) for cell in second.cells)
+        if is_alike and is_filled and is_numeric and not is_prose:
+            raise ValueError(
+                f"{path}, line {header.lines.start + 1}: this header comes after another table, at line "
+                f"{first.lines.start + 1}, and a file has one header; split the file, or begin each title line with #"
+            )
+
+
+def _is_data(cells: Sequence[str], header: Row, wanted: Wanted) -> bool:
+    """Return whether the cells fill a row, with a number or a missing value in each column of numbers."""
+    under_names = (cells[columns_named(name, header.cells)[0]].strip(' "').lower() for name in wanted.numbers)
+    is_full = len(cells) >= len(header.cells)
+    return is_full and all(cell in MISSING or LIKE_A_NUMBER.fullmatch(cell) for cell in under_names)
+
+
+def _rows(head: str, syntax: Syntax) -> list[Row]:
+    reader = syntax.reader(syntax.lines(head), strict=False)
+    rows = []
+    start = 0
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            rows.append(Row(cells, syntax, range(start, reader.line_num)))
+        start = reader.line_num
+    return rows
+
+
+def _named_header(rows: list[Row], wanted: Wanted) -> Row | None:
+    """Return the last row with the wanted names before the first row of data. A title may have those names too."""
+    named: list[Row] = []  # one line, under each delimiter that gives it the names
+    for row in sorted(rows, key=lambda row: row.lines.start):
+        if all(columns_named(name, row.cells) for name in wanted.names):
+            named = [other for other in named if other.lines == row.lines] + [row]
+        for header in (header for header in named if header.syntax == row.syntax):
+            # A row of data may begin with a row name, and may lack cells at its end except between spaces.
+            lacking = [] if row.syntax.delimiter == " " else ["?"] * len(header.cells)
+            if _is_data(row.cells + lacking, header, wanted) or _is_data(row.cells[1:], header, wanted):
+                return header
+    # Spaces part the words of any sentence, so without data below they are no sign of a header.
+    return next((header for header in named if header.syntax.delimiter != " "), None)
+
+
+def _likeliest_header(rows: list[Row]) -> Row:
+    """Return the first full row under the delimiter that splits the rows most evenly, for a message to list."""
+    shapes = Counter((row.syntax, len(row.cells)) for row in rows)
+    syntax, width = max(shapes, key=lambda shape: (shape[1] > 1, shapes[shape]))
+    alike = [row for row in rows if row.syntax == syntax]
+    return next((row for row in alike if sum(map(bool, row.cells)) >= max(width - 1, min(width, 2))), alike[0])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.tables.table import Dialect, Table, as_text, ending, may_hold
 from fastnmm._engine import tasks
 from fastnmm._types import Estimate
@@ -19,22 +20,23 @@ GZIP_LEVEL = 1  # digits hardly compress better at higher levels, which take sev
 def write_text(table: Table, added: Mapping[str, Estimate], path: Path, decimal_mark: str, keep_title: bool) -> None:
     """Write the table with the added columns after its own."""
     dialect = _dialect(table, ending(path), decimal_mark)
-    width = len(table.schema)
+    own_names = table.schema.names
 
     def packed(content: bytes) -> bytes:
         """Return the content as it is stored. Pieces of gzip, one after another, are a gzip file."""
         return gzip.compress(content, GZIP_LEVEL, mtime=0) if path.suffix.lower() == ".gz" else content
 
     def piece(columns: list[pa.Array]) -> bytes:
-        results = [as_text(values) for values in columns[width:]]
+        results = [as_text(values) for values in columns[len(own_names) :]]
         if decimal_mark != ".":
             results = [pc.replace_substring(cells, ".", decimal_mark) for cells in results]
         if dialect.delimiter == " ":
             results = [cells.fill_null("NA") for cells in results]
-        return packed(_lines([*map(as_text, columns[:width]), *results], dialect))
+        own = [_exact_text(table, name, cells) for name, cells in zip(own_names, columns, strict=False)]
+        return packed(_lines(own + results, dialect))
 
     top = ("\ufeff" if dialect.byte_order_mark else "") + "".join(dialect.title if keep_title else ())
-    names = [pa.array([name or None], pa.string()) for name in (*table.schema.names, *added)]
+    names = [pa.array([name or None], pa.string()) for name in (*own_names, *added)]
     with path.open("wb") as file:
         file.write(packed(top.encode() + _lines(names, dialect)))
         for columns in table.batches_with(added):
@@ -43,14 +45,32 @@ def write_text(table: Table, added: Mapping[str, Estimate], path: Path, decimal_
             tasks.run(piece, pieces, pa.cpu_count(), lambda _, content: file.write(content))
 
 
+def _exact_text(table: Table, name: str, cells: pa.Array) -> pa.Array:
+    """Return the cells of a column as strings, or refuse them if the strings would not mean the same."""
+    contents = table.not_for_text.get(name)
+    # PyArrow prints a date that is out of its range as another date or as a complaint, so each must read back.
+    is_date = pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type)
+    try:
+        text = as_text(cells)
+        is_exact = text.cast(cells.type).equals(cells) if is_date else True
+    except (OverflowError, ValueError):
+        is_exact = False
+    if contents or not is_exact or (pa.types.is_time(cells.type) and may_hold(text, "<")):
+        raise Unsupported(
+            f"{table.path}, column {name!r}: {contents or 'a date or time that is infinite or out of range'} "
+            "cannot be written as text; turn that column into strings first"
+        )
+    return text
+
+
 def _dialect(table: Table, suffix: str, decimal_mark: str) -> Dialect:
     """Return the input's dialect, with another delimiter if the output's name calls for one."""
-    given = table.dialect.delimiter
-    means_tabs = suffix == ".tsv" or (suffix == ".txt" and given != " ")
-    if given and suffix == ending(table.path) and not means_tabs:
-        return table.dialect
+    given = table.dialect or Dialect()
+    means_tabs = suffix == ".tsv" or (suffix == ".txt" and given.delimiter != " ")
+    if given.delimiter and suffix == ending(table.path) and not means_tabs:
+        return given
     delimiter = "\t" if suffix != ".csv" else ";" if decimal_mark == "," else ","
-    return table.dialect if delimiter == given else replace(table.dialect, delimiter=delimiter, inner_quote='""')
+    return given if delimiter == given.delimiter else replace(given, delimiter=delimiter, inner_quote='""')
 
 
 def _lines(columns: Sequence[pa.Array], dialect: Dialect) -> bytes:
