@@ -1,11 +1,13 @@
 """The noisy data, with its truth, on which the noise scores are fitted and judged.
 
 The folder is that of `pytest bench --real`. A third of its pictures are held out: every third scene, every third
-subject among the photographs, and one frame from each microscope. So is the lower half of each texture.
+subject among the photographs, one frame from each microscope, and every third of the recordings and of the scans in
+`science/`. So is the lower half of each texture.
 Simulations are held out by their seed.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,8 @@ from tests.denoise.noise.simulated import NOISES, SIGNALS, autoregressive_noise,
 FIELDS = "walk", "rough terrain", "smooth terrain", "blurred terrain", "texture"
 HARD = *FIELDS, "swelling tone", "chord", "spikes of any height"
 CURVES = "Blocks", "Bumps", "HeaviSine", "Doppler", "Piece-Regular", "Piece-Polynomial", "Ramp"
+RECORDINGS = "ambient", "ecg", "ecg12", "eeg", "membrane", "quake"
+SCANS = "b0", "ct", "mr2", "pines", "t1"
 
 
 class Case(NamedTuple):
@@ -33,19 +37,53 @@ class Case(NamedTuple):
     @property
     def is_white(self) -> bool:
         """Whether the case has anything to teach a model of white noise."""
-        return not any(
-            word in self.kind
-            for word in ("blurred", "voices", "cameras", "specimens", "photographs", "tinted", "unrelated")
-        )
+        words = "blurred", "voices", "cameras", "specimens", "photographs", "tinted", "unrelated", "zero-filled"
+        return not any(word in self.kind for word in words)
 
 
 def read(path: Path) -> np.ndarray:
     return np.asarray(Image.open(path), np.float32)
 
 
-def scenes(folder: Path, held_out: bool) -> list[np.ndarray]:
-    paths = sorted(folder.glob("scenes/*.png"))
-    return [read(path) for number, path in enumerate(paths) if (number % 3 == 2) == held_out]
+def part_of(names: Iterable, held_out: bool | None) -> list:
+    """Return every third name, or the others, or for None all of them."""
+    return [name for number, name in enumerate(sorted(names)) if held_out in (None, number % 3 == 2)]
+
+
+def scenes(folder: Path, held_out: bool | None, kind: str = "scenes") -> list[np.ndarray]:
+    return [read(path) for path in part_of(folder.glob(f"{kind}/*.png"), held_out)]
+
+
+def science(folder: Path, names: Iterable[str], held_out: bool | None, ndim: int) -> Iterator[np.ndarray]:
+    """Yield nearly clean recordings or scans. One with a further axis gives four of its leads, slices or bands."""
+    for name in part_of(names, held_out):
+        whole = np.load(folder / "science" / f"{name}.npz")["x"].astype(float)
+        if whole.ndim == ndim:
+            yield whole
+        else:
+            yield from np.moveaxis(whole, -1, 0)[np.arange(4) * whole.shape[-1] // 4]
+
+
+def recordings(rng: np.random.Generator, folder: Path, held_out: bool | None) -> Iterator[Case]:
+    """Yield real signals with each noise of an instrument, at a tenth and at three tenths of their spread."""
+    for truth in science(folder, RECORDINGS, held_out, 1):
+        for (name, noise), level in itertools.product(simulated.LINE_NOISES.items(), (0.1, 0.3)):
+            yield Case(f"recordings, {name} noise", truth + level * truth.std() * noise(rng, truth.size), truth)
+
+
+def whole_scenes(rng: np.random.Generator, folder: Path, held_out: bool | None) -> Iterator[Case]:
+    for picture in scenes(folder, held_out, "whole_scenes"):
+        for sigma, width in itertools.product((4, 8, 15), (0.8, 1)):
+            yield with_noise(rng, "whole scenes, blurred noise", picture, sigma, width)
+        yield with_noise(rng, "whole scenes, white noise", picture, rng.choice([2, 3, 5, 10]))
+
+
+def scans(rng: np.random.Generator, folder: Path, held_out: bool | None) -> Iterator[Case]:
+    for truth in science(folder, SCANS, held_out, 2):
+        for sigma in truth.std() * np.array([0.1, 0.2, 0.4]):
+            yield with_noise(rng, "scans, white noise", truth, sigma)
+            yield with_noise(rng, "scans, blurred noise", truth, sigma, rng.uniform(0.5, 1.2))
+            yield Case("scans, zero-filled", *simulated.zero_filled(rng, truth, sigma, rng.uniform(0.5, 0.9)))
 
 
 def pairs(folder: Path, pattern: str, held_out: bool, one_in: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -107,7 +145,7 @@ def coloured_noise(rng: np.random.Generator, length: int) -> np.ndarray:
     return kinds[rng.integers(3)]
 
 
-def lines(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Case]:
+def lines(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, held_out: bool) -> Iterator[Case]:
     yield from patterns(rng, 8000, [(40,), (64,), (64,), (100,), (128,), (256,), (512,), (1000,), (2048,), (8192,)])
     for _ in range(400):
         kind, length = rng.choice(["spikes", "spikes of any height"]), rng.integers(60, 200)
@@ -132,6 +170,8 @@ def lines(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Case
         kind, length = rng.choice(FIELDS[:4]), 2 ** rng.integers(11, 16)
         level = 10 ** rng.uniform(-2.5, -0.5)
         yield Case("drifts, blurred noise", *simulated.simulate(rng, kind, (length,), "blurred", level))
+    for _ in range(4):
+        yield from recordings(rng, folder, held_out)
 
 
 def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, held_out: bool) -> Iterator[Case]:
@@ -185,6 +225,8 @@ def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, h
         yield with_photons(rng, "dark fields", simulated.dark_field(rng))
     for noisy, truth in photographs:
         yield Case("photographs", noisy, truth, -1)
+    yield from whole_scenes(rng, folder, held_out)
+    yield from scans(rng, folder, held_out)
 
 
 def volumes(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Case]:
@@ -228,4 +270,4 @@ def corpus(folder: Path, ndim: int, held_out: bool) -> Iterator[Case]:
     pictures = scenes(folder, held_out)
     if ndim == 2:
         return images(rng, pictures, folder, held_out)
-    return lines(rng, pictures) if ndim == 1 else volumes(rng, pictures)
+    return lines(rng, pictures, folder, held_out) if ndim == 1 else volumes(rng, pictures)

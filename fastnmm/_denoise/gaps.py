@@ -1,8 +1,10 @@
 """Getting a piece of a stack ready for a transform.
 
 A sample is *dead* if it is a gap, or lies in an exactly constant patch, which is saturation or padding. Dead samples
-take no part in a fit, and come back as they were. A *wild* sample counts as a gap, so that it disturbs nothing: one so
-large that its rounding exceeds the noise, such as a fill value, or a lone spike, such as a hot pixel.
+take no part in a fit, and come back as they were. Among sparse counts, the patches are data.
+
+A *wild* sample counts as a gap, so that it disturbs nothing: one so large that its rounding exceeds the noise, such as
+a fill value, or a lone spike, such as a hot pixel.
 """
 
 import functools
@@ -44,6 +46,12 @@ class Tile(NamedTuple):
 
     def crop(self, stack: Array) -> Array:
         return stack[(slice(None), *self.core)]
+
+    def gaps(self) -> Mask:
+        """Return which samples are dead but lie in no constant patch."""
+        if self.dead is None:
+            return np.zeros(self.values.shape, bool)
+        return self.dead if self.constant is None else self.dead & ~self.constant
 
     def live(self) -> Array:
         """Return 1 at the live samples of the core, and 0 at the dead."""

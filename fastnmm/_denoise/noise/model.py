@@ -162,6 +162,12 @@ class Noise:
             return None
         return BandNoise(*spectra.of_bands(self.spectrum.reshape(-1, *self.spectrum.shape[2:]), transform))
 
+    def variance_of_means(self, boxes: tuple[Shape, ...]) -> Array | None:
+        """Return (rows, boxes): the variance of a box's mean over that for white noise, or None if all are white."""
+        if self.spectrum is None or not self.spectrum.any():
+            return None
+        return spectra.of_boxes(self.spectrum.reshape(-1, *self.spectrum.shape[2:]), boxes)
+
     def power(self, count: int) -> Array | None:
         """Return V for each row of 1-D signals in `count` equal bands of frequency, or None if all are white."""
         if self.spectrum is None or not self.spectrum.any():

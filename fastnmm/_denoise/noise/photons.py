@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise.noise import cells, score, white
+from fastnmm._denoise.noise.bounds import CONFIDENCE
+from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.noise.white import White
 from fastnmm._denoise.statistics import quantile, ramp
 from fastnmm._types import Array
@@ -14,6 +16,7 @@ BIN_ENDS = np.array([0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.78, 0.87, 0.93, 0.965, 0.98
 LEAK = 0.25  # of a bin's coarse texture, into its fine power
 LINE_ERROR = 0.05  # how far real detectors stray from a line
 ONE_PHOTON = 0.05  # photons in a sample, under which chance decides how many a few cells hold
+FEWEST_PAIRS = 2  # of photons in one sample, and of photons in neighbouring ones, that can show counts
 
 
 class Lines(NamedTuple):
@@ -23,6 +26,29 @@ class Lines(NamedTuple):
     brightness: Array  # the mean of the data
     typical: Array
     darkest: Array  # the variance of the darkest bin
+
+
+def whole_counts(survey: Survey) -> tuple[Array, Array]:
+    """Return the value of one photon and of none, for each signal that is plain counts. Other signals get zeros.
+
+    Counts are whole multiples of one step. And whatever the scene, two photons on a pair of neighbours are as often
+    together as apart. In a clean mask they are always apart, and among spikes of any height seldom.
+    """
+    cores = [tile.crop(np.where(tile.gaps(), np.nan, tile.values)) for tile in survey.tiles]
+    values = np.concatenate([core.reshape(*survey.unit.shape, -1) for core in cores], axis=2) * survey.unit[..., None]
+    values = values.reshape(survey.signals, -1)
+    zero = np.fmin.reduce(values, axis=1, keepdims=True)
+    photon = values.min(axis=1, keepdims=True, where=values > zero, initial=np.inf) - zero
+    counts = (values - zero) / photon
+    is_whole = ~(np.abs(counts - np.round(counts)) > 0.01).any(axis=1)
+    counts = np.round(counts)
+    is_pair = counts[:, 1:] + counts[:, :-1] == 2
+    apart = np.sum(is_pair & (counts[:, 1:] == 1), axis=1)
+    together = is_pair.sum(axis=1) - apart
+    chance = CONFIDENCE * np.sqrt(2 * together + apart)  # a sample is in two pairs
+    is_even = np.abs(together - apart) < (together + apart) / 5 + chance
+    is_counts = is_whole & is_even & (np.minimum(together, apart) >= FEWEST_PAIRS)
+    return np.where(is_counts, photon[:, 0], 0), np.where(is_counts, zero[:, 0], 0)
 
 
 def trend(evidence: White) -> Array:

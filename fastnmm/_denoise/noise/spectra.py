@@ -52,6 +52,20 @@ def of_bands(spectra: Array, transform: Transform) -> tuple[Array, Array]:
     return covariances[:, :, 0], covariances[:, :, 1:]
 
 
+@functools.lru_cache(16)
+def _box_responses(boxes: tuple[Shape, ...], cell: Shape) -> list[Array]:
+    return [
+        np.vstack([_responses(np.full(box[axis], box[axis] ** -0.5), np.zeros(1, int), side) for box in boxes])
+        for axis, side in enumerate(cell)
+    ]
+
+
+def of_boxes(spectra: Array, boxes: tuple[Shape, ...]) -> Array:
+    """Return each row's variance of the sum over each box, divided by the box's size. Zeros are white."""
+    variances = _filtered(spectra, _box_responses(boxes, spectra.shape[1:]))
+    return np.where(spectra.reshape(len(spectra), -1).any(axis=1, keepdims=True), variances, 1.0)
+
+
 def in_equal_bands(spectra: Array, count: int) -> Array:
     """Return the mean of each row of 1-D spectra over `count` equal bands of frequency. Rows of zeros are white."""
     side = spectra.shape[1]

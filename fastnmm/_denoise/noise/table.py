@@ -8,9 +8,10 @@ import functools
 
 import numpy as np
 
+from fastnmm._denoise import records
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.channels import unit_mean
-from fastnmm._denoise.noise import colour, flat, photons, sample, spectra, white
+from fastnmm._denoise.noise import cells, colour, flat, photons, sample, spectra, white
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
@@ -33,13 +34,26 @@ _without_warnings = np.errstate(divide="ignore", invalid="ignore", over="ignore"
 
 
 def _steady(survey: Survey, variance: Array) -> Noise:
-    """Return white noise. A clean picture, which is constant patches and their edges, has none whatever was found."""
-    variance = variance.ravel()
-    if all(tile.dead is not None for tile in survey.tiles):
-        clear = sum(tile.clear().sum(SPACE) for tile in survey.tiles)
-        live = sum(tile.live().sum(SPACE) for tile in survey.tiles)
-        variance = np.where(clear > NOISE_FREE * live, variance, 0.0)
-    return Noise.white(survey, "gaussian", np.sqrt(variance))
+    """Return white noise, and say what the constant patches are.
+
+    A clean picture is patches and their edges, and has no noise whatever was found. Patches are data if most samples
+    near them have the least value too: they are then runs of zeros between rare events, and not padding.
+    """
+    noise = Noise.white(survey, "gaussian", np.sqrt(variance))
+    if all(tile.dead is None for tile in survey.tiles):
+        return noise
+    least = np.min([tile.values.min(SPACE, keepdims=True) for tile in survey.tiles], axis=0)
+    sums = np.zeros((3, survey.unit.size))
+    for tile in survey.tiles:
+        live, clear = tile.live(), tile.clear()
+        sums += [part.sum(SPACE) for part in (live, clear, (live - clear) * (tile.crop(tile.values) == least))]
+    live, clear, zeros = sums.reshape(3, *survey.unit.shape)
+    sigma = (
+        noise.sigma * (clear > NOISE_FREE * live)
+        if all(tile.dead is not None for tile in survey.tiles)
+        else noise.sigma
+    )
+    return dataclasses.replace(noise, sigma=sigma, scale=sigma, keeps_patches=(2 * zeros > live - clear).any(axis=1))
 
 
 def _with_lines(survey: Survey, noise: Noise, lines: Lines, share: Array, is_raw: bool = False) -> Noise:
@@ -55,7 +69,7 @@ def _with_lines(survey: Survey, noise: Noise, lines: Lines, share: Array, is_raw
         model=np.where(is_named, "poisson-gaussian", noise.model),
         sigma=np.sqrt(typical),
         scale=np.sqrt(typical),
-        keeps_patches=is_sparse,
+        keeps_patches=noise.keeps_patches | is_sparse,
         gain=gain,
         constant=constant,
     )
@@ -137,18 +151,35 @@ def _fit_gaussian(survey: Survey) -> Noise:
     return _steady(survey, white.examine(survey.tiles, survey.shape, survey.channels).variance)
 
 
-@_without_warnings
-def _fit_poisson(survey: Survey) -> Noise:
-    """Return the noise of counts, which needs no estimate. A constant channel is not counts, unless none was seen."""
+def _of_counts(survey: Survey, photon: Array, zero: Array, is_raw: bool) -> Noise:
+    """Return the noise of counts, given each signal's value of one photon and of none.
+
+    A constant channel is not counts, unless none was seen.
+    """
+    photon, zero = (np.ravel(figure[:, None] / survey.unit) for figure in (photon, zero))
     low = np.min([tile.values.min(SPACE) for tile in survey.tiles], axis=0)
     high = np.max([tile.values.max(SPACE) for tile in survey.tiles], axis=0)
-    one_count = 1 / survey.unit.ravel()
+    samples = cells.sample_count(survey.tiles)
     total = sum(tile.crop(tile.values).sum(SPACE, float) for tile in survey.tiles)
-    mean = np.maximum(total, one_count) / sum(tile.crop(tile.values)[0].size for tile in survey.tiles)
-    gain = one_count * ((high > low) | (high == 0))
-    none = Noise.white(survey, "poisson", 0 * mean)
-    noise = _with_lines(survey, none, Lines(gain, mean, gain * mean, 0 * mean), np.ones(mean.size), is_raw=True)
+    light = np.maximum(total - zero * samples, photon) / samples
+    gain = photon * ((high > low) | (high == zero))
+    none = Noise.white(survey, "poisson", 0 * light)
+    noise = _with_lines(survey, none, Lines(gain, zero + light, gain * light, 0 * light), np.ones(light.size), is_raw)
     return dataclasses.replace(noise, model=none.model, keeps_patches=np.ones(survey.signals, bool))
+
+
+def _unless_counts(survey: Survey, noise: Noise) -> Noise:
+    """Return the noise, or that of counts for the signals that show them. They may be too sparse for any other view."""
+    if all(tile.constant is None for tile in survey.tiles):
+        return noise
+    photon, zero = photons.whole_counts(survey)
+    is_counts = (photon > 0) & noise.keeps_patches
+    return records.chosen(is_counts, _of_counts(survey, photon, zero, is_raw=False), noise)
+
+
+@_without_warnings
+def _fit_poisson(survey: Survey) -> Noise:
+    return _of_counts(survey, np.ones(survey.signals), np.zeros(survey.signals), is_raw=True)
 
 
 @_without_warnings
@@ -156,7 +187,7 @@ def _fit_poisson_gaussian(survey: Survey) -> Noise:
     evidence = white.examine(survey.tiles, survey.shape, survey.channels)
     found = photons.fit(evidence, survey.ndim)
     noise = _with_lines(survey, _steady(survey, evidence.variance), found.lines, found.if_told)
-    return dataclasses.replace(noise, model=np.full(survey.signals, "poisson-gaussian"))
+    return dataclasses.replace(_unless_counts(survey, noise), model=np.full(survey.signals, "poisson-gaussian"))
 
 
 @_without_warnings
@@ -189,7 +220,7 @@ def _fit_auto(survey: Survey) -> Noise:
         share *= 1 - clearest  # photons are clear only where every brightness looks white
         if clearest.any():
             noise = _with_lines(survey, noise, found.lines, found.if_told * clearest.repeat(survey.channels))
-    return _with_flat_cells(survey, noise, share)
+    return _unless_counts(survey, _with_flat_cells(survey, noise, share))
 
 
 def _fine_over_channels(channels: Survey, measured: Cells, forward: Array) -> Array:

@@ -28,6 +28,30 @@ def autoregressive_noise(rng, shape, correlation=0.8):
     return signal.lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], rng.standard_normal(shape), axis=0)
 
 
+def low_passed_noise(rng, length, kept):
+    """Return noise of unit variance behind a filter that keeps this share of the frequencies."""
+    taps = signal.firwin(101, kept)
+    return np.convolve(rng.standard_normal(length + 100), taps, "valid") / np.linalg.norm(taps)
+
+
+LINE_NOISES = {
+    "white": lambda rng, length: rng.standard_normal(length),
+    "anti-aliased": lambda rng, length: low_passed_noise(rng, length, 0.8),
+    "low-passed": lambda rng, length: low_passed_noise(rng, length, 1 / 3),
+    "AR(1) 0.3": lambda rng, length: autoregressive_noise(rng, length, 0.3),
+    "AR(1) 0.8": lambda rng, length: autoregressive_noise(rng, length, 0.8),
+}
+
+
+def zero_filled(rng, picture, sigma, kept):
+    """Return a noisy scan whose k-space is zero beyond a share of each axis, and the same without noise."""
+    measured = np.all(np.abs(np.meshgrid(*map(np.fft.fftfreq, picture.shape), indexing="ij")) <= kept / 2, axis=0)
+    truth, noise = (
+        np.fft.ifftn(measured * np.fft.fftn(part)).real for part in (picture, rng.normal(size=picture.shape))
+    )
+    return truth + sigma * noise / noise.std(), truth
+
+
 def detector(rng, truth, photon_value, read_noise=0.0):
     return photon_value * rng.poisson(truth / photon_value) + read_noise * rng.standard_normal(truth.shape)
 

@@ -59,6 +59,16 @@ def test_a_spectrum_gives_the_covariances_of_the_bands(rng, shape, widths, wavel
         assert not covariance[len(expected) :].any()
 
 
+def test_a_spectrum_gives_the_variances_of_boxes(rng):
+    noise = ndimage.gaussian_filter(rng.standard_normal((1, 512, 512)), (0, 0.6, 1.2))
+    spectrum = sample.measure([whole(noise[None])], noise.shape).spectrum
+    boxes = (1, 1, 1), (1, 1, 4), (1, 4, 1), (1, 8, 8)
+    expected = [ndimage.uniform_filter(noise, box).var() * np.prod(box) for box in boxes]
+    found = spectra.of_boxes(np.vstack([spectrum, 0 * spectrum]), boxes)
+    assert_allclose(found[0] / found[0, 0], expected / noise.var(), rtol=0.04)
+    assert_allclose(found[1], 1)
+
+
 def test_a_curve_goes_through_its_points_and_is_flat_beyond(rng):
     brightness = np.sort(rng.uniform(1000, 1100, (2, 3, 6)))
     levels = rng.uniform(0.2, 3, (2, 3, 6))
