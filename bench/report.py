@@ -1,129 +1,159 @@
-"""The tables of a run. The terminal gets them with floors and goals, and the docs with the figures alone."""
+"""The tables of the benchmark. The terminal gets a run's figures with their floors, and the docs get the saved ones.
+
+Figures are saved in `results.json` one by one, so a run can be made in parts. `python -m bench.report` writes the docs
+from that file, and measures nothing.
+"""
 
 import functools
-import importlib.metadata
 import itertools
-import platform
+import json
 import re
 from pathlib import Path
 
-import llvmlite.binding
-import numba
 from matplotlib.figure import Figure
 
-from fastnmm._engine import tasks
+from bench import pages, rows  # noqa: F401 (importing the rows fills the table)
+from bench.headlines import QUALITY_HEADLINES, SPEED_HEADLINES
+from bench.table import FIGURES, ROWS
 
-DOCS = Path(__file__).parent.parent / "docs"
+SAVED = Path(__file__).with_name("results.json")
+README = pages.ROOT / "README.md"
 
 
-def _markdown(heading, rows):
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [heading, ["---"] * len(heading), *rows])
+def machine():
+    return pages.machine("PyWavelets", "scikit-image")
 
 
-def _duration(seconds):
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:.3g} {unit}"
+def load():
+    """Return the saved figures of each row and each measure of quality, by its name."""
+    return json.loads(SAVED.read_text(encoding="utf-8")) if SAVED.exists() else {}
+
+
+def save(name, figures):
+    """Add to the saved figures, and drop those of rows that no longer exist."""
+    saved = load() | {name: figures}
+    current = {entry.key: saved[entry.key] for entry in ROWS + FIGURES if entry.key in saved}
+    lines = (f"{json.dumps(key, ensure_ascii=False)}: {json.dumps(value)}" for key, value in current.items())
+    SAVED.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def _number(value):
+    return f"{float(f'{value:.3g}'):,g}".replace("-", "−")
 
 
 def _times(ratio):
-    return f"{ratio:.3g}×" + (" (slower)" if ratio < 1 else "")
-
-
-def _verdict(above_floor, at_goal):
-    return "goal" if at_goal else "floor" if above_floor else "BELOW FLOOR"
-
-
-def _machine():
-    features = llvmlite.binding.get_host_cpu_features()
-    vectors = next((name.upper() for name in ("avx512f", "avx2", "neon") if features.get(name)), "basic SIMD")
-    target = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
-    packages = "numba", "numpy", "PyWavelets", "scikit-image", "dask"
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    return (
-        f"Measured on {tasks.thread_count(None)} cores of an {platform.machine()} CPU with {vectors}, compiled for "
-        f"`{target}`, under {platform.system()}.\nPython {platform.python_version()}, {versions}."
-    )
-
-
-SPEED = ["work", "time", "peer", "ratio", "memory"]
-TARGETS = ["floor", "goal", "reached"]
+    return f"{_number(ratio)}×" + (" (slower)" if ratio < 1 else "")
 
 
 def _speed_cells(row, figures):
-    memory = "" if figures["memory"] is None else f"{figures['memory']:.0%}"
-    return [row.work, _duration(figures["seconds"]), row.peer, _times(figures["ratio"]), memory]
+    return [row.work, pages.duration(figures["seconds"]), row.peer, _times(figures["ratio"])]
 
 
 def _target_cells(entry, reaches):
-    goal = "" if entry.goal is None else f"{entry.goal:g}"
-    return [f"{entry.floor:.3g}", goal, _verdict(reaches(entry.floor), entry.goal is not None and reaches(entry.goal))]
+    at_goal = entry.goal is not None and reaches(entry.goal)
+    verdict = "goal" if at_goal else "floor" if reaches(entry.floor) else "BELOW FLOOR"
+    return [f"{entry.floor:.3g}", "" if entry.goal is None else f"{entry.goal:g}", verdict]
 
 
-def _quality_tables(results, with_targets):
+SPEED = ["work", "time", "peer", "ratio"]
+TARGETS = ["floor", "goal", "reached"]
+
+
+def _quality_tables(quality, with_targets):
     tables = []
-    for title, entries in itertools.groupby(results.quality, lambda entry: entry[0].table):
-        rows = []
+    for title, entries in itertools.groupby(quality, lambda entry: entry[0].table):
+        lines = []
         for figure, value in entries:
             targets = _target_cells(figure, functools.partial(figure.reaches, value))
-            rows.append([figure.name, f"{value:.3g}", *(targets if with_targets else [])])
-        tables.append(_markdown([title, "value", *(TARGETS if with_targets else [])], rows))
+            lines.append([figure.name, _number(value), *(targets if with_targets else [])])
+        tables.append(pages.markdown([title, "value", *(TARGETS if with_targets else [])], lines))
     return "\n\n".join(tables)
 
 
 def for_terminal(results):
-    speed = [_speed_cells(row, figures) + _target_cells(row, figures["ratio"].__ge__) for row, figures in results.speed]
-    parts = [_machine(), _markdown(SPEED + TARGETS, speed)] if speed else []
-    return "\n\n".join([*parts, _quality_tables(results, with_targets=True)])
-
-
-def _charted(results):
-    """Return, for each work, its strongest peer that is not ourselves."""
-    strongest = {}
-    for row, figures in _worth_showing(results):
-        if not row.peer.startswith(("itself", "our ", "the same, cache")):
-            entry = figures["ratio"], row.name
-            strongest[row.work] = min(strongest.get(row.work, entry), entry)
-    return list(strongest.values())
-
-
-def _chart(results):
-    ratios, names = zip(*_charted(results)[::-1], strict=True)
-    figure = Figure(figsize=(10, 1 + 0.2 * len(names)), layout="constrained")
-    ax = figure.subplots()
-    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
-    ax.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
-    ax.set(xscale="log", xlabel="the peer's time over ours")
-    ax.xaxis.set_major_formatter("{x:g}×")
-    ax.tick_params(axis="y", labelsize=8)
-    ax.margins(y=0.01)
-    figure.savefig(DOCS / "performance.png", dpi=100)
-
-
-def _worth_showing(results):
-    """Return each call's smallest and largest work, against its strongest peer, less the rows on growth."""
-    by_call = {}
+    lines = []
     for row, figures in results.speed:
-        if not row.peer.endswith(("per element", "per sample")):
-            call = re.sub(r", 10[⁰¹²³⁴⁵⁶⁷⁸⁹]+(?=,|$)", "", row.work)
-            by_call.setdefault(call, []).append((row, figures))
+        memory = "" if figures["memory"] is None else f"{figures['memory']:.0%}"
+        lines.append([*_speed_cells(row, figures), memory, *_target_cells(row, figures["ratio"].__ge__)])
+    parts = [machine(), pages.markdown([*SPEED, "memory", *TARGETS], lines)] if lines else []
+    return "\n\n".join([*parts, _quality_tables(results.quality, with_targets=True)])
+
+
+def _ratio(entry):
+    return entry[1]["ratio"]
+
+
+def _against_strongest_peers(speed):
+    """Return, for each work, its race against the strongest peer that is not ourselves."""
+    by_work = {}
+    for row, figures in speed:
+        if not row.is_against_ourselves:
+            by_work.setdefault(row.work, []).append((row, figures))
+    return [min(races, key=_ratio) for races in by_work.values()]
+
+
+def _largest_and_worst(races):
+    """Return the races of each function's largest work, and of its worst."""
+    by_function = {}
+    for race in races:
+        by_function.setdefault(race[0].function, []).append(race)
     shown = []
-    for entries in by_call.values():
-        sizes = [row.size for row, _ in entries]
-        for size in sorted({min(sizes), max(sizes)}):
-            shown.append(
-                min((entry for entry in entries if entry[0].size == size), key=lambda entry: entry[1]["ratio"])
-            )
+    for own in by_function.values():
+        largest = max(own, key=lambda race: (race[0].size, -_ratio(race)))
+        shown += [race for race in own if race is largest or race is min(own, key=_ratio)]
     return shown
 
 
-def write_docs(results):
-    speed = _markdown(SPEED, [_speed_cells(row, figures) for row, figures in _worth_showing(results)])
-    tables = {"speed": f"{_machine()}\n\n{speed}", "quality": _quality_tables(results, with_targets=False)}
-    page = DOCS / "performance.md"
-    text = page.read_text(encoding="utf-8")
-    for name, table in tables.items():
-        before, start, rest = text.partition(f"<!-- {name} -->\n")
-        _, end, after = rest.partition("<!-- end -->")
-        text = f"{before}{start}{table}\n{end}{after}"
-    page.write_text(text, encoding="utf-8")
-    _chart(results)
+def _chart(races):
+    races = races[::-1]
+    ratios = [_ratio(race) for race in races]
+    figure = Figure(figsize=(10, 1 + 0.19 * len(races)), layout="constrained")
+    ax = figure.subplots()
+    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
+    bars = ax.barh([row.name for row, _ in races], [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
+    ax.bar_label(bars, [pages.duration(figures["seconds"]) for _, figures in races], padding=3, fontsize=7)
+    ax.set(xscale="log", xlabel="the peer's time over ours; the labels give our time")
+    ax.xaxis.set_major_formatter("{x:g}×")
+    ax.tick_params(axis="y", labelsize=8)
+    ax.margins(x=0.15, y=0.01)
+    figure.savefig(pages.PERFORMANCE.with_suffix(".png"), dpi=90)
+
+
+def _write_speed(speed):
+    races = _against_strongest_peers(speed)
+    machines = "\n".join(dict.fromkeys(figures["machine"] for _, figures in speed))
+    table = pages.markdown(SPEED, [_speed_cells(*race) for race in _largest_and_worst(races)])
+    memory = max(figures["memory"] or 0 for _, figures in speed)
+    summary = f"The highest peak of memory in any row was {memory:.0%} of its [limit](#memory)."
+    pages.write(pages.PERFORMANCE, "speed", f"{machines}\n\n{table}\n\n{summary}")
+    _chart(races)
+
+    lines = []
+    for row, figures in races:
+        if row.work in SPEED_HEADLINES:
+            worst_row, worst = min((race for race in races if race[0].function == row.function), key=_ratio)
+            where = re.sub(r"^`[^`]*`,? ", "", worst_row.work)
+            lines.append([*_speed_cells(row, figures), f"{_times(worst['ratio'])}: {where}"])
+    pages.write(README, "speed", pages.markdown([*SPEED, "the function's worst ratio"], lines))
+
+
+def _write_quality(quality):
+    pages.write(pages.PERFORMANCE, "quality", _quality_tables(quality, with_targets=False))
+    values = {figure.key: _number(value) for figure, value in quality}
+    lines = [[name, *(values.get(key, "not measured") for key in keys)] for name, keys in QUALITY_HEADLINES.items()]
+    pages.write(README, "quality", pages.markdown(["with default arguments", "mean", "worst case"], lines))
+
+
+def write_docs():
+    """Write the saved figures into the README and the performance page, and return a note on any that are missing."""
+    saved = load()
+    if speed := [(row, saved[row.key]) for row in ROWS if row.key in saved]:
+        _write_speed(speed)
+    if quality := [(figure, saved[figure.key]) for figure in FIGURES if figure.key in saved]:
+        _write_quality(quality)
+    missing = [entry.key for entry in ROWS + FIGURES if entry.key not in saved]
+    return f"{len(missing)} rows have no saved figure, such as {missing[:3]}." if missing else "Every row has a figure."
+
+
+if __name__ == "__main__":
+    print(write_docs())

@@ -45,6 +45,17 @@ class Row:
     def name(self):
         return f"{self.work} / {self.peer}".replace("`", "")
 
+    key = name  # under which its figures are saved
+
+    @property
+    def function(self):
+        """Return the function or the command that is timed, which is the first that `work` names."""
+        return self.work.split("`")[1].partition("(")[0]
+
+    @property
+    def is_against_ourselves(self):
+        return self.peer.startswith(("itself", "our ", "the same, cache"))
+
 
 @dataclass
 class Figure:
@@ -57,6 +68,10 @@ class Figure:
     lower_is_better: bool
     needs_real_data: bool  # then `measure` is given the folder
     measure: Callable
+
+    @property
+    def key(self):
+        return f"{self.table}: {self.name}"
 
     def reaches(self, value, target):
         return value <= target if self.lower_is_better else value >= target

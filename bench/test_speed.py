@@ -7,7 +7,8 @@ import pytest
 
 from bench.table import ROWS
 
-SECONDS_FOR_A_ROW = 3
+LONG_CALL = 3  # seconds; a longer call is not repeated just to guess its time
+LONG_ROUND = 9  # seconds; a longer round is run only once
 SHORTEST_TURN = 0.005  # seconds; shorter calls are repeated up to this, so that the timer's own cost is lost
 WARM_UP = 0.02  # seconds
 PAUSE = 0.05  # seconds
@@ -48,8 +49,9 @@ def settle(call, is_short):
         call()
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-def test_speed(row, benchmark, tiny, results):
+# The races that the docs show come first, so that a run which is cut short has measured them.
+@pytest.mark.parametrize("row", sorted(ROWS, key=lambda row: row.is_against_ourselves), ids=lambda row: row.key)
+def test_speed(row, benchmark, tiny, seconds_a_row, results):
     race = row.prepare(min(row.size, 40_000) if tiny else row.size)
     ours = race.ours()
     started = time.perf_counter()
@@ -61,12 +63,12 @@ def test_speed(row, benchmark, tiny, results):
         benchmark.pedantic(lambda: None)
         return
 
-    if peer_guess < 1 + SECONDS_FOR_A_ROW:  # the first call may have compiled
+    if peer_guess < 1 + LONG_CALL:  # the first call may have compiled
         peer_guess = seconds_of(race.peer)
-    our_guess = seconds_of(race.ours) if peer_guess < SECONDS_FOR_A_ROW else peer_guess
+    our_guess = seconds_of(race.ours) if peer_guess < LONG_CALL else peer_guess
     calls = max(int(SHORTEST_TURN / max(our_guess, peer_guess)), 1)
     one_round = calls * (our_guess + peer_guess) + 2 * (PAUSE + WARM_UP)
-    fewest_rounds = 3 if one_round < 3 * SECONDS_FOR_A_ROW else 1
+    fewest_rounds = 3 if one_round < LONG_ROUND else 1
     peer_times = []
 
     # Ours and the peer take turns, so that both meet the same moods of the machine.
@@ -75,7 +77,7 @@ def test_speed(row, benchmark, tiny, results):
         peer_times.append(seconds_of(race.peer, calls))
         settle(race.ours, our_guess < WARM_UP)
 
-    rounds = max(int(SECONDS_FOR_A_ROW / one_round), fewest_rounds)
+    rounds = max(int(seconds_a_row / one_round), fewest_rounds)
     benchmark.pedantic(lambda: seconds_of(race.ours, calls), setup=peers_turn, rounds=rounds)
     seconds = benchmark.stats["min"] / calls
     peer_seconds = min(peer_times) / calls / race.peer_share
@@ -83,6 +85,6 @@ def test_speed(row, benchmark, tiny, results):
     if race.memory:
         figures["memory"] = peak_memory(race) / race.memory
     benchmark.extra_info.update(figures)
-    results.speed.append((row, figures))
+    results.add_speed(row, figures)
     assert figures["ratio"] >= row.floor
     assert (figures["memory"] or 0) <= 1
