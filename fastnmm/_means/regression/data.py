@@ -1,10 +1,11 @@
-"""The data of a regression: x as floats of moderate size, whatever it came as, and the rows in order of x."""
+"""The data of a regression: numbers, dates or durations as floats near 1, and the rows in order of x."""
 
 import datetime
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.units import unit_of_largest
@@ -41,7 +42,7 @@ class Abscissa:
             return np.asarray(_offsets(x, self.origin) / self.unit)
 
 
-def read_x(x: Any) -> Array:
+def read_x(x: ArrayLike) -> Array:
     """Return x as an array of finite numbers, dates or durations."""
     values = foreign.read(x, "x")
     if not checks.is_chunked(values):
@@ -59,10 +60,10 @@ def read_x(x: Any) -> Array:
     return numbers
 
 
-def _as_numpy_time(item: Any) -> Any:
+def _as_numpy_time(item: datetime.date | datetime.timedelta) -> np.datetime64 | np.timedelta64:
     """Return one of Python's or pandas' dates or durations as NumPy's, in UTC."""
     if hasattr(item, "to_numpy"):  # pandas' own, which has nanoseconds
-        return item.to_numpy()
+        return item.to_numpy()  # type: ignore[no-any-return]
     if isinstance(item, datetime.timedelta):
         return np.timedelta64(item)
     if isinstance(item, datetime.datetime) and item.tzinfo is not None:

@@ -4,8 +4,10 @@ In order of roughness they are the constant, the straight line, and then waves w
 See Demmler and Reinsch (1975), "Oscillation matrices with spline smoothing", Numerische Mathematik 24.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import scipy
@@ -28,7 +30,7 @@ class SplineBasis:
     """The basis, smoothest first, in terms of B-splines."""
 
     knots: Floats  # with each end repeated, as B-splines need
-    b_splines: Any  # sparse: the value of each B-spline (column) at each x
+    b_splines: scipy.sparse.csr_array  # the value of each B-spline (column) at each x
     functions: Floats  # the B-spline coefficients of each basis function (column)
 
     @classmethod
@@ -40,7 +42,7 @@ class SplineBasis:
         return cls(knots, b_splines, _in_order_of_roughness(gram, knots))
 
 
-def design_matrix(x: Floats, knots: Floats) -> Any:
+def design_matrix(x: Floats, knots: Floats) -> scipy.sparse.csr_array:
     """Return each B-spline at each x. Sort x, since SciPy looks for each interval from the last."""
     # Nothing is extrapolated, but allowing it skips a slow check of the range.
     return scipy.interpolate.BSpline.design_matrix(x, knots, DEGREE, extrapolate=True)
@@ -72,7 +74,8 @@ def _in_order_of_roughness(gram: Floats, knots: Floats) -> Floats:
     others = rotation[:, LINES:]
 
     root = _root_of_hat_gram(knots)
-    unit_roughness = _integrate_twice(scipy.linalg.solve_triangular(root, np.eye(len(root))), knots)
+    curvatures = scipy.interpolate.BSpline(knots[2:-2], scipy.linalg.solve_triangular(root, np.eye(len(root))), 1)
+    unit_roughness = curvatures.antiderivative(2).c[: len(gram)]
     smoothest_first = np.linalg.svd(others.T @ to_coordinates @ unit_roughness, full_matrices=False).U
     waves = from_coordinates @ others @ smoothest_first
 
@@ -86,9 +89,9 @@ def _in_order_of_roughness(gram: Floats, knots: Floats) -> Floats:
 
 def _least_rough(waves: Floats, invisible: Floats, root: Floats, knots: Floats) -> Floats:
     """Return each wave plus the mix of splines that vanish on the data which leaves it least rough."""
-    roughness_of_invisible = root @ _differentiate_twice(invisible, knots)
-    roughness_of_waves = root @ _differentiate_twice(waves, knots)
-    additions = invisible @ scipy.linalg.lstsq(roughness_of_invisible, roughness_of_waves)[0]
+    curvatures = scipy.interpolate.BSpline(knots, np.eye(len(waves)), DEGREE).derivative(2).c[: len(root)]
+    roughness = root @ curvatures
+    additions = invisible @ scipy.linalg.lstsq(roughness @ invisible, roughness @ waves)[0]
 
     # They only nearly vanish, so a huge multiple would show.
     is_moderate = np.abs(additions).max(axis=0) < LARGEST_ADDITION
@@ -106,24 +109,3 @@ def _root_of_hat_gram(knots: Floats) -> Floats:
     widths = np.diff(knots[DEGREE:-DEGREE])
     diagonal = (np.append(widths, 0) + np.append(0, widths)) / 3
     return np.asarray(scipy.linalg.cholesky(np.diag(diagonal) + np.diag(widths / 6, 1)))
-
-
-def _steps(knots: Floats, degree: int) -> Floats:
-    """Return what differences of B-spline coefficients of this degree are divided by, to give the derivative's."""
-    trim = DEGREE - degree + 1
-    inner = knots[trim:-trim]
-    return ((inner[degree:] - inner[:-degree]) / degree)[:, None]
-
-
-def _differentiate_twice(coefficients: Floats, knots: Floats) -> Floats:
-    """Return the second derivative of each column's spline, at the knots."""
-    for degree in (DEGREE, DEGREE - 1):
-        coefficients = np.diff(coefficients, axis=0) / _steps(knots, degree)
-    return coefficients
-
-
-def _integrate_twice(coefficients: Floats, knots: Floats) -> Floats:
-    """Return the B-spline coefficients of splines with these second derivatives at the knots."""
-    for degree in (DEGREE - 1, DEGREE):
-        coefficients = np.pad(np.cumsum(coefficients * _steps(knots, degree), axis=0), ((1, 0), (0, 0)))
-    return coefficients

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import scipy
@@ -15,7 +14,6 @@ from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
 from fastnmm._inputs.units import unit_of_largest
 from fastnmm._means.regression import ranks, rules, spline, uniform
-from fastnmm._means.regression.curves import Curve
 from fastnmm._means.regression.data import Abscissa, SortedData, read_x
 from fastnmm._means.regression.noise import NoiseLevel, estimate_noise, variance_factors, with_steps
 from fastnmm._types import Floats
@@ -54,12 +52,12 @@ class RegressionFit:
     sure: np.float64
     coefficients: Floats = field(repr=False)
     raw_coefficients: Floats = field(repr=False)
-    _curve: Curve = field(repr=False)  # whose x and y are of size 1
+    _curve: rules.Curve = field(repr=False)  # whose x and y are of size 1
     _abscissa: Abscissa = field(repr=False)
     _ends: tuple[float, float] = field(repr=False)
     _y_unit: float = field(repr=False)
     _noise_freedom: float = field(repr=False)
-    _variance_factors: tuple[Floats, Floats] = field(repr=False)  # some positions, and a factor at each
+    _variance_factors: tuple[Floats, Floats] = field(repr=False)  # positions, and how uneven noise scales each
 
     @labelled("pointwise")
     def predict(self, x: ArrayLike) -> Floats:
@@ -124,11 +122,11 @@ class RegressionFit:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
 
         centre = self._evaluate(self._curve.values, x)
-        variances = self._evaluate(self._variances, x)
+        variances = self._evaluate(lambda at: np.interp(at, *self._variance_factors) * self._curve.variances(at), x)
         half_width = -scipy.special.stdtrit(self._noise_freedom, (1 - confidence) / 2) * np.sqrt(variances)
         return (centre - half_width) * self._y_unit, (centre + half_width) * self._y_unit
 
-    def _evaluate(self, function: Callable[[Floats], Floats], x: Any) -> Floats:
+    def _evaluate(self, function: Callable[[Floats], Floats], x: ArrayLike) -> Floats:
         """Return a function of sorted positions at the user's x, in its shape."""
         positions = self._abscissa.positions(read_x(x))
         inside = positions.ravel().clip(*self._ends)
@@ -138,10 +136,6 @@ class RegressionFit:
         if inside.size:
             results[order] = function(inside[order])
         return results.reshape(positions.shape)[()]
-
-    def _variances(self, positions: Floats) -> Floats:
-        """Return the curve's expected squared error, allowing for noise that varies with x."""
-        return np.interp(positions, *self._variance_factors) * self._curve.variances(positions)
 
 
 @labelled("other")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from fastnmm._means.regression.curves import Expansion
 from fastnmm._means.regression.data import SortedData
+from fastnmm._means.regression.rules import Expansion
 from fastnmm._types import Floats, Integers
 
 NOISY_SHARE = 0.25  # of the frequencies: the highest are taken to hold noise alone
@@ -30,7 +30,7 @@ class NoiseLevel(NamedTuple):
 
 
 def estimate_noise(data: SortedData, values: Floats) -> NoiseLevel:
-    """Return the noise in `values`, from their scatter at tied x and, unless that is ample, their finest detail."""
+    """Estimate sigma from the scatter of `values` at tied x and, if ties are few, their highest frequencies."""
     means = data.group_means(values)
     squares = np.sum((values - means.repeat(data.sizes)) ** 2)
     freedom = data.tie_freedom
@@ -45,9 +45,9 @@ def estimate_noise(data: SortedData, values: Floats) -> NoiseLevel:
 
 
 def with_steps(noise: NoiseLevel, data: SortedData, values: Floats) -> NoiseLevel:
-    """Return the noise in `values` with its variance as a step function of x, if that clearly has a step.
+    """Fit the noise's variance as a step function of x. Where it has no clear step, return `noise` as it is.
 
-    It comes from differences between neighbours, since a fit that has followed the noise leaves none in its residuals.
+    This uses differences between neighbours, since a fit that has followed the noise leaves none in its residuals.
     """
     if not noise.sigma or data.starts.size < 2:
         return noise
@@ -74,7 +74,7 @@ def with_steps(noise: NoiseLevel, data: SortedData, values: Floats) -> NoiseLeve
 
 
 def variance_factors(data: SortedData, expansion: Expansion, noise: NoiseLevel) -> tuple[Floats, Floats]:
-    """Return some x, and what uneven noise multiplies the curve's variance by at each.
+    """Return a table of x, and of the factor by which uneven noise multiplies the curve's variance there.
 
     The curve is a weighted mean of y, so its variance is the noise's, averaged with the squares of those weights.
     The rest of its expected error is the bias of smoothing, which the noise at one x does not change.

@@ -1,7 +1,7 @@
-"""The rules that shrink noisy coefficients, each by minimising SURE within a family."""
+"""An expansion in a basis, and the rules that shrink its coefficients, each by minimising SURE within a family."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy
@@ -25,15 +25,34 @@ class Coefficients(NamedTuple):
 
 
 class Shrunk(NamedTuple):
-    """What a rule makes of the coefficients."""
+    """The coefficients after shrinkage."""
 
     estimate: Floats
     sure: float
     errors: Floats  # the expected squared error of each coefficient, given the data
 
 
+class Curve(Protocol):
+    """A fitted curve. Both methods take a sorted vector of positions within the data's range."""
+
+    def values(self, x: Floats) -> Floats:
+        """Return the curve."""
+
+    def variances(self, x: Floats) -> Floats:
+        """Return the expected squared error of the curve."""
+
+
+class Expansion(NamedTuple):
+    """The coefficients in one basis, before and after shrinkage, and the curve that they give."""
+
+    design: str
+    noisy: Coefficients
+    shrunk: Shrunk
+    curve: Curve
+
+
 def _by_factors(noisy: Coefficients, factors: Floats) -> Shrunk:
-    """Multiply by factors. Each is the posterior mean's under a normal prior, so it scales the variance too."""
+    """Multiply each coefficient by a factor. As under a normal prior, its error is the factor times its variance."""
     sure = np.sum(((1 - factors) * noisy.z) ** 2 + (2 * factors - 1) * noisy.variances)
     return Shrunk(factors * noisy.z, sure, factors * noisy.variances)
 
@@ -85,7 +104,7 @@ RULES: dict[str, Callable[[Coefficients], Shrunk]] = {
 
 
 def shrink(noisy: Coefficients, rule: str, *, spare_first: bool) -> Shrunk:
-    """Apply a rule to all the coefficients, or to all but the first, which the facts about Σ then leave out too."""
+    """Shrink the coefficients. If the first is spared, `noisy`'s eigenvalue and quadratic form must leave it out."""
     spared = int(spare_first)
     if noisy.z.size <= spared or not noisy.largest_eigenvalue:
         return Shrunk(noisy.z.copy(), noisy.variances.sum(), noisy.variances)

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._means.regression import rules
-from fastnmm._means.regression.curves import Expansion
 from fastnmm._means.regression.data import SortedData
 from fastnmm._types import Floats
 
@@ -48,7 +47,7 @@ class SeriesCurve:
         return np.asarray(sum(terms))
 
 
-def expand(data: SortedData, basis: BasisFunctions, rule: str, count: int) -> Expansion:
+def expand(data: SortedData, basis: BasisFunctions, rule: str, count: int) -> rules.Expansion:
     """Return the expansion in the first `count` functions."""
     _require_uniform(data)
 
@@ -67,7 +66,7 @@ def expand(data: SortedData, basis: BasisFunctions, rule: str, count: int) -> Ex
     free = slice(int(first_is_constant), None)
     noisy = rules.Coefficients(z, variances, variances[free].max(initial=0), np.sum(variances[free] * z[free] ** 2))
     shrunk = rules.shrink(noisy, rule, spare_first=first_is_constant)
-    return Expansion("uniform", noisy, shrunk, SeriesCurve(basis, shrunk))
+    return rules.Expansion("uniform", noisy, shrunk, SeriesCurve(basis, shrunk))
 
 
 def _require_uniform(data: SortedData) -> None:
