@@ -124,7 +124,7 @@ def _write_speed(speed):
     machines = "\n".join(dict.fromkeys(figures["machine"] for _, figures in speed))
     table = pages.markdown(SPEED, [_speed_cells(*race) for race in _largest_and_worst(races)])
     memory = max(figures["memory"] or 0 for _, figures in speed)
-    summary = f"The highest peak of memory in any row was {memory:.0%} of its [limit](#memory)."
+    summary = f"The highest peak of memory in any row was {memory:.0%} of its [limit](#memory-limits)."
     pages.write(pages.PERFORMANCE, "speed", f"{machines}\n\n{table}\n\n{summary}")
     _chart(races)
 

@@ -20,7 +20,7 @@ from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
 from fastnmm._random.simulation import SimulatedRisk, simulate_risk
 from fastnmm._random.streams import normal
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Denoiser",

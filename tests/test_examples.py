@@ -62,3 +62,19 @@ def test_regression(rows_printed_by):
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     assert [name for name in nm.__all__ + plot.__all__ if not re.search(rf"[`.]{name}\b", reference)] == []
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    texts = (re.sub(r"\]\(.*?\)", "", heading) for heading in headings)
+    return {re.sub(r"[^\w\- ]", "", text).lower().replace(" ", "-") for text in texts}
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{path}#{anchor}")
+    assert not broken
