@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from tqdm import tqdm
 
@@ -28,7 +28,7 @@ def one_line(error: BaseException | str) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Return an optional package, or raise an error that says which extra has it."""
     try:
         return importlib.import_module(module)

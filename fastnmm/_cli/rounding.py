@@ -6,8 +6,7 @@ import math
 import numpy as np
 
 from fastnmm._cli import streaming
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording
+from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.streaming import Execution
 from fastnmm._types import Array
 
@@ -36,27 +35,27 @@ def harm(before: Recording, after: Recording, execution: Execution) -> Harm:
     encoding = after.encoding
     if encoding.dtype.name in ("float32", "float64") or encoding.is_complex or not after.values.size:
         return Harm.NONE
-    noisy = _sample(before, execution)
-    estimate = _sample(after, execution)
+    noisy = _sampled_rows(before, execution)
+    estimate = _sampled_rows(after, execution)
     is_colour_picture = after.appearance is not None and len(estimate) >= 3 and "C" not in after.axis_names
     if not is_colour_picture:
-        return max(_harm(*channel, encoding) for channel in zip(noisy, estimate, strict=True))
+        return max(_harm_to_channel(*channel, encoding) for channel in zip(noisy, estimate, strict=True))
     # Viewers do not show colours in floats, which is worse than a weaker result.
-    return Harm.DESTROYS if _harm(noisy, estimate, encoding) is Harm.DESTROYS else Harm.NONE
+    return Harm.DESTROYS if _harm_to_channel(noisy, estimate, encoding) is Harm.DESTROYS else Harm.NONE
 
 
-def finer(recording: Recording, execution: Execution) -> Encoding:
+def finer_encoding(recording: Recording, execution: Execution) -> Encoding:
     """Return float32, or float64 if the values or the mark of their gaps need it."""
     single = Encoding.named("float32")
     encoding = recording.encoding
     if encoding.float_dtype == single.dtype:
         return single
-    largest = np.nanmax(np.abs(_sample(recording, execution)), initial=0)
+    largest = np.nanmax(np.abs(_sampled_rows(recording, execution)), initial=0)
     is_enough = largest < EXACT_IN_FLOAT32 and all(map(single.holds, encoding.markers))
     return single if is_enough else Encoding.named("float64")
 
 
-def _sample(recording: Recording, execution: Execution) -> Array:
+def _sampled_rows(recording: Recording, execution: Execution) -> Array:
     """Return a row of samples for each channel but alpha."""
     values = streaming.computable(recording.values)
     values = values[None] if recording.channel_axis is None else np.moveaxis(values, recording.channel_axis, 0)
@@ -72,7 +71,7 @@ def _sample(recording: Recording, execution: Execution) -> Array:
     return np.delete(np.asarray(rows, float), recording.alpha, axis=0)
 
 
-def _harm(noisy: Array, estimate: Array, encoding: Encoding) -> Harm:
+def _harm_to_channel(noisy: Array, estimate: Array, encoding: Encoding) -> Harm:
     """Return what rounding does to one channel."""
     is_known = np.isfinite(estimate)
     noisy = noisy[is_known]

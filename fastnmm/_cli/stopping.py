@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from fastnmm._cli.report import Figures
+from fastnmm._cli.report import Report
 
 SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
 REPEAT_AFTER = 0.1  # seconds: too short for a person to notice
@@ -22,7 +22,7 @@ class Stopped(KeyboardInterrupt):
     """A request to stop. Once a plain KeyboardInterrupt has left an `exec`, Python kills itself at exit."""
 
 
-def run(command: Callable[[], Figures]) -> Figures:
+def run(command: Callable[[], Report]) -> Report:
     """Return the command's result, or raise `Stopped`. A signal that is ignored, as under `nohup`, stays ignored."""
     request: signal.Signals | None = None
     is_running = False

@@ -40,7 +40,7 @@ class Execution:
 
 
 def block_shape(shape: Shape, unit: Shape, size: int | None = None) -> Shape:
-    """Return the shape of as many whole units as make about `size` samples, taken along the last axes first."""
+    """Return the shape of a block of about `size` samples, in whole units, which grows along the last axes first."""
     size = size or BLOCK
     block = list(unit)
     for axis in reversed(range(len(shape))):
@@ -58,28 +58,32 @@ def boxes(shape: Shape, block: Shape) -> Iterator[Box]:
     return itertools.product(*cuts)
 
 
-def computable(values: AnyArray) -> Any:
-    """Return an array that NumPy's functions work on without loading it: a Zarr array becomes a Dask one."""
-    if hasattr(values, "__array_ufunc__"):
-        return values
+def as_dask(values: AnyArray) -> "dask.array.Array":
+    """Return a Zarr or Dask array as a Dask one, on which NumPy's functions work without loading it."""
     dask_array = require("dask.array", "scale", "Zarr")
+    if isinstance(values, dask_array.Array):
+        return values
     return dask_array.from_array(values, block_shape(values.shape, _unit(values)), name=False)
 
 
-def each_block(function: Callable[[Array], Array], values: AnyArray, dtype: DTypeLike) -> Any:
+def computable(values: AnyArray) -> "Array | dask.array.Array":
+    return values if isinstance(values, np.ndarray) else as_dask(values)
+
+
+def each_block(function: Callable[[Array], Array], values: AnyArray, dtype: DTypeLike) -> AnyArray:
     """Return an elementwise function of the values, lazily if they are lazy. The function gives `dtype`."""
     if isinstance(values, np.ndarray):
         return function(values)
-    return computable(values).map_blocks(function, meta=np.empty((0,) * values.ndim, dtype))
+    return as_dask(values).map_blocks(function, meta=np.empty((0,) * values.ndim, dtype))
 
 
-def computed(values: Any, execution: Execution, doing: str = "reading") -> Any:
+def computed(values: object, execution: Execution, doing: str = "reading") -> Array:
     """Return the value of a lazy expression. No thread outlives the call, so none writes to a removed draft."""
     if not hasattr(values, "compute"):
-        return values
+        return np.asarray(values)
     bar = require("tqdm.dask", "scale", "Zarr").TqdmCallback(desc=doing, leave=False, disable=not execution.progress)
     with bar, ThreadPoolExecutor(thread_count(execution.workers)) as threads:
-        return values.compute(scheduler="threads", pool=threads)
+        return np.asarray(values.compute(scheduler="threads", pool=threads))
 
 
 def store(values: AnyArray, encode: Callable[[Array], Array], out: AnyArray, execution: Execution) -> None:
@@ -87,7 +91,7 @@ def store(values: AnyArray, encode: Callable[[Array], Array], out: AnyArray, exe
     if isinstance(values, np.ndarray):
         _store_in_turn(values, encode, out, execution)
         return
-    encoded = each_block(encode, values, out.dtype)
+    encoded = as_dask(each_block(encode, values, out.dtype))
     # Two tasks must never write to one file of a Zarr array.
     whole_units = tuple(
         max(length // unit, 1) * unit for length, unit in zip(encoded.chunksize, _unit(out), strict=True)
@@ -117,7 +121,7 @@ class _Target:
 
 
 def _unit(out: AnyArray) -> Shape:
-    """Return the shape of the least that can be written without touching anything else."""
+    """Return the shape of one stored piece of an array: a sample, a chunk or a shard."""
     return (1,) * out.ndim if isinstance(out, np.ndarray) else tuple(out.shards or out.chunks)
 
 
@@ -132,14 +136,13 @@ def _store_in_turn(values: Array, encode: Callable[[Array], Array], out: AnyArra
             advance(block.size)
 
 
-def in_whole_vectors(values: AnyArray, axis: int, scratch: Path, execution: Execution) -> Any:
+def in_whole_vectors(values: AnyArray, axis: int, scratch: Path, execution: Execution) -> AnyArray:
     """Return a lazy array whose chunks span an axis. They go by way of a file: Dask would shuffle them in memory."""
-    values = computable(values)
-    if values.numblocks[axis] == 1:
+    if as_dask(values).numblocks[axis] == 1:
         return values
     store(values, np.asarray, new_npy(scratch, values.shape, values.dtype), execution)
 
-    def read(block_info: Any) -> Array:
+    def read(block_info: dict[None, dict[str, Any]]) -> Array:
         box = tuple(slice(*ends) for ends in block_info[None]["array-location"])
         return np.array(np.load(scratch, "r")[box])
 

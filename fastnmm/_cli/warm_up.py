@@ -58,6 +58,8 @@ def _bayes(dtype: FloatType) -> None:
         posterior = nm.empirical_bayes(z, sigma)
         posterior.mean()
         _ = posterior.log_likelihood
+    nm.empirical_bayes(z[:100], 1, covariates=z[:100]).mean()
+    nm.posterior_mean(z[:100], 1)
     nm.empirical_bayes(1e4 * z, 1, prior="normal")  # so spread out that its cells must be widened
 
 

@@ -17,8 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import fastnmm as nm
-from fastnmm._cli.tables import parquet, text_reading
-from fastnmm._cli.tables.syntax import Quoting, Syntax
+from fastnmm._cli.tables import parquet
+from fastnmm._cli.tables.text import Quoting, Syntax
 
 ADDED = ["posterior_mean", "posterior_sd", "lower", "upper", "lfsr"]
 COLUMNS = "--estimate z --se se --prior normal"
@@ -365,8 +365,8 @@ def test_quotes_in_a_tsv_merge_no_rows(run, typed, meant, position):
 @pytest.mark.parametrize("block", [50, 2**22])
 @pytest.mark.parametrize("delimiter", [",", "\t", ";"])
 def test_any_cells_pass_through_blocks_of_any_size(run, rng, monkeypatch, delimiter, block):
-    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS", block)
-    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS_A_COLUMN", 1)
+    monkeypatch.setattr("fastnmm._cli.tables.text.BLOCK_CHARACTERS", block)
+    monkeypatch.setattr("fastnmm._cli.tables.text.BLOCK_CHARACTERS_A_COLUMN", 1)
     pieces = [*'ab ,;\t"\\é\n\uffff', "\r\n", ', "']
     notes = ["".join(rng.choice(pieces, rng.poisson(1.5))) for _ in range(1000)]
     notes = [note for note in notes if note.count(delimiter) < 2][:500]  # with more, its lines could be rows
@@ -498,8 +498,8 @@ def test_text_gets_names_that_parquet_can_hold(run):
 
 @pytest.mark.parametrize("text", ["id,z,se,note\na,1,2\nb,5,2\n", "id,z,se,note\n7,1,2\n8,5,2,late\n"])
 def test_short_rows_are_read_where_the_names_cannot_have_moved(run, monkeypatch, text):
-    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS", 1)
-    monkeypatch.setattr(text_reading, "BLOCK_CHARACTERS_A_COLUMN", 0)
+    monkeypatch.setattr("fastnmm._cli.tables.text.BLOCK_CHARACTERS", 1)
+    monkeypatch.setattr("fastnmm._cli.tables.text.BLOCK_CHARACTERS_A_COLUMN", 0)
     save(text)
     run(f"bayes in.csv out.csv {COLUMNS}")
     assert_array_equal(results(cells()), expected([1, 5], [2, 2]))

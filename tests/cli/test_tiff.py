@@ -482,3 +482,12 @@ def test_further_compressions(run, rng, compression):
     tifffile.imwrite("x.tif", x, compression=compression, tile=(32, 32))
     run("denoise x.tif y.tif --sigma 0")
     assert_array_equal(imagecodecs.tiff_decode(Path("y.tif").read_bytes()), x)
+
+
+@pytest.mark.parametrize("ending", [".msk", ".aux.xml"])
+def test_gaps_in_a_side_file_are_not_taken_for_data(run, rng, ending):
+    tifffile.imwrite("in.tif", rng.normal(size=(32, 32)))
+    Path("in.tif.aux.xml").write_text("<PAMDataset><Metadata/></PAMDataset>")
+    run("denoise in.tif out.tif")
+    Path("in.tif" + ending).write_text("<PAMRasterBand><NoDataValue>0</NoDataValue></PAMRasterBand>")
+    assert f"gaps in in.tif{ending}" in run.fails("denoise in.tif out.tif")

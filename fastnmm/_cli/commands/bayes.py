@@ -2,13 +2,13 @@
 
 import argparse
 import codecs
-import contextlib
 import functools
+from contextlib import nullcontext
 from pathlib import Path
 
 from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import require
-from fastnmm._cli.report import Figures
+from fastnmm._cli.report import Report, check_plot
 from fastnmm._inputs import checks
 from fastnmm._means.bayes.fitting import FAMILIES
 
@@ -47,20 +47,15 @@ def _encoding(name: str) -> str:
         raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, as utf-8, cp1252 and utf-16 are") from None
 
 
-def run(options: argparse.Namespace) -> Figures:
+def run(options: argparse.Namespace) -> Report:
     # Refuse what can be refused before a long read.
     if options.sigma is not None:
         checks.number(options.sigma, "--sigma")
     if isinstance(options.df, float):
         checks.number(options.df, "--df", infinite=True)
-    if options.plot:
-        if options.plot.suffix.lower() != ".png":
-            raise ValueError(f"--plot writes a PNG, so {options.plot} must end in .png")
-        require("matplotlib", "plot", "--plot")
+    check_plot(options.plot, [options.input, options.output])
     require("pyarrow", "tables", "reading a table")
     from fastnmm._cli import tables
 
-    with contextlib.ExitStack() as drafts:
-        picture = drafts.enter_context(replacing(options.plot)) if options.plot else None
-        draft = drafts.enter_context(replacing(options.output))
+    with replacing(options.plot) if options.plot else nullcontext() as picture, replacing(options.output) as draft:
         return tables.add_posteriors(options, draft, picture)

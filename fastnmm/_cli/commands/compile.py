@@ -5,7 +5,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 from fastnmm._cli import warm_up
-from fastnmm._cli.report import Figures
+from fastnmm._cli.report import Report
 from fastnmm._engine import tasks
 
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pass
 
 
-def run(options: argparse.Namespace) -> Figures:
+def run(options: argparse.Namespace) -> Report:
     # numba compiles on one thread, so the subjects are shared among processes.
     count = min(tasks.thread_count(options.workers), len(warm_up.PARTS))
     files = set()

@@ -3,7 +3,7 @@
 import argparse
 
 from fastnmm import gaussian_max, max_bound, max_distribution
-from fastnmm._cli.report import Figures
+from fastnmm._cli.report import Report
 from fastnmm._inputs import checks
 
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="D", help="cpu, cuda, or a numbered GPU such as cuda:1 (default: cpu)")
 
 
-def run(options: argparse.Namespace) -> Figures:
+def run(options: argparse.Namespace) -> Report:
     n = checks.count(options.n, "N", 1)
     size = checks.count(options.size, "--size", 1)
     seed = None if options.seed is None else checks.count(options.seed, "--seed")

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from fastnmm import estimate_sigma, soft_threshold, sure_threshold
 from fastnmm._cli import formats, streaming
 from fastnmm._cli.errors import require
 from fastnmm._cli.formats import Format, npy
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording
-from fastnmm._cli.report import Figures
-from fastnmm._cli.streaming import Execution
+from fastnmm._cli.formats.recording import Encoding, Recording
+from fastnmm._cli.report import Report
+from fastnmm._cli.streaming import AnyArray, Execution
 from fastnmm._inputs import checks
-from fastnmm._types import Array
+from fastnmm._types import Array, PerVector
+
+if TYPE_CHECKING:
+    import dask.array
 
 SUFFIXES = ".npy", ".zarr"
 LONGEST_WHOLE_VECTOR = 1 << 24  # samples; the library searches a longer one where it lies, in several passes
@@ -32,13 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--axis", type=int, metavar="A", help="treat each slice along this axis as its own vector")
 
 
-def run(options: argparse.Namespace) -> Figures:
+def run(options: argparse.Namespace) -> Report:
     target = formats.format_of(options.output, SUFFIXES)
     with formats.drafting(options.output) as draft:
         return _shrink_into(draft, target, options)
 
 
-def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Figures:
+def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Report:
     execution = Execution(options.workers, options.progress)
     with formats.format_of(options.input, SUFFIXES).read(options.input) as (stored,):
         checks.numeric_dtype(stored.encoding.dtype, str(options.input))
@@ -63,7 +65,7 @@ def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Fi
         nonzero = int(streaming.computed(np.count_nonzero(values), execution))
 
     in_stored_units = {"sigma": sigma / unit, "threshold": threshold / unit, "sure": sure / unit**2}
-    figures = {
+    figures: Report = {
         name: np.squeeze(figure, axis) if np.ndim(figure) else figure for name, figure in in_stored_units.items()
     }
     figures |= {"kept": nonzero - int(gaps.sum()), "size": int(values.size - gaps.sum())}
@@ -80,10 +82,12 @@ def _in_floats(stored: Recording) -> Recording:
     return recording.replace(encoding=encoding)
 
 
-def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, execution: Execution) -> tuple[Any, Any, Any]:
+def _choose_threshold(
+    z: AnyArray, sigma: PerVector | None, gaps: Array, axis: int | None, execution: Execution
+) -> tuple[PerVector, PerVector, PerVector]:
     """Return sigma, the threshold and its SURE, from the entries that are not gaps."""
     if sigma is None and gaps.any():
-        sigma = _sigma_between_gaps(streaming.computable(z), axis, execution)
+        sigma = _sigma_between_gaps(streaming.as_dask(z), axis, execution)
     elif sigma is None:
         sigma = estimate_sigma(z, axis=axis, keepdims=True, workers=execution.workers)
 
@@ -94,7 +98,7 @@ def _choose_threshold(z: Any, sigma: Any, gaps: Array, axis: int | None, executi
     return sigma, threshold, sure + gaps * np.square(sigma)
 
 
-def _sigma_between_gaps(z: Any, axis: int | None, execution: Execution) -> Any:
+def _sigma_between_gaps(z: "dask.array.Array", axis: int | None, execution: Execution) -> PerVector:
     """Return the sigma of each vector of a Dask array, from its entries that are not NaN."""
     if axis is None:
         return _sigma_of_long_vector(z, execution)
@@ -106,12 +110,12 @@ def _sigma_between_gaps(z: Any, axis: int | None, execution: Execution) -> Any:
     return np.expand_dims(np.reshape(sigmas, vectors.shape[:-1]), axis)
 
 
-def _sigma_of_long_vector(z: Any, execution: Execution) -> Any:
+def _sigma_of_long_vector(z: "dask.array.Array", execution: Execution) -> PerVector:
     # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
-    flat: Any = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
+    flat: dask.array.Array = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
     lengths = streaming.computed(flat.map_blocks(lambda chunk: np.sum(~np.isnan(chunk), keepdims=True)), execution)
     known = flat.map_blocks(lambda chunk: chunk[~np.isnan(chunk)], chunks=(tuple(lengths.tolist()),))
-    return estimate_sigma(known, workers=execution.workers) if known.size else 0.0
+    return estimate_sigma(known, workers=execution.workers) if known.size else np.float64(0)
 
 
 def _sigma_of_known(vector: Array) -> Array:

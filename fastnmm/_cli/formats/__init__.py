@@ -9,8 +9,7 @@ from typing import Protocol
 from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import require
 from fastnmm._cli.formats import zarr
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording
+from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.streaming import Execution
 
 # The module for each suffix, and the packages of the `io` extra that it imports. It is loaded only when it is needed.

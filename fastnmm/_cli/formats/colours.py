@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
+from fastnmm._cli.formats.recording import Appearance, ColourSpace, Encoding, Recording
 from fastnmm._types import Array
 
 BYTES = Encoding(np.dtype(np.uint8))
@@ -112,13 +111,12 @@ def _through_pillow(recording: Recording, mode: str) -> Recording:
     colours = BYTES.encode_whole(_colours_last(recording, len(mode), mode))
 
     rows = colours.reshape(-1, *colours.shape[-2:])
-    image: Any = Image.merge(mode, [Image.fromarray(channel) for channel in np.moveaxis(rows, -1, 0)])
+    image = Image.merge(mode, [Image.fromarray(channel) for channel in np.moveaxis(rows, -1, 0)])
     profile = recording.appearance and recording.appearance.profile
     if mode == "CMYK" and profile:
         try:
-            image = ImageCms.profileToProfile(
-                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
         except ImageCms.PyCMSError as error:
             raise Unsupported(f"the picture's CMYK profile cannot be used ({error}); write a TIFF") from error
     rgb = np.asarray(image.convert("RGB")).reshape(*colours.shape[:-1], 3)

@@ -11,8 +11,7 @@ import soundfile
 
 from fastnmm._cli.errors import Unsupported, decoding
 from fastnmm._cli.formats import sounds
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording, Sound
+from fastnmm._cli.formats.recording import Encoding, Recording, Sound
 from fastnmm._cli.streaming import Execution
 
 NAME = "FLAC"
@@ -60,9 +59,8 @@ def read(path: Path) -> Iterator[list[Recording]]:
     with decoding(path, NAME):
         with path.open("rb") as file:
             metadata = _parse(file)
-        (fields,) = struct.unpack_from(
-            ">10xQ", dict(metadata.blocks)[STREAM_INFO]
-        )  # ends in 5 bits of depth and 36 of length
+        # These eight bytes end in 5 bits of depth and 36 of length.
+        (fields,) = struct.unpack_from(">10xQ", dict(metadata.blocks)[STREAM_INFO])
         fields, length = divmod(fields, 1 << 36)
         depth = fields % 32 + 1
         if f"int{depth}" not in SUBTYPES:

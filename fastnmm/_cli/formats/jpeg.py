@@ -14,8 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from fastnmm._cli.errors import Unsupported, check_read_whole, decoding
 from fastnmm._cli.formats import colours, pictures
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
+from fastnmm._cli.formats.recording import Appearance, ColourSpace, Encoding, Recording
 from fastnmm._cli.streaming import Execution
 from fastnmm._types import Array
 
@@ -56,9 +55,8 @@ def read(path: Path) -> Iterator[list[Recording]]:
         pixels = np.asarray(image)
     # Adobe's segment says how the old colours were coded.
     segments = [(name, body) for name, body in image.applist if (name, body[:5]) != ("APP14", b"Adobe")]
-    yield [
-        pictures.recording_of(pixels, pictures.appearance_of(image), _OriginalJpeg(encoded, pixels, segments, trailer))
-    ]
+    original = _OriginalJpeg(encoded, pixels, segments, trailer)
+    yield [pictures.recording_of(pixels, pictures.appearance_of(image), original)]
 
 
 def convert(recording: Recording, wanted: Encoding | None) -> Recording:

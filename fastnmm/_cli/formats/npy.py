@@ -9,8 +9,7 @@ import numpy as np
 from fastnmm._cli import streaming
 from fastnmm._cli.errors import decoding
 from fastnmm._cli.formats import colours
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording
+from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.streaming import Execution
 from fastnmm._types import Array
 

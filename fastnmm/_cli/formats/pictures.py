@@ -12,8 +12,7 @@ from PIL import Image
 
 from fastnmm._cli.errors import Unsupported, check_size
 from fastnmm._cli.formats import colours
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
+from fastnmm._cli.formats.recording import Appearance, ColourSpace, Encoding, Recording
 from fastnmm._types import Array
 
 ORIENTATION_TAG = 274

@@ -15,8 +15,7 @@ from PIL.PngImagePlugin import PngImageFile
 
 from fastnmm._cli.errors import Unsupported, check_read_whole, decoding, heeding_log
 from fastnmm._cli.formats import pictures
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Appearance, Recording
+from fastnmm._cli.formats.recording import Appearance, Encoding, Recording
 from fastnmm._cli.streaming import Execution
 
 NAME = "PNG"

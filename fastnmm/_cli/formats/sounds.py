@@ -7,8 +7,7 @@ import numpy as np
 from soundfile import SoundFile
 
 from fastnmm._cli.errors import Unsupported, check_read_whole
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording, Sound
+from fastnmm._cli.formats.recording import Encoding, Recording, Sound
 from fastnmm._types import Array
 
 # By libsndfile's names. It decodes any other encoding, such as µ-law or ADPCM, to 16 bits.

@@ -12,8 +12,7 @@ import soundfile
 
 from fastnmm._cli.errors import Unsupported, decoding
 from fastnmm._cli.formats import sounds
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording, Sound
+from fastnmm._cli.formats.recording import Encoding, Recording, Sound
 from fastnmm._cli.streaming import Execution
 
 NAME = "WAV"

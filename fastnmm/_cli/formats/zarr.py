@@ -9,7 +9,8 @@ import struct
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +18,11 @@ from fastnmm._cli import streaming
 from fastnmm._cli.drafts import ZARR_METADATA
 from fastnmm._cli.errors import Unsupported, check_size, decoding, require
 from fastnmm._cli.formats import colours
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Recording
+from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.streaming import Execution
+
+if TYPE_CHECKING:
+    import zarr
 
 NAME = "Zarr"
 HOLDS_SEVERAL = False
@@ -32,7 +35,7 @@ MOST_CHUNKS = 100_000_000  # each takes a fraction of a millisecond, even if it 
 
 class _OriginalArray(NamedTuple):
     path: Path
-    array: Any  # Zarr's
+    array: "zarr.Array"
     encoding: Encoding
 
 
@@ -44,11 +47,11 @@ def is_group(path: Path) -> bool:
     return is_node(path) and isinstance(_open(path), _library().Group)
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     return require("zarr", "scale", NAME)
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> "zarr.Array | zarr.Group":
     with decoding(path, NAME):
         return _library().open(path, mode="r")
 
@@ -80,12 +83,12 @@ def read(path: Path) -> Iterator[list[Recording]]:
             raise
 
 
-def _fill_marks_gaps(array: Any) -> bool:
+def _fill_marks_gaps(array: "zarr.Array") -> bool:
     """Return whether xarray takes the fill value for a gap, as in version 2. Version 3 has an attribute for it."""
     return bool(array.metadata.zarr_format == 2 and NAMES_IN_VERSION_2 in array.attrs)
 
 
-def _encoding(array: Any) -> Encoding:
+def _encoding(array: "zarr.Array") -> Encoding:
     plain = Encoding(array.dtype)
     if array.dtype.kind == "c" and array.attrs.keys() & {"scale_factor", "add_offset", "missing_value"}:
         raise Unsupported("complex values cannot be packed, or mark gaps with a number; save them plain, with NaN")
@@ -166,8 +169,8 @@ async def _other_tasks_ended() -> None:
         await asyncio.gather(*others, return_exceptions=True)
 
 
-def _identical(path: Path, original: _OriginalArray) -> Any:
-    """Return an empty array with the very metadata of another."""
+def _identical(path: Path, original: _OriginalArray) -> "zarr.Array":
+    """Return an empty array with a copy of the original's metadata."""
     path.mkdir()
     for name in ZARR_METADATA:
         if (original.path / name).is_file():
@@ -177,7 +180,7 @@ def _identical(path: Path, original: _OriginalArray) -> Any:
     return array.with_config({"write_empty_chunks": array.fill_value is None})
 
 
-def _recoded(path: Path, original: _OriginalArray, encoding: Encoding) -> Any:
+def _recoded(path: Path, original: _OriginalArray, encoding: Encoding) -> "zarr.Array":
     """Return an empty array like another, but for its dtype, the mark of its gaps, or its packing."""
     array = original.array
     fill = array.fill_value
@@ -188,9 +191,9 @@ def _recoded(path: Path, original: _OriginalArray, encoding: Encoding) -> Any:
 
     if array.metadata.zarr_format == 2:
         keys = {"name": "v2", "separator": array.metadata.dimension_separator}
-        layout = {"chunk_key_encoding": keys, "order": array.order}
+        by_version = {"chunk_key_encoding": keys, "order": array.order}
     else:
-        layout = {
+        by_version = {
             "chunk_key_encoding": array.metadata.chunk_key_encoding,
             "dimension_names": array.metadata.dimension_names,
             "shards": array.shards,
@@ -206,7 +209,7 @@ def _recoded(path: Path, original: _OriginalArray, encoding: Encoding) -> Any:
         attributes=_attributes(original, encoding),
         zarr_format=array.metadata.zarr_format,
         config={"write_empty_chunks": fill is None},
-        **layout,
+        **by_version,
     )
 
 

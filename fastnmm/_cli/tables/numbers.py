@@ -1,4 +1,4 @@
-"""Columns of numbers and of categories, from cells as people type them."""
+"""Columns of numbers or of labels, from cells as people type them."""
 
 import contextlib
 import re
@@ -15,6 +15,7 @@ from fastnmm._types import Floats, Mask
 
 # What R, pandas, SQL, spreadsheets, SAS and Stata write for a missing value, in any case.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", ".")
+FLAGS = "false", "true"  # by their values
 SPACES = " \t\u00a0\u202f"  # the last two do not break, and group thousands in French
 THOUSANDS_MARK = f"[,'’{SPACES}]"
 LIKE_A_NUMBER = re.compile(rf"[+−-]?[.,]?\d[\d\s.,'’{SPACES}]*(e[+-]?\d+)?%?")
@@ -25,10 +26,11 @@ NUMBER = (
 
 
 class Numbers(NamedTuple):
-    columns: Sequence[Floats]  # NaN where a cell is missing, or is no number
-    unread: Sequence[Mask]  # where it is no number
-    is_percent: Sequence[Mask]  # where it ends in a percent sign
-    decimal_mark: str
+    """One column, read with one decimal mark."""
+
+    values: Floats  # NaN where a cell is missing, or is no number
+    unread: Mask  # where it is no number
+    is_percent: Mask
 
 
 def has_number(table: Table, column: int) -> bool:
@@ -37,51 +39,48 @@ def has_number(table: Table, column: int) -> bool:
     return any(pc.match_substring_regex(text, whole_cell).true_count for text in _trimmed(table, column))
 
 
-def read_categories(table: Table, column: int) -> pa.DictionaryArray:
-    """Return a column as codes and their labels. Only an empty cell is missing: `NA` may be a region's name."""
+def read_labels(table: Table, column: int) -> "pa.DictionaryArray | Floats":
+    """Return a column as categories, or as 1 and 0 if it is TRUE and FALSE. `NA` is a label: it may name a region."""
     parts = [pc.if_else(pc.equal(text, ""), None, text).dictionary_encode() for text in _trimmed(table, column)]
-    return pa.chunked_array(parts, pa.dictionary(pa.int32(), pa.string())).combine_chunks()
-
-
-def flags_of(labels: pa.DictionaryArray) -> Floats | None:
-    """Return 1 for TRUE, 0 for FALSE and NaN for a missing value, or None if there are other labels."""
-    words = [word.lower() for word in labels.dictionary.to_pylist()]
-    if not set(words) <= {"true", "false", *MISSING}:
-        return None
-    values = pa.array([{"true": 1.0, "false": 0.0}.get(word) for word in words], pa.float64())
-    return np.asarray(values.take(labels.indices).to_numpy(zero_copy_only=False))
+    labels = pa.chunked_array(parts, pa.dictionary(pa.int32(), pa.string())).combine_chunks()
+    words = pc.ascii_lower(labels.dictionary)
+    if pc.is_in(words, pa.array([*FLAGS, *MISSING])).false_count:
+        return labels
+    return pc.index_in(words, pa.array(FLAGS)).take(labels.indices).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _trimmed(table: Table, column: int) -> Iterator[pa.Array]:
     return (pc.utf8_trim(as_text(batch[0]), SPACES + '"') for batch in table.batches(column))
 
 
-def read_numbers(table: Table, columns: Sequence[int], decimal_mark: str | None) -> Numbers:
-    """Return the values in these columns. Without a `decimal_mark`, the one that makes more cells numbers is meant."""
+def read_numbers(table: Table, columns: Sequence[int], decimal_mark: str | None) -> tuple[list[Numbers], str]:
+    """Return these columns and their decimal mark. Unless it is given, that is the one that reads more cells."""
     usual_mark, other_mark = ",." if table.dialect and table.dialect.delimiter == ";" else ".,"
-    numbers = _read(table, columns, decimal_mark or usual_mark)
+
+    def read_with(mark: str) -> list[Numbers]:
+        return tasks.collect(lambda column: _numbers(table, column, mark), columns, pa.cpu_count())
+
+    usual = read_with(decimal_mark or usual_mark)
     every_part = (batch[0] for column in columns for batch in table.batches(column) if not _is_numeric(batch[0]))
-    if not decimal_mark and any(may_hold(as_text(cells), other_mark) for cells in every_part):
-        other = _read(table, columns, other_mark)
-        failures, other_failures = (sum(map(np.count_nonzero, reading.unread)) for reading in (numbers, other))
-        if other_failures < failures:
-            numbers = other
-        elif not other_failures:  # every cell is a number both ways, as 1,234 is, so the two must agree
-            problem = "may have a decimal mark or a thousands mark: give --decimal . or --decimal ,"
-            for column, values, other_values in zip(columns, numbers.columns, other.columns, strict=True):
-                table.refuse(column, (values != other_values) & ~np.isnan(values), problem)
-    return numbers
+    if decimal_mark or not any(may_hold(as_text(cells), other_mark) for cells in every_part):
+        return usual, decimal_mark or usual_mark
+
+    other = read_with(other_mark)
+    failures, other_failures = (sum(numbers.unread.sum() for numbers in reading) for reading in (usual, other))
+    if other_failures < failures:
+        return other, other_mark
+    if not other_failures:  # every cell is a number both ways, as 1,234 is, so the two must agree
+        problem = "may have a decimal mark or a thousands mark: give --decimal . or --decimal ,"
+        for column, first, second in zip(columns, usual, other, strict=True):
+            table.refuse(column, (first.values != second.values) & ~np.isnan(first.values), problem)
+    return usual, usual_mark
 
 
-def _read(table: Table, columns: Sequence[int], mark: str) -> Numbers:
-    def read(column: int) -> tuple[Floats, Mask, Mask]:
-        parts = [_parsed(batch[0], mark) for batch in table.batches(column)]
-        values = pa.chunked_array([values for values, _ in parts], pa.float64())
-        is_percent = pa.chunked_array([signs for _, signs in parts], pa.bool_())
-        return np.require(values.to_numpy(), requirements="W"), values.is_null().to_numpy(), is_percent.to_numpy()
-
-    values, unread, is_percent = zip(*tasks.collect(read, columns, pa.cpu_count()), strict=True)
-    return Numbers(values, unread, is_percent, mark)
+def _numbers(table: Table, column: int, mark: str) -> Numbers:
+    parts = [_parsed(batch[0], mark) for batch in table.batches(column)]
+    values = pa.chunked_array([values for values, _ in parts], pa.float64())
+    is_percent = pa.chunked_array([signs for _, signs in parts], pa.bool_())
+    return Numbers(np.require(values.to_numpy(), requirements="W"), values.is_null().to_numpy(), is_percent.to_numpy())
 
 
 def _is_numeric(cells: pa.Array) -> bool:

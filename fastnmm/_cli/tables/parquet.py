@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastnmm._cli.errors import Unsupported, decoding
-from fastnmm._cli.tables.table import Table, require_narrow
+from fastnmm._cli.errors import Unsupported, check_size, decoding
+from fastnmm._cli.tables.table import MOST_COLUMNS, Table
 from fastnmm._types import Estimate
 
 PARQUET_ENDINGS = ".parquet", ".parq", ".pq"
@@ -76,7 +76,7 @@ def open_parquet(path: Path) -> Table:
     """Return the table in a Parquet file. An index that pandas stored as a range becomes its last column."""
     unit = _int96_unit(path)
     with _opened(path, unit) as file:
-        require_narrow(path, len(file.schema_arrow))
+        check_size(path, len(file.schema_arrow), "columns", "leave some out", MOST_COLUMNS)
         # This refuses an encrypted column, on whose metadata PyArrow would later abort.
         next(file.iter_batches(1), None)
         metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key not in OUTDATED}

@@ -11,7 +11,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastnmm._cli.errors import Unsupported
 from fastnmm._types import Estimate, Mask
 
 MOST_LISTED = 40  # columns, in a message
@@ -69,13 +68,8 @@ def ending(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in GZIP_ENDINGS else name.suffix
 
 
-def require_narrow(path: Path, columns: int) -> None:
-    if columns > MOST_COLUMNS:
-        raise Unsupported(f"{path} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}: leave some out")
-
-
 def columns_named(name: str, names: Sequence[str]) -> list[int]:
-    """Return the columns with just this name, or failing that, with it in another case or with other spacing."""
+    """Return the numbers of the columns with this name. Case and spacing are ignored unless one matches exactly."""
     exact = [number for number, candidate in enumerate(names) if candidate == name]
     wanted = _loosely(name)
     return exact or [number for number, candidate in enumerate(names) if _loosely(candidate) == wanted]

@@ -10,8 +10,7 @@ import tifffile
 from fastnmm._cli import streaming
 from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.formats import pictures
-from fastnmm._cli.formats.encoding import Encoding
-from fastnmm._cli.formats.recording import Appearance, ColourSpace, Recording
+from fastnmm._cli.formats.recording import Appearance, ColourSpace, Encoding, Recording
 from fastnmm._cli.formats.tiff import reading, rewriting
 from fastnmm._cli.streaming import Execution
 
@@ -24,7 +23,7 @@ def convert(recording: Recording, wanted: Encoding | None) -> Recording:
     if wanted and wanted.bits:
         raise Unsupported(f"TIFF cannot hold {wanted.name}; choose another --dtype")
     if isinstance(recording.original, reading.Original):
-        rewriting.check(recording, recording.encoding.retyped(wanted))
+        rewriting.check(recording, recording.original, recording.encoding.retyped(wanted))
         return recording.retyped(wanted)
     pictures.page_count(recording, NAME)
     recording = recording.unpacked().retyped(wanted)

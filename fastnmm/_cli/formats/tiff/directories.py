@@ -65,14 +65,14 @@ def integers(byte_order: str, code: int, field_type: int, numbers: Sequence[int]
 class Writer:
     """A writer of directories to a file that has its samples already, after `HEADER_SIZE` bytes."""
 
-    def __init__(self, file: BinaryIO, layout: TiffFormat) -> None:
+    def __init__(self, file: BinaryIO, variant: TiffFormat) -> None:
         self._file = file
-        self._layout = layout
+        self._variant = variant
         self._values: dict[bytes, int] = {}  # where each is, since pages often share a large one such as a palette
 
     def offsets(self, code: int, numbers: Sequence[int]) -> Entry:
         """Return an entry of offsets or sizes, as wide as this file has them."""
-        return integers(self._layout.byteorder, code, OFFSET_TYPES[self._layout.is_bigtiff], numbers)
+        return integers(self._variant.byteorder, code, OFFSET_TYPES[self._variant.is_bigtiff], numbers)
 
     def copies(self, tags: Iterable[TiffTag], within: tuple[int, ...] = ()) -> Iterator[Entry]:
         """Yield the entries for some tags, and write the directories of metadata that they point to."""
@@ -93,22 +93,22 @@ class Writer:
 
     def chain(self, directories: Sequence[Sequence[Entry]]) -> list[int]:
         """Write directories that are linked in turn, and return their offsets."""
-        layout = self._layout
+        variant = self._variant
         tables = [self._table(entries) for entries in directories]
         offsets = [self._append(b"")]
         for number, table in enumerate(tables, start=1):
-            offsets.append(offsets[-1] + len(table) + layout.offsetsize)
-            self._file.write(table + struct.pack(layout.offsetformat, offsets[-1] if number < len(tables) else 0))
+            offsets.append(offsets[-1] + len(table) + variant.offsetsize)
+            self._file.write(table + struct.pack(variant.offsetformat, offsets[-1] if number < len(tables) else 0))
         return offsets[:-1]
 
     def finish(self, first_page: int) -> None:
         """Write the file's header."""
-        layout = self._layout
-        version = (layout.version, layout.offsetsize, 0) if layout.is_bigtiff else (layout.version,)
+        variant = self._variant
+        version = (variant.version, variant.offsetsize, 0) if variant.is_bigtiff else (variant.version,)
         self._file.seek(0)
-        self._file.write(b"II" if layout.byteorder == "<" else b"MM")
-        self._file.write(struct.pack(layout.byteorder + "H" * len(version), *version))
-        self._file.write(struct.pack(layout.offsetformat, first_page))
+        self._file.write(b"II" if variant.byteorder == "<" else b"MM")
+        self._file.write(struct.pack(variant.byteorder + "H" * len(version), *version))
+        self._file.write(struct.pack(variant.offsetformat, first_page))
 
     def _append(self, data: bytes) -> int:
         """Write at the end, and return where. Everything but samples must begin on an even byte."""
@@ -118,13 +118,13 @@ class Writer:
 
     def _table(self, entries: Sequence[Entry]) -> bytes:
         """Write the values that do not fit in a directory's table, and return the table."""
-        layout = self._layout
-        table = struct.pack(layout.tagnoformat, len(entries))
+        variant = self._variant
+        table = struct.pack(variant.tagnoformat, len(entries))
         for code, field_type, value in sorted(entries, key=lambda entry: entry.code):
-            count = len(value) // struct.calcsize(layout.byteorder + TIFF.DATA_FORMATS[field_type])
-            if len(value) > layout.offsetsize:
+            count = len(value) // struct.calcsize(variant.byteorder + TIFF.DATA_FORMATS[field_type])
+            if len(value) > variant.offsetsize:
                 if value not in self._values:
                     self._values[value] = self._append(value)
-                value = struct.pack(layout.offsetformat, self._values[value])
-            table += struct.pack(layout.tagformat1, code, field_type) + struct.pack(layout.tagformat2, count, value)
+                value = struct.pack(variant.offsetformat, self._values[value])
+            table += struct.pack(variant.tagformat1, code, field_type) + struct.pack(variant.tagformat2, count, value)
         return table

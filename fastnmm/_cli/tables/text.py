@@ -1,27 +1,50 @@
-"""Reading a text table.
+"""Tables in text.
 
 The header is the row that has the columns asked for, which shows the delimiter too. The rows below it are split into
-cells once, into a scratch file from which they are then read in batches.
+cells once, into a scratch file from which they are then read in batches. Python's `csv` defines how they are split, and
+PyArrow does it far quicker where rows are tidy.
 """
 
 import array
 import csv
+import enum
 import gzip
 import io
 import itertools
 import os
+import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
-from fastnmm._cli.errors import decoding
+from fastnmm._cli.errors import Unsupported, check_size, decoding
 from fastnmm._cli.tables.numbers import LIKE_A_NUMBER, MISSING, has_number
-from fastnmm._cli.tables.syntax import Quoting, Syntax
-from fastnmm._cli.tables.table import GZIP_ENDINGS, Dialect, Table, columns_named, find_column, require_narrow
+from fastnmm._cli.tables.table import (
+    GZIP_ENDINGS,
+    MOST_COLUMNS,
+    Dialect,
+    Table,
+    as_text,
+    columns_named,
+    ending,
+    find_column,
+    may_hold,
+)
+from fastnmm._engine import tasks
+from fastnmm._types import Estimate
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+ESCAPE = "\uffff"  # a code point that Unicode leaves to programs for their own use
 
 DELIMITERS = ("\t", ";", ",", "|", " ")  # the first of equals wins: a lone column may hold decimal commas
 HEAD_LINES = 1000  # the header must be among these
@@ -31,25 +54,107 @@ BLOCK_CHARACTERS = 2**22  # are split at once
 BLOCK_CHARACTERS_A_COLUMN = 2**14  # or so many for each column, so that a wide table's batches are not too short
 BAD_QUOTE = 'a quote is never closed, or text follows it, or a cell is over 2 MB; within quotes, a quote is written ""'
 
+PIECE_ROWS = 2**13  # are a task for a thread
+GZIP_LEVEL = 1  # digits hardly compress better at higher levels, which take several times as long
+
+
+class Quoting(enum.Enum):
+    """The ways that files use quotes, in the order in which they are tried."""
+
+    STANDARD = enum.auto()  # a cell may be in quotes, and a quote within it is doubled
+    LOOSE = enum.auto()  # that quote may have a backslash instead, as from R, and spaces may follow the cell
+    NONE = enum.auto()  # a quote is a character like any other
+
+
+class Syntax(NamedTuple):
+    delimiter: str  # a space stands for any number of them
+    quoting: Quoting
+
+    def lines(self, text: str) -> list[str]:
+        """Return the lines of `text`, as `reader` takes them."""
+        text = "\n" + self._standard(text).replace(ESCAPE, 2 * ESCAPE)
+        if self.delimiter == " ":
+            text = re.sub(r" (?<!  ) *+(?![^\r\n])", "", text)  # spaces at the end of a line start no cell
+        elif self.quoting is not Quoting.NONE:
+            # The reader skips spaces at the start of a cell, to find the quote in `a, "b"`. Others are the cell's own.
+            text = re.sub(rf'([{self.delimiter}\r\n]) (?! *")', rf"\1{ESCAPE} ", text)
+        return io.StringIO(text[1:], newline="").readlines()
+
+    def reader(self, lines: Iterable[str], *, strict: bool = True) -> "Reader":
+        """Return a `csv` reader of the lines."""
+        quote = None if self.quoting is Quoting.NONE else '"'
+        skips = quote is not None or self.delimiter == " "
+        return csv.reader(
+            lines, delimiter=self.delimiter, quotechar=quote, escapechar=ESCAPE, skipinitialspace=skips, strict=strict
+        )
+
+    def tidy_columns(self, text: str, width: int) -> list[pa.Array] | None:
+        """Return the columns if each line is one row of `width` cells, and None otherwise. Empty cells are null."""
+        if text.startswith("\ufeff"):  # PyArrow would drop it from the cell, as a byte order mark
+            return None
+        content = self._standard(text).encode()
+        has_quotes = self.quoting is not Quoting.NONE and b'"' in content
+        if has_quotes:
+            # PyArrow refuses no quote, wherever it stands.
+            cell = rf'([^"{self.delimiter}\r\n]*|"([^"\r\n]|"")*")'
+            whole_cells = rf"^({cell}[{self.delimiter}\r\n])*{cell}$"
+            if not pc.match_substring_regex(pa.scalar(content), whole_cells).as_py():
+                return None
+        elif self.delimiter == " ":
+            content = _without_padding(content)
+
+        as_typed = {f"f{number}": pa.string() for number in range(width)}
+        parsing = ParseOptions(delimiter=self.delimiter, quote_char=has_quotes and '"', ignore_empty_lines=False)
+        converting = ConvertOptions(column_types=as_typed, null_values=[""], strings_can_be_null=True)
+        try:
+            table = read_csv(pa.BufferReader(content), ReadOptions(autogenerate_column_names=True), parsing, converting)
+        except pa.ArrowInvalid:
+            return None
+
+        columns, beyond = table.columns[:width], table.columns[width:]
+        if len(columns) < width or any(cells.null_count < len(cells) for cells in beyond):
+            return None
+        # An empty line has come back as a row of nulls. Between spaces, padding may have come back as a null.
+        with_nulls = [cells.null_count > 0 for cells in columns]
+        is_doubtful = any(with_nulls) if self.delimiter == " " else all(with_nulls)
+        return None if is_doubtful else [cells.combine_chunks() for cells in columns]
+
+    def _standard(self, text: str) -> str:
+        """Return the text with any loose quoting made standard."""
+        if self.quoting is not Quoting.LOOSE:
+            return text
+        spaces_after_cell = rf'"(?<![{self.delimiter}"]") ++(?![^{self.delimiter}\r\n])'
+        return re.sub(spaces_after_cell, '"', text).replace('\\"', '""')
+
+
+def _without_padding(content: bytes) -> bytes:
+    """Return the lines with one space between cells, and none at either end."""
+    codes = np.frombuffer(b"\n" + content + b"\n", np.uint8)
+    for neighbour in 1, -1:
+        beside = np.roll(codes, neighbour)
+        is_gap = (beside == ord(" ")) | (beside == ord("\n")) | (beside == ord("\r"))
+        codes = codes[~(is_gap & (codes == ord(" ")))]
+    return codes[1:-1].tobytes()
+
 
 class Wanted(NamedTuple):
-    """The names by which the header is found."""
+    """The names of the columns asked for, by which the header is found."""
 
     numbers: list[str]
-    others: list[str]  # whose cells may be numbers or text
+    covariates: list[str]  # whose cells may be numbers or text
 
     @property
     def names(self) -> list[str]:
-        return self.numbers + self.others
+        return self.numbers + self.covariates
 
 
-class Row(NamedTuple):
+class _Row(NamedTuple):
     cells: list[str]
     syntax: Syntax
     lines: range  # those of the file that it takes up, from 0
 
 
-class _Rows(NamedTuple):
+class _Block(NamedTuple):
     columns: list[pa.Array]
     lines: Sequence[int]  # on which each row starts
     next_line: int
@@ -92,7 +197,7 @@ def _load(path: Path, file: TextIO, wanted: Wanted, quoting: Quoting, copy: Path
         raise UnicodeError("its first line has NUL bytes")
     head = io.StringIO(start.removeprefix("\ufeff"), newline="").readlines()[:HEAD_LINES]
     header = _find_header(path, "".join(head), wanted, quoting)
-    require_narrow(path, len(header.cells))
+    check_size(path, len(header.cells), "columns", "leave some out", MOST_COLUMNS)
     if quoting is Quoting.NONE and header.syntax.delimiter in ",;":
         raise _BadRow(0, BAD_QUOTE)  # a CSV needs its quotes, since its cells often hold the delimiter
     try:
@@ -139,7 +244,7 @@ def _load(path: Path, file: TextIO, wanted: Wanted, quoting: Quoting, copy: Path
     return table
 
 
-def _refuse_shifted_header(table: Table, header: Row, wanted: Wanted, most_cells: int) -> None:
+def _refuse_shifted_header(table: Table, header: _Row, wanted: Wanted, most_cells: int) -> None:
     """Refuse a header that is longer than every row, if a stray cell in it could have moved names off their numbers."""
     columns = {find_column(table.path, name, header.cells) for name in wanted.names}
     if any(has_number(table, column) for column in set(range(max(columns))) - columns):
@@ -150,19 +255,19 @@ def _refuse_shifted_header(table: Table, header: Row, wanted: Wanted, most_cells
 
 
 def _whole_lines(file: TextIO, characters: int) -> str:
-    """Return so many more characters of the file, and the rest of the line in which they end."""
+    """Read about so many characters, up to the end of a line."""
     text, rest = file.read(characters), file.readline(LONGEST_ROW + 1)
     if len(rest) > LONGEST_ROW:
         raise csv.Error
     return text + rest
 
 
-def _split(text: str, file: TextIO, first_line: int, header: Row, wanted: Wanted) -> _Rows:
+def _split(text: str, file: TextIO, first_line: int, header: _Row, wanted: Wanted) -> _Block:
     """Return the rows that start in `text`. The last may go on in the file."""
     syntax, width = header.syntax, len(header.cells)
     if columns := syntax.tidy_columns(text, width):
         next_line = first_line + len(columns[0])
-        return _Rows(columns, range(first_line, next_line), next_line, width)
+        return _Block(columns, range(first_line, next_line), next_line, width)
 
     lines = syntax.lines(text)
     reader = syntax.reader(itertools.chain(lines, itertools.chain.from_iterable(map(syntax.lines, file))))
@@ -178,7 +283,7 @@ def _split(text: str, file: TextIO, first_line: int, header: Row, wanted: Wanted
             if next_line > line + 1:
                 _refuse_merged_rows(cells, line, header, wanted)
             if len(cells) != width:
-                cells = _fitted(cells, line, header)
+                cells = _to_width(cells, line, header)
             if cells:
                 every_cell += cells
                 row_lines.append(line)
@@ -186,10 +291,10 @@ def _split(text: str, file: TextIO, first_line: int, header: Row, wanted: Wanted
     except csv.Error as error:
         raise _BadRow(line, BAD_QUOTE) from error
     columns = [pa.array([cell or None for cell in every_cell[number::width]], pa.string()) for number in range(width)]
-    return _Rows(columns, row_lines, line, most_cells)
+    return _Block(columns, row_lines, line, most_cells)
 
 
-def _refuse_merged_rows(cells: list[str], line: int, header: Row, wanted: Wanted) -> None:
+def _refuse_merged_rows(cells: list[str], line: int, header: _Row, wanted: Wanted) -> None:
     """Refuse a row of several lines if they are rows of data themselves, which two stray quotes have joined."""
     delimiter = header.syntax.delimiter
     unquoted = header.syntax._replace(quoting=Quoting.NONE)
@@ -198,7 +303,7 @@ def _refuse_merged_rows(cells: list[str], line: int, header: Row, wanted: Wanted
         raise _BadRow(line, 'a quote opens a cell that holds whole rows; a cell that is just a quote is written """"')
 
 
-def _fitted(cells: list[str], line: int, header: Row) -> list[str]:
+def _to_width(cells: list[str], line: int, header: _Row) -> list[str]:
     """Return a short or long row with as many cells as the header, or with none if it is an empty line."""
     width, delimiter = len(header.cells), header.syntax.delimiter
     if width > 1 and len(cells) <= 1 and not "".join(cells).strip():
@@ -214,9 +319,9 @@ def _fitted(cells: list[str], line: int, header: Row) -> list[str]:
     return cells[:width] + [""] * (width - len(cells))
 
 
-def _find_header(path: Path, head: str, wanted: Wanted, quoting: Quoting) -> Row:
+def _find_header(path: Path, head: str, wanted: Wanted, quoting: Quoting) -> _Row:
     """Return the header among a file's first lines, with a cell added for row names if it lacks one."""
-    rows = [row for delimiter in DELIMITERS for row in _rows(head, Syntax(delimiter, quoting))]
+    rows = [row for delimiter in DELIMITERS for row in _head_rows(head, Syntax(delimiter, quoting))]
     if not rows:
         raise ValueError(f"{path} is empty")
     header = _named_header(rows, wanted) or _likeliest_header(rows)
@@ -230,7 +335,7 @@ def _find_header(path: Path, head: str, wanted: Wanted, quoting: Quoting) -> Row
     return header._replace(cells=["", *header.cells]) if has_more and header.syntax.delimiter != "," else header
 
 
-def _refuse_table_above(path: Path, header: Row, rows: list[Row]) -> None:
+def _refuse_table_above(path: Path, header: _Row, rows: list[_Row]) -> None:
     """Refuse a title that looks like a table: two successive rows of one width, with a number in the second."""
     for first, second in itertools.pairwise(row for row in rows if row.lines.stop <= header.lines.start):
         is_prose = second.syntax.delimiter == " " != header.syntax.delimiter or second.cells[0].startswith("#")
@@ -244,27 +349,27 @@ def _refuse_table_above(path: Path, header: Row, rows: list[Row]) -> None:
             )
 
 
-def _is_data(cells: Sequence[str], header: Row, wanted: Wanted) -> bool:
+def _is_data(cells: Sequence[str], header: _Row, wanted: Wanted) -> bool:
     """Return whether the cells fill a row, with a number or a missing value in each column of numbers."""
     under_names = (cells[columns_named(name, header.cells)[0]].strip(' "').lower() for name in wanted.numbers)
     is_full = len(cells) >= len(header.cells)
     return is_full and all(cell in MISSING or LIKE_A_NUMBER.fullmatch(cell) for cell in under_names)
 
 
-def _rows(head: str, syntax: Syntax) -> list[Row]:
+def _head_rows(head: str, syntax: Syntax) -> list[_Row]:
     reader = syntax.reader(syntax.lines(head), strict=False)
     rows = []
     start = 0
     for cells in reader:
         if any(cell.strip() for cell in cells):
-            rows.append(Row(cells, syntax, range(start, reader.line_num)))
+            rows.append(_Row(cells, syntax, range(start, reader.line_num)))
         start = reader.line_num
     return rows
 
 
-def _named_header(rows: list[Row], wanted: Wanted) -> Row | None:
+def _named_header(rows: list[_Row], wanted: Wanted) -> _Row | None:
     """Return the last row with the wanted names before the first row of data. A title may have those names too."""
-    named: list[Row] = []  # one line, under each delimiter that gives it the names
+    named: list[_Row] = []  # one line, under each delimiter that gives it the names
     for row in sorted(rows, key=lambda row: row.lines.start):
         if all(columns_named(name, row.cells) for name in wanted.names):
             named = [other for other in named if other.lines == row.lines] + [row]
@@ -277,9 +382,82 @@ def _named_header(rows: list[Row], wanted: Wanted) -> Row | None:
     return next((header for header in named if header.syntax.delimiter != " "), None)
 
 
-def _likeliest_header(rows: list[Row]) -> Row:
+def _likeliest_header(rows: list[_Row]) -> _Row:
     """Return the first full row under the delimiter that splits the rows most evenly, for a message to list."""
     shapes = Counter((row.syntax, len(row.cells)) for row in rows)
     syntax, width = max(shapes, key=lambda shape: (shape[1] > 1, shapes[shape]))
     alike = [row for row in rows if row.syntax == syntax]
     return next((row for row in alike if sum(map(bool, row.cells)) >= max(width - 1, min(width, 2))), alike[0])
+
+
+def write_text(table: Table, added: Mapping[str, Estimate], path: Path, decimal_mark: str, keep_title: bool) -> None:
+    """Write the table and then the added columns. PyArrow's own writer would quote every string, on one thread."""
+    dialect = _dialect(table, ending(path), decimal_mark)
+    own_names = table.schema.names
+
+    def packed(content: bytes) -> bytes:
+        """Return the content as it is stored. Pieces of gzip, one after another, are a gzip file."""
+        return gzip.compress(content, GZIP_LEVEL, mtime=0) if path.suffix.lower() == ".gz" else content
+
+    def piece(columns: list[pa.Array]) -> bytes:
+        results = [as_text(values) for values in columns[len(own_names) :]]
+        if decimal_mark != ".":
+            results = [pc.replace_substring(cells, ".", decimal_mark) for cells in results]
+        if dialect.delimiter == " ":
+            results = [cells.fill_null("NA") for cells in results]
+        own = [_exact_text(table, name, cells) for name, cells in zip(own_names, columns, strict=False)]
+        return packed(_joined_rows(own + results, dialect))
+
+    top = ("\ufeff" if dialect.byte_order_mark else "") + "".join(dialect.title if keep_title else ())
+    names = [pa.array([name or None], pa.string()) for name in (*own_names, *added)]
+    with path.open("wb") as file:
+        file.write(packed(top.encode() + _joined_rows(names, dialect)))
+        for columns in table.batches_with(added):
+            starts = range(0, len(columns[0]), PIECE_ROWS)
+            pieces = [[cells.slice(start, PIECE_ROWS) for cells in columns] for start in starts]
+            tasks.run(piece, pieces, pa.cpu_count(), lambda _, content: file.write(content))
+
+
+def _exact_text(table: Table, name: str, cells: pa.Array) -> pa.Array:
+    """Return the cells of a column as strings, or refuse them if the strings would not mean the same."""
+    contents = table.not_for_text.get(name)
+    # PyArrow prints a date that is out of its range as another date or as a complaint, so each must read back.
+    is_date = pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type)
+    try:
+        text = as_text(cells)
+        is_exact = text.cast(cells.type).equals(cells) if is_date else True
+    except (OverflowError, ValueError):
+        is_exact = False
+    if contents or not is_exact or (pa.types.is_time(cells.type) and may_hold(text, "<")):
+        raise Unsupported(
+            f"{table.path}, column {name!r}: {contents or 'a date or time that is infinite or out of range'} "
+            "cannot be written as text; turn that column into strings first"
+        )
+    return text
+
+
+def _dialect(table: Table, suffix: str, decimal_mark: str) -> Dialect:
+    """Return the input's dialect, with another delimiter if the output's name calls for one."""
+    given = table.dialect or Dialect()
+    means_tabs = suffix == ".tsv" or (suffix == ".txt" and given.delimiter != " ")
+    if given.delimiter and suffix == ending(table.path) and not means_tabs:
+        return given
+    delimiter = "\t" if suffix != ".csv" else ";" if decimal_mark == "," else ","
+    return given if delimiter == given.delimiter else replace(given, delimiter=delimiter, inner_quote='""')
+
+
+def _joined_rows(columns: Sequence[pa.Array], dialect: Dialect) -> bytes:
+    """Return the rows of these columns of strings, as the file has them."""
+    cells = [_quoted(column, dialect).fill_null('""' if dialect.delimiter == " " else "") for column in columns]
+    rows = pc.binary_join_element_wise(*cells, dialect.delimiter)
+    text = pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), dialect.line_end)[0]
+    return bytes(text.as_buffer()) + dialect.line_end.encode()
+
+
+def _quoted(cells: pa.Array, dialect: Dialect) -> pa.Array:
+    """Return the cells, with quotes around those that need them."""
+    special = f'{dialect.delimiter}"\r\n'
+    if dialect.inner_quote is None or not may_hold(cells, special):
+        return cells
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', dialect.inner_quote), '"', "")
+    return pc.if_else(pc.match_substring_regex(cells, f"[{special}]"), quoted, cells)
