@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from fastnmm._means.bayes.posterior import Posterior
 from fastnmm._means.threshold import rules, sure
 from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
 from fastnmm._random.simulation import SimulatedRisk
+from fastnmm._random.streams import Seed
 from fastnmm._types import Array
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def sure_curve(z: ArrayLike, sigma: ArrayLike, *, ax: Axes | None = None) -> Axe
     return ax
 
 
-def _entries(field: Any) -> Array:
+def _entries(field: object) -> Array:
     """Return a field of a `SimulatedRisk`, which is a number or a dict of them, as a vector."""
     return np.array(list(field.values()) if isinstance(field, dict) else [field], float)
 
@@ -131,7 +132,7 @@ def risks(result: SimulatedRisk, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def maxima(ns: ArrayLike, *, size: int = 5, rng: Any = None, ax: Axes | None = None) -> Axes:
+def maxima(ns: ArrayLike, *, size: int = 5, rng: Seed = None, ax: Axes | None = None) -> Axes:
     """Draw simulated maxima of n standard normals against n, with their exact mean and the bound √(2 log n).
 
     Parameters

@@ -106,7 +106,7 @@ class _Neighbourhood:
                 )
         return min(math.sqrt(jump), LONGEST_STEP)
 
-    def trace_from_jacobian(self, jacobian: Any, shape: tuple[int, ...]) -> float:
+    def trace_from_jacobian(self, jacobian: ArrayLike | Callable[..., ArrayLike], shape: tuple[int, ...]) -> float:
         """Return the trace for the Jacobian that the user gave."""
         if callable(jacobian):
             jacobian = jacobian(self.z.reshape(shape).copy())

@@ -267,6 +267,22 @@ def test_every_row_counts(rng, measure, design):
     assert nm.basis_regression(x, y, design=design).predict(x).mean() == pytest.approx(y.mean(), rel=1e-9)
 
 
+@every_design
+@pytest.mark.parametrize("decimals", [1, 9])
+@pytest.mark.parametrize("sigma", [None, 0.3])
+def test_rows_that_a_join_has_copied_count_once(rng, design, decimals, sigma):
+    x, y = noisy_curve(rng, sigma=0.3)
+    y = y.round(decimals)
+    copies = rng.integers(1, 6, x.size)
+    copied = nm.basis_regression(x.repeat(copies), y.repeat(copies), design=design, sigma=sigma)
+    assert_array_equal(copied.interval(x), nm.basis_regression(x, y, design=design, sigma=sigma).interval(x))
+
+
+def test_trials_that_all_agree_are_not_copies():
+    dose = np.arange(20).repeat(100)
+    assert_allclose(nm.basis_regression(dose, dose > 9).predict(dose), dose > 9, atol=1e-9)
+
+
 UNEVEN_NOISE = {
     "at an end": lambda x: np.where(x > 0.9, 2, 0.1),
     "in a band": lambda x: np.where(np.abs(x - 0.5) < 0.05, 3, 0.1),

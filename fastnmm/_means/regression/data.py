@@ -118,6 +118,16 @@ class SortedData:
             order = np.lexsort((y, x))  # by y too, so that not even rounding depends on the order of the rows
         return cls(x[order], y[order], starts, np.diff(starts, append=x.size))
 
+    def without_copies(self) -> Self:
+        """Keep one row for each x, if tied rows always agree exactly although neighbouring x mostly differ.
+
+        Independent noise would part the tied rows too, so they are copies. The mean at each x stays as it is.
+        """
+        y = self.y[self.starts]
+        if np.array_equal(self.y, y.repeat(self.sizes)) and np.count_nonzero(np.diff(y)) > y.size / 2:
+            return type(self)(self.distinct_x, y, np.arange(y.size), np.ones_like(self.sizes))
+        return self
+
     @property
     def count(self) -> int:
         return self.x.size

@@ -156,8 +156,8 @@ def basis_regression(
     x : array_like, shape (m,)
         Numbers, dates or durations, in any order, with ties or gaps.
     y : array_like, shape (m,)
-        The measurements. If both are labelled, they are matched with `x` by label. Every row counts as a
-        measurement of its own, so drop any that are only copies.
+        The measurements. If both are labelled, they are matched with `x` by label. If rows with the same x always
+        agree exactly, they are taken for copies and count once. Otherwise every row counts as a measurement.
     sigma : float, optional
         The standard deviation of the noise in `y`. By default it is estimated, and may vary with `x`.
     shrink : {"monotone", "truncate", "soft", "james_stein"}, default "monotone"
@@ -209,13 +209,13 @@ def basis_regression(
     if basis is not None and design != "uniform":
         raise ValueError(f"basis needs design='uniform'; design={design!r} has its own")
     count = None if n_basis is None else checks.count(n_basis, "n_basis", 1)
-    if count is not None and count > given_x.size:
-        raise ValueError(f"n_basis is {count}, but there are only {given_x.size} points")
     given_sigma = None if sigma is None else checks.number(sigma, "sigma")
 
     abscissa = Abscissa(np.zeros(()), 1.0) if design == "uniform" else Abscissa.of(given_x)
     y_unit = unit_of_largest(np.append(given_y, given_sigma or 0)).item()
-    data = SortedData.of(abscissa.positions(given_x), given_y / y_unit)
+    data = SortedData.of(abscissa.positions(given_x), given_y / y_unit).without_copies()
+    if count is not None and count > data.count:
+        raise ValueError(f"n_basis is {count}, but there are only {data.count} points")
 
     known_noise = None
     if given_sigma is not None:
