@@ -10,9 +10,7 @@ import numpy as np
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.statistics import marchenko_pastur
-from fastnmm._engine import gpu
-from fastnmm._engine.tiles import box_shape
-from fastnmm._kernels.cpu.wavelet import filters
+from fastnmm._engine.tiles import box_shape, kernels_of
 from fastnmm._types import Array, Floats, Integers, Mask
 
 LAG = 2  # between the samples that are compared: further than demosaicing spreads the noise
@@ -37,12 +35,8 @@ class Components(NamedTuple):
 
 def mix(matrices: Floats, stack: Array) -> Array:
     """Return the product of each signal's matrix and channels."""
-    by_signal = (*matrices.shape[:2], -1)
-    if gpu.is_on_gpu(stack):
-        return np.matmul(gpu.to_gpu(matrices.astype(stack.dtype)), stack.reshape(by_signal)).reshape(stack.shape)  # type: ignore[no-any-return]
-    out = np.empty(stack.shape, stack.dtype)
-    filters.mix_channels(matrices.astype(stack.dtype, order="C"), stack.reshape(by_signal), out.reshape(by_signal))
-    return out
+    mixed: Array = kernels_of(stack).mix(matrices, stack)
+    return mixed
 
 
 def rotate(tile: Tile, forward: Floats, scale: Floats | None = None) -> Tile:
@@ -74,7 +68,7 @@ def rotate(tile: Tile, forward: Floats, scale: Floats | None = None) -> Tile:
 def _in_any_channel(flags: Mask, takes_part: Mask) -> Mask:
     """Return a row for each signal, with the samples that are flagged in any channel that takes part."""
     by_channel = flags.reshape(*takes_part.shape, *flags.shape[1:])
-    return (by_channel & gpu.beside(flags, takes_part)[..., None, None, None]).any(axis=1)  # type: ignore[no-any-return]
+    return (by_channel & kernels_of(flags).table(takes_part)[..., None, None, None]).any(axis=1)  # type: ignore[no-any-return]
 
 
 def principal_components(tiles: Sequence[Tile], sigma: Floats) -> Components:

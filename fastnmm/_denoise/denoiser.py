@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnmm._denoise import pipeline
 from fastnmm._denoise.arguments import Data, Options
 from fastnmm._denoise.methods import table as method_table
+from fastnmm._denoise.noise import report
 from fastnmm._denoise.noise import table as noise_table
 from fastnmm._denoise.noise.report import FittedNoise
 from fastnmm._denoise.pipeline import Pipeline
@@ -22,14 +24,15 @@ from fastnmm._types import Estimate, PerVector
 METHODS = tuple(method_table.METHODS)
 NOISES = tuple(noise_table.MODELS)
 
+# Why nothing was removed.
 NO_NOISE_FOUND = (
-    "nothing was removed, since nothing in the data is surely noise; if it has some, give its sigma or a noise sample, "
-    "or choose the 'correlated' model of noise"
+    "nothing there is surely noise; if it has some, give its sigma or a noise sample, or choose the 'correlated' model "
+    "of noise"
 )
 NOTHING_TO_REMOVE = (
-    "nothing was removed, since the data or the noise sample is too short, all gaps, or all but constant; check which "
-    "axes are transformed"
+    "the data or the noise sample is too short, all gaps, or all but constant; check which axes are transformed"
 )
+MOST_NAMED = 8  # of the channels or signals that are left as they were
 
 Axes = int | str | Sequence[int | str] | None
 
@@ -44,7 +47,7 @@ class Denoiser:
 
     Parameters
     ----------
-    pipeline : object
+    fit : object
         What `fit_denoiser` has found. Use that function to make a `Denoiser`.
 
     Attributes
@@ -78,11 +81,11 @@ class Denoiser:
 
     _labels: Labels | None = None
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self.noise: FittedNoise = pipeline.noise()
+    def __init__(self, fit: Pipeline) -> None:
+        self._pipeline = fit
+        self.noise: FittedNoise = report.describe(fit.noise, fit.layout)
         self.sigma: PerVector = np.copy(self.noise.sigma)[()]
-        self.mse: PerVector | None = pipeline.mse()
+        self.mse: PerVector | None = fit.mse()
 
     def __repr__(self) -> str:
         return f"<Denoiser for {self.noise}; mse={self.mse}>"
@@ -125,7 +128,7 @@ class Denoiser:
         True
         """
         data = Data.of(x, "x", complex_ok=True, device=gpu.chosen(device, x, out))
-        return self._pipeline.apply(data, out, workers, progress)
+        return pipeline.apply(self._pipeline, data, out, workers, progress)
 
 
 @labelled("fitted", noise_sample=sample)
@@ -191,7 +194,9 @@ def fit_denoiser(
     True
     """
     options = Options(sigma, axes, channel_axis, method, wavelet, levels, noise, noise_sample, workers, progress)
-    return Denoiser(_fit(Data.of(x, "x", complex_ok=True), options, to_keep=True))
+    fit = pipeline.fit(Data.of(x, "x", complex_ok=True), options, to_keep=True)
+    _warn_of_unchanged(fit, options)
+    return Denoiser(fit)
 
 
 @labelled("estimate", noise_sample=sample)
@@ -235,8 +240,8 @@ def denoise(
         How many levels of it, in place of the method's own choice.
     noise : {"auto", "gaussian", "poisson", "poisson-gaussian", "correlated"}, default "auto"
         The model of the noise: white; that of counts; white, with variance = gain × mean + a constant; or with a level
-        for each band. "auto" is the simplest of them that the data does not clearly reject, and "gaussian" if `sigma`
-        is given.
+        for each band. "auto" estimates a mixture of them, separately for each signal. It is "gaussian" if `sigma` is
+        given.
     noise_sample : array_like, optional
         Noise alone, such as a dark frame or a stretch of silence, with the axes and channels of one signal and any
         length. The level of each band is measured from it. It cannot be given with `sigma`.
@@ -260,7 +265,7 @@ def denoise(
     Warns
     -----
     UserWarning
-        If nothing at all is removed, unless `sigma` is 0.
+        If nothing is removed from some channel or signal whose `sigma` is not 0. The warning names them.
 
     See Also
     --------
@@ -272,7 +277,8 @@ def denoise(
     coefficient's noise, which the model gives as V(band) × g(position), and E the mean square of the coefficients
     around it. Each of three gates removes the share 1/(1 + (E/tv)⁴) of the coefficient, for t = 3, 8 and 64. Each band
     mixes its gates with the bounded weights that minimise Stein's unbiased estimate of the error. A long signal of one
-    axis is also gated in local cosines, and the same estimate gives each basis its share.
+    axis is also gated in local cosines, and the same estimate gives each basis its share. Last, what was removed is
+    checked: wherever its mean over a box is about six standard errors from 0 or more, that mean is given back.
 
     References
     ----------
@@ -289,16 +295,40 @@ def denoise(
     """
     options = Options(sigma, axes, channel_axis, method, wavelet, levels, noise, noise_sample, workers, progress)
     data = Data.of(x, "x", complex_ok=True, device=gpu.chosen(device, x, out))
-    return _fit(data, options, to_keep=False, out=out).apply(data, out, workers, progress)
+    fit = pipeline.fit(data, options, to_keep=False, out=out)
+    _warn_of_unchanged(fit, options)
+    return pipeline.apply(fit, data, out, workers, progress)
 
 
-def _fit(data: Data, options: Options, *, to_keep: bool, out: Any = None) -> Pipeline:
-    """Return the fit, and warn the caller if it removes nothing though they did not ask for that."""
-    pipeline = Pipeline.fit(data, options, to_keep=to_keep, out=out)
-    if pipeline.removes_nothing() and (options.sigma is None or np.any(options.sigma)):
-        is_told = options.sigma is not None or options.noise_sample is not None
-        warnings.warn(NOTHING_TO_REMOVE if is_told else NO_NOISE_FOUND, UserWarning, stacklevel=_frames_to_caller())
-    return pipeline
+def _warn_of_unchanged(fit: Pipeline, options: Options) -> None:
+    """Name the signals and channels that a fit leaves as they are, unless the caller asked for that."""
+    if fit.noise is None or fit.noise.sigma.all():
+        return
+    layout = fit.layout
+    is_left = np.asarray(fit.noise.sigma.reshape(layout.signal_count, layout.channels, -1).max(axis=2) == 0)
+    if fit.given is not None:
+        is_left &= fit.given > 0
+    if not is_left.any():
+        return
+
+    signals = np.flatnonzero(is_left.any(axis=1))
+    channels = np.flatnonzero(is_left.any(axis=0))
+    names = []
+    if not is_left[signals].all():
+        names.append(_listed("channel", channels.tolist()))
+    if not is_left[:, channels].all():
+        places = np.transpose(np.unravel_index(signals, layout.batch_shape)).tolist()
+        names.append(_listed("signal", [tuple(place) if len(place) > 1 else place[0] for place in places]))
+    where = " from " + "some of " * (not is_left[np.ix_(signals, channels)].all()) + " in ".join(names) if names else ""
+    reason = NO_NOISE_FOUND if options.sigma is None and options.noise_sample is None else NOTHING_TO_REMOVE
+    warnings.warn(f"nothing was removed{where}, since {reason}", UserWarning, stacklevel=_frames_to_caller())
+
+
+def _listed(noun: str, items: Sequence[object]) -> str:
+    names = [str(item) for item in items[:MOST_NAMED]]
+    if len(items) > MOST_NAMED:
+        names.append(f"{len(items) - MOST_NAMED:,} more")
+    return f"{noun} {names[0]}" if len(names) == 1 else f"{noun}s {', '.join(names[:-1])} and {names[-1]}"
 
 
 def _frames_to_caller() -> int:

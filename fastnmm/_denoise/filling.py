@@ -4,7 +4,7 @@ import numpy as np
 
 from fastnmm._denoise.boxes import SPACE, around
 from fastnmm._denoise.transforms.wavelets import dimensions
-from fastnmm._engine import gpu
+from fastnmm._engine.tiles import kernels_of
 from fastnmm._types import Array, Floats, Integers, Mask
 
 RADIUS = {1: 12, 2: 4, 3: 2}  # how far a gap looks, by the number of dimensions: some 25 to 125 samples
@@ -22,7 +22,8 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | Non
     for start in range(0, len(values), count):
         some = slice(start, start + count)
         own_baseline, own_scale = (
-            None if figures is None else gpu.beside(values, figures.ravel()[some]) for figures in (baseline, scale)
+            None if figures is None else kernels_of(values).table(figures.ravel()[some])
+            for figures in (baseline, scale)
         )
         _fill_rows(values[some], gaps[some], own_baseline, own_scale)
 
@@ -70,7 +71,7 @@ def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
 def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers) -> Integers:
     """Return how many strides from each place the first value is, or 0 if it is beyond the `furthest`."""
     distance = np.zeros_like(places)
-    searching = gpu.library_of(places).arange(len(places))
+    searching = np.flatnonzero(furthest)
     for step in range(1, int(furthest.max()) + 1 if furthest.size else 0):
         searching = searching[furthest[searching] >= step]
         is_gap = gaps.reshape(-1)[places[searching] + step * stride]

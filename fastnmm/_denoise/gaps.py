@@ -18,11 +18,8 @@ from fastnmm._denoise.boxes import SPACE as SPACE
 from fastnmm._denoise.boxes import around, slide
 from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
-from fastnmm._engine import gpu
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._engine.tiles import Box, Piece, Shape
-from fastnmm._kernels.cpu.wavelet import filters
-from fastnmm._kernels.cuda import wavelet
+from fastnmm._engine.tiles import Box, Piece, Shape, kernels_of
 from fastnmm._types import Array, Floats, Integers, Mask
 
 # By the number of dimensions. Even coarsely quantised noise seldom repeats itself some 25 times.
@@ -81,7 +78,7 @@ class Flaws(NamedTuple):
 
 def load(piece: Piece, unit: Floats | None = None) -> Array:
     """Return a contiguous copy in floats, over each row's unit, with NaN where a mask or a map of sigmas says so."""
-    values: Array = gpu.library_of(piece.values).empty(piece.values.shape, working_dtype(piece.values.dtype))
+    values: Array = kernels_of(piece.values).empty(piece.values.shape, working_dtype(piece.values.dtype))
     if unit is None:
         values[...] = piece.values
     else:
@@ -98,8 +95,8 @@ def find(values: Array, keeps_patches: Mask | None = None, in_units: bool = True
     limits = np.finfo(values.dtype)
     largest = 2.0 ** (limits.nmant + SPARE_BITS) if in_units else float(limits.max)
     patch, offsets = _patch(values.shape[1:])
-    screen = wavelet.screen if gpu.is_on_gpu(values) else filters.screen
-    has_gaps, has_jumps, may_have_patches = screen(values.reshape(-1), offsets, largest, SPIKE)
+    kernels = kernels_of(values)
+    has_gaps, has_jumps, may_have_patches = kernels.screen(values.reshape(-1), offsets, largest, SPIKE)
 
     if has_gaps:
         values[~(np.abs(values) <= largest)] = np.nan
@@ -110,7 +107,7 @@ def find(values: Array, keeps_patches: Mask | None = None, in_units: bool = True
     if may_have_patches and (keeps_patches is None or not keeps_patches.all()):
         constant = _in_constant_patch(values, patch)
         if keeps_patches is not None:
-            constant[gpu.beside(values, keeps_patches)] = False
+            constant[kernels.table(keeps_patches)] = False
     return Flaws(np.isnan(values) if has_gaps else None, constant if constant is not None and constant.any() else None)
 
 
@@ -127,6 +124,7 @@ def filled_tile(
 
 def _blank_spikes(values: Array) -> bool:
     """Put NaN where a sample is far from the median of eight neighbours that mostly agree. Return whether any is."""
+    on_host = kernels_of(values).on_host
     steps = np.abs(np.diff(values))
     padded = np.pad(steps, [(0, 0)] * 3 + [(CALM_REACH, CALM_REACH)], constant_values=np.nan)
     calmest = slide(padded, 3, 2 * CALM_REACH + 1, np.fmin)
@@ -134,16 +132,16 @@ def _blank_spikes(values: Array) -> bool:
     beside_jump = np.zeros_like(values, bool)
     beside_jump[..., 1:] = jumps
     beside_jump[..., :-1] |= jumps
-    row, plane, line, place = (gpu.to_host(index)[:, None] for index in np.nonzero(beside_jump))
+    row, plane, line, place = (on_host(index)[:, None] for index in np.nonzero(beside_jump))
 
     height, width = values.shape[2:]
     box = itertools.product([0], range(-4, 5)) if height == 1 else itertools.product(range(-1, 2), repeat=2)
     down, across = np.array([lag for lag in box if any(lag)]).T
-    neighbours = gpu.to_host(values[row, plane, _reflected(line + down, height), _reflected(place + across, width)])
+    neighbours = on_host(values[row, plane, _reflected(line + down, height), _reflected(place + across, width)])
     centre = quantile(neighbours, 0.5)[:, None]
     spread = quantile(np.abs(neighbours - centre), 0.5)[:, None]
 
-    is_spike = np.abs(gpu.to_host(values[row, plane, line, place]) - centre) > SPIKE * np.maximum(spread, 1)
+    is_spike = np.abs(on_host(values[row, plane, line, place]) - centre) > SPIKE * np.maximum(spread, 1)
     values[row[is_spike], plane[is_spike], line[is_spike], place[is_spike]] = np.nan
     return bool(is_spike.any())
 

@@ -7,27 +7,26 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastnmm._denoise.gaps import Tile
-from fastnmm._engine import gpu
+from fastnmm._denoise.sampling import Sample
 from fastnmm._engine.tiles import (
     Box,
     Piece,
     Read,
-    Scan,
+    ReadFunction,
     Shape,
     SignalAxes,
     Sliceable,
-    StartScan,
     TileFunction,
     Tiles,
     Tiling,
     box_shape,
+    kernels_of,
     pieces_needed,
 )
 from fastnmm._types import Array, Integers, Mask
@@ -100,12 +99,14 @@ def _colours(mosaic: Array) -> Array:
     return colours.reshape(4 * rows, depth, *colours.shape[3:])
 
 
-def looks_like_mosaic(tiles: Sequence[Tile]) -> Mask:
-    """Return for each row whether its samples alternate between two levels, both across and down."""
-    found = _alternates([tile.crop(tile.values) for tile in tiles])
-    if found.any():
-        found &= _alternates([tile.crop(tile.values).swapaxes(2, 3) for tile in tiles])
-    return found
+def is_mosaic(samples: Sequence[Sample]) -> bool:
+    """Return whether most of the sampled signals alternate between two levels, both across and down."""
+    votes = []
+    for sample in samples:
+        cores = [piece.values[(slice(None), *piece.core)] for piece in sample.pieces]
+        found = _alternates(cores)
+        votes.append(found & _alternates([core.swapaxes(2, 3) for core in cores]) if found.any() else found)
+    return bool(np.concatenate(votes).mean() > 0.5)
 
 
 def _alternates(stacks: list[Array]) -> Mask:
@@ -117,8 +118,10 @@ def _alternates(stacks: list[Array]) -> Mask:
     if min(height, width) <= 2 * max(LAGS):
         return np.zeros(rows, bool)
     step = height * len(stacks) // PROBED_LINES | 1  # odd, to see both kinds of line
-    lines = np.concatenate([stack[:, 0, ::step].reshape(rows, -1) for stack in stacks], axis=1)
-    signs = np.sign(np.diff(lines, 2))
+    lines = np.concatenate([stack[:, 0, ::step].reshape(rows, -1) for stack in stacks], axis=1, dtype=float)
+    with np.errstate(all="ignore"):
+        bends = np.diff(lines, 2)
+    signs = np.subtract(bends > 0, bends < 0, dtype=np.float32)  # 0 beside a gap
     count = signs.shape[1]
     least = count * max(LEAST_ALTERNATION, CHANCE / math.sqrt(count))
     found = np.ones(rows, bool)
@@ -153,45 +156,34 @@ class UnpackedTiles(Tiles):
     def check_out(self, out: Any) -> None:
         self.packed.check_out(out)
 
-    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
-        return self.packed.scan(functools.partial(_scan, self.packing, self.packed.axes.signal_shape, start), whole)
+    def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
+        reads = [Read(group, self._packed_boxes(boxes)) for group, boxes in reads]
+        return self.packed.read(functools.partial(_on_parts, self.packing, function), reads, self.packing.scaled(halo))
+
+    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
+        on_packed = functools.partial(_on_parts, self.packing, function)
+        return self.packed.scan(on_packed, self._packed_boxes(boxes), self.packing.scaled(halo))
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         tile, halo = self.packing.scaled(tiling.tile), self.packing.scaled(tiling.halo)
         on_packed = functools.partial(_map_piece, self.packing, self.dtype, function)
         return self.packed.map(on_packed, tiling._replace(tile=tile, halo=halo, copies=tiling.copies + 2), out)
 
+    def _packed_boxes(self, boxes: list[Box]) -> list[Box]:
+        def packed_side(side: slice, step: int, length: int) -> slice:
+            return slice(side.start * step, min(side.stop * step, length))
 
-def _scan(packing: Packing, shape: Shape, start: StartScan[Result], numbers: Integers) -> Scan[Result]:
-    """Pass on a scan's reads as reads of the packed array, and return what it finds."""
-
-    def packed_box(box: Box) -> Box:
-        sides = zip(box, packing.cell, shape, strict=True)
-        return tuple(slice(side.start * step, min(side.stop * step, length)) for side, step, length in sides)
-
-    def packed_read(read: Read) -> Read:
-        rows = slice(*(end and end // packing.parts for end in (read.rows.start, read.rows.stop)))
-        function = functools.partial(_on_unpacked, packing, read.function)
-        return Read(function, list(map(packed_box, read.boxes)), packing.scaled(read.halo), rows)
-
-    scan = start(numbers)
-    try:
-        reads = next(scan)
-        while True:
-            reads = scan.send((yield list(map(packed_read, reads))))
-    except StopIteration as finished:
-        found: Result = finished.value
-        return found
+        return [tuple(map(packed_side, box, self.packing.cell, self.packed.axes.signal_shape)) for box in boxes]
 
 
-def _on_unpacked(packing: Packing, function: Callable[[list[Piece]], Result], pieces: list[Piece]) -> Result:
-    return function(list(map(packing.unpack, pieces)))
+def _on_parts(packing: Packing, function: ReadFunction[Result], numbers: Integers, pieces: list[Piece]) -> Result:
+    return function(numbers, list(map(packing.unpack, pieces)))
 
 
 def _map_piece(
     packing: Packing, dtype: np.dtype[Any], function: TileFunction, numbers: Integers, piece: Piece, out: Array
 ) -> None:
     unpacked = packing.unpack(piece)
-    rows = gpu.library_of(out).empty((len(unpacked.values), *box_shape(unpacked.core)), dtype)
+    rows = kernels_of(out).empty((len(unpacked.values), *box_shape(unpacked.core)), dtype)
     function(numbers, unpacked, rows)
     packing.pack(rows, out)

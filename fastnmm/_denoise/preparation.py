@@ -7,8 +7,7 @@ import numpy as np
 from fastnmm._denoise import gaps, units
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import Noise
-from fastnmm._engine import gpu
-from fastnmm._engine.tiles import Piece, Shape
+from fastnmm._engine.tiles import Piece, Shape, kernels_of
 from fastnmm._types import Array, Floats, Mask
 
 LARGEST_RATIO = 1e6  # of a map's sigma to its typical one, so that squares stay far within float32
@@ -22,6 +21,10 @@ class Preparation:
     baseline: Floats | None  # (signals, channels): a typical stabilised value, for gaps that are far from any data
     background: Array | None = None  # (signals, channels, depth, height, width), with length 1 along the frames
 
+    def changes(self, piece: Piece) -> bool:
+        """Return whether `prepare` does more to a piece without dead samples than bring it to working units."""
+        return self.noise.stabilises or piece.operand is not None or self.background is not None
+
     def prepare(self, piece: Piece) -> Tile:
         """Return the stabilised tile of a piece, whose operand is the user's map of sigmas if there is one."""
         noise = self.noise
@@ -30,14 +33,13 @@ class Preparation:
         noise.stabilise(values)
         tile = gaps.filled_tile(values, piece.core, flaws, self.baseline, noise.scale)
         if self.background is not None:
-            tile = tile._replace(
-                background=gpu.beside(values, _part_under(piece, self.background).astype(values.dtype, "C"))
-            )
+            under = _part_under(piece, self.background).astype(values.dtype, "C")
+            tile = tile._replace(background=kernels_of(values).table(under))
         return tile if piece.operand is None else self._with_map(tile, piece.operand)
 
     def _with_map(self, tile: Tile, sigma: Array) -> Tile:
         """Return the tile with its g. A sample without noise is dead, and one that fills a gap has none of its own."""
-        typical = gpu.beside(sigma, (self.noise.scale * self.noise.unit).reshape(-1, 1, 1, 1))
+        typical = kernels_of(sigma).table((self.noise.scale * self.noise.unit).reshape(-1, 1, 1, 1))
         with np.errstate(over="ignore"):
             ratio = np.minimum(sigma / np.where(typical > 0, typical, 1), LARGEST_RATIO).astype(tile.values.dtype)
         noiseless = ~((sigma > 0) & (sigma < np.inf))
@@ -57,7 +59,7 @@ class Preparation:
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])
         if not self.noise.sigma.all():
-            clean = gpu.beside(out, self.noise.sigma.ravel() == 0)
+            clean = kernels_of(out).table(self.noise.sigma.ravel() == 0)
             out[clean] = piece.values[core][clean]
 
 

@@ -2,21 +2,19 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fastnmm._denoise import gaps
+from fastnmm._denoise import gaps, records
 from fastnmm._denoise.boxes import SPACE
-from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import HALO
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.tiles import (
     Box,
     Piece,
     Read,
-    Scan,
     Shape,
     Tiles,
     even_tile,
@@ -26,8 +24,11 @@ from fastnmm._engine.tiles import (
     shrunk_tile,
     size_with_halo,
     spread,
+    whole_box,
 )
-from fastnmm._types import Array, Floats, Mask
+from fastnmm._types import Array, Floats, Integers, Mask
+
+Result = TypeVar("Result")
 
 TILE = {1: (1, 1, 1 << 14), 2: (1, 128, 128), 3: (16, 32, 64)}  # by the number of dimensions
 MOST_TILES = 16
@@ -37,8 +38,26 @@ SMALLEST_JOINED = 1 << 16  # samples: a smaller tile is not worth a thread
 MOST_SAMPLES = 2_500_000  # in all the tiles and channels, with their halos: it bounds the memory and time of a fit
 COPIES = 5  # of the tiles, that a fit holds
 WORKSPACE = 48  # arrays that the kernels of a fit take, each about one row of a tile and half its halo
-MOSTLY_DEAD = 1 / 4  # the share of clear samples under which better tiles are looked for
+MOSTLY_DEAD = 1 / 4  # the share of varying samples under which better tiles are looked for
+PROBED_LINES = 8  # of a tile, for that share
 SEARCHED_AT_ONCE = 1 << 20  # samples
+SAMPLED_STACKS = 3  # whose tiles decide the layout of a batch
+
+
+class Sample(NamedTuple):
+    """The sample tiles of a stack, as they were read."""
+
+    numbers: Integers  # of its signals
+    pieces: list[Piece]
+    whole: Piece | None
+
+    def each_signal(self) -> list["Sample"]:
+        channels = len(self.pieces[0].values) // len(self.numbers)
+        rows = [slice(signal * channels, (signal + 1) * channels) for signal in range(len(self.numbers))]
+        return [
+            Sample(number, [piece.rows(own) for piece in self.pieces], self.whole and self.whole.rows(own))
+            for number, own in zip(self.numbers[:, None], rows, strict=True)
+        ]
 
 
 class TilePlan(NamedTuple):
@@ -49,6 +68,7 @@ class TilePlan(NamedTuple):
     tile: Shape
     halo: Shape
     wanted: int
+    reads_whole: bool = False  # whether the whole stack is read with them
 
     @property
     def grid_shape(self) -> Shape:
@@ -66,8 +86,10 @@ class TilePlan(NamedTuple):
             sides.append(slice(place * step, min((place + 1) * step, length)))
         return tuple(sides[::-1])
 
-    def spread(self) -> list[int]:
-        return spread(self.tile_count, self.wanted)
+    def boxes(self, tiles: list[int] | None = None) -> list[Box]:
+        """Return the boxes to read for some numbered tiles, or for a spread of them."""
+        boxes = list(map(self.box, tiles or spread(self.tile_count, self.wanted)))
+        return boxes + [whole_box(self.shape)] * self.reads_whole
 
     def memory(self, tiles: Tiles) -> tuple[int, int]:
         """Return the bytes that each thread of a fit takes, and those that the threads share."""
@@ -103,52 +125,98 @@ def plan(shape: Shape, channels: int, reach: Shape) -> TilePlan:
     return small._replace(tile=even_tile(shape, joined))
 
 
-def is_mostly_dead(tiles: Sequence[Tile], channels: int) -> Mask:
-    """Return for each signal whether some channel has too few samples here that can show the noise."""
-    if all(tile.dead is None for tile in tiles):
-        return np.zeros(len(tiles[0].values) // channels, bool)
-    clear = [tile.clear() for tile in tiles]
-    shares = np.sum([flags.sum(SPACE) for flags in clear], axis=0) / sum(flags[0].size for flags in clear)
-    return np.asarray(shares.reshape(-1, channels).min(axis=1) < MOSTLY_DEAD)
+def sample_tiles(tiles: Tiles, plan: TilePlan) -> list[Sample]:
+    """Return the samples of a few stacks, or of all if they are few."""
+    groups = tiles.axes.groups()
+    some = None if len(groups) <= SAMPLED_STACKS else [groups[at] for at in spread(len(groups), SAMPLED_STACKS)]
+    return [sample for _, sample in _read(lambda sample: sample, tiles, plan, some)]
 
 
-def find_clear_tiles(plan: TilePlan, signals: list[slice], keep_patches: list[bool]) -> Scan[list[list[int]]]:
-    """Return the numbers of tiles with many clear samples, for the signal in each slice of rows. It is read whole."""
-    channels = plan.channels
-    regions = grid(plan.shape, region(plan.shape, plan.tile, SEARCHED_AT_ONCE // channels))
-    parts = yield [
-        Read(functools.partial(_count_clear, keeps, plan.tile), [box], gaps.margin(plan.shape), rows)
-        for rows, keeps in zip(signals, keep_patches, strict=True)
-        for box in regions
-    ]
-
-    counts = np.empty((len(signals), channels, *plan.grid_shape))
-    for number, part in enumerate(parts):
-        signal, place = divmod(number, len(regions))
-        tiles = [
-            slice(side.start // step, pieces_needed(side.stop, step))
-            for side, step in zip(regions[place], plan.tile, strict=True)
-        ]
-        counts[signal][:, *tiles] = part
-    return [_clearest(own, plan.wanted) for own in counts]
+def each_stack(step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, in_hand: list[Sample]) -> Result:
+    """Return one record of what a step makes of the sample of every stack. Those `in_hand` may be all of them."""
+    numbers = [sample.numbers for sample in in_hand]
+    if sum(map(len, numbers)) == tiles.axes.signal_count:
+        found = tiles.axes.each_stack(step, in_hand, tiles.workers)
+    else:
+        numbers, found = map(list, zip(*_read(step, tiles, plan, None), strict=True))
+    if len(found) == 1:
+        return found[0]
+    return records.picked(records.joined(found, list(map(len, numbers))), np.argsort(np.concatenate(numbers)))
 
 
-def _count_clear(keeps_patches: bool, tile: Shape, pieces: list[Piece]) -> Array:
-    """Return the number of clear samples in each row of each tile of one piece."""
-    values = gaps.load(pieces[0])
-    flaws = gaps.find(values, np.full(len(values), keeps_patches), in_units=False)
-    dead = [flags for flags in flaws if flags is not None]
-    clear = Tile(values, pieces[0].core, np.any(dead, axis=0) if dead else None, flaws.constant).clear()
+def _read(
+    step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, groups: list[range] | None
+) -> list[tuple[Integers, Result]]:
+    """Return what a step makes of the samples of some stacks, or of all.
+
+    A large signal whose usual tiles are mostly gaps or padding is searched for better ones.
+    """
+    on_usual = functools.partial(_on_sample, step, plan, plan.wanted < plan.tile_count)
+    if groups is None:
+        found = tiles.scan(on_usual, plan.boxes(), plan.halo)
+    else:
+        results = tiles.read(on_usual, [Read(group, plan.boxes()) for group in groups], plan.halo)
+        found = list(zip(map(np.array, groups), results, strict=True))
+
+    done = [(numbers, result) for numbers, result in found if result is not None]
+    dead = [range(numbers[0], numbers[0] + 1) for numbers, result in found if result is None]
+    if dead:
+        reads = list(map(Read, dead, map(plan.boxes, _find_live_tiles(tiles, plan, dead))))
+        results = tiles.read(functools.partial(_on_sample, step, plan, False), reads, plan.halo)
+        done += [(np.array(group), result) for group, result in zip(dead, results, strict=True) if result is not None]
+    return done
+
+
+def _on_sample(
+    step: Callable[[Sample], Result], plan: TilePlan, may_search: bool, numbers: Integers, pieces: list[Piece]
+) -> Result | None:
+    """Return what a step makes of some pieces, or None if better ones should be looked for."""
+    sample = Sample(numbers, pieces[:-1], pieces[-1]) if plan.reads_whole else Sample(numbers, pieces, None)
+    if may_search and len(numbers) == 1:
+        lines = [_varies(_some_lines(piece)).reshape(plan.channels, -1) for piece in sample.pieces]
+        if np.concatenate(lines, axis=1).mean(axis=1).min() < MOSTLY_DEAD:
+            return None
+    return step(sample)
+
+
+def _some_lines(piece: Piece) -> Piece:
+    depth, height, width = piece.core
+    step = piece.shape[1] // PROBED_LINES | 1
+    return piece.converted(lambda array: array[:, depth, height, width][:, ::step, ::step])
+
+
+def _varies(piece: Piece) -> Mask:
+    """Return which samples are no gap and differ from the next, as those of saturation and padding do not."""
+    values = gaps.load(piece)
+    return np.asarray(np.isfinite(values) & (values != np.roll(values, -1, SPACE[-1])))
+
+
+def _find_live_tiles(tiles: Tiles, plan: TilePlan, signals: list[range]) -> list[list[int]]:
+    """Return for each signal the numbers of tiles in which many samples vary. It is read whole."""
+    regions = grid(plan.shape, region(plan.shape, plan.tile, SEARCHED_AT_ONCE // plan.channels))
+    reads = [Read(signal, [box]) for signal in signals for box in regions]
+    parts = iter(tiles.read(functools.partial(_count_varying, plan.tile), reads, (0, 0, 0)))
+
+    counts = np.empty((len(signals), plan.channels, *plan.grid_shape))
+    for own in counts:
+        for box in regions:
+            sides = zip(box, plan.tile, strict=True)
+            own[:, *(slice(side.start // step, pieces_needed(side.stop, step)) for side, step in sides)] = next(parts)
+    return [_liveliest(own, plan.wanted) for own in counts]
+
+
+def _count_varying(tile: Shape, numbers: Integers, pieces: list[Piece]) -> Array:
+    counts = _varies(pieces[0])
     for axis, step in enumerate(tile, 1):
-        clear = np.add.reduceat(clear, np.arange(0, clear.shape[axis], step), axis)
-    return clear
+        counts = np.add.reduceat(counts, np.arange(0, counts.shape[axis], step), axis, np.int32)
+    return counts
 
 
-def _clearest(counts: Floats, wanted: int) -> list[int]:
-    """Return a spread, for each channel, of the tiles that have over half as many clear samples as its best."""
+def _liveliest(counts: Floats, wanted: int) -> list[int]:
+    """Return a spread, for each channel, of the tiles that have over half as many varying samples as its best."""
     chosen: set[int] = set()
     for channel in counts.reshape(len(counts), -1):
         good = np.flatnonzero(channel > channel.max() / 2)
         if len(chosen.intersection(good.tolist())) < min(wanted // 2, good.size):
             chosen.update(good[spread(good.size, wanted)].tolist())
-    return sorted(chosen) or [0]
+    return sorted(chosen)

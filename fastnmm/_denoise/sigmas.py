@@ -1,7 +1,6 @@
 """What a user can say of the noise: sigmas, a map of them, or a sample. And whether that fits the data."""
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.packing import COMPLEX, Packing
 from fastnmm._denoise.statistics import quantile
-from fastnmm._engine import gpu
-from fastnmm._engine.tiles import Piece, Read, Scan, Shape, Sliceable, grid, region
+from fastnmm._engine.tiles import Piece, Read, Shape, Sliceable, grid, kernels_of, region
 from fastnmm._inputs import checks
 from fastnmm._means.threshold import NORMAL_QUARTILE
 from fastnmm._types import Array, Floats, Integers, Mask
@@ -43,7 +41,7 @@ def given_sigma(sigma: Any, layout: Layout, workers: int | None) -> GivenSigma:
     if isinstance(sigma, float | int) or not np.ndim(sigma):
         return GivenSigma(np.full((layout.signal_count, layout.channels), checks.number(sigma, "sigma")))
 
-    values, mask, *_ = Data.of(gpu.to_host(sigma), "sigma")
+    values, mask, *_ = Data.of(kernels_of(sigma).on_host(sigma), "sigma")
     if mask is not None:
         values = np.where(mask, np.nan, values)
     if values.ndim != len(layout.shape):
@@ -88,35 +86,21 @@ def _by_signal(figures: Array, layout: Layout) -> Floats:
     return np.array(layout.signals(np.broadcast_to(figures, one_each)), float).reshape(-1, layout.channels)
 
 
-class _Summary(NamedTuple):
-    """Of each row of a map."""
-
-    least: Floats  # NaN if there is one
-    greatest: Floats
-    typical: Floats  # of the entries that are finite and above 0; NaN if there are none
-
-
 def _read_map(values: Sliceable, layout: Layout, workers: int | None) -> GivenSigma:
     own = dataclasses.replace(layout, shape=values.shape)
-    summary = np.empty((len(_Summary._fields), own.signal_count, own.channels))
-    for numbers, found in Data(values).tiles(own, workers).scan(functools.partial(_scan_map, own)):
-        summary[:, numbers] = np.reshape(found, (len(found), -1, own.channels))
-    least, greatest, typical = summary
+    boxes = grid(own.signal_shape, region(own.signal_shape, (1, 1, 1), READ_AT_ONCE // own.channels))
+    reads = [Read(group, [box]) for group in own.groups() for box in boxes]
+    parts = Data(values).tiles(own, workers).read(_summarise_map, reads, (0, 0, 0))
+    by_box = np.stack([np.concatenate(parts[at :: len(boxes)], axis=1) for at in range(len(boxes))], axis=2)
+    least, greatest, typical = by_box[0].min(axis=1), by_box[1].max(axis=1), quantile(by_box[2], 0.5)
 
     one_each = [1 if axis in own.axes else length for axis, length in enumerate(own.shape)]
     typical = _by_signal(np.reshape(own.per_channel(np.nan_to_num(typical)), one_each), layout)
     return GivenSigma(typical, None if np.array_equal(least, greatest) else values)
 
 
-def _scan_map(layout: Layout, numbers: Integers) -> Scan[_Summary]:
-    shape = layout.signal_shape
-    boxes = grid(shape, region(shape, (1, 1, 1), READ_AT_ONCE // (len(numbers) * layout.channels)))
-    parts = yield [Read(_summarise_map, [box], (0, 0, 0)) for box in boxes]
-    least, greatest, typical = np.moveaxis(np.array(parts), 0, -1)
-    return _Summary(least.min(axis=1), greatest.max(axis=1), quantile(typical, 0.5))
-
-
-def _summarise_map(pieces: list[Piece]) -> _Summary:
+def _summarise_map(numbers: Integers, pieces: list[Piece]) -> Floats:
+    """Return each row's least and greatest entries, which may be NaN, and a typical one that is finite and above 0."""
     values = gaps.load(pieces[0])
     if (values < 0).any():
         raise ValueError(f"sigma must be at least 0, not {np.nanmin(values)}")
@@ -125,7 +109,7 @@ def _summarise_map(pieces: list[Piece]) -> _Summary:
 
     usable = np.where((values > 0) & (values < np.inf), values, np.nan).reshape(len(values), -1)
     typical = quantile(usable[:, :: usable.shape[1] // PROBES | 1], 0.5)
-    return _Summary(least, greatest, np.where(np.isnan(typical), np.fmax.reduce(usable, axis=1), typical))
+    return np.array([least, greatest, np.where(np.isnan(typical), np.fmax.reduce(usable, axis=1), typical)], float)
 
 
 def sample_pieces(noise_sample: Any, layout: Layout, packing: Packing, workers: int | None) -> list[Piece] | None:
@@ -141,15 +125,10 @@ def sample_pieces(noise_sample: Any, layout: Layout, packing: Packing, workers: 
         raise ValueError(f"noise_sample has shape {own.shape}, but needs {FEWEST_SAMPLES} samples in each channel")
 
     plan = sampling.plan(tiles.axes.signal_shape, tiles.axes.channels, (0, 0, 0))
-    ((_, pieces),) = tiles.scan(functools.partial(_read_sample, plan))
+    (pieces,) = tiles.read(lambda _, pieces: pieces, [Read(range(1), plan.boxes())], plan.halo)
     if not np.any([np.isfinite(gaps.load(piece)).any(SPACE) for piece in pieces], axis=0).all():
         raise ValueError("noise_sample has a channel with nothing but gaps")
     return pieces
-
-
-def _read_sample(plan: sampling.TilePlan, numbers: Integers) -> Scan[list[Piece]]:
-    (pieces,) = yield [Read(list, list(map(plan.box, plan.spread())), plan.halo)]
-    return list(pieces)
 
 
 def sigma_fits(survey: Survey, noise: Noise) -> Mask:

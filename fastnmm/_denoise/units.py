@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnmm._denoise.statistics import quantile
-from fastnmm._engine import gpu
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._engine.tiles import Piece, Shape
+from fastnmm._engine.tiles import Piece, Shape, kernels_of
 from fastnmm._types import Array, Floats
 
 PROBES = 512  # pairs of neighbours in each row, over all the pieces
@@ -22,7 +21,7 @@ def multiply(stack: Array, factors: Floats, out: Array) -> None:
     """Write each row times its factor, in the stack's working precision. What overflows is then a gap."""
     dtype = working_dtype(stack.dtype)
     with np.errstate(over="ignore"):
-        np.multiply(stack, gpu.beside(stack, factors.astype(dtype).reshape(-1, 1, 1, 1)), out=out, dtype=dtype)
+        np.multiply(stack, kernels_of(stack).table(factors.astype(dtype).reshape(-1, 1, 1, 1)), out=out, dtype=dtype)
 
 
 @functools.lru_cache(64)

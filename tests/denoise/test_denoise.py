@@ -97,9 +97,28 @@ def test_a_call_that_removes_nothing_says_so_at_its_own_line(call, label, sigma,
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.parametrize(
+    ("clean", "options", "names"),
+    [
+        (np.s_[:, 1], {"channel_axis": 1}, "channel 1"),
+        (np.s_[::11], {"channel_axis": 1}, "signals 0 and 11"),
+        (np.s_[4, 1:], {"channel_axis": 1}, "channels 1 and 2 in signal 4"),
+        (np.s_[[0, 1], [0, 1]], {"channel_axis": 1}, "some of channels 0 and 1 in signals 0 and 1"),
+        (np.s_[7, 2], {}, r"signal \(7, 2\)"),
+        (np.s_[1:], {"channel_axis": 1}, "signals 1, 2, 3, 4, 5, 6, 7, 8 and 3 more"),
+    ],
+)
+def test_the_warning_names_what_is_left_as_it_was(rng, clean, options, names):
+    x = rng.standard_normal((12, 3, 1000))
+    x[clean] = 5
+    with pytest.warns(UserWarning, match=f"nothing was removed from {names}, since"):
+        estimate = nm.denoise(x, axes=2, **options)
+    assert_array_equal((estimate == x).all(axis=2), (x == 5).all(axis=2))
+
+
 @pytest.mark.filterwarnings("error")
-def test_no_warning_if_any_channel_is_denoised_or_there_is_no_data(rng):
-    nm.denoise(np.stack([noisy(rng, DOPPLER, 1), np.zeros_like(DOPPLER)]), channel_axis=0)
+def test_no_warning_for_a_sigma_of_zero_or_for_no_data(rng):
+    nm.denoise(np.stack([noisy(rng, DOPPLER, 1), np.zeros_like(DOPPLER)]), [1, 0], channel_axis=0)
     nm.denoise(CLEAN["empty"])
 
 

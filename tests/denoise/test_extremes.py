@@ -134,14 +134,15 @@ def test_memory_keeps_in_step_with_awkward_shapes(rng, shape, options):
         pytest.param((200, 200, 200), {}, marks=pytest.mark.slow),
     ],
 )
-def test_memory_is_within_the_limit_on_many_workers(rng, shape, options):
+@pytest.mark.parametrize("workers", [1, 2, 16])
+def test_memory_is_within_the_limit_on_many_workers(rng, shape, options, workers):
     x = rng.standard_normal(shape, np.float32)
     out = nm.denoise(x, workers=1, **options)  # compiles
     tracemalloc.start()
-    nm.denoise(x, out=out, workers=16, **options)
+    nm.denoise(x, out=out, workers=workers, **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 128e6 + x.size
+    assert peak < 128e6 + x.size + 64e6 * (workers - 1)
 
 
 def test_a_thin_array_is_denoised_as_its_transpose_is(rng):

@@ -9,9 +9,9 @@ from scipy import ndimage, signal
 
 import fastnmm as nm
 from fastnmm._denoise.methods import cosines, surelet
-from fastnmm._denoise.methods.gating import GateInput
 from fastnmm._engine.tiles import whole_box
 from fastnmm._kernels.formulas.gates import KNEES
+from fastnmm._kernels.formulas.programs import GateInput
 from tests.denoise.scenes import assert_same_however_held, decibels, hum, voice
 from tests.denoise.test_denoise import noisy
 
@@ -30,7 +30,7 @@ def plain_removal(x, variance, mixes):
 
 
 def as_row(x):
-    return GateInput(x.reshape(1, 1, 1, -1), whole_box((1, 1, len(x))), np.ones(1))
+    return GateInput(x.reshape(1, 1, 1, -1), whole_box((1, 1, len(x))), np.ones(1), np.zeros(1))
 
 
 def autoregressive(rng, length, correlation):
@@ -40,7 +40,7 @@ def autoregressive(rng, length, correlation):
         return 1 / np.abs(1 - correlation * np.exp(1j * np.pi * (np.arange(count)[None] + 0.5) / count)) ** 2
 
     noise = signal.lfilter([1], [1, -correlation], rng.standard_normal(length))
-    return noise, cosines.frame_noise(SimpleNamespace(power=power, scale=np.ones(1)), HOP)
+    return noise, cosines.frame_noise(SimpleNamespace(power=power, scale=np.ones(1), local=None), HOP)
 
 
 @pytest.mark.parametrize("length", [5000, 40 * HOP])

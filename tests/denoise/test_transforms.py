@@ -128,7 +128,9 @@ def test_a_fit_on_some_lines_is_one_with_the_others_dead(rng, shape, name, level
     values = scene(rng, shape)[1].reshape(1, *(1,) * (3 - len(shape)), *shape)
     transforms = (wavelets.Transform(wavelets.named(name), (0,) * (3 - len(shape)) + (levels,) * len(shape)),)
     covariance = undecimated.white_covariance(transforms[0])[None]
-    rows = gating.GateInput(values, whole_box(values.shape[1:]), np.ones(1), rng.uniform(1, 2, values.shape))
+    rows = gating.GateInput(
+        values, whole_box(values.shape[1:]), np.ones(1), np.zeros(1), rng.uniform(1, 2, values.shape)
+    )
     dead = np.ones(values.shape, bool)
     dead[:, :, ::spacing] = False
     thinned = gating.moments(transforms, values.shape[1:], rows, covariance, spacing)

@@ -87,7 +87,7 @@ def test_a_fit_with_cosines(cp, rng):
     hum = 3 * np.sin(np.arange(n) / 3) + rng.standard_normal(n)
     fit = nm.fit_denoiser(hum, 1)._pipeline.fitted.method.gates
     assert fit.cosine_mixes.any()
-    rows = surelet.GateInput(hum[None, None, None], (slice(0, 1), slice(0, 1), slice(0, n)), np.ones(1))
+    rows = surelet.GateInput(hum[None, None, None], (slice(0, 1), slice(0, 1), slice(0, n)), np.ones(1), np.zeros(1))
     for number, hop in enumerate(cosines.HOPS):
         own = fit.centre[0], hop, fit.cosine_variance[0, :, number], fit.cosine_mixes[0, :, number], 1 << 16
         ours = cosines.removed(rows._replace(values=cp.asarray(rows.values)), *own)

@@ -11,17 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnmm._denoise import units
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.methods import cosines, gating, mixes, thinning
-from fastnmm._denoise.methods.gating import GateInput
 from fastnmm._denoise.methods.mixes import Moments, Risk
 from fastnmm._denoise.noise.model import Noise, Survey
 from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.undecimated import Transforms
-from fastnmm._engine import gpu, tasks
-from fastnmm._engine.tiles import Shape, box_shape
+from fastnmm._engine import tasks
+from fastnmm._engine.tiles import Shape, box_shape, kernels_of
+from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._kernels.formulas.gates import GATES, TINY, removed_share
+from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Array, Floats, Mask
+
+PROBES = 64  # of each row of a tile, for its offset
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Gates:
 
     band_variance: Floats  # (bands,)
     mixes: Floats  # (bands, gates), times the share of the wavelets
+    offset: Floats
     centre: Floats  # the mean of a row, if what follows needs it
     smooth_variance: Floats | None = None  # of the noise that the wavelets leave in a row that is mostly empty, or 0
     cosine_variance: Floats | None = None  # (hops, frequencies)
@@ -54,10 +59,11 @@ class Bases(NamedTuple):
         of_cosines = cosines.COPIES * cosines.AT_ONCE * dtype.itemsize if self.hops else 0
         return gating.workspace_bytes(self.transforms, tile, dtype) + of_cosines
 
-    def removed(self, gates: Gates, rows: GateInput, tile: Shape) -> Array:
+    def removed(self, gates: Gates, rows: GateInput, tile: Shape, team: Team) -> Array:
         """Return what the gates remove from the core of some rows, which is made of whole tiles."""
         gates = gates.reshaped(2, (-1,))
-        removed = gating.removed(self.transforms, tile, rows, gates.band_variance, gates.mixes)
+        rows = rows._replace(offset=gates.offset)
+        removed = gating.removed(self.transforms, rows, gates.band_variance, gates.mixes, tile, team)
         if gates.cosine_variance is not None and gates.cosine_mixes is not None:
             for number in np.flatnonzero(gates.cosine_mixes.any(axis=(0, 2, 3))):
                 own = gates.cosine_variance[:, number], gates.cosine_mixes[:, number]
@@ -69,8 +75,11 @@ class Bases(NamedTuple):
     def fit(self, survey: Survey, inputs: Sequence[GateInput], noise: Noise, empty: Mask) -> tuple[Gates, Risk]:
         """Return the gates for some sample tiles, and the risk of each row.
 
-        The rows of a signal that are `empty` share one fit. They, and rows with a background, hold only rare features.
+        The rows of a signal that are `empty` share one fit. They, and rows with a background, may hold only rare
+        features. The least noise that is kept would be much of their error, so all of it goes if SURE sees nothing.
         """
+        offset = _shared_offset(inputs)
+        inputs = [rows._replace(offset=offset) for rows in inputs]
         is_sparse = empty.ravel() | (survey.tiles[0].background is not None)
         covariance = gating.covariances(self.transforms, noise)
         band_variance = covariance[..., 0]
@@ -79,11 +88,13 @@ class Bases(NamedTuple):
         moments = self._moments(survey, inputs, covariance).pooled(empty)
         own = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
         if is_sparse.any():
-            own = mixes.for_sparse_rows(own, moments, is_sparse, len(self.transforms))
+            pooled = np.where(empty, empty.sum(axis=1, keepdims=True), 1).ravel()
+            is_sparse &= mixes.shows_nothing(own, moments, pooled, len(self.transforms))
+            own[is_sparse] = np.divide(mixes.WIDEST_GATE, len(self.transforms))
         risk = moments.risk(own)
         own = own.repeat(sizes, axis=1)
 
-        gates = Gates(band_variance, own, _mean(inputs) if self.hops or is_sparse.any() else np.zeros(len(own)))
+        gates = Gates(band_variance, own, offset, _mean(inputs) if self.hops or is_sparse.any() else offset)
         if self.hops:
             gates, risk = self._with_cosines(gates, risk, inputs, noise, survey.workers)
         if is_sparse.any():
@@ -128,7 +139,7 @@ class Bases(NamedTuple):
 
         def products_of_removals(rows: GateInput) -> Floats:
             tile = box_shape(rows.core)
-            each = [gating.removed(self.transforms, tile, rows, gates.band_variance, gates.mixes)]
+            each = [gating.removed(self.transforms, rows, gates.band_variance, gates.mixes, tile, ALONE)]
             for number, hop in enumerate(self.hops):
                 each.append(
                     cosines.removed(rows, gates.centre, hop, variance[:, number], own_mixes[:, number], tile[2])
@@ -149,6 +160,13 @@ class Bases(NamedTuple):
         return gates, of_bases.risk(shares)
 
 
+def _shared_offset(inputs: Sequence[GateInput]) -> Floats:
+    """Return an offset that a lattice of each row's samples shares. Taking it away gains digits, and can lose none."""
+    probes = [rows.values[units.lattice(rows.values.shape[1:], PROBES)] for rows in inputs]
+    values = np.concatenate([some.reshape(len(some), -1) for some in probes], axis=1, dtype=float)
+    return np.asarray(np.maximum(values.min(axis=1), 0) + np.minimum(values.max(axis=1), 0))
+
+
 def _mean(inputs: Sequence[GateInput]) -> Floats:
     """Return the mean of each row's live samples."""
     total = sum((rows.crop(rows.values) * rows.live()).sum(SPACE, float) for rows in inputs)
@@ -156,15 +174,17 @@ def _mean(inputs: Sequence[GateInput]) -> Floats:
 
 
 def _smooth_noise(rows: GateInput, centre: Floats, smooth_variance: Floats, removed: Array) -> Array:
-    """Return what the middle gate removes from the low-pass band of the rows that are mostly empty.
+    """Return what the widest gate removes from the low-pass band of the rows that are mostly empty.
 
     The wavelets leave that band alone. Over hundreds of such rows or frames, its noise would be most of the error.
     """
     dtype = removed.dtype
-    variance = gpu.beside(removed, (smooth_variance * rows.scale**2).astype(dtype).reshape(-1, 1, 1, 1))
-    left = rows.crop(rows.values) - removed - gpu.beside(removed, centre.astype(dtype).reshape(-1, 1, 1, 1))
-    local = variance if rows.local_variance is None else variance * rows.crop(rows.local_variance)
+    table = kernels_of(removed).table
+    variance = table((smooth_variance * rows.scale**2).astype(dtype).reshape(-1, 1, 1, 1))
+    left = rows.crop(rows.values) - removed - table(centre.astype(dtype).reshape(-1, 1, 1, 1))
+    # The g of one sample is noisy. Where it fell to 0, between sparse photons, the noise would stay and add to them.
+    local = variance if rows.local_variance is None else variance * np.maximum(rows.crop(rows.local_variance), 1)
     with np.errstate(over="ignore"):
         energy = left * left / np.maximum(local, TINY)
-    noise: Array = left * removed_share(energy, *mixes.MIDDLE_GATE) * (variance > 0)
+    noise: Array = left * removed_share(energy, *mixes.WIDEST_GATE) * (variance > 0)
     return noise

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise.methods.gating import LEAST_VARIANCE, GateInput
+from fastnmm._denoise.methods.gating import LEAST_VARIANCE
 from fastnmm._denoise.methods.mixes import Moments
+from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.noise.model import Noise
-from fastnmm._engine import gpu
-from fastnmm._engine.tiles import box_shape
+from fastnmm._engine.tiles import box_shape, kernels_of
 from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence, removed_share
+from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Array, Floats, Integers
 
 HOPS = 128, 512, 2048  # half of each window: at 44 kHz, for consonants, for vowels and for a hum
@@ -24,6 +25,7 @@ FEWEST_FRAMES = 32
 NEIGHBOURS = 3
 REACH = 3  # hops around a sample that its estimate looks at
 BANDS = 16  # of frequency, each with its own mixes
+SUMMING = 2  # the lowest frequencies, which make up all but a sixtieth of the sum of a frame
 AT_ONCE = 1 << 16  # samples
 COPIES = 24  # of those, at most
 LOUDEST = 1e9  # in units of the noise; the energy of anything louder could overflow float32
@@ -65,7 +67,10 @@ def frame_noise(noise: Noise, hop: int) -> FrameNoise:
     overlap = np.fft.irfft(np.abs(np.fft.rfft(_window(hop), size)) ** 2) / (2 * hop)
     own, following = (np.fft.rfft(overlap * by_lag[:, np.abs(lags + shift)])[:, ::2] for shift in (0, hop))
     shape = noise.scale.size, hop + 1
-    return FrameNoise(np.broadcast_to(np.maximum(own.real, LEAST_VARIANCE), shape), np.broadcast_to(following, shape))
+    variance = np.maximum(own.real, np.full(shape, LEAST_VARIANCE))
+    if isinstance(noise.local, Curves):  # photons are skewed, so gating the sum of each frame would lose some of them
+        variance[noise.local.slope.ravel() != 0, :SUMMING] = LEAST_VARIANCE
+    return FrameNoise(variance, np.broadcast_to(following, shape))
 
 
 class _Frames:
@@ -92,7 +97,7 @@ class _Frames:
 
     def _table(self, figures: Floats) -> Array:
         """Return fitted figures in the precision of the values, and where those lie."""
-        return gpu.beside(self.rows.values, figures.astype(self.dtype))  # type: ignore[no-any-return]
+        return kernels_of(self.rows.values).table(figures.astype(self.dtype))  # type: ignore[no-any-return]
 
     def _around_core(self, stack: Array) -> Array:
         """Return the samples under the frames, with mirrored edges."""

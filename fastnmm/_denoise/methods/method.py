@@ -9,7 +9,7 @@ import numpy as np
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.preparation import Preparation
 from fastnmm._denoise.transforms.wavelets import Wavelet
-from fastnmm._engine.tiles import Piece, Shape, Tiling
+from fastnmm._engine.tiles import Piece, Shape, Tiles, Tiling
 from fastnmm._types import Array, Floats
 
 
@@ -19,13 +19,13 @@ class HasError(Protocol):
         """By signal and channel, SURE's estimate of the squared error of a sample, over the noise's scale²."""
 
 
-Fit = TypeVar("Fit", bound=HasError)
+MethodFit = TypeVar("MethodFit", bound=HasError)
 
 
-class Method(ABC, Generic[Fit]):
+class Method(ABC, Generic[MethodFit]):
     """A method, with the choices that follow from the shape of the signals that it is fitted on.
 
-    Its `Fit` is a record, as `records.py` means that.
+    Its `MethodFit` is a record, as `records.py` means that.
     """
 
     takes_local_variance: ClassVar[bool]
@@ -41,21 +41,30 @@ class Method(ABC, Generic[Fit]):
     def reach(self) -> Shape:
         """How far around its sample tiles `fit` looks."""
 
+    def check_size(self, tiles: Tiles) -> None:
+        size = tiles.axes.signal_size
+        if self.needs_whole_signal and size > tiles.largest_whole_signal:
+            raise ValueError(
+                f"the classic methods transform a signal whole, and one of {size:,} samples is too large for a task, "
+                f"whose limit is {tiles.largest_whole_signal:,}; use method='surelet', which works tile by tile, or "
+                "load x"
+            )
+
     @abstractmethod
     def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
         """Return how `apply` needs a signal of this shape cut."""
 
     @abstractmethod
-    def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> Fit:
+    def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> MethodFit:
         """Return the fit on stabilised sample tiles."""
 
-    def fit_whole(self, fit: Fit, preparation: Preparation, stack: Piece, workers: int | None) -> Fit:
+    def fit_whole(self, fit: MethodFit, preparation: Preparation, stack: Piece, workers: int | None) -> MethodFit:
         """Return the fit, with what a method that needs whole signals would otherwise find anew in each `apply`."""
         return fit
 
     @abstractmethod
     def apply(
-        self, fit: Fit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
+        self, fit: MethodFit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
         """Denoise the core of a piece, which is cut as `tiling` says from signals of `shape`, into `out`."""
 

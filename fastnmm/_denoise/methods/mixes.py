@@ -16,12 +16,14 @@ import numpy as np
 
 from fastnmm._kernels.cpu.wavelet import quadratic
 from fastnmm._kernels.formulas.gates import GATES
-from fastnmm._types import Floats, Mask
+from fastnmm._types import Floats, Integers, Mask
 
 PRIOR = 0.0, 0.5, 0.5  # of a: the two lower gates in equal parts
 RIDGE = 4.0  # the prior's weight, in samples of pure noise
-MIDDLE_GATE = 0.0, 1.0, 0.0  # its mixes
-CLEAR_GAIN = 0.005  # of the variance of the noise: more than SURE seems to gain by chance on tiles of pure noise
+WIDEST_GATE = 1.0, 0.0, 0.0  # its mixes
+CLEAR_GAIN = (
+    0.005  # of the variance of the noise: more than SURE seems to gain on pure noise whose sigma is a little off
+)
 LEAST_SHARE = 0.1  # a basis with less adds about a hundredth of a decibel, and is not worth its time
 SUM_PENALTY = 1e4  # holds the sum of the bases' shares at 1; their products are about 1
 _MIXES_OF_A = np.array([[-1.0, -1, -1], [0, 1, 0], [0, 0, 1]])
@@ -106,18 +108,15 @@ def solve(moments: Moments, band_variance: Floats, wavelets: int) -> Floats:
     return best
 
 
-def for_sparse_rows(mixes: Floats, moments: Moments, is_sparse: Mask, wavelets: int) -> Floats:
-    """Return the mixes, with more cautious ones for the rows that hold only rare features.
+def shows_nothing(mixes: Floats, moments: Moments, pooled: Integers, wavelets: int) -> Mask:
+    """Return for each row whether its mixes gain no more than chance on the widest gate alone, which removes most.
 
-    The sample tiles may have missed all of those, so the middle gate does the work of the widest. And the least noise
-    that is kept is then much of the error, so that gate stands alone unless SURE clearly gains on it.
+    The moments of each are the mean of so many `pooled` rows. SURE gains about two samples for each weight by chance.
     """
-    widest = np.maximum(mixes[..., :1], 0)
-    narrower = mixes + widest * [-1, 1, 0]
-    fixed = np.broadcast_to(np.divide(MIDDLE_GATE, wavelets), mixes.shape)
-    gain = moments.risk(fixed).excess() - moments.risk(narrower).excess()
-    cautious = np.where((gain > CLEAR_GAIN * moments.mean_variance())[:, None, None], narrower, fixed)
-    return np.where(is_sparse[:, None, None], cautious, mixes)
+    widest = np.broadcast_to(np.divide(WIDEST_GATE, wavelets), mixes.shape)
+    gain = moments.risk(widest).excess() - moments.risk(mixes).excess()
+    chance = 2 * mixes[0].size / np.maximum(pooled * moments.samples, 1)
+    return np.asarray(gain <= (CLEAR_GAIN + chance) * moments.mean_variance())
 
 
 def shares_of_bases(moments: Moments, is_noisy: Mask) -> Floats:

@@ -11,9 +11,8 @@ import numpy as np
 from fastnmm._denoise import channels, filling, gaps, records
 from fastnmm._denoise.channels import Rotation
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.methods import cosines
+from fastnmm._denoise.methods import cosines, giving_back
 from fastnmm._denoise.methods.bases import Bases, Gates
-from fastnmm._denoise.methods.gating import GateInput
 from fastnmm._denoise.methods.method import Method
 from fastnmm._denoise.methods.mixes import Risk
 from fastnmm._denoise.noise import model as noise_model
@@ -21,7 +20,9 @@ from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.preparation import Preparation
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
+from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Piece, Shape, Tiling, pieces_needed, shrunk_tile, size_with_halo
+from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Array, Floats, Mask
 
 # By the number of dimensions.
@@ -31,7 +32,9 @@ TILE = {1: (1, 1, 1 << 16), 2: (1, 128, 512), 3: (24, 32, 96)}  # a few slots fi
 WIDEST_TILE = 1 << 22  # samples with the halo: the workspace then takes some hundreds of megabytes for each thread
 LARGEST_TILE = 1_600_000  # samples with the halo, in all its channels
 FEWEST_LEVELS = 2  # that many channels may be left with, to keep a tile that small
-COPIES = 7  # of a piece: its values, its components, their g, what is removed, and what filling its gaps takes
+FEWEST_BANDS = 8  # channels that may be a spectrum, along which an event can spread
+OWN_NOISE = 1.2  # the most that a component's noise may be, if the channels do not share theirs
+COPIES = 9  # of a piece: its values, its components, their g, what is removed, and what filling its gaps takes
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class SureLet(Method[SureLetFit]):
             deepest -= 1
             self.bases = _bases(shape, wavelet, levels, deepest)
 
-        widest = math.prod(length + 2 * reach for length, reach in zip(self._tile(shape), self.reach, strict=True))
+        widest = math.prod(length + 2 * reach for length, reach in zip(self._grid(shape)[0], self.reach, strict=True))
         if widest > WIDEST_TILE:
             raise ValueError(
                 f"with {deepest} levels of this wavelet, a tile and its halo would hold {widest:,} samples, and the "
@@ -68,15 +71,17 @@ class SureLet(Method[SureLetFit]):
         return tuple([reach and reach + noise_model.REACH for reach in self.bases.reach])
 
     def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
-        tile = self._tile(shape)
+        tile, _ = self._grid(shape)
         return Tiling(tile, _halo(shape, self.reach), COPIES, self.bases.workspace_bytes(tile, dtype), runs_on_gpu=True)
 
-    def _tile(self, shape: Shape) -> Shape:
-        usual = TILE[self.bases.transforms[0].ndim]
-        return _tile(shape, usual, self.reach, LARGEST_TILE // self.channels, max(self.bases.hops, default=1))
+    def _grid(self, shape: Shape) -> tuple[Shape, Shape]:
+        """Return the tile, and the block within which boxes are given back."""
+        ndim = self.bases.transforms[0].ndim
+        hop = max(self.bases.hops, default=1)
+        return _grid(shape, TILE[ndim], giving_back.BLOCK[ndim], self.reach, LARGEST_TILE // self.channels, hop)
 
     def _tile_size(self, shape: Shape) -> int:
-        return self.channels * size_with_halo(shape, self._tile(shape), _halo(shape, self.reach))
+        return self.channels * size_with_halo(shape, self._grid(shape)[0], _halo(shape, self.reach))
 
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> SureLetFit:
         """Return the gates of the channels' principal components, or of the channels where SURE prefers those."""
@@ -124,12 +129,18 @@ class SureLet(Method[SureLetFit]):
     def apply(
         self, fit: SureLetFit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
-        tile_shape = self._tile(shape)
+        tile_shape, block = self._grid(shape)
+        team = tasks.team(workers)
+        noise = preparation.noise
         tile = preparation.prepare(piece)
-        components = channels.rotate(tile, fit.rotation.forward, preparation.noise.scale) if fit.rotation else tile
-        removed = self.bases.removed(fit.gates, gate_input(fit.noise, tile, components), tile_shape)
+        components = channels.rotate(tile, fit.rotation.forward, noise.scale) if fit.rotation else tile
+        removed = self.bases.removed(fit.gates, gate_input(fit.noise, tile, components), tile_shape, team)
+        is_spectrum = np.zeros(len(noise.scale), bool)
         if fit.rotation:
             removed = channels.mix(fit.rotation.back, removed)
+            is_rotated = np.count_nonzero(fit.rotation.back, axis=(1, 2)) > self.channels
+            is_spectrum = is_rotated & (self.channels >= FEWEST_BANDS) & (fit.noise.scale.max(axis=1) < OWN_NOISE)
+        giving_back.give_back(removed, tile, noise, block, is_spectrum, team)
         estimate = np.subtract(tile.crop(tile.values), removed, out=removed)
         preparation.put_back(estimate, piece, tile.dead, out, tile_shape)
 
@@ -142,7 +153,7 @@ def gate_input(noise: Noise, tile: Tile, components: Tile) -> GateInput:
         if components.dead is not None:
             filling.fill(values, components.dead, np.zeros(len(values)), None)
     local_variance = noise.local_variance(tile.values) if tile.local_variance is None else components.local_variance
-    return GateInput(values, tile.core, noise.scale.ravel(), local_variance, components.dead)
+    return GateInput(values, tile.core, noise.scale.ravel(), np.zeros(len(values)), local_variance, components.dead)
 
 
 def _bases(shape: Shape, wavelet: Wavelet | None, levels: int | None, most_levels: float) -> Bases:
@@ -164,12 +175,15 @@ def _halo(shape: Shape, reach: Shape) -> Shape:
 
 
 @functools.lru_cache(64)
-def _tile(shape: Shape, usual: Shape, reach: Shape, largest: int, hop: int) -> Shape:
-    """Return a tile that is a whole number of hops wide, so that the frames of one run on into the next."""
+def _grid(shape: Shape, usual: Shape, block: Shape, reach: Shape, largest: int, hop: int) -> tuple[Shape, Shape]:
+    """Return a tile and a block. The tile holds whole blocks and hops, so that they run on into the next."""
     # The kernels mirror a thin signal out to their reach, so that it leaves no room for a longer tile.
     mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, reach, strict=True))
     depth, height, width = map(min, shape, shrunk_tile(mirrored, usual, _halo(shape, reach), largest))
-    return depth, height, hop * pieces_needed(width, hop)
+    tile = depth, height, hop * pieces_needed(width, hop)
+    block = tuple(map(min, block, tile))
+    sides = zip(tile, block, shape, strict=True)
+    return tuple(side if side >= length else step * round(side / step) for side, step, length in sides), block
 
 
 def _sure(risk: Risk, assumed: Floats, actual: Floats) -> Floats:

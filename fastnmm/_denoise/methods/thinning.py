@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnmm._denoise.methods.gating import GateInput
 from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.transforms.undecimated import Transforms
 from fastnmm._denoise.transforms.wavelets import Transform
 from fastnmm._engine.tiles import box_corner, box_shape, box_size
 from fastnmm._kernels.cpu.wavelet import filters
+from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Integers
 
 SPACINGS = 4, 2  # powers of two, which spares the coarse filters the other lines

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastnmm._denoise import channels, records
-from fastnmm._engine import gpu
-from fastnmm._kernels.cpu.wavelet import filters
-from fastnmm._kernels.cuda import loops
-from fastnmm._kernels.formulas.gates import broken_line
+from fastnmm._engine.tiles import kernels_of
 from fastnmm._types import Array
 
 KNOTS = 6
@@ -60,11 +57,5 @@ class Curves:
             unguided = ~self.guide.any(axis=(1, 2), keepdims=True)
             values = channels.mix(self.guide + unguided * np.eye(self.guide.shape[1]), values)
         lines = np.stack([self.origin, self.slope, 1 + self.rise], axis=-1)
-        brightness = values.reshape(len(values), -1)
-        variance = np.empty_like(brightness)
-        tables = by_row(lines), by_row(self.knots), by_row(self.bends)
-        if gpu.is_on_gpu(values):
-            loops.map_block(broken_line, brightness, (np.arange(len(values), dtype=float),), tables, variance)
-        else:
-            filters.broken_lines(brightness, *tables, variance)
-        return variance.reshape(values.shape)
+        variance: Array = kernels_of(values).broken_lines(values, by_row(lines), by_row(self.knots), by_row(self.bends))
+        return variance

@@ -9,23 +9,12 @@ import numpy as np
 
 from fastnmm._denoise.transforms.recipes import Recipe, Step, Sum, Tap, shifted
 from fastnmm._engine.tiles import Corner, Shape
-from fastnmm._kernels.cpu.wavelet import steps
-from fastnmm._kernels.cpu.wavelet.steps import Program
+from fastnmm._kernels.formulas import programs
+from fastnmm._kernels.formulas.programs import Placement, Program
 from fastnmm._types import Array, Integers
 
 VECTOR = 16  # float32 in a cache line; lines are padded to a multiple
 SLACK = 2 * VECTOR  # spare elements after each slot, for loops that overshoot
-
-
-class Placement(NamedTuple):
-    """A recipe, laid out for tiles of one shape."""
-
-    program: Program
-    room: int  # elements of workspace
-    slot_shape: Shape  # it has the tile at `program.lead`
-    result_shape: Shape
-    packed_shape: Shape  # the same, with lines of whole vectors
-    packed_stride: int
 
 
 class _Tables(NamedTuple):
@@ -69,9 +58,9 @@ def _share_slots(recipe: Recipe, packed: list[Step], in_place: bool) -> tuple[di
 
 def _padded_taps(step: Step) -> Sum:
     """Return a step's taps, with zeros to make up the least number that the kernels' filters take."""
-    if step.kind not in (steps.FILTER, steps.FILTER_VARIANCE):
+    if step.kind not in (programs.FILTER, programs.FILTER_VARIANCE):
         return step.taps
-    return step.taps + (step.taps[0]._replace(weight=0.0),) * (steps.FEW_TAPS - len(step.taps))
+    return step.taps + (step.taps[0]._replace(weight=0.0),) * (programs.FEW_TAPS - len(step.taps))
 
 
 @functools.lru_cache(64)
@@ -83,7 +72,7 @@ def _tabulate(recipe: Recipe, in_place: bool) -> _Tables:
     def address(step: Step, tap: Tap) -> list[int]:
         return [slots[tap.source] + tap.part, *map(operator.sub, shifted(step.low, tap.shift), tap.source.low)]
 
-    table = np.zeros(len(recipe.steps), steps.STEP)
+    table = np.zeros(len(recipe.steps), programs.STEP)
     for name in "kind", "neighbours", "band":
         table[name] = [getattr(step, name) for step in recipe.steps]
     table["target"] = [slots[step] for step in recipe.steps]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fastnmm._engine.tiles import Shape
-from fastnmm._kernels.cpu.wavelet import steps
+from fastnmm._kernels.formulas import programs
 from fastnmm._types import Floats
 
 HERE = 0, 0, 0
@@ -58,8 +58,8 @@ class Recipe:
     """Steps, in the order in which they run."""
 
     def __init__(self) -> None:
-        self.samples = Step(steps.READ_SAMPLES)
-        self.variance = Step(steps.READ_VARIANCE)
+        self.samples = Step(programs.READ_SAMPLES)
+        self.variance = Step(programs.READ_VARIANCE)
         self.steps = [self.samples, self.variance]
         self.results: list[Step] = []
         self._filters: dict[Sum, Step] = {}
@@ -71,8 +71,8 @@ class Recipe:
     def step_for(self, taps: Sum) -> Step:
         """Return the step that adds up some taps. A filter that is asked for twice is run once."""
         if taps not in self._filters:
-            of_variance = taps[0].source.kind in (steps.READ_VARIANCE, steps.FILTER_VARIANCE)
-            self._filters[taps] = self.add(Step(steps.FILTER_VARIANCE if of_variance else steps.FILTER, taps))
+            of_variance = taps[0].source.kind in (programs.READ_VARIANCE, programs.FILTER_VARIANCE)
+            self._filters[taps] = self.add(Step(programs.FILTER_VARIANCE if of_variance else programs.FILTER, taps))
         return self._filters[taps]
 
     def stored(self, taps: Sum) -> Sum:
@@ -81,7 +81,7 @@ class Recipe:
 
     def filtered(self, taps: Sum, weights: Floats, axis: int, spacing: int) -> Sum:
         """Return a sum after one more filter. Short filters are merged, as a pass over memory costs more than a tap."""
-        if len(taps) * len(weights) > steps.FEW_TAPS:
+        if len(taps) * len(weights) > programs.FEW_TAPS:
             taps = self.stored(taps)
         return tuple(
             tap._replace(shift=_moved(tap.shift, axis, number * spacing), weight=tap.weight * weight)

@@ -13,7 +13,7 @@ import numpy as np
 from fastnmm._denoise.transforms.recipes import Recipe, Step, Sum, Tap
 from fastnmm._denoise.transforms.wavelets import Band, Transform, filter_pair
 from fastnmm._engine.tiles import Shape
-from fastnmm._kernels.cpu.wavelet import steps
+from fastnmm._kernels.formulas import programs
 from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._types import Floats, Integers
 
@@ -52,9 +52,9 @@ class _Cascade:
         if np.count_nonzero(lags.any(axis=0)) > 1:  # neighbours share the sums over the columns of their boxes
             columns[:, last_axis] = np.unique(lags[:, last_axis])
             lags = lags[lags[:, last_axis] == 0]
-        squares = self.recipe.add(Step(steps.SQUARES, _shifted(coefficients, lags)))
+        squares = self.recipe.add(Step(programs.SQUARES, _shifted(coefficients, lags)))
         step = Step(
-            steps.GATE,
+            programs.GATE,
             (Tap(coefficients), *_shifted(squares, columns), *more_taps),
             parts,
             band=self.first_band + self.transform.bands.index(band),

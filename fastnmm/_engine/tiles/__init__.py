@@ -1,4 +1,4 @@
-"""Scanning sample tiles of signals, and mapping a function with a halo over all their tiles, wherever they lie."""
+"""Reading sample tiles of signals, and mapping a function with a halo over all their tiles, wherever they lie."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,58 +6,33 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, gpu, tasks
-from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.base import Read, Scan, StartScan, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.axes import SignalAxes as SignalAxes
+from fastnmm._engine.tiles.base import Read as Read
+from fastnmm._engine.tiles.base import ReadFunction as ReadFunction
+from fastnmm._engine.tiles.base import TileFunction as TileFunction
+from fastnmm._engine.tiles.base import Tiles as Tiles
+from fastnmm._engine.tiles.base import Tiling as Tiling
+from fastnmm._engine.tiles.base import kernels_of as kernels_of
 from fastnmm._engine.tiles.device import DeviceTiles, StreamedTiles
-from fastnmm._engine.tiles.geometry import (
-    Box,
-    Corner,
-    Piece,
-    Shape,
-    Sliceable,
-    box_corner,
-    box_shape,
-    box_size,
-    even_tile,
-    grid,
-    pieces_needed,
-    region,
-    shrunk_tile,
-    size_with_halo,
-    spread,
-    whole_box,
-)
+from fastnmm._engine.tiles.geometry import Box as Box
+from fastnmm._engine.tiles.geometry import Corner as Corner
+from fastnmm._engine.tiles.geometry import Piece as Piece
+from fastnmm._engine.tiles.geometry import Shape as Shape
+from fastnmm._engine.tiles.geometry import Sliceable as Sliceable
+from fastnmm._engine.tiles.geometry import box_corner as box_corner
+from fastnmm._engine.tiles.geometry import box_shape as box_shape
+from fastnmm._engine.tiles.geometry import box_size as box_size
+from fastnmm._engine.tiles.geometry import even_tile as even_tile
+from fastnmm._engine.tiles.geometry import grid as grid
+from fastnmm._engine.tiles.geometry import pieces_needed as pieces_needed
+from fastnmm._engine.tiles.geometry import region as region
+from fastnmm._engine.tiles.geometry import shrunk_tile as shrunk_tile
+from fastnmm._engine.tiles.geometry import size_with_halo as size_with_halo
+from fastnmm._engine.tiles.geometry import spread as spread
+from fastnmm._engine.tiles.geometry import whole_box as whole_box
 from fastnmm._engine.tiles.lazy import ChunkedTiles
 from fastnmm._engine.tiles.memory import MemoryTiles
 from fastnmm._types import Array, Mask
-
-__all__ = [
-    "Box",
-    "Corner",
-    "Piece",
-    "Read",
-    "Scan",
-    "Shape",
-    "SignalAxes",
-    "Sliceable",
-    "StartScan",
-    "TileFunction",
-    "Tiles",
-    "Tiling",
-    "box_corner",
-    "box_shape",
-    "box_size",
-    "even_tile",
-    "grid",
-    "pieces_needed",
-    "region",
-    "shrunk_tile",
-    "size_with_halo",
-    "source",
-    "spread",
-    "tiles_of",
-    "whole_box",
-]
 
 
 def source(

@@ -1,17 +1,24 @@
 """Seeing an array as stacks of signals."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from fastnmm._engine import tasks
+from fastnmm._engine.blocks import SHORT
 from fastnmm._engine.tiles.geometry import Piece, Shape, Sliceable, whole_box
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 LARGEST_STACK = 1 << 17  # samples of small signals that are handled together: they stay in the second-level cache
 SMALLEST_STACK = 1 << 16  # below this, Python costs more than the kernels
 STACKS_WANTED = 16  # so that every thread has some
+STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,14 @@ class SignalAxes:
         """Return the numbers of the signals that go in each stack."""
         count = self.signal_count
         return [range(start, min(start + self.stack_length, count)) for start in range(0, count, self.stack_length)]
+
+    def each_stack(self, task: Callable[[Item], Result], stacks: Sequence[Item], workers: int | None) -> list[Result]:
+        """Return the task's result for each stack. Threads share out many or small stacks, and else their tiles."""
+        if len(stacks) > 1 and (
+            math.prod(self.signal_shape) < SHORT or len(stacks) >= STACKS_FOR_A_THREAD * tasks.thread_count(workers)
+        ):
+            return tasks.collect(task, stacks, workers)
+        return list(map(task, stacks))
 
     def index(self, group: range) -> tuple[Any, ...]:
         """Return the index of a group in `signals`. It gives a view of one signal, or a copy of several."""

@@ -1,35 +1,31 @@
 """What can be done with the tiles of an array's signals, wherever it lies."""
 
+import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from fastnmm._engine import gpu
 from fastnmm._engine.tiles.axes import SignalAxes
 from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable
 from fastnmm._types import Array, Integers
 
 Result = TypeVar("Result")
 
+# Each takes the numbers of a stack's signals first. One is given some pieces of the stack, in the host's memory. The
+# other is given one piece, and fills the last argument with the result for its core.
+ReadFunction = Callable[[Integers, list[Piece]], Result]
+TileFunction = Callable[[Integers, Piece, Array], None]
+
 
 class Read(NamedTuple):
-    """A request for `function(pieces)`, where the pieces are some boxes of a stack, in memory and with a halo."""
+    """Some boxes of a stack."""
 
-    function: Callable[[list[Piece]], Any]
+    group: range  # the numbers of its signals
     boxes: list[Box]
-    halo: Sequence[int]
-    rows: slice = slice(None)
-
-    def pieces(self, stack: Piece) -> list[Piece]:
-        chosen = stack.rows(self.rows)
-        return [chosen.part(box, self.halo) for box in self.boxes]
-
-
-# A scan of a stack yields the reads that it wants next, is sent their results, and returns what it has found. So the
-# scans of many stacks can share each pass over a store.
-Scan = Generator[list[Read], list[Any], Result]
-StartScan = Callable[[Integers], Scan[Result]]  # takes the numbers of a stack's signals
 
 
 class Tiling(NamedTuple):
@@ -42,8 +38,10 @@ class Tiling(NamedTuple):
     runs_on_gpu: bool = False  # whether it takes a piece that lies on one
 
 
-# Takes the numbers of a stack's signals and a piece of it, and fills the last argument with the result for its core.
-TileFunction = Callable[[Integers, Piece, Array], None]
+def kernels_of(array: Sliceable) -> ModuleType:
+    """Return the operations on tiles for the processor that holds an array. Both modules have the same functions."""
+    processor = "cuda.wavelet" if gpu.is_on_gpu(array) else "cpu.wavelet"
+    return importlib.import_module(f"fastnmm._kernels.{processor}")
 
 
 class Tiles(ABC):
@@ -51,7 +49,7 @@ class Tiles(ABC):
 
     axes: SignalAxes
     workers: int | None
-    largest_whole_signal: float  # samples, for a scan or a function that takes signals whole
+    largest_whole_signal: float  # samples, for a function that takes signals whole
 
     @property
     @abstractmethod
@@ -67,8 +65,12 @@ class Tiles(ABC):
         """Refuse a wrong `out` before the long part of a call."""
 
     @abstractmethod
-    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
-        """Return the numbers of the signals in each stack, and what its scan found. It may read `whole` signals."""
+    def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
+        """Return `function` of the pieces of each read. The reads share one pass over a store."""
+
+    @abstractmethod
+    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
+        """Read the same boxes of every stack, and return the numbers of its signals with what `function` found."""
 
     @abstractmethod
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:

@@ -1,20 +1,21 @@
 """Mapping a function over tiles on a GPU: those of an array that lies there, or of any other, which pass through it.
 
-Scans are made on the host, on copies of the pieces that they read.
+Reads are made on the host, on copies of their pieces.
 """
 
 import dataclasses
 import functools
 import math
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fastnmm._engine import gpu, tasks
-from fastnmm._engine.tiles.base import Read, Result, StartScan, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import Piece, Sliceable, grid, region, size_with_halo
+from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable, grid, region, size_with_halo
 from fastnmm._engine.tiles.memory import MemoryTiles
 from fastnmm._types import Array, Integers
 
@@ -50,13 +51,18 @@ def _map_on_gpu(
 class DeviceTiles(MemoryTiles):
     """The signals of an array that lies on a GPU."""
 
-    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
-        """Return what the scans find. One thread makes them, so that every copy is on the caller's stream."""
-        with gpu.using(gpu.device_of(self.values)):
-            return MemoryTiles.scan(dataclasses.replace(self, workers=1), start, whole)
+    # One thread makes the reads, so that every copy is on the caller's stream.
 
-    def _pieces(self, read: Read, stack: Piece) -> list[Piece]:
-        return [piece.converted(gpu.to_host) for piece in read.pieces(stack)]
+    def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
+        with gpu.using(gpu.device_of(self.values)):
+            return MemoryTiles.read(dataclasses.replace(self, workers=1), function, reads, halo)
+
+    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
+        with gpu.using(gpu.device_of(self.values)):
+            return MemoryTiles.scan(dataclasses.replace(self, workers=1), function, boxes, halo)
+
+    def _pieces(self, read: Read, halo: Shape) -> list[Piece]:
+        return [piece.converted(gpu.to_host) for piece in super()._pieces(read, halo)]
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Array:
         device = gpu.device_of(self.values)
@@ -111,8 +117,11 @@ class StreamedTiles(Tiles):
     def check_out(self, out: Any) -> None:
         self.on_host.check_out(out)
 
-    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
-        return self.on_host.scan(start, whole)
+    def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
+        return self.on_host.read(function, reads, halo)
+
+    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
+        return self.on_host.scan(function, boxes, halo)
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         if not tiling.runs_on_gpu:

@@ -1,4 +1,4 @@
-"""Scanning and mapping the tiles of Dask and Zarr arrays.
+"""Reading and mapping the tiles of Dask and Zarr arrays.
 
 Chunks are cut along the tiles, so a result has the bits of the in-memory one.
 """
@@ -15,8 +15,8 @@ import numpy as np
 from fastnmm._engine import chunked, outputs, tasks
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.base import Result, Scan, StartScan, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable, box_shape, region
+from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable, box_shape, region, whole_box
 from fastnmm._engine.tiles.memory import MemoryTiles
 from fastnmm._types import Array, Integers, Mask
 
@@ -42,15 +42,33 @@ class ChunkedTiles(Tiles):
         if out is not None:
             raise ValueError(outputs.NO_OUT_WHEN_LAZY)
 
-    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
-        if whole or self.axes.signal_size <= BLOCK:
-            return self._scan_in_tasks(start)
-        arrays = [self._as_dask(array) for array in self._arrays()]
-        operand = arrays[1] if self.operand is not None else None
-        groups = self.axes.groups()
-        numbers = [np.arange(group.start, group.stop) for group in groups]
-        stacks = [self.axes.stack(group, arrays[0], operand=operand) for group in groups]
-        return list(zip(numbers, self._follow_in_step(list(map(start, numbers)), stacks), strict=True))
+    def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
+        shape = self.axes.signal_shape
+        arrays = [self.axes.signals(self._as_dask(array)).reshape(-1, *shape) for array in self._arrays()]
+        signals = Piece(arrays[0], whole_box(shape), operand=arrays[1] if len(arrays) > 1 else None)
+        calls = []
+        for group, boxes in reads:
+            stack = signals.rows(slice(group.start * self.axes.channels, group.stop * self.axes.channels))
+            calls.append(
+                (functools.partial(_read, function, np.array(group)), [stack.part(box, halo) for box in boxes])
+            )
+        return self._compute(calls)
+
+    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
+        if self.axes.signal_size > BLOCK:
+            groups = self.axes.groups()
+            found = self.read(function, [Read(group, boxes) for group in groups], halo)
+            return list(zip(map(np.array, groups), found, strict=True))
+
+        # A task for each stack would cost Dask more than the work, so each takes a block of whole signals.
+        da = chunked.dask_array()
+        chunks = self._chunks(self.axes.signal_shape)
+        blocks = [self._as_dask(array).rechunk(chunks).to_delayed().ravel() for array in self._arrays()]
+        calls = [
+            (functools.partial(_scan_block, function, boxes, halo, self.axes, box), arrays)
+            for box, *arrays in zip(da.core.slices_from_chunks(chunks), *blocks, strict=True)
+        ]
+        return [stack for block in self._compute(calls) for stack in block]
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         da = chunked.dask_array()
@@ -93,44 +111,12 @@ class ChunkedTiles(Tiles):
         chunk = tuple(lengths.get(axis, 1) for axis in range(len(self.axes.shape)))
         return tuple(da.core.normalize_chunks(chunk, self.axes.shape))
 
-    def _scan_in_tasks(self, start: StartScan[Result]) -> list[tuple[Integers, Result]]:
-        """Return what the scans find, from tasks that each hold whole signals in memory."""
-        da = chunked.dask_array()
-        chunks = self._chunks(self.axes.signal_shape)
-        blocks = [self._as_dask(array).rechunk(chunks).to_delayed().ravel() for array in self._arrays()]
-        calls = [
-            (functools.partial(_scan_block, start, self.axes, box), arrays)
-            for box, *arrays in zip(da.core.slices_from_chunks(chunks), *blocks, strict=True)
-        ]
-        return [stack for block in self._compute(calls) for stack in block]
-
-    def _follow_in_step(self, scans: list[Scan[Result]], stacks: list[Piece]) -> list[Result]:
-        """Return what each scan finds. All take a step at a time, so that they share each pass over the chunks."""
-        found: dict[int, Result] = {}
-        answers: dict[int, Any] = dict.fromkeys(range(len(scans)))
-        while answers:
-            wanted = {}
-            for number, answer in answers.items():
-                try:
-                    wanted[number] = scans[number].send(answer)
-                except StopIteration as finished:
-                    found[number] = finished.value
-            calls = [
-                (functools.partial(_read, read.function), read.pieces(stacks[number]))
-                for number, reads in wanted.items()
-                for read in reads
-            ]
-            results = iter(self._compute(calls))
-            answers = {number: [next(results) for _ in reads] for number, reads in wanted.items()}
-        return [found[number] for number in range(len(scans))]
-
-    def _compute(self, calls: Sequence[tuple[Callable[[Any], Any], Any]]) -> Sequence[Any]:
+    def _compute(self, calls: Sequence[tuple[Callable[[Any], Result], Any]]) -> list[Result]:
         """Return each function of its argument, with the Dask objects in that computed."""
         import dask
 
-        return chunked.compute(
-            *(dask.delayed(function)(argument) for function, argument in calls), workers=self.workers
-        )
+        results = [dask.delayed(function)(argument) for function, argument in calls]
+        return list(chunked.compute(*results, workers=self.workers))
 
 
 def _long_enough(chunks: tuple[Shape, ...], halo: Sequence[int]) -> tuple[Shape, ...]:
@@ -145,11 +131,10 @@ def _mask_of(block: Array) -> Mask | None:
     return np.ma.getmaskarray(block) if np.ma.is_masked(block) else None
 
 
-def _read(function: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
+def _read(function: ReadFunction[Result], numbers: Integers, pieces: list[Piece]) -> Result:
+    plain = [piece._replace(values=np.asarray(piece.values), mask=_mask_of(piece.values)) for piece in pieces]
     with tasks.serial():
-        return function(
-            [piece._replace(values=np.asarray(piece.values), mask=_mask_of(piece.values)) for piece in pieces]
-        )
+        return function(numbers, plain)
 
 
 def _in_memory(axes: SignalAxes, blocks: Sequence[Array]) -> MemoryTiles:
@@ -166,11 +151,11 @@ def _signal_numbers(axes: SignalAxes, box: Box) -> Integers:
 
 
 def _scan_block(
-    start: StartScan[Result], axes: SignalAxes, box: Box, blocks: list[Array]
+    function: ReadFunction[Result], boxes: list[Box], halo: Shape, axes: SignalAxes, box: Box, blocks: list[Array]
 ) -> list[tuple[Integers, Result]]:
     numbers = _signal_numbers(axes, box)
     with tasks.serial():
-        stacks = _in_memory(axes, blocks).scan(lambda within: start(numbers[within]))
+        stacks = _in_memory(axes, blocks).scan(lambda within, pieces: function(numbers[within], pieces), boxes, halo)
     return [(numbers[within], found) for within, found in stacks]
 
 

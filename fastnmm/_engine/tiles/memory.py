@@ -1,29 +1,29 @@
-"""Scanning the signals of a NumPy array, and mapping a function over their tiles, on the pool's threads."""
+"""Reading the signals of a NumPy array, and mapping a function over their tiles, on the pool's threads."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fastnmm._engine import outputs, tasks
-from fastnmm._engine.blocks import SHORT, working_dtype
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.base import Read, Result, Scan, StartScan, TileFunction, Tiles, Tiling
+from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
 from fastnmm._engine.tiles.geometry import Box, Piece, Shape, box_shape, grid, region, size_with_halo
 from fastnmm._types import Array, Integers, Mask
 
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
 USUAL_TASK = 1 << 20  # samples
 LARGEST_TASK = 1 << 22  # for a signal that has twice TASKS_WANTED of them. Fewer tasks mean less time with the GIL.
-STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each
 
 # What all the threads together may hold: a little under the documented limit.
 FIXED_ALLOWANCE = 100_000_000  # bytes
 SAMPLE_ALLOWANCE = 0.75  # bytes more for each sample of the array
+WORKER_ALLOWANCE = 64_000_000  # bytes more for each thread after the first
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class MemoryTiles(Tiles):
 
     @property
     def _allowance(self) -> int:
-        return FIXED_ALLOWANCE + int(SAMPLE_ALLOWANCE * self.values.size)
+        others = tasks.thread_count(self.workers) - 1
+        return FIXED_ALLOWANCE + int(SAMPLE_ALLOWANCE * self.values.size) + WORKER_ALLOWANCE * others
 
     def within_memory(self, each: int, shared: int = 0) -> "MemoryTiles":
         affordable = max((self._allowance - shared) // max(each, 1), 1)
@@ -55,17 +56,18 @@ class MemoryTiles(Tiles):
         if out is not None:
             outputs.output(out, self.axes.shape, self.dtype, self.values, self.operand, in_place=False)
 
-    def scan(self, start: StartScan[Result], whole: bool = False) -> list[tuple[Integers, Result]]:
+    def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
+        return tasks.collect(functools.partial(self._read, function, halo), reads, self.workers)
+
+    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
         with tasks.progress_bar(self.values.size, "samples fitted", self.progress) as advance:
 
             def scan_stack(group: range) -> tuple[Integers, Result]:
-                numbers = np.arange(group.start, group.stop)
-                stack = self._stack(group)
-                found = self._follow(start(numbers), stack)
-                advance(stack.values.size)
-                return numbers, found
+                found = function(np.arange(group.start, group.stop), self._pieces(Read(group, boxes), halo))
+                advance(len(group) * self.axes.signal_size)
+                return np.arange(group.start, group.stop), found
 
-            return self._each_stack(scan_stack)
+            return self.axes.each_stack(scan_stack, self.axes.groups(), self.workers)
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Array:
         result = np.empty(self.axes.shape, self.dtype) if out is None else out
@@ -103,34 +105,18 @@ class MemoryTiles(Tiles):
             results[index] = together.reshape(len(group), -1, *stack.shape)
 
         with tasks.progress_bar(out.size, "samples", self.progress) as advance:
-            limited._each_stack(map_stack)
+            self.axes.each_stack(map_stack, self.axes.groups(), limited.workers)
 
     def _stack(self, group: range) -> Piece:
         operand = None if self.operand is None else np.broadcast_to(self.operand, self.axes.shape)
         return self.axes.stack(group, self.values, self.mask, operand)
 
-    def _each_stack(self, task: Callable[[range], Result]) -> list[Result]:
-        """Return the task's result for each stack. Threads share out many or small stacks, and else their tiles."""
-        groups = self.axes.groups()
-        small = math.prod(self.axes.signal_shape) < SHORT
-        if small or len(groups) >= STACKS_FOR_A_THREAD * tasks.thread_count(self.workers):
-            return tasks.collect(task, groups, self.workers)
-        return [task(group) for group in groups]
+    def _pieces(self, read: Read, halo: Shape) -> list[Piece]:
+        stack = self._stack(read.group)
+        return [stack.part(box, halo) for box in read.boxes]
 
-    def _pieces(self, read: Read, stack: Piece) -> list[Piece]:
-        return read.pieces(stack)
-
-    def _follow(self, scan: Scan[Result], stack: Piece) -> Result:
-        """Make the reads that a scan asks for, and return what it finds."""
-        try:
-            reads = next(scan)
-            while True:
-                reads = scan.send(
-                    tasks.collect(lambda read: read.function(self._pieces(read, stack)), reads, self.workers)
-                )
-        except StopIteration as finished:
-            found: Result = finished.value
-            return found
+    def _read(self, function: ReadFunction[Result], halo: Shape, read: Read) -> Result:
+        return function(np.array(read.group), self._pieces(read, halo))
 
 
 @functools.lru_cache(16)

@@ -1,1 +1,114 @@
-"""Kernels for wavelet transforms and the denoiser."""
+"""The denoiser's operations on tiles, on a CPU. `cuda/wavelet.py` has the same for a GPU.
+
+A *stack* has shape (rows, depth, height, width), is contiguous, and lies on the processor. Fitted figures come as
+NumPy arrays. Each operation is one compiled call, and a result does not depend on how the stack was cut.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastnmm._kernels.cpu.team import Team
+from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
+from fastnmm._kernels.cpu.wavelet.steps import LINE
+from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, blocks
+from fastnmm._types import Array, Floats, Integers
+
+LARGEST_KEPT = 1 << 24  # bytes of a workspace that outlives its call, since fresh pages cost as much as a small tile
+SMALLEST_SHARE = 1 << 13  # samples: a smaller tile would be mostly halo
+
+_spare_workspaces: dict[np.dtype[Any], list[Array]] = {np.dtype(np.float32): [], np.dtype(np.float64): []}
+
+empty = np.empty
+table = np.asarray  # returns fitted figures where the stacks lie
+screen = filters.screen
+
+
+def on_host(array: Any) -> Any:
+    """Return an array that lies on this processor as one that the host can read."""
+    return array
+
+
+def mix(matrices: Floats, stack: Array) -> Array:
+    """Return the product of each signal's matrix and channels."""
+    by_signal = (*matrices.shape[:2], -1)
+    out = np.empty(stack.shape, stack.dtype)
+    filters.mix_channels(matrices.astype(stack.dtype, order="C"), stack.reshape(by_signal), out.reshape(by_signal))
+    return out
+
+
+def broken_lines(stack: Array, lines: Array, knots: Array, bends: Array) -> Array:
+    """Return each row through its own `broken_line`."""
+    out = np.empty(stack.shape, stack.dtype)
+    filters.broken_lines(stack.reshape(len(stack), -1), lines, knots, bends, out.reshape(len(stack), -1))
+    return out
+
+
+def find_removed(
+    rows: GateInput, transform: GatedTransform, band_variance: Floats, mixes: Floats, tile: Shape, team: Team
+) -> Array:
+    """Return what mixes[row, band] remove from the core of some rows. A `tile` is as much as suits the cache."""
+    dtype = rows.values.dtype
+    out = np.empty(rows.crop(rows.values).shape, dtype)
+    out[rows.scale == 0] = 0
+    tile = _even_shares(out.shape[1:], tile, -(-(1 + team[1]) // len(out)))
+    places = blocks(out.shape[1:], tile)[:, 0].copy()
+    placement = transform.place(tile, dtype, True)
+    with workspaces(min(1 + team[1], len(out) * len(places)), placement.room, dtype) as work:
+        gates.find_removed(for_gates(rows, band_variance), placement.program, mixes.copy(), places, work, out, team)
+    return out
+
+
+def give_back(
+    removed: Array, variance: Array | None, levels: Floats, seeds: Integers, block: Shape, team: Team
+) -> None:
+    """Take out of `removed` the boxes that are clearly not noise, in each block of a grid from its corner.
+
+    `formulas/boxes.py` has the rule. `variance` is g, like `removed`. A row whose `levels` are 0 is skipped.
+    """
+    variance = np.empty((0, 0, 0, 0), removed.dtype) if variance is None else variance
+    boxes.give_back(removed, variance, levels, seeds, blocks(removed.shape[1:], block), team)
+
+
+def for_gates(rows: GateInput, band_variance: Floats) -> gates.Stack:
+    local_variance = np.empty((0, 0, 0, 0)) if rows.local_variance is None else rows.local_variance
+    return gates.Stack(
+        values=rows.values,
+        corner=(rows.core[0].start, rows.core[1].start, rows.core[2].start),
+        # A fit that has come from another process is read-only, and would need kernels of its own.
+        scale=rows.scale.copy(),
+        offset=rows.offset.copy(),
+        varies=rows.varies(),
+        local_variance=np.ascontiguousarray(local_variance, rows.values.dtype),
+        band_variance=band_variance.copy(),
+    )
+
+
+@contextlib.contextmanager
+def workspaces(count: int, size: int, dtype: np.dtype[Any]) -> Iterator[Array]:
+    """Lend rows of scratch memory that start on cache lines, and hold zeros or what the kernels left there."""
+    spare = _spare_workspaces[dtype]
+    try:
+        work = spare.pop()
+    except IndexError:
+        work = np.empty(0, dtype)
+    if work.size < count * size:
+        work = np.zeros(count * size + LINE, dtype)
+        work = work[-work.ctypes.data % LINE // work.itemsize :]
+    yield work[: count * size].reshape(count, size)
+    if work.nbytes <= LARGEST_KEPT:
+        spare.append(work)
+
+
+@functools.lru_cache(64)
+def _even_shares(shape: Shape, tile: Shape, threads: int) -> Shape:
+    """Return a tile that covers the shape with little to spare. A small shape is cut further, for the threads."""
+    counts = [-(-length // side) for length, side in zip(shape, tile, strict=True)]
+    wanted = min(threads, math.prod(shape) // SMALLEST_SHARE)
+    while math.prod(counts) < wanted:
+        counts[max(range(3), key=lambda axis: shape[axis] / counts[axis])] += 1
+    return tuple(-(-length // count) for length, count in zip(shape, counts, strict=True))

@@ -4,9 +4,8 @@ from fastnmm._kernels.compiler import kernel
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load_some, store_some, total
 from fastnmm._kernels.formulas.gates import broken_line
 from fastnmm._kernels.formulas.primitives import magnitude, minimum, muladd
+from fastnmm._kernels.formulas.programs import Corner as Corner
 from fastnmm._types import Array
-
-Corner = tuple[int, int, int]
 
 ROUGHEST = 30.0**2
 STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers busy

@@ -6,24 +6,22 @@ import numpy as np
 
 from fastnmm._kernels.compiler import kernel, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, store, store_some, total
-from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner
+from fastnmm._kernels.cpu.team import Team, share
+from fastnmm._kernels.cpu.wavelet.filters import STRIP
 from fastnmm._kernels.cpu.wavelet.quadratic import add_gram
-from fastnmm._kernels.cpu.wavelet.steps import (
+from fastnmm._kernels.cpu.wavelet.steps import LINE, add_squares, add_taps, read
+from fastnmm._kernels.formulas.gates import TINY, each_gate, gate_divergence, removed_share
+from fastnmm._kernels.formulas.primitives import maximum, muladd, where
+from fastnmm._kernels.formulas.programs import (
     FILTER,
     FILTER_VARIANCE,
     GATE,
-    LINE,
     READ_SAMPLES,
     READ_VARIANCE,
     SQUARES,
+    Corner,
     Program,
-    add_squares,
-    add_taps,
-    read,
-    shared_offset,
 )
-from fastnmm._kernels.formulas.gates import TINY, each_gate, gate_divergence, removed_share
-from fastnmm._kernels.formulas.primitives import maximum, muladd, where
 from fastnmm._types import Array
 
 
@@ -33,6 +31,7 @@ class Stack(NamedTuple):
     values: Array
     corner: Corner  # of the core
     scale: Array  # (rows,): a row with 0 is skipped
+    offset: Array  # (rows,)
     varies: Array  # (rows,): whether g is needed
     local_variance: Array  # g, like the values; it may be empty if no row varies
     band_variance: Array  # (rows, bands): V
@@ -59,8 +58,7 @@ def _gate(
                 energy = squares * per_square
                 if varies:
                     energy = energy / maximum(load(work, local_variance + at, lanes), TINY)
-                share = removed_share(energy, mix0, mix1, mix2)
-                store(work, target + at, load(work, own + at, lanes) * share)
+                store(work, target + at, load(work, own + at, lanes) * removed_share(energy, mix0, mix1, mix2))
                 at += lanes
 
 
@@ -132,42 +130,50 @@ def _plain_step(step: Array, stack: Stack, row: int, corner: Corner, program: Pr
         first = corner[0] - program.lead[0], corner[1] - program.lead[1], corner[2] - program.lead[2]
         values, offset, scale = stack.values[row], 0.0, 1.0
         if kind == READ_SAMPLES:
-            offset = shared_offset(values, corner, program.tile)
+            offset = stack.offset[row]
             scale = 1 / stack.scale[row]
         else:
             values = stack.local_variance[row]
         read(values, first, offset, scale, step, work)
 
 
-@kernel
-def find_removed(stack: Stack, program: Program, mixes: Array, work: Array, out: Array) -> None:
-    """Write what mixes[row, band] remove from the stack's core, which has the shape of `out`."""
+@leaf_helper
+def _remove_in_tiles(arguments: tuple[Stack, Program, Array, Array, Array, Array], thread: int) -> None:
+    """Do one thread's share of the tiles, in its own row of the workspaces."""
+    stack, program, mixes, places, workspaces, out = arguments
+    work = workspaces[thread]
     lanes = lanes_in(work, LINE)
     rows, depth, height, width = out.shape
-    tile = program.tile
-    for row in range(rows):
+    for job in range(thread, rows * len(places), len(workspaces)):
+        row, tile = divmod(job, len(places))
         scale = stack.scale[row]
-        varies = stack.varies[row]
-        for z in range(0, depth if scale else 0, tile[0]):
-            for y in range(0, height, tile[1]):
-                for x in range(0, width, tile[2]):
-                    corner = stack.corner[0] + z, stack.corner[1] + y, stack.corner[2] + x
-                    for number in range(len(program.steps)):
-                        step = program.steps[number]
-                        if step["kind"] == GATE:
-                            variance = stack.band_variance[row, step["band"]]
-                            mix = mixes[row, step["band"]]
-                            _gate(step, program.offsets, program.plane, program.line, variance, varies, mix, work)
-                        else:
-                            _plain_step(step, stack, row, corner, program, work)
+        if not scale:
+            continue
+        z, y, x = places[tile, 0], places[tile, 1], places[tile, 2]
+        corner = stack.corner[0] + z, stack.corner[1] + y, stack.corner[2] + x
+        for number in range(len(program.steps)):
+            step = program.steps[number]
+            if step["kind"] == GATE:
+                variance, mix = stack.band_variance[row, step["band"]], mixes[row, step["band"]]
+                _gate(step, program.offsets, program.plane, program.line, variance, stack.varies[row], mix, work)
+            else:
+                _plain_step(step, stack, row, corner, program, work)
 
-                    length = min(tile[2], width - x)
-                    for i in range(min(tile[0], depth - z)):
-                        for j in range(min(tile[1], height - y)):
-                            removed = program.result + i * program.plane + j * program.line
-                            at = ((row * depth + z + i) * height + y + j) * width + x
-                            for k in range(0, length, lanes):
-                                store_some(out, at + k, load(work, removed + k, lanes) * scale, length - k)
+        length = min(program.tile[2], width - x)
+        for i in range(min(program.tile[0], depth - z)):
+            for j in range(min(program.tile[1], height - y)):
+                removed = program.result + i * program.plane + j * program.line
+                at = ((row * depth + z + i) * height + y + j) * width + x
+                for k in range(0, length, lanes):
+                    store_some(out, at + k, load(work, removed + k, lanes) * scale, length - k)
+
+
+@kernel
+def find_removed(
+    stack: Stack, program: Program, mixes: Array, places: Array, workspaces: Array, out: Array, team: Team
+) -> None:
+    """Write what mixes[row, band] remove from the stack's core, which `out` and the tiles at `places` cover."""
+    share(team, len(workspaces), _remove_in_tiles, (stack, program, mixes, places, workspaces, out))
 
 
 class Terms(NamedTuple):

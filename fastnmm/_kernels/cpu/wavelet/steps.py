@@ -5,71 +5,22 @@ of one slot from others. Python plans the steps (`_denoise/transforms/placement.
 Loops run past the end of a line by up to a strip: what they write there is never used.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fastnmm._kernels.compiler import leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store
-from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner
+from fastnmm._kernels.cpu.wavelet.filters import STRIP
 from fastnmm._kernels.formulas.gates import LOUDEST, mirrored
 from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
+from fastnmm._kernels.formulas.programs import FEW_TAPS, Corner
 from fastnmm._types import Array
 
 Item = TypeVar("Item")
 Four = tuple[Item, Item, Item, Item]
 
 LINE = 64  # bytes in a cache line, and in the vectors of most steps
-FEW_TAPS = 4  # a filter with so many keeps its weights in registers; shorter ones are padded to it
-PROBES = 8  # along each axis of a tile, to find its offset
-
-# The kinds of step. The variance of the noise is carried down the levels only for tiles in which it varies.
-READ_SAMPLES, READ_VARIANCE, FILTER, FILTER_VARIANCE, SQUARES, GATE = range(6)
-
-STEP = np.dtype(
-    [
-        ("kind", np.int64),
-        ("planes", np.int64),  # the box to fill
-        ("lines", np.int64),
-        ("length", np.int64),
-        ("source_line", np.int64),  # from one of its lines to the next, in what it reads
-        ("target", np.int64),  # where it starts in the workspace
-        ("target_plane", np.int64),  # its strides
-        ("target_line", np.int64),
-        ("first_tap", np.int64),  # in `Program.offsets` and `Program.weights`
-        ("taps", np.int64),
-        ("band", np.int64),  # the rest is for a gate, whose first tap is its own coefficient
-        ("neighbours", np.int64),  # whose squares it adds up
-        ("variance", np.int64),  # where the g of its coefficients starts
-        ("live", np.int64),  # where the samples that they are centred on start, within a slot
-    ]
-)
-
-
-class Program(NamedTuple):
-    """Steps for tiles of one shape."""
-
-    steps: Array
-    offsets: Array  # for each tap, where it starts in the workspace
-    weights: Array
-    tile: Corner
-    lead: Corner  # how far before a tile the box that is read starts
-    plane: int  # the strides of a slot
-    line: int
-    slot: int
-    result: int  # where what the steps have made starts
-
-
-@leaf_helper
-def shared_offset(values: Array, corner: Corner, tile: Corner) -> float:
-    """Return an offset that a lattice of a tile's samples shares. Taking it away gains digits, and can lose none."""
-    low = high = values[corner]
-    for i in range(corner[0], min(corner[0] + tile[0], values.shape[0]), 1 + tile[0] // PROBES):
-        for j in range(corner[1], min(corner[1] + tile[1], values.shape[1]), 1 + tile[1] // PROBES):
-            for k in range(corner[2], min(corner[2] + tile[2], values.shape[2]), 1 + tile[2] // PROBES):
-                low = values[i, j, k] if values[i, j, k] < low else low
-                high = values[i, j, k] if values[i, j, k] > high else high
-    return float(low if low > 0 else high if high < 0 else 0.0)
 
 
 @leaf_helper
