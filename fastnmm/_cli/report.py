@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Report = dict[str, object]  # numbers, text, arrays, records or lists of reports; None for a figure that is not known
-MOST_LISTED = 8  # a longer array is summarised, to fit on a line
+MOST_LISTED = 8  # a longer array or list is summarised, to fit on a line
 
 SHOWN = {1: 100_000, 2: 1024}  # samples along each axis, from the middle, by the number of axes
 
@@ -44,7 +44,8 @@ def as_line(figures: Report) -> str:
 
 def _readable(figure: object) -> str:
     if isinstance(figure, list) and all(isinstance(part, dict) for part in figure):
-        return " | ".join(map(as_line, figure))
+        rest = f" | ... (--json lists all {len(figure)})" if len(figure) > MOST_LISTED else ""
+        return " | ".join(map(as_line, figure[:MOST_LISTED])) + rest
     if is_dataclass(figure):
         return str(figure)
     values = np.asarray(figure).ravel()

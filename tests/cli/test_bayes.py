@@ -199,6 +199,34 @@ def test_a_bad_df_or_covariate_is_refused_with_its_place(run, option, message):
     assert message in run.fails(f"bayes in.csv out.csv {COLUMNS} {option} n")
 
 
+@pytest.mark.parametrize(
+    ("source", "labels", "option"),
+    [
+        ("in.csv", ["Leeds", "NA", "None"], "--covariate"),
+        ("in.csv", ["1", "2", "X"], "--category"),
+        ("in.parquet", ["Leeds", "York", "Hull"], "--covariate"),
+        ("in.parquet", [10, 20, 30], "--category"),
+        ("in.parquet", pd.Categorical([10, 20, 30]), "--covariate"),
+        ("in.parquet", pd.Categorical(["1", "2", "3"]), "--covariate"),
+    ],
+)
+def test_a_covariate_of_labels_is_a_category(run, rng, monkeypatch, source, labels, option):
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 2**12)
+    codes = np.sort(rng.integers(3, size=600))  # so that batches differ in their labels
+    truth = np.array([2, 9, 4])[codes]
+    frame = pd.DataFrame({"z": rng.normal(truth), "se": 1, "site": pd.Series(labels).array.take(codes)})
+    (frame.to_csv if source == "in.csv" else frame.to_parquet)(source)
+    figures = run(f"bayes {source} out.csv {COLUMNS} {option} site")
+    assert {slope["per"] for slope in figures["trend"]} == {f"site={label}" for label in labels}
+    assert_allclose(results(cells())[:, 0], truth, atol=0.6)
+
+
+def test_the_prior_follows_nothing_unasked(run, rng):
+    se = rng.lognormal(0, 0.7, 2000)
+    pd.DataFrame({"z": rng.normal(5 + 3 * np.log(se), se), "se": se}).to_csv("in.csv")
+    assert run(f"bayes in.csv out.csv {COLUMNS}")["trend"] is None
+
+
 def test_a_row_of_totals_is_no_estimate(run):
     save(CLEAN + "Total,1197.125,122\n")
     assert run(f"bayes in.csv out.csv {COLUMNS}")["total_row"] == 5
@@ -537,6 +565,9 @@ def test_an_index_that_is_a_range_is_kept(run, index, name):
     pd.testing.assert_frame_equal(pd.read_parquet("out.parquet").drop(columns=ADDED), frame, check_index_type=True)
 
 
+MONTHS = pa.array(pd.Series(pd.period_range("2024-01", periods=4, freq="M")))
+
+
 def save_beside_estimates(column, **options):
     pq.write_table(pa.table({"z": Z, "se": SE, "extra": column}), "in.parquet", **options)
 
@@ -548,6 +579,7 @@ def save_beside_estimates(column, **options):
         (pa.array([[np.nan, -np.inf, 1.5, None]] * 4), '["NaN", "-Infinity", 1.5, null]'),
         (pa.array([{"wait": datetime.timedelta(seconds=90)}] * 4), '{"wait": "0:01:30"}'),
         (pa.array([0, None, 0, 0], pa.timestamp("ms", "Asia/Tokyo")), "1970-01-01 09:00:00.000+0900"),
+        (FAR_YEARS.cast(pa.timestamp("us", "Asia/Tokyo")), "0001-01-01 05:00:00.000000Z"),
         (FAR_YEARS, "0001-01-01 05:00:00.000000"),
     ],
 )
@@ -560,7 +592,8 @@ def test_text_means_what_parquet_did(run, column, text):
 @pytest.mark.parametrize(
     ("column", "message"),
     [
-        (pa.array(pd.Series(pd.period_range("2024-01", periods=4, freq="M"))), "pandas' periods"),
+        (MONTHS, "pandas' periods"),
+        (pa.StructArray.from_arrays([MONTHS], ["month"]), "pandas' periods"),
         (pa.array([0, 0, 0, 2**31 - 1], pa.date32()), "infinite"),
         (pa.array([0, 0, 0, 2**63 - 1], pa.timestamp("us")), "infinite"),
         (pa.array([0, 0, 0, 1 - 2**63], pa.timestamp("us", "UTC")), "infinite"),

@@ -135,12 +135,18 @@ def is_categorical(table: Table, column: int) -> bool:
 
 def _not_for_text(file: pq.ParquetFile) -> dict[str, str]:
     """Return what each column holds that text cannot, by the column's name."""
-    types = [(leaf.path, leaf.logical_type.type) for leaf in file.schema]
-    for field in file.schema_arrow:
-        unknown_extension = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
-        types.insert(0, (field.name, getattr(field.type, "extension_name", unknown_extension)))
+    types = [(field.name, kind) for field in file.schema_arrow for kind in _extension_names(field)]
+    types += [(leaf.path, leaf.logical_type.type) for leaf in file.schema]
     special = [(path, NOT_FOR_TEXT[kind]) for path, kind in types if kind in NOT_FOR_TEXT]
     return {name: contents for path, contents in special for name in _columns_with(file, [path])}
+
+
+def _extension_names(field: pa.Field) -> Iterator[str]:
+    """Yield the extension types in a field, at any depth. PyArrow leaves one that it does not know in the metadata."""
+    yield getattr(field.type, "extension_name", (field.metadata or {}).get(b"ARROW:extension:name", b"").decode())
+    stored = getattr(field.type, "storage_type", field.type)
+    for number in range(stored.num_fields):
+        yield from _extension_names(stored.field(number))
 
 
 def _columns_with(file: pq.ParquetFile, leaf_paths: Sequence[str]) -> list[str]:

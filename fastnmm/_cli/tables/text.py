@@ -6,6 +6,7 @@ PyArrow does it far quicker where rows are tidy.
 """
 
 import array
+import contextlib
 import csv
 import enum
 import gzip
@@ -420,20 +421,24 @@ def write_text(table: Table, added: Mapping[str, Estimate], path: Path, decimal_
 
 def _exact_text(table: Table, name: str, cells: pa.Array) -> pa.Array:
     """Return the cells of a column as strings, or refuse them if the strings would not mean the same."""
-    contents = table.not_for_text.get(name)
-    # PyArrow prints a date that is out of its range as another date or as a complaint, so each must read back.
-    is_date = pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type)
-    try:
-        text = as_text(cells)
-        is_exact = text.cast(cells.type).equals(cells) if is_date else True
-    except (OverflowError, ValueError):
-        is_exact = False
-    if contents or not is_exact or (pa.types.is_time(cells.type) and may_hold(text, "<")):
-        raise Unsupported(
-            f"{table.path}, column {name!r}: {contents or 'a date or time that is infinite or out of range'} "
-            "cannot be written as text; turn that column into strings first"
-        )
-    return text
+    if name not in table.not_for_text:
+        forms = [cells]
+        if getattr(cells.type, "tz", None):  # PyArrow drops the seconds that a zone's offset had before about 1900
+            forms.append(cells.cast(pa.timestamp(cells.type.unit, "UTC")))
+        for form in forms:
+            with contextlib.suppress(OverflowError, ValueError):
+                text = as_text(form)
+                if _reads_back(text, form):
+                    return text
+    contents = table.not_for_text.get(name, "a date or time that is infinite or out of range")
+    raise Unsupported(f"{table.path}, column {name!r}: {contents} cannot be written as text; convert it to strings")
+
+
+def _reads_back(text: pa.Array, cells: pa.Array) -> bool:
+    """Return whether dates were printed rightly. PyArrow prints one that is out of range as another, or in <...>."""
+    if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
+        return bool(text.cast(cells.type).equals(cells))
+    return not (pa.types.is_time(cells.type) and may_hold(text, "<"))
 
 
 def _dialect(table: Table, suffix: str, decimal_mark: str) -> Dialect:
