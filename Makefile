@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST = .venv-oldest
+NEWEST = .venv-newest
+# The newest Python for which numba-cuda has a wheel.
+NEWEST_PYTHON = 3.14
 CUDA ?= 13
 PYTEST = $(BIN)/python -m pytest -q -n auto --dist loadfile
 BENCH = $(BIN)/python -m pytest bench -q --benchmark-quiet $(if $(REAL),--real=$(REAL))
 
-.PHONY: demo compile test test-slow test-gpu test-oldest lint install-check
-.PHONY: bench bench-avx2 bench-save bench-compare bench-tiny bench-cores bench-gpu
+.PHONY: demo compile test test-slow test-gpu test-oldest test-newest lint install-check
+.PHONY: bench bench-avx2 bench-save bench-compare bench-tiny bench-cores bench-serial bench-gpu
 
 demo: $(VENV)/has-plot
 	$(BIN)/python examples/demo.py
@@ -29,6 +32,12 @@ test-oldest: $(OLDEST)/has-oldest
 	$(OLDEST)/bin/python -m pytest -q -n auto --dist loadfile -m "not slow" fastnmm tests/inputs \
 		tests/means/test_regression.py tests/test_plot.py \
 		tests/cli --ignore tests/cli/test_compile.py --ignore tests/cli/test_stopping.py
+
+# Here a deprecation that our own code meets is an error too.
+test-newest: $(NEWEST)/has-newest
+	$(NEWEST)/bin/python -m pytest -q -n auto --dist loadfile -m "not slow" \
+		-o filterwarnings=error::DeprecationWarning:fastnmm -W error::RuntimeWarning \
+		fastnmm tests/inputs tests/gpu tests/cli/test_arrays.py tests/cli/test_bayes.py
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -55,6 +64,9 @@ bench-tiny: $(VENV)/has-dev
 bench-cores: $(VENV)/has-dev
 	$(BIN)/python -m bench.cores --write-docs
 
+bench-serial: $(VENV)/has-dev
+	$(BIN)/python -m bench.serial
+
 bench-gpu: $(VENV)/has-cuda$(CUDA)
 	$(BIN)/python -m pip install -q torch "jax[cuda$(CUDA)]"
 	$(BIN)/python -m bench.gpu
@@ -73,6 +85,14 @@ $(OLDEST)/has-oldest: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/python scripts/oldest_versions.py > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/python -m pip install -q -c $(OLDEST)/constraints.txt -e ".[test]"
+	touch $@
+
+# Where that Python is not installed, micromamba fetches it from conda-forge.
+$(NEWEST)/has-newest: pyproject.toml
+	rm -rf $(NEWEST)
+	python$(NEWEST_PYTHON) -m venv $(NEWEST) 2> /dev/null || \
+		micromamba create -q -y -p "$(abspath $(NEWEST))" -c conda-forge python=$(NEWEST_PYTHON) pip
+	$(NEWEST)/bin/python -m pip install -q -e ".[dev]"
 	touch $@
 
 .PRECIOUS: $(VENV)/has-%
