@@ -28,6 +28,24 @@ def simulate_risk(estimator, mu, replicates):
     return np.concatenate(losses).mean()
 
 
+def bayes_risk(draw_means, replicates):
+    rng = np.random.default_rng(0)
+    mu = draw_means(rng, replicates)
+    error = james_stein(mu + rng.standard_normal(mu.shape), 1.0) - mu
+    return np.einsum("ij,ij->i", error, error).mean()
+
+
+def bayes_risk_in_a_loop(draw_means, replicates):
+    losses = np.empty(replicates)
+    for replicate in range(replicates):
+        rng = np.random.default_rng([0, replicate])
+        mu = draw_means(rng)
+        z = mu + rng.standard_normal(mu.size)
+        error = z * max(1 - (z.size - 2) / (z @ z), 0) - mu
+        losses[replicate] = error @ error
+    return losses.mean()
+
+
 def numpy_max(n):
     rng = np.random.default_rng(0)
     chunk = np.empty(CHUNK)

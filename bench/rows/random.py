@@ -2,13 +2,13 @@
 
 import functools
 
-import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import fastnmm as nm
+from bench.estimators import own_james_stein, sparse_means
 from bench.peers import random as peers
 from bench.table import MB, Race, growth, row
 
@@ -92,10 +92,6 @@ def correlated_max(n, kernel):
     )
 
 
-def sparse_means(n):
-    return 3.0 * (np.arange(n) % 10 == 0)
-
-
 def against_numpy(estimator, vectorised, n, replicates):
     mu = sparse_means(n)
     return Race(
@@ -112,28 +108,40 @@ def simulate_risk(values, name):
     return against_numpy(getattr(nm, name), getattr(peers, name), 1000, values // 1000)
 
 
-@numba.njit
-def own_james_stein(z, sigma):
-    """As a user would write it."""
-    return z * max(1 - (z.size - 2) * sigma**2 / np.sum(z * z), 0)
-
-
 @row("`simulate_risk` of your `njit` estimator, 10⁴ × 10³", NUMPY_IN_CHUNKS, 10**7, 5, 12, n=1000)
 @row("`simulate_risk` of your `njit` estimator, 10⁶ × 10", NUMPY_IN_CHUNKS, 10**7, 1.5, 4, n=10)
 def simulate_compiled(values, n):
     return against_numpy(own_james_stein, peers.james_stein, n, values // n)
 
 
-def own_threshold(z, sigma):
-    return np.where(np.abs(z) > 3 * sigma, z, 0)
+def random_means(rng, replicates):
+    return rng.standard_normal((replicates, 10))
+
+
+def one_random_mean(rng):
+    return rng.standard_normal(10)
+
+
+A_GENERATOR_EACH = "a Python loop that makes a generator for each replicate"
+
+
+@row("`simulate_risk` with `mu(rng)`, 10⁴ × 10", A_GENERATOR_EACH, 10**5, 0.8, 1, in_blocks=False)
+@row("`simulate_risk` with `mu(rng, replicates)`, 10⁵ × 10", "vectorised NumPy", 10**6, 1, 2, in_blocks=True)
+def bayes_risk(values, in_blocks):
+    mu, peer = (random_means, peers.bayes_risk) if in_blocks else (one_random_mean, peers.bayes_risk_in_a_loop)
+    return Race(
+        lambda: nm.simulate_risk(nm.james_stein, mu, 1.0, replicates=values // 10, rng=0),
+        lambda: peer(mu, values // 10),
+        lambda ours, theirs: assert_allclose(ours.risk, theirs, atol=6 * ours.stderr),
+        64 * MB,
+    )
 
 
 @row(
     "`simulate_risk` of `posterior_mean`, 300 × 10³, two cores", ON_ONE, 300_000, 1.5, 1.9, estimator=nm.posterior_mean
 )
-@row("`simulate_risk` of your Python estimator, 2·10⁴ × 10³, two cores", ON_ONE, 2 * 10**7, 0.9, 1.8)
-@row("`simulate_risk` of your Python estimator, 5·10⁴ × 10, two cores", ON_ONE, 500_000, 0.9, 1.8, n=10)
-def simulate_on_two(values, estimator=own_threshold, n=1000):
+@row("`simulate_risk` of your `njit` estimator, 10⁵ × 12, two cores", ON_ONE, 1_200_000, 1.5, 1.9, n=12)
+def simulate_on_two(values, estimator=own_james_stein, n=1000):
     call = functools.partial(nm.simulate_risk, estimator, sparse_means(n), 1.0, replicates=values // n, rng=0)
     return Race(lambda: call(workers=2).losses, lambda: call(workers=1).losses)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import gpu
+from fastnmm._engine.blocks import FLOAT64
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
 from fastnmm._types import Array
@@ -26,7 +27,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except ValueError:  # a builtin that does not say
@@ -44,9 +45,15 @@ class Estimator:
         self.inner = unwrapped(function).func
         self.bound = unwrapped(function).keywords
 
-        free = _parameters(function).keys() - self.bound.keys()
+        parameters = parameters_of(function)
+        free = parameters.keys() - self.bound.keys()
         self.is_ours = str(getattr(self.inner, "__module__", "")).startswith("fastnmm.") and "out" not in self.bound
         self.takes_sigma = "sigma" in free
+        # A seed or a generator that it has by default is left to it.
+        has_no_seed = "rng" in free and any(
+            parameters["rng"].default is none for none in (None, inspect.Parameter.empty)
+        )
+        self.takes_rng = has_no_seed and next(iter(parameters)) != "rng"
         is_for_one_vector = "out" in self.bound or (self.is_ours and "covariates" in self.bound)
         self.takes_axis = "axis" in free and not is_for_one_vector
         # A fixed threshold treats each element alone, and so needs no axis to take many rows.
@@ -62,8 +69,12 @@ class Estimator:
     def estimate(self, z: Array, sigma: Parameter, /, **options: Any) -> Array:
         """Return the estimate as an array of the shape of `z`. It may not be finite."""
         shape = z.shape
-        checked = checks.data_in_place if gpu.is_on_gpu(z) else checks.in_memory
-        estimate: Array = checked(self(z, sigma, **options), f"the result of {self.name}")
+        estimate: Array = self(z, sigma, **options)
+        if estimate is None:
+            raise TypeError(f"{self.name} returned None, and not an estimate")
+        if type(estimate) is not np.ndarray or estimate.dtype != FLOAT64:
+            checked = checks.data_in_place if gpu.is_on_gpu(z) else checks.in_memory
+            estimate = checked(estimate, f"the result of {self.name}")
         if estimate.shape != shape:
             raise ValueError(f"{self.name} returned shape {estimate.shape} for data of shape {shape}")
         return estimate

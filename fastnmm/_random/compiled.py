@@ -4,24 +4,28 @@ numba compiles it again for each such function, so it is short, calls cached ker
 disk. Whatever does not fit it is left to `Scorer`, which also words the errors.
 """
 
+import copy
 import functools
 import inspect
+import itertools
 import numbers
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numba
 import numpy as np
-from numba import literal_unroll, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, is_jitted
 
 from fastnmm._inputs.estimators import unwrapped
 from fastnmm._kernels.compiler import Constants, by_type, inline, shielded
 from fastnmm._kernels.cpu.random.losses import Replicates, add_means, squared_errors
 from fastnmm._kernels.cpu.random.normals import normals
-from fastnmm._random.replicates import DrawnBatch, Model
-from fastnmm._random.scorers import Scorer
+from fastnmm._random.replicates import DrawnBatch, by_blocks, rows_of
+from fastnmm._random.scorers import IsWanted, Scorer
 from fastnmm._types import Array, Floats
 
 BLOCK = 1 << 14  # values drawn at a time: they stay in the second-level cache, and seeking the first costs little
@@ -32,6 +36,9 @@ UNSAFE_ROUTINES = (
     "NRT_adapt_ndarray_to_python",  # an array that goes to `objmode` or into an exception may outlive the loop
 )
 
+# The C library's clock, in whole seconds, which takes a few nanoseconds to read.
+_clock = types.ExternalFunction("_time64" if os.name == "nt" else "time", types.int64(types.intp))
+
 
 class Call(NamedTuple):
     """A compiled function and its arguments, but for two of ours: the data and sigma, or the estimate and mu."""
@@ -39,7 +46,9 @@ class Call(NamedTuple):
     before: Constants
     between: Constants
     after: Constants | None  # None if it does not take the second
-    function: Callable[..., Any]  # last, since numba warns of a tuple that starts with a function
+    function: Callable[
+        ..., Any
+    ]  # takes a tuple of them. It is last, since numba warns of a tuple that starts with a function
 
 
 _FIRST, _SECOND = object(), object()  # stand for our arguments while a call is laid out
@@ -58,6 +67,54 @@ def _read_only(value: Any) -> Any:
     raise TypeError(f"threads cannot share {value!r}")
 
 
+_CALLERS: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}  # for each function: its caller, and the code in that
+_COPIES = itertools.count()
+_INLINED = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def _caller_of(function: Any) -> Callable[..., Any]:
+    """Return a compiled function that calls a private copy of a user's code. It is a new one after `recompile()`.
+
+    numba links code by name, and closures from one factory that were cached in separate runs can have the same name.
+    """
+    caller, copied = _CALLERS.get(function, (None, []))
+    if caller is not None and all(function.overloads.get(code.signature.args) is code for code in copied):
+        return caller
+    copied = []
+
+    @intrinsic  # type: ignore[untyped-decorator]
+    def call(typing: Any, arguments: Any) -> Any:
+        signature = typing.resolve_function_type(numba.typeof(function), tuple(arguments), {})
+        if signature is None or isinstance(signature.return_type, types.Optional | types.NoneType):
+            return None
+        code = function.overloads[signature.args]
+        copied.append(code)
+
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, values[0]), arguments, signature.args, strict=True)
+            cast = [context.cast(builder, *each) for each in given]
+            return context.call_internal(builder, _link_copy(code, context.active_code_library), signature, cast)
+
+        return signature.return_type(arguments), emit
+
+    _CALLERS[function] = numba.njit(lambda arguments: call(arguments), **_INLINED), copied
+    return _CALLERS[function][0]
+
+
+def _link_copy(code: Any, library: Any) -> Any:
+    """Add compiled code to a library under new names, and return the description by which it is called."""
+    suffix = f"_copy{next(_COPIES)}"
+    module = code.library._get_module_for_linking().clone()
+    module.get_function(code.fndesc.mangled_name).linkage = "external"  # or it would be dropped as unused
+    for each in module.functions:
+        if not each.is_declaration and each.name.startswith("_ZN"):  # numba's runtime keeps its names
+            each.name += suffix
+    library.add_llvm_module(module)
+    description = copy.copy(code.fndesc)
+    description.mangled_name += suffix
+    return description
+
+
 def _lay_out(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Call:
     """Return the call with all its arguments by position. It is a TypeError if compiled code cannot make it."""
     partial = unwrapped(function)
@@ -68,8 +125,8 @@ def _lay_out(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> 
     values = _read_only((*bound.args, *bound.kwargs.values()))
     first, *second = [place for place, value in enumerate(values) if value is _FIRST or value is _SECOND]
     if not second:
-        return Call(values[:first], values[first + 1 :], None, partial.func)
-    return Call(values[:first], values[first + 1 : second[0]], values[second[0] + 1 :], partial.func)
+        return Call(values[:first], values[first + 1 :], None, _caller_of(partial.func))
+    return Call(values[:first], values[first + 1 : second[0]], values[second[0] + 1 :], _caller_of(partial.func))
 
 
 def _make(call: Call | None, first: Any, second: Any) -> Any:
@@ -82,20 +139,41 @@ def _make_for(call: Any, first: Any, second: Any) -> Callable[..., Any]:
     if call == types.none:
         return lambda call, first, second: first
     if call[Call._fields.index("after")] == types.none:
-        return lambda call, first, second: call.function(*(call.before + (first,) + call.between))  # noqa: RUF005
+        return lambda call, first, second: call.function(call.before + (first,) + call.between)  # noqa: RUF005
     return lambda call, first, second: call.function(
-        *(call.before + (first,) + call.between + (second,) + call.after)  # noqa: RUF005
+        call.before + (first,) + call.between + (second,) + call.after  # noqa: RUF005
     )
 
 
 def _copy(value: Any) -> Any:
-    """Return a copy of an array, or anything else as it is."""
+    """Return a copy of a number, an array or a tuple of them. With anything else, the loop does not compile."""
     raise NotImplementedError("only compiled code calls this")
 
 
 @by_type(_copy)
-def _copy_for(value: Any) -> Callable[..., Any]:
-    return (lambda value: value.copy()) if isinstance(value, types.Array) else lambda value: value
+def _copy_for(value: Any) -> Callable[..., Any] | None:
+    if isinstance(value, types.Array):
+        return lambda value: value.copy()
+    if isinstance(value, types.BaseNamedTuple):
+        record = value.instance_class
+        return lambda value: record(*_copy(value[0:]))
+    if isinstance(value, types.BaseTuple) and len(value):
+        return lambda value: (_copy(value[0]),) + _copy(value[1:])  # noqa: RUF005
+    return (lambda value: value) if isinstance(value, types.Number | types.Boolean | types.BaseTuple) else None
+
+
+def _score(losses: tuple[Call, ...], result: Any, mu: Floats, scores: Floats) -> None:
+    """Write each loss of one result. Each gets copies, since the next wants both arguments unchanged."""
+    raise NotImplementedError("only compiled code calls this")
+
+
+@by_type(_score)
+def _score_for(losses: Any, result: Any, mu: Any, scores: Any) -> Callable[..., Any]:
+    def score_first(losses: Any, result: Any, mu: Any, scores: Any) -> None:
+        scores[0] = _make(losses[0], _copy(result), mu.copy())
+        _score(losses[1:], result, mu, scores[1:])
+
+    return score_first if len(losses) else lambda losses, result, mu, scores: None
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -115,7 +193,7 @@ def _borrowed(_: Any, array: Any) -> Any:
 
 @inline
 def _row_of(values: Array, row: int) -> Any:
-    """Return a copy of one replicate's means or sigma, from an array that may have just one for all."""
+    """Return a copy of one replicate's sigma, from an array that may have just one for all."""
     return _copy(values[min(row, len(values) - 1)])
 
 
@@ -140,35 +218,44 @@ def _loop(
     by_block: tuple[Call, float | Floats] | None,
     with_losses: tuple[Call | None, tuple[Call, ...]] | None,
     scores: Floats,
-) -> None:
-    """Score the rows of `data`, or else draw replicates from `source` into it, until `scores` is full.
+) -> int:
+    """Score the rows of `data`, or else replicates that are drawn from `source` into it. Return how many.
+
+    It returns early when the clock ticks, so that Python can attend to Ctrl-C however slow the estimator is.
 
     The estimator comes in one of three ways, and numba drops the branches of those that are None: alone, with the sigma
     for a block of rows if it takes `axis`, or with the user's losses.
     """
-    data, estimates, mu, sigma = _borrowed(data), _borrowed(estimates), _borrowed(mu), _borrowed(sigma)
-    for start in range(0, scores.shape[1], len(data)):
-        z = data[: scores.shape[1] - start]
+    data, estimates, scores = _borrowed(data), _borrowed(estimates), _borrowed(scores)
+    mu, sigma = _borrowed(mu), _borrowed(sigma)
+    count: int = scores.shape[1]
+    began = _clock(0)
+    for start in range(0, count, len(data)):
+        z = data[: count - start]
         if source is not None:
             normals(source.key, (source.first + start) * z.shape[1], source.sigma, source.table, z.reshape(z.size))
             add_means(z, mu)
 
-        if by_row is not None:
-            for row in range(len(z)):
-                _store(_make(by_row, z[row], _row_of(sigma, row)), estimates[row])
+        done = len(z)
         if by_block is not None:
-            _store(_make(by_block[0], z, _copy(by_block[1])), estimates[: len(z)])
-        if by_row is not None or by_block is not None:
-            squared_errors(estimates[: len(z)], mu, scores[0, start:])
-
-        if with_losses is not None:
-            estimator, losses = with_losses
+            _store(_make(by_block[0], z, _copy(by_block[1])), estimates)
+        else:
             for row in range(len(z)):
-                result = _make(estimator, z[row], _row_of(sigma, row))
-                place = 0
-                for loss in literal_unroll(losses):
-                    scores[place, start + row] = _make(loss, _copy(result), _row_of(mu, row))
-                    place += 1  # noqa: SIM113  # `literal_unroll` cannot be enumerated
+                if by_row is not None:
+                    _store(_make(by_row, z[row], _row_of(sigma, row)), estimates[row])
+                if with_losses is not None:
+                    estimator, losses = with_losses
+                    result = _make(estimator, z[row], _row_of(sigma, row))
+                    _score(losses, result, mu[min(row, len(mu) - 1)], scores[:, start + row])
+                if _clock(0) != began:
+                    done = row + 1
+                    break
+
+        if with_losses is None:
+            squared_errors(estimates[:done], mu, scores[0, start:])
+        if _clock(0) != began or done < len(z):
+            return start + done
+    return count
 
 
 @functools.cache
@@ -187,23 +274,22 @@ class CompiledScorer:
     """A `Scorer` whose user's functions are all compiled. It gives the same losses and the same errors."""
 
     plain: Scorer
-    model: Model
     estimator: Call | None  # None for one of ours, which estimates a whole batch first
     losses: tuple[Call, ...]
 
-    calls_users_python = takes_batches = shares_out_rows = False
-
     @classmethod
-    def of(cls, plain: Scorer, model: Model) -> Self | None:
+    def of(cls, plain: Scorer) -> Self | None:
         """Return the compiled form of a scorer, or None if it has none."""
-        estimator = plain.estimator
+        estimator, model = plain.estimator, plain.model
+        if estimator.takes_rng or model.device is not None:
+            return None
         keywords = {"sigma": _SECOND} if estimator.takes_sigma else {}
         if estimator.takes_axis:
             keywords["axis"] = -1
         try:
             losses = tuple(_lay_out(loss.function, _FIRST, _SECOND) for loss in plain.losses)
             call = None if estimator.works_in_place and losses else _lay_out(estimator.function, _FIRST, **keywords)
-            scorer = cls(plain, model, call, losses)
+            scorer = cls(plain, call, losses)
             source = model.for_kernels(0) if scorer.draws else None
             signature = tuple(map(numba.typeof, scorer._arguments(source, model.empty(range(1)), 1)))
         except (TypeError, ValueError):
@@ -213,35 +299,58 @@ class CompiledScorer:
     @property
     def draws(self) -> bool:
         """Return whether the loop makes the draws itself."""
-        return self.model.is_plain and self.estimator is not None
+        return self.plain.model.is_plain and self.estimator is not None and not self.plain.takes_blocks
 
-    def simulate(self, numbers: range) -> Floats:
-        """Draw these replicates inside the loop, and return their losses."""
-        room = self.model.empty(numbers[: max(BLOCK // self.model.mu.size, 1)])
-        return self._run(self.model.for_kernels(numbers.start), room, numbers)
+    def simulate(self, numbers: range, is_wanted: IsWanted) -> Floats:
+        """Draw these replicates, inside the loop if it can, and return their losses."""
+        model = self.plain.model
+        if not self.draws:
+            return self.score(model.draw(numbers), is_wanted)
+        room = model.empty(numbers[: max(BLOCK // model.mu.size, 1)])
+        scores = self._run(numbers, lambda rest: (model.for_kernels(rest.start), room), is_wanted)
+        return self._checked(scores, numbers, is_wanted)
 
-    def score(self, batch: DrawnBatch, workers: int | None = None) -> Floats:
+    def score(self, batch: DrawnBatch, is_wanted: IsWanted) -> Floats:
         """Return the losses on replicates that have been drawn. Their data may be overwritten."""
         if self.estimator is None:
             self.plain.estimator.estimate_rows(batch.z, batch.sigma)
-        return self._run(None, batch, batch.numbers)
+        whole = self.plain.whole(batch)
+        scores = self._run(whole.numbers, lambda rest: (None, whole.part(rest)), is_wanted)
+        return self._checked(scores[:, rows_of(batch.numbers, whole.numbers)], batch.numbers, is_wanted)
 
-    def _arguments(self, source: Replicates | None, batch: DrawnBatch, replicates: int) -> tuple[Any, ...]:
+    def _arguments(self, source: Replicates | None, batch: DrawnBatch, count: int) -> tuple[Any, ...]:
         sigma = np.atleast_2d(batch.sigma)
         if sigma.shape[1] == 1:
             sigma = sigma.reshape(-1)
         by_row = None if self.losses or self.plain.takes_batches else self.estimator
         by_block = (self.estimator, batch.sigma) if self.plain.takes_batches else None
         with_losses = (self.estimator, self.losses) if self.losses else None
-        scores = np.empty((len(self.losses) or 1, replicates))
+        scores = np.empty((len(self.losses) or 1, count))
         return source, batch.z, np.empty_like(batch.z), batch.mu, sigma, by_row, by_block, with_losses, scores
 
-    def _run(self, source: Replicates | None, batch: DrawnBatch, numbers: range) -> Floats:
-        *arguments, scores = self._arguments(source, batch, len(numbers))
-        _loop(*arguments, scores)
-        finite = np.isfinite(scores)
-        # The plain path says what is wrong. If it finds nothing, a square has overflowed or the functions are random.
-        if not finite.all() and (finite != np.isfinite(self.plain.score(self.model.draw(numbers)))).any():
-            name = self.plain.estimator.name
-            raise ValueError(f"{name} or its loss returned a wrong shape, a NaN or an infinity, but not when run again")
-        return np.asarray(scores)
+    def _run(
+        self, numbers: range, data_of: Callable[[range], tuple[Replicates | None, DrawnBatch]], is_wanted: IsWanted
+    ) -> Floats:
+        """Call the loop on what is left of the replicates, until all have their losses."""
+        scores = np.zeros((len(self.losses) or 1, len(numbers)))
+        done = 0
+        while done < len(numbers) and is_wanted():
+            *arguments, rest = self._arguments(*data_of(numbers[done:]), len(numbers) - done)
+            count = _loop(*arguments, rest)
+            scores[:, done : done + count] = rest[:, :count]
+            done += count
+        return scores
+
+    def _checked(self, scores: Floats, numbers: range, is_wanted: IsWanted) -> Floats:
+        """Return the losses, or have the plain path say what is wrong with those that are not finite."""
+        if np.isfinite(scores).all():
+            return scores
+        for _, piece in by_blocks(numbers, self.plain.model.batch_rows):
+            finite = np.isfinite(scores[:, rows_of(piece, numbers)])
+            # If the plain path finds nothing, a square has overflowed or the functions are random.
+            if not finite.all() and (finite != np.isfinite(self.plain.simulate(piece, is_wanted))).any():
+                name = self.plain.estimator.name
+                raise ValueError(
+                    f"{name} or its loss returned a wrong shape, a NaN or an infinity, but not when run again"
+                )
+        return scores

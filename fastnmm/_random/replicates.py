@@ -1,5 +1,9 @@
 """The data of a simulation. Replicate r depends on the key and on r alone."""
 
+import bisect
+import copy
+import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -9,14 +13,48 @@ from fastnmm._engine import blas, gpu
 from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.covariance import Covariance
+from fastnmm._inputs.estimators import parameters_of
 from fastnmm._inputs.foreign import is_labelled
-from fastnmm._inputs.labels import elementwise, labels_of, pairwise
+from fastnmm._inputs.labels import Labels, elementwise, labels_of, matching, pairwise
 from fastnmm._kernels.cpu.random import losses
+from fastnmm._kernels.cuda import losses as cuda_losses
 from fastnmm._random import streams
 from fastnmm._types import Array, Floats
 
+# These three define the seeded results: to change one is to change them.
 # Each function gets generators of its own, so that a study can change one and keep the draws of the others.
-BRANCHES = {"mu": 0, "noise": 1, "sigma": 2}
+BRANCHES = {"mu": 0, "noise": 1, "sigma": 2, "estimator": 3}
+BLOCK_VALUES = 1 << 18  # in a block of replicates, at most, unless it has just one
+# The first blocks end at these numbers, so that a short study has short blocks. The rest are as long as the greatest of
+# them that fits. They are round, so that most studies end where a block does.
+BLOCK_ENDS = 8, 20, 40, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000
+
+BATCH_ON_GPU = 1 << 23  # values, at most
+
+
+def block_of(number: int, most_rows: int) -> range:
+    """Return the block that holds a replicate. Blocks do not depend on where a study starts or stops."""
+    ends = [0, *BLOCK_ENDS[: bisect.bisect(BLOCK_ENDS, most_rows)]]
+    if number < ends[-1]:
+        place = bisect.bisect(ends, number)
+        return range(ends[place - 1], ends[place])
+    length = ends[-1] or 1 << int(math.log2(most_rows))
+    start = number - number % length
+    return range(start, start + length)
+
+
+def by_blocks(numbers: range, most_rows: int) -> Iterator[tuple[range, range]]:
+    """Yield each block that holds some of these replicates, and those that it holds."""
+    while numbers:
+        block = block_of(numbers.start, most_rows)
+        piece = numbers[: block.stop - numbers.start]
+        yield block, piece
+        numbers = numbers[len(piece) :]
+
+
+def rows_of(numbers: range, among: range) -> slice:
+    """Return where some replicates lie in an array that has a row for each of `among`."""
+    return slice(numbers.start - among.start, numbers.stop - among.start)
 
 
 class DrawnBatch(NamedTuple):
@@ -27,15 +65,23 @@ class DrawnBatch(NamedTuple):
     mu: Floats
     sigma: Parameter  # a float if it is one number for all, and one column if it is a number for each
 
-    def part(self, numbers: range) -> Self:
-        """Return a view of some of the replicates."""
-        rows = slice(numbers.start - self.numbers.start, numbers.stop - self.numbers.start)
+    def _taken(self, numbers: range, rows: slice | Array) -> Self:
         mu, sigma = (each if type(each) is float or len(each) == 1 else each[rows] for each in (self.mu, self.sigma))
         return type(self)(numbers, self.z[rows], mu, sigma)
 
-    def with_own_data(self) -> Self:
-        """Return the same replicates with a copy of `z`, for an estimator that may overwrite it."""
-        return self._replace(z=self.z.copy())
+    def part(self, numbers: range) -> Self:
+        """Return a view of some of the replicates."""
+        return self._taken(numbers, rows_of(numbers, self.numbers))
+
+    def padded(self, block: range) -> Self:
+        """Return a whole block, in which the replicates that are missing repeat the nearest one that is here.
+
+        A matrix product rounds the rows at its edges differently. In a whole block, a replicate always has one place.
+        """
+        if block == self.numbers:
+            return self
+        rows = np.arange(len(block)) - (self.numbers.start - block.start)
+        return self._taken(block, gpu.beside(self.z, rows.clip(0, len(self.numbers) - 1)))
 
     def sigmas(self) -> list[Parameter]:
         """Return each replicate's sigma, as a float or a vector."""
@@ -45,37 +91,180 @@ class DrawnBatch(NamedTuple):
         return rows * (len(self.z) if len(rows) == 1 else 1)
 
 
-class Model:
-    """How replicates are drawn: mu + sigma·noise, or mu + root·noise. A random `mu` or `sigma` is replicate 0's."""
+def generator(key: Array, name: str, number: int) -> np.random.Generator:
+    """Return a function's generator for a replicate, or for the block that starts there. It is not the stream."""
+    seed = np.random.SeedSequence(key.view(np.uint32), spawn_key=(BRANCHES[name], number))
+    return np.random.Generator(np.random.PCG64(seed))
 
-    def __init__(self, key: Array, mu: Any, sigma: Any, cov: Any, noise: Any) -> None:
+
+class DrawingFunction:
+    """A user's `mu`, `sigma` or `noise` function, and what its signature says about how to call it."""
+
+    def __init__(self, function: Callable[..., Any], name: str, key: Array) -> None:
+        self.function = function
+        self.name = name
+        self.key = key
+        self.shape: tuple[int, ...] = ()  # of what it returns for one replicate
+
+        # A parameter that has a default keeps it, as in `lambda rng, sigma=sigma: ...`.
+        after_rng = list(parameters_of(function).values())[1:]
+        wanted = [each.name for each in after_rng if each.default is inspect.Parameter.empty]
+        self.takes_replicates = "replicates" in wanted
+        other = {"mu": "sigma", "sigma": "mu"}.get(name)
+        self.depends_on = other if other in wanted else None
+        self.takes_shape_second = name == "noise" and wanted[:1] != ["replicates"]
+        self.takes_shape_by_name = name == "noise" and not self.takes_shape_second and "shape" in wanted
+
+    def call(self, number: int, count: int, other: Parameter) -> Any:
+        """Return the result for a replicate, or for a block of `count`, given the `other` of mu and sigma for it."""
+        keywords: dict[str, Any] = {"replicates": count} if self.takes_replicates else {}
+        if self.depends_on:
+            keywords[self.depends_on] = other.copy() if isinstance(other, np.ndarray) else other
+        if self.takes_shape_by_name:
+            keywords["shape"] = self.shape
+        rng = generator(self.key, self.name, number)
+        return self.function(rng, self.shape, **keywords) if self.takes_shape_second else self.function(rng, **keywords)
+
+    def example(self, other: Parameter) -> Any:
+        """Return one replicate's result, which shows the shape and the labels of them all."""
+        if not self.takes_replicates:
+            return self.call(0, 1, other)
+        count = 2  # since many libraries drop an axis of length 1
+        block = self.call(0, count, _as_rows(other, count))
+        if np.shape(block)[:1] != (count,) or not 1 + (self.name == "mu") <= np.ndim(block) <= 2:
+            raise ValueError(f"{self.name} returned shape {np.shape(block)} for {count} replicates, not a row for each")
+        return getattr(block, "iloc", block)[0]
+
+    def rows(self, numbers: range, block: range, others: Parameter, labels: Labels | None) -> Floats:
+        """Return a row for each of some replicates of a block. `others` has one for each too, or is one number."""
+        if self.takes_replicates:
+            rows = self._values(self.call(block.start, len(block), others), labels)
+            self._require_shape(
+                rows.shape, (len(block), *self.shape), f"the {len(block)} replicates from {block.start}"
+            )
+            return rows[rows_of(numbers, block)].astype(np.float64, copy=False)
+
+        rows = np.empty((len(numbers), *self.shape))
+        for row, number in enumerate(numbers):
+            values = self.call(number, 1, others[row] if isinstance(others, np.ndarray) else others)
+            if type(values) is not np.ndarray or values.dtype != rows.dtype or values.shape != self.shape:
+                values = self._values(values, labels)
+                if self.name == "sigma" and values.size == 1 and values.ndim < 2:
+                    values = values.reshape(())
+                self._require_shape(values.shape, self.shape, f"replicate {number}")
+            rows[row] = values
+        return rows
+
+    def _values(self, returned: Any, labels: Labels | None) -> Array:
+        name = f"the result of {self.name}"
+        if not self.takes_replicates:
+            return checks.in_memory(elementwise(returned, self.name, labels), name)
+        values = checks.in_memory(returned, name)
+        if labels is None or not is_labelled(returned) or values.ndim != 2 or self.shape == (1,):
+            return values
+        order = matching.positions(labels_of(returned).axes[1], labels, 0, self.name)
+        return np.asarray(matching.reordered(values, order, axis=1))
+
+    def _require_shape(self, shape: tuple[int, ...], wanted: tuple[int, ...], where: str) -> None:
+        if shape != wanted:
+            raise ValueError(f"{self.name} returned shape {shape} for {where}, and not {wanted}")
+
+
+def _as_rows(value: Parameter, count: int) -> Parameter:
+    """Return an array as so many rows, and a float as it is."""
+    return np.broadcast_to(value, (count, *value.shape)) if isinstance(value, np.ndarray) else value
+
+
+class SharedCovariance:
+    """A `cov` argument. Its root is as large as it is, so scenarios that put it in the same order share one."""
+
+    def __init__(self, cov: Any) -> None:
+        self.cov = cov
+        self.found: list[Covariance] = []
+
+    def aligned(self, labels: Labels | None, n: int | None) -> Covariance:
+        matrix = pairwise(self.cov, "cov", labels)
+        for each in self.found:
+            if n in (None, each.sigma.size) and np.array_equal(each.matrix, checks.in_memory(matrix, "cov")):  # type: ignore[arg-type]
+                return each
+        self.found.append(Covariance.checked(matrix, n))
+        return self.found[-1]
+
+
+class Model:
+    """How replicates are drawn: mu + sigma·noise, or mu + root·noise. A random `mu` or `sigma` is one example."""
+
+    def __init__(self, key: Array, mu: Any, sigma: Any, cov: SharedCovariance | None, noise: Any) -> None:
         if (sigma is None) == (cov is None):
             raise ValueError("give exactly one of sigma and cov")
         if noise is not None and not callable(noise):
             raise TypeError(f"noise must be a function of (rng, shape), not {noise!r}")
         self.key = key
-        given = {"mu": mu, "sigma": sigma, "noise": noise}
-        self.functions: dict[str, Callable[..., Any]] = {name: f for name, f in given.items() if callable(f)}
-
-        if "mu" in self.functions:
-            mu = self._call("mu", 0)
-        self.labels = labels_of(mu) if is_labelled(mu) else None
-        self.mu = checks.finite_floats(elementwise(mu, "mu", None), "mu", ndim=1).copy()
-        if not self.mu.size:
-            raise ValueError("mu is empty")
+        given = {"sigma": sigma, "mu": mu, "noise": noise}
+        functions = [DrawingFunction(function, name, key) for name, function in given.items() if callable(function)]
+        if sum(each.depends_on is not None for each in functions) > 1:
+            raise TypeError("mu takes sigma and sigma takes mu, so neither can be drawn first; drop one parameter")
+        self.functions = {each.name: each for each in sorted(functions, key=lambda each: each.depends_on is not None)}
 
         self.covariance_root: Floats | None = None
-        if cov is None:
-            self.sigma = self._checked_sigma(self._call("sigma", 0) if "sigma" in self.functions else sigma, "sigma")
-        else:
-            correlated = Covariance.checked(pairwise(cov, "cov", self.labels), self.mu.size)
+        if "mu" in self.functions:
+            mu = self.functions["mu"].example(self._sigma_before_mu(sigma, cov))
+        self.labels = labels_of(mu) if is_labelled(mu) else None
+        means = checks.finite_floats(elementwise(mu, "mu", None), "mu", ndim=1)
+        self.mu = np.require(means, requirements=["C", "A", "W"])
+        if not self.mu.size:
+            raise ValueError("mu is empty")
+        self.device: gpu.Device = None
+        self.block_rows = self.batch_rows = max(BLOCK_VALUES // self.mu.size, 1)  # for the functions, and for the rest
+
+        if cov is not None:
+            correlated = cov.aligned(self.labels, self.mu.size)
             self.sigma = correlated.sigma_argument(self.mu.shape)
             self.covariance_root = correlated.root
+        else:
+            if "sigma" in self.functions:
+                sigma = self.functions["sigma"].example(self.mu)
+            self.sigma = checks.parameter(gpu.to_host(elementwise(sigma, "sigma", self.labels)), "sigma", self.mu)
+
+        for name, function in self.functions.items():
+            function.shape = self.mu.shape
+            if name == "sigma" and type(self.sigma) is float:
+                function.shape = np.shape(sigma) if function.takes_replicates else ()
+
+    def _sigma_before_mu(self, sigma: Any, cov: SharedCovariance | None) -> Parameter:
+        """Return a sigma for the example of a `mu` that takes one. It cannot yet be checked against the means."""
+        draw_mu = self.functions["mu"]
+        if draw_mu.depends_on is None:
+            return None
+        if cov is not None:
+            return cov.aligned(None, None).sigma_argument((-1,))
+        if "sigma" not in self.functions:
+            values = checks.values(sigma, "sigma").astype(np.float64)
+            return values if values.size != 1 else values.item()
+        values = checks.values(self.functions["sigma"].example(None), "sigma").astype(np.float64)
+        is_number = values.size == 1 and not self.functions["sigma"].takes_replicates
+        return values.reshape(()) if is_number else values
 
     @property
     def is_plain(self) -> bool:
         """Return whether the means are fixed, and the noise is independent and normal with one fixed sigma."""
         return type(self.sigma) is float and self.covariance_root is None and not self.functions
+
+    @property
+    def draws_blocks(self) -> bool:
+        """Return whether a part of a block takes as long to draw as all of it."""
+        return self.covariance_root is not None or any(each.takes_replicates for each in self.functions.values())
+
+    @property
+    def kernels(self) -> Any:
+        return losses if self.device is None else cuda_losses
+
+    def on(self, device: int) -> Self:
+        """Return the model whose replicates lie on a GPU. The user's functions still get and return NumPy arrays."""
+        model = copy.copy(self)
+        model.device = device
+        model.batch_rows = max(BATCH_ON_GPU // self.mu.size, 1)
+        return model
 
     def for_kernels(self, first: int) -> losses.Replicates:
         """Return what a kernel needs to draw the replicates of a plain model, from the one numbered `first` on."""
@@ -83,79 +272,60 @@ class Model:
 
     def empty(self, numbers: range) -> DrawnBatch:
         """Return room for these replicates, with whatever is not random already in place."""
-        z = np.empty((len(numbers), self.mu.size))
-        mu = np.empty_like(z) if "mu" in self.functions else self.mu[np.newaxis]
-        if "sigma" in self.functions:
-            return DrawnBatch(numbers, z, mu, np.empty((len(z), np.size(self.sigma))))
-        return DrawnBatch(numbers, z, mu, self.sigma if type(self.sigma) is float else self.sigma[np.newaxis])
+        z = gpu.empty((len(numbers), self.mu.size), np.float64, self.device)
+
+        def room(name: str, example: Parameter) -> Parameter:
+            if name in self.functions:
+                return gpu.empty((len(z), np.size(example)), np.float64, self.device)
+            return example if type(example) is float else gpu.beside(z, example[np.newaxis])
+
+        return DrawnBatch(numbers, z, room("mu", self.mu), room("sigma", self.sigma))
 
     def draw(self, numbers: range, room: DrawnBatch | None = None) -> DrawnBatch:
         """Return these replicates, in their part of `room` if that is given."""
         batch = self.empty(numbers) if room is None else room.part(numbers)
-        if "sigma" in self.functions:
-            batch.sigma[:] = list(self._sigmas(numbers))
-        if "mu" in self.functions:
-            self._fill_from("mu", numbers, batch.mu)
-        self._fill_with_noise(batch)
-        losses.add_means(batch.z, batch.mu)
-        return batch
-
-    def draw_on_gpu(self, numbers: range) -> DrawnBatch:
-        """Return these replicates on the current GPU. A user's functions run on the host, and so do their draws."""
-        cupy = gpu.cupy()
+        _, z, mu, sigma = batch
+        is_scaled = type(sigma) is float and self.covariance_root is None and "noise" not in self.functions
+        if "noise" not in self.functions:
+            streams.write_normals(self.key, numbers.start * z.shape[1], sigma if is_scaled else 1.0, 0, z.reshape(-1))
         if self.functions:
-            _, z, mu, sigma = self.draw(numbers)
-            z = cupy.asarray(z)
-            return DrawnBatch(numbers, z, cupy.asarray(mu), gpu.beside(z, sigma))
-        z = cupy.empty((len(numbers), self.mu.size))
-        sigma = self.sigma if type(self.sigma) is float else cupy.asarray(self.sigma[np.newaxis])
-        batch = DrawnBatch(numbers, z, cupy.asarray(self.mu[np.newaxis]), sigma)
-        self._fill_with_noise(batch)
-        z += batch.mu
+            for block, piece in by_blocks(numbers, self.block_rows):
+                self._call_functions(block, batch.part(piece))
+
+        if self.covariance_root is not None:
+            for block, piece in by_blocks(numbers, self.batch_rows):
+                part = batch.part(piece)
+                part.z[:] = blas.product(part.padded(block).z, self.covariance_root.T)[rows_of(piece, block)]
+        elif not is_scaled:
+            z *= sigma
+        self.kernels.add_means(z, mu)
         return batch
 
-    def _fill_with_noise(self, batch: DrawnBatch) -> None:
-        numbers, z, _, sigma = batch
-        start = numbers.start * self.mu.size
-        if "noise" in self.functions:
-            self._fill_from("noise", numbers, z, self.mu.shape)
-        elif self.covariance_root is None and type(sigma) is float:
-            streams.write_normals(self.key, start, sigma, 0, z.reshape(-1))
-            return
-        else:
-            streams.write_normals(self.key, start, 1.0, 0, z.reshape(-1))
+    def _call_functions(self, block: range, batch: DrawnBatch) -> None:
+        """Fill in what the user's functions draw, for replicates of one block."""
+        needs_all = any(each.takes_replicates and each.depends_on in self.functions for each in self.functions.values())
+        numbers = block if needs_all else batch.numbers
+        places = {"mu": batch.mu, "sigma": batch.sigma, "noise": batch.z}
+        drawn: dict[str, Floats] = {}
+        for name, function in self.functions.items():
+            others = drawn.get(function.depends_on or "")
+            if others is None and function.depends_on:
+                fixed = self.mu if name == "sigma" else self.sigma
+                others = _as_rows(fixed, len(block if function.takes_replicates else numbers))
+            drawn[name] = function.rows(numbers, block, others, self.labels)
 
-        if self.covariance_root is None:
-            z *= sigma
-        else:
-            z[:] = blas.product(z, self.covariance_root.T)
+            rows = drawn[name][rows_of(batch.numbers, numbers)].reshape(len(batch.z), -1)
+            if name == "sigma":
+                _require_sigmas(rows, batch.numbers)
+            else:
+                require_finite_rows(rows, name, batch.numbers)
+            places[name][:] = gpu.beside(batch.z, rows)
 
-    def _call(self, name: str, number: int, *arguments: Any) -> Any:
-        """Return what a user's function gives for one replicate's generator, which is independent of the stream."""
-        seed = np.random.SeedSequence(self.key.view(np.uint32), spawn_key=(BRANCHES[name], number))
-        return self.functions[name](np.random.default_rng(seed), *arguments)
 
-    def _checked_sigma(self, sigma: Any, name: str) -> Parameter:
-        return checks.parameter(gpu.to_host(elementwise(sigma, name, self.labels)), name, self.mu)
-
-    def _sigmas(self, numbers: range) -> Iterator[Floats]:
-        for number in numbers:
-            sigma = self._checked_sigma(self._call("sigma", number), f"the sigma of replicate {number}")
-            _require_shape(np.shape(sigma), np.shape(self.sigma), "sigma", number)
-            yield np.atleast_1d(sigma)
-
-    def _fill_from(self, name: str, numbers: range, rows: Floats, *arguments: Any) -> None:
+def _require_sigmas(rows: Floats, numbers: range) -> None:
+    if not 0 <= rows.min() <= rows.max() < math.inf:
         for row, number in zip(rows, numbers, strict=True):
-            returned = elementwise(self._call(name, number, *arguments), name, self.labels)
-            values = checks.in_memory(returned, f"the result of {name}")
-            _require_shape(values.shape, row.shape, name, number)
-            row[:] = values
-        require_finite_rows(rows, name, numbers)
-
-
-def _require_shape(shape: tuple[int, ...], wanted: tuple[int, ...], source: str, number: int) -> None:
-    if shape != wanted:
-        raise ValueError(f"{source} returned shape {shape} for replicate {number}, and not {wanted}")
+            checks.values(row, f"the sigma of replicate {number}")
 
 
 def require_finite_rows(rows: Array, source: str, numbers: range) -> None:

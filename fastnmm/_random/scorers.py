@@ -1,20 +1,23 @@
 """Applying one estimator to a batch of replicates, and scoring what it returns, from Python."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
-from fastnmm._engine.blocks import FLOAT64
+from fastnmm._engine import gpu
 from fastnmm._inputs.estimators import Estimator
-from fastnmm._kernels.cpu.random.losses import squared_errors
 from fastnmm._means.bayes.calls import posterior_mean
-from fastnmm._random.replicates import DrawnBatch, require_finite_rows
+from fastnmm._random.replicates import DrawnBatch, Model, block_of, generator, require_finite_rows, rows_of
 from fastnmm._types import Floats
 
 LossFunction = Callable[[Any, Floats], Any]
+IsWanted = Callable[[], bool]  # false once a task's losses will not be used, as after Ctrl-C, so that it may stop
 
 
 class Loss(NamedTuple):
@@ -22,8 +25,12 @@ class Loss(NamedTuple):
     name: str
 
     def __call__(self, result: Any, mu: Floats, where: str) -> float:
-        # Copies, since the next loss wants both unchanged.
-        value = self.function(result.copy() if isinstance(result, np.ndarray) else result, mu.copy())
+        try:
+            value = self.function(result, mu.copy())
+        except (TypeError, numba.NumbaError) as error:
+            if result is None:
+                raise TypeError(f"{self.name} cannot score None, which was returned by {where}") from error
+            raise
         number = np.asarray(value)
         if number.ndim or number.dtype.kind not in "biuf":
             found = f"an array of shape {number.shape}" if number.ndim else repr(value)
@@ -33,21 +40,38 @@ class Loss(NamedTuple):
         return float(number)
 
 
+def _copy_of(result: Any) -> Any:
+    """Return a copy of a result for a loss to change, or the result itself if it cannot be copied."""
+    if isinstance(result, np.ndarray):
+        return result.copy()
+    with contextlib.suppress(TypeError, copy.Error):
+        return copy.deepcopy(result)
+    return result
+
+
 @dataclass(frozen=True)
 class Scorer:
-    """An estimator and its losses. With none, the loss is the total squared error."""
+    """An estimator and its losses, on a model's replicates. With no losses, the loss is the total squared error."""
 
+    model: Model
     estimator: Estimator
     losses: Sequence[Loss]
 
     @property
-    def calls_users_python(self) -> bool:
-        return bool(self.losses) or not self.estimator.is_ours
+    def python_functions(self) -> list[Callable[..., Any]]:
+        """Return the user's functions that are called from Python."""
+        own = [] if self.estimator.is_ours else [self.estimator.function]
+        return own + [loss.function for loss in self.losses]
 
     @property
     def takes_batches(self) -> bool:
         """Return whether a batch takes one call, and not one for each replicate."""
-        return self.estimator.takes_rows and not self.losses
+        return self.estimator.takes_rows and not self.losses and not self.estimator.takes_rng
+
+    @property
+    def takes_blocks(self) -> bool:
+        """Return whether each batch must be padded to its block, since a user's function gets it whole."""
+        return self.takes_batches and not self.estimator.is_ours
 
     @property
     def shares_out_rows(self) -> bool:
@@ -55,37 +79,50 @@ class Scorer:
         estimator = self.estimator
         return estimator.inner is posterior_mean and estimator.works_in_place and "workers" not in estimator.bound
 
-    def score(self, batch: DrawnBatch, workers: int | None = None) -> Floats:
+    def whole(self, batch: DrawnBatch) -> DrawnBatch:
+        """Return a batch as the estimator is to get it."""
+        return batch.padded(block_of(batch.numbers.start, self.model.batch_rows)) if self.takes_blocks else batch
+
+    def simulate(self, numbers: range, is_wanted: IsWanted) -> Floats:
+        """Draw these replicates, and return their losses."""
+        return self.score(self.model.draw(numbers), is_wanted)
+
+    def score(self, batch: DrawnBatch, is_wanted: IsWanted, **options: Any) -> Floats:
         """Return the losses, indexed by loss and replicate. The batch's data may be overwritten."""
-        options = {"workers": workers} if self.shares_out_rows else {}
-        if not self.losses:
-            return self._squared_errors(batch, options)
+        scores = np.empty((len(self.losses) or 1, len(batch.z)))
+        if self.losses:
+            means = np.broadcast_to(batch.mu, batch.z.shape)
+            for row, result in self._results(batch, self.estimator, is_wanted, options):
+                where = f"{self.estimator.name} on replicate {batch.numbers[row]}"
+                scores[:, row] = [loss(_copy_of(result), means[row], where) for loss in self.losses]
+            return scores
 
-        scores = np.empty((len(self.losses), len(batch.z)))
-        means = np.broadcast_to(batch.mu, batch.z.shape)
-        for row, result in enumerate(self._results(batch, options)):
-            where = f"{self.estimator.name} on replicate {batch.numbers[row]}"
-            scores[:, row] = [loss(result, means[row], where) for loss in self.losses]
-        return scores
-
-    def _squared_errors(self, batch: DrawnBatch, options: dict[str, Any]) -> Floats:
-        if self.estimator.takes_rows:
-            estimates = self.estimator.estimate_rows(batch.z, batch.sigma, **options)
+        if self.takes_batches:
+            whole = self.whole(batch)
+            estimates = self.estimator.estimate_rows(whole.z, whole.sigma, **options)
+            if estimates is not batch.z:
+                batch.z[:] = gpu.beside(batch.z, estimates[rows_of(batch.numbers, whole.numbers)])
         else:
-            estimates = batch.z  # each row is replaced once it has been used
-            for z, sigma in zip(batch.z, batch.sigmas(), strict=True):
-                z[:] = self.estimator.estimate(z, sigma)
+            for row, estimate in self._results(batch, self.estimator.estimate, is_wanted, options):
+                batch.z[row] = estimate
 
-        scores = np.empty((1, len(estimates)))
-        squared_errors(np.require(estimates, FLOAT64, ["C", "A", "W"]), batch.mu, scores[0])
+        self.model.kernels.squared_errors(batch.z, batch.mu, scores[0])
         if not np.isfinite(scores).all():
-            require_finite_rows(estimates, self.estimator.name, batch.numbers)
+            require_finite_rows(gpu.to_host(batch.z), self.estimator.name, batch.numbers)
         return scores
 
-    def _results(self, batch: DrawnBatch, options: dict[str, Any]) -> Iterable[Any]:
-        """Return the estimator's result for each row. Only of ours is it known that a batch's can be split so."""
+    def _results(
+        self, batch: DrawnBatch, call: Callable[..., Any], is_wanted: IsWanted, options: dict[str, Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield each row's number and its result. Only of our estimators is it known that a batch's can be split so."""
         estimator = self.estimator
         if estimator.works_in_place:
-            return estimator.estimate_rows(batch.z, batch.sigma, **options)
-        axis = {"axis": -1} if estimator.takes_axis and not estimator.is_ours else {}
-        return (estimator(z, sigma, **axis) for z, sigma in zip(batch.z, batch.sigmas(), strict=True))
+            estimator.estimate_rows(batch.z, batch.sigma, **options)
+        elif estimator.takes_axis and not estimator.is_ours:
+            options["axis"] = -1
+        for row, (z, sigma) in enumerate(zip(batch.z, batch.sigmas(), strict=True)):
+            if not is_wanted():
+                return
+            if estimator.takes_rng:
+                options["rng"] = generator(self.model.key, "estimator", batch.numbers[row])
+            yield row, z if estimator.works_in_place else call(z, sigma, **options)

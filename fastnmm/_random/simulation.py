@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,21 +14,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._engine import gpu, tasks
+from fastnmm._engine.blocks import CONVERTED
 from fastnmm._inputs import checks, foreign, labels
 from fastnmm._inputs.estimators import Estimator, name_of
 from fastnmm._inputs.units import unit_near
-from fastnmm._random import streams
-from fastnmm._random.fused import fused_kernel, score_fused
-from fastnmm._random.replicates import Model
+from fastnmm._kernels.formulas.generator import END
+from fastnmm._random import scoring, streams
+from fastnmm._random.replicates import Model, SharedCovariance
 from fastnmm._random.scorers import Loss, LossFunction, Scorer
-from fastnmm._random.scoring import Scoring, score_on_gpu
 from fastnmm._random.streams import Seed
 from fastnmm._types import Floats
 
 if TYPE_CHECKING:
     import pandas as pd
 
-ArrayOrRandom = ArrayLike | Callable[[np.random.Generator], ArrayLike]
+ArrayOrRandom = ArrayLike | Callable[..., ArrayLike]
 
 DEFAULT_LOSS = "squared_error"
 LABEL_COLUMNS = ["scenario", "estimator", "loss"]
@@ -39,14 +40,20 @@ class _Fields(NamedTuple):
     losses: Any
 
 
+def _sum(term: Callable[[Floats], Floats], values: Floats) -> Any:
+    """Return `term(values).sum()`, in little memory. It halves the values as NumPy does, and so has the same bits."""
+    if values.size <= CONVERTED:
+        return term(values).sum()
+    half = values.size // 16 * 8
+    return _sum(term, values[:half]) + _sum(term, values[half:])
+
+
 @np.errstate(invalid="ignore")  # the standard error is NaN for one replicate, or if a squared error has overflowed
 def _summary(losses: Floats) -> _Fields:
-    """Return the mean and its standard error. The work is in place, since it can take as long as a small model does."""
+    """Return the mean and its standard error."""
     unit = unit_near(max(losses.max(), -losses.min()))
-    scaled = losses / unit
-    mean = scaled.mean()
-    scaled -= mean
-    variance = np.square(scaled, out=scaled).sum() / (losses.size - 1)
+    mean = _sum(lambda part: part / unit, losses) / losses.size
+    variance = _sum(lambda part: np.square(part / unit - mean), losses) / (losses.size - 1)
     return _Fields(mean * unit, np.sqrt(variance) / math.sqrt(losses.size) * unit, losses)
 
 
@@ -131,33 +138,19 @@ def _naming(scenario: tuple[Hashable, ...]) -> Iterator[None]:
         raise
 
 
-def _simulate(
-    model: Model,
-    scorers: Sequence[Scorer],
-    scores: Floats,
-    advance: Callable[[int], object],
-    workers: int | None,
-    client: object,
-    device: gpu.Device,
-) -> None:
-    """Fill `scores`, which is indexed by estimator, loss and replicate. All the work is handed out from here."""
-    replicates = scores.shape[-1]
-
-    def record(place: int, first: int, losses: Floats) -> None:
-        done = losses.shape[-1]
-        scores[place, :, first : first + done] = losses
-        advance(done)
-
-    fused = [None if scorer.losses else fused_kernel(model, scorer.estimator, device) for scorer in scorers]
-    others = {place: scorer for place, scorer in enumerate(scorers) if fused[place] is None}
-    if device is not None:
-        for place in [place for place, scorer in others.items() if scorer.takes_batches]:
-            score_on_gpu(model, others.pop(place), replicates, functools.partial(record, place), client, device)
-    if others:  # first, since these are the ones that may fail
-        Scoring(model, others, replicates).run(record, workers, client)
-    for place, kernel in enumerate(fused):
-        if kernel is not None:
-            score_fused(model, kernel, replicates, functools.partial(record, place), workers, client, device)
+def _scorers(model: Model, estimators: Any, losses: Sequence[Loss], device: gpu.Device) -> list[Scorer]:
+    """Return a scorer for each estimator, on the device if it can take the replicates there."""
+    aligned = labels.estimators(estimators, "estimator", model.labels)
+    scorers = [Scorer(model, Estimator(function, name), losses) for name, function in aligned.items()]
+    if device is None:
+        return scorers
+    if left := [scorer.estimator.name for scorer in scorers if not scorer.takes_batches]:
+        warnings.warn(
+            f"{', '.join(left)} will run on the CPU: a GPU needs an `axis` parameter, no `rng` and the default loss",
+            stacklevel=3,
+        )
+    on_device = model.on(device)
+    return [dataclasses.replace(scorer, model=on_device) if scorer.takes_batches else scorer for scorer in scorers]
 
 
 def simulate_risk(
@@ -166,9 +159,10 @@ def simulate_risk(
     sigma: ArrayOrRandom | None = None,
     *,
     cov: ArrayLike | None = None,
-    noise: Callable[[np.random.Generator, tuple[int, ...]], ArrayLike] | None = None,
+    noise: Callable[..., ArrayLike] | None = None,
     loss: LossFunction | Mapping[Any, LossFunction] | None = None,
     replicates: float = 1000,
+    start: float = 0,
     rng: Seed = None,
     client: Any = None,
     workers: int | None = None,
@@ -182,7 +176,8 @@ def simulate_risk(
     estimator : callable or dict of callables
         Takes one replicate of the data, which it may overwrite. It is also given ``sigma=`` if it has such a
         parameter. If it has an `axis` parameter it is given ``axis=-1``, and with the default loss it then gets many
-        replicates at once, as rows. The estimators of a dict share the draws.
+        replicates at once, as rows. If it has an `rng` parameter it is given a `Generator`, and one replicate at a
+        time. The estimators of a dict share the draws.
     mu : array_like, callable or dict of these
         The vector of true means, or ``mu(rng)``, which returns new ones for each replicate. Each scenario of a dict
         gives the result that it would alone, from the same stream.
@@ -200,6 +195,8 @@ def simulate_risk(
         a `Posterior`. The default is the total squared error.
     replicates : int, default 1000
         How many data sets to draw.
+    start : int, default 0
+        The number of the first replicate. The losses of runs that adjoin are those of one long run with the same seed.
     rng : int, Generator or None, optional
         Names the stream, as in `normal`. It also seeds the generators that `mu`, `sigma` and `noise` are given.
     client : distributed.Client, optional
@@ -211,7 +208,7 @@ def simulate_risk(
         Whether to show a progress bar.
     device : str, optional
         "cpu", "cuda", or a numbered GPU such as "cuda:1". With the default loss, an estimator that takes `axis`
-        gets CuPy rows on a GPU, and others stay on the CPU. By default it is that of `mu`.
+        gets CuPy rows on a GPU. Others stay on the CPU, with a warning. By default it is that of `mu`.
 
     Returns
     -------
@@ -226,7 +223,11 @@ def simulate_risk(
     Notes
     -----
     Replicate r is ``mu + sigma * normal(mu.size, rng=rng, start=r * mu.size)``. The generators for your functions
-    depend only on `rng` and r, so the result never depends on `workers` or `client`.
+    depend only on `rng` and r, so a replicate's loss never depends on `start`, `workers` or `client`.
+
+    A `mu`, `sigma` or `noise` function that has a parameter `replicates` returns that many replicates, as rows, which
+    is much faster for short vectors. A `sigma` function that has a parameter `mu` is given the means that were drawn,
+    or the other way round. A parameter that has a default keeps it.
 
     If the estimator and the losses are `numba.njit` functions, a compiled loop draws, estimates and scores without the
     GIL. Building it adds about half a second to the first call with those functions.
@@ -245,7 +246,7 @@ def simulate_risk(
 
     >>> result = simulate_risk(
     ...     estimators,
-    ...     mu=lambda rng: rng.normal(0, 0.5, 100),
+    ...     mu=lambda rng, replicates: rng.normal(0, 0.5, (replicates, 100)),
     ...     sigma=1,
     ...     noise=lambda rng, shape: rng.standard_t(5, shape),
     ...     loss=lambda estimate, mu: np.abs(estimate - mu).max(),
@@ -255,9 +256,12 @@ def simulate_risk(
     True
     """
     replicates = checks.count(replicates, "replicates", 1)
+    start = checks.count(start, "start")
     tasks.check_workers(workers)
     given = [*mu.values(), sigma, cov] if isinstance(mu, Mapping) else [mu, sigma, cov]
     place = gpu.chosen(device, *(foreign.read(array, "mu") for array in given if foreign.lies_on_gpu(array)))
+    if place is not None and client is not None:
+        raise ValueError("give a client or a GPU as the device, not both")
     keys = _keys(mu=mu, estimator=estimator, loss=loss)
     estimators = _by_name(estimator, "estimator")
     named_losses = {} if loss is None else _by_name(loss, "loss")
@@ -265,19 +269,20 @@ def simulate_risk(
 
     key = streams.new_key(rng)
     scenarios = {(name,): means for name, means in mu.items()} if isinstance(mu, Mapping) else {(): mu}
+    covariance = None if cov is None else SharedCovariance(cov)
     studies = {}
     for scenario, means in scenarios.items():
         with _naming(scenario):
-            model = Model(key, means, sigma, cov, noise)
-            streams.require_room(replicates * model.mu.size)
-            aligned = labels.estimators(estimators, "estimator", model.labels)
-            studies[scenario] = model, [Scorer(Estimator(function, name), losses) for name, function in aligned.items()]
+            model = Model(key, means, sigma, covariance, noise)
+            if start + replicates > (most := END // model.mu.size):
+                raise ValueError(f"start + replicates is {start + replicates}, but the stream ends after {most}")
+            studies[scenario] = _scorers(model, estimators, losses, place)
 
     scores = np.empty((len(studies), len(estimators), len(losses) or 1, replicates))
     with tasks.progress_bar(len(studies) * len(estimators) * replicates, "replicates", progress) as advance:
-        for (scenario, (model, scorers)), out in zip(studies.items(), scores, strict=True):
-            with _naming(scenario):
-                _simulate(model, scorers, out, advance, workers, client, place)
+        for (scenario, scorers), out in zip(studies.items(), scores, strict=True):
+            with _naming(scenario), gpu.using(place):
+                scoring.fill(out, scorers, range(start, start + replicates), advance, workers, client)
 
     summaries = [_summary(row) for row in scores.reshape(-1, replicates)]
     if keys is None:

@@ -73,6 +73,15 @@ def test_every_option_gives_the_same_result_on_a_cluster(client):
         partial(nm.simulate_risk, numba.njit(lambda z: z / 2), np.ones(40), 1, rng=0),
         partial(study, np.ones(40), cov=cov),
         partial(study, lambda rng: rng.random(40), cov=cov, noise=lambda rng, n: rng.laplace(size=n), loss=losses),
+        partial(
+            nm.simulate_risk,
+            {"randomised": lambda z, rng: z * rng.random(), "rows": lambda z, axis: z @ cov},
+            mu=lambda rng, replicates: rng.random((replicates, 40)),
+            sigma=lambda rng, mu: 1 + mu,
+            start=33,
+            rng=0,
+        ),
+        partial(nm.simulate_risk, nm.james_stein, np.ones(40), 1, start=33, rng=0),
     ]:
         for options in {"client": client}, {"workers": 3}:
             np.testing.assert_equal(run(**options).losses, run().losses)

@@ -1,7 +1,10 @@
 """A user's `numba.njit` functions inside the compiled loop, against the same functions called from Python."""
 
+import collections
 import functools
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numba
@@ -58,6 +61,20 @@ def vandal(estimate, mu, index=0):
     return estimate[index] - mu[index]
 
 
+Ends = collections.namedtuple("Ends", ["lower", "upper"])
+
+
+@numba.njit
+def nested_ends(z):
+    return 1, Ends(z - 1, z + 1)
+
+
+@numba.njit
+def nested_vandal(result, mu):
+    result[1].upper[0] += result[0]
+    return result[1].upper[0] - mu[0]
+
+
 @numba.njit
 def faulty(z, fault):
     if z[0] > 2:
@@ -89,6 +106,7 @@ CASES = {
     "cov": {"sigma": None, "cov": 0.5 + 0.5 * np.eye(11)},
     "a tuple for the loss": {"estimator": ends, "loss": covered},
     "two losses": {"loss": {"first": vandal, "second": partial(vandal, index=0)}},
+    "arrays in a tuple": {"estimator": nested_ends, "loss": {"first": nested_vandal, "second": nested_vandal}},
     "ours with a loss": {
         "estimator": {"a": nm.james_stein, "b": partial(nm.soft_threshold, threshold=1)},
         "loss": vandal,
@@ -98,7 +116,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_compiled_loop_has_the_bits_of_the_plain_path(case, monkeypatch):
-    options = {"estimator": garrote, "mu": MU, "sigma": 0.7, "replicates": 3001, "rng": 1} | CASES[case]
+    options = {"estimator": garrote, "mu": MU, "sigma": 0.7, "replicates": 3001, "start": 5, "rng": 1} | CASES[case]
     monkeypatch.setattr("fastnmm._random.scoring.KEPT", 10_000)
     expected = nm.simulate_risk(**in_python(options)).losses
     monkeypatch.delattr(Scorer, "score")
@@ -132,9 +150,9 @@ def test_every_core_is_used_by_default_while_python_stays_on_the_calling_thread(
     monkeypatch.setattr("fastnmm._engine.tasks.thread_count", lambda workers: workers or 2)
     both, score, drew = threading.Barrier(2, timeout=60), CompiledScorer.score, set()
 
-    def score_together(self, batch):
+    def score_together(*arguments):
         both.wait()
-        return score(self, batch)
+        return score(*arguments)
 
     monkeypatch.setattr(CompiledScorer, "score", score_together)
     nm.simulate_risk(garrote, lambda rng: drew.add(threading.get_ident()) or MU, 1.0, replicates=2)
@@ -191,14 +209,81 @@ def test_an_array_that_reaches_python_stays_valid():
     assert_array_equal(SEEN, MU + nm.normal((5, 11), rng=0))
 
 
+def test_a_result_of_none_is_named():
+    sometimes = numba.njit(lambda z: None if z[0] > 1 else z)
+    with pytest.raises(TypeError, match="estimator 'mine' returned None"):
+        nm.simulate_risk({"mine": sometimes}, MU, 1, rng=0)
+    with pytest.raises(TypeError, match="None, which was returned by estimator 'mine' on replicate"):
+        nm.simulate_risk({"mine": sometimes}, MU, 1, loss=vandal, rng=0)
+    with pytest.raises(TypeError, match="loss 'mine' must return one real number, but returned None"):
+        nm.simulate_risk(reverse, MU, 1, loss={"mine": numba.njit(lambda z, mu: None if z[0] > 3 else 1.0)}, rng=0)
+
+
+FACTOR = 1.0
+
+
+def test_an_estimator_that_was_recompiled_runs_its_new_code(monkeypatch):
+    scaled = numba.njit(lambda z: FACTOR * z)
+    before = nm.simulate_risk(scaled, 0 * MU, 1, rng=0).losses
+    monkeypatch.setattr(sys.modules[__name__], "FACTOR", 2.0)
+    scaled.recompile()
+    monkeypatch.delattr(Scorer, "score")
+    assert_array_equal(nm.simulate_risk(scaled, 0 * MU, 1, rng=0).losses, 4 * before)
+
+
+def test_closures_that_were_cached_in_separate_runs_keep_their_own_code(tmp_path):
+    (tmp_path / "factory.py").write_text(
+        "import numba\n"
+        "def make(factor):\n"
+        "    @numba.njit(cache=True)\n"
+        "    def scaled(z):\n"
+        "        return factor * z\n"
+        "    return scaled\n"
+    )
+    start = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import numpy as np; from factory import make; "
+    for factor in 1.0, 2.0:
+        output_of(python(start + f"make({factor})(np.ones(3))"))
+    study = (
+        "import fastnmm as nm; from fastnmm._random.scorers import Scorer; del Scorer.score; "
+        "risk = nm.simulate_risk({1: make(1.0), 2: make(2.0)}, np.zeros(3), 1, rng=0).risk; print(risk[2] / risk[1])"
+    )
+    assert output_of(python(start + study)) == "4.0"
+
+
+def test_studies_on_many_threads_are_cut_as_one_alone_is(monkeypatch):
+    pieces, simulate = [], CompiledScorer.simulate
+    monkeypatch.setattr(CompiledScorer, "simulate", lambda *given: pieces.append(given[1]) or simulate(*given))
+    study = partial(nm.simulate_risk, reverse, MU, 1, replicates=20_000, rng=0, workers=2)
+    expected, alone = study().losses, collections.Counter(pieces)
+    with ThreadPoolExecutor(32) as threads:
+        for future in [threads.submit(study) for _ in range(32)]:
+            assert_array_equal(future.result().losses, expected)
+    assert len(alone) == 4
+    assert collections.Counter(pieces) == dict.fromkeys(alone, 33)
+
+
+usleep = numba.types.ExternalFunction("usleep", numba.intc(numba.intc))
+
+
+@pytest.mark.parametrize("sigma", [1, np.linspace(1, 2, 11)])
+def test_the_loop_goes_on_where_the_clock_stopped_it(sigma, monkeypatch):
+    slow = numba.njit(lambda z: z + usleep(30_000))
+    expected = nm.simulate_risk(np.positive, MU, sigma, replicates=40, rng=0).losses
+    monkeypatch.delattr(Scorer, "score")
+    assert_array_equal(nm.simulate_risk(slow, MU, sigma, replicates=40, rng=0, workers=1).losses, expected)
+
+
 @pytest.mark.slow
-def test_an_estimator_with_threads_of_its_own_is_not_called_from_several():
-    code = """
+@pytest.mark.parametrize("estimator", ["with_threads", "calls_threads", "lambda z: tests.with_threads(z)"])
+def test_an_estimator_with_threads_of_its_own_is_not_called_from_several(estimator):
+    code = f"""
         import fastnmm as nm
-        from tests.random.test_compiled import MU, calls_threads
-        print(nm.simulate_risk(calls_threads, MU, 1, replicates=3000).losses.size)
+        import tests.random.test_compiled as tests
+        from tests.random.test_compiled import MU, calls_threads, with_threads
+        for _ in range(2):  # before the layer is chosen, and after
+            print(nm.simulate_risk({estimator}, MU, 1, replicates=3000, workers=2).losses.size)
     """
-    assert output_of(python(code, NUMBA_THREADING_LAYER="workqueue", NUMBA_NUM_THREADS="2")) == "3000"
+    assert output_of(python(code, NUMBA_THREADING_LAYER="workqueue", NUMBA_NUM_THREADS="2")).split() == ["3000"] * 2
 
 
 @pytest.mark.slow

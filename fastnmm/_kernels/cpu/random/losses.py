@@ -25,6 +25,13 @@ from fastnmm._types import Array, Floats
 
 BATCH = 1 << 10  # values drawn at a time
 PART = 1 << 17  # values that a thread claims: enough that seeking the first costs a fiftieth of the time
+TASK = 1 << 26  # values in a call: a fraction of a second on one thread, so that Ctrl-C and the progress bar keep up
+LONGEST_SEARCHED = math.inf  # of the vectors that `simulate_sure_shrink` takes
+
+
+def task_rows(n: int) -> int:
+    """Return how many replicates of n values one call of a simulation should take."""
+    return max(TASK // n, 1)
 
 
 class Replicates(NamedTuple):
