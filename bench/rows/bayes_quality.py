@@ -10,7 +10,7 @@ from scipy import stats
 
 import fastnmm as nm
 from bench.table import figure
-from tests.means.bayes import naive
+from tests.means.bayes import naive, problems
 from tests.means.bayes.problems import compare_groups, signs, with_zeros
 
 TABLE = "Empirical Bayes"
@@ -131,7 +131,11 @@ def false_signs():
 
 
 @figure(
-    TABLE, "the same in the worst single data set with 100 or more found", floor=0.08, goal=0.05, lower_is_better=True
+    TABLE,
+    "false signs among `lfsr() < 0.05`, worst data set with 100 found",
+    floor=0.08,
+    goal=0.05,
+    lower_is_better=True,
 )
 def false_signs_in_the_worst_data_set():
     lists = [(each, each.found >= LONG_LIST) for each in every_outcome(100)]
@@ -139,7 +143,11 @@ def false_signs_in_the_worst_data_set():
 
 
 @figure(
-    TABLE, "the same, pooled, with half of 5,000 means at 0 and half at 1", floor=0.06, goal=0.05, lower_is_better=True
+    TABLE,
+    "false signs, pooled, with half of 5,000 means at 0 and half at 1",
+    floor=0.06,
+    goal=0.05,
+    lower_is_better=True,
 )
 def false_signs_at_their_worst():
     each = outcome(*data_sets(HALF_AT_ONE, 5000, unequal=False, times=5))
@@ -185,9 +193,75 @@ def coverage():
     return min(each.coverage_95.mean() for each in every_outcome(300, "faint"))
 
 
-@figure(TABLE, "the same in the worst single data set from n = 5,000", floor=0.8, goal=0.9)
+@figure(TABLE, "coverage of 95% intervals, worst data set from n = 5,000", floor=0.8, goal=0.9)
 def coverage_in_the_worst_data_set():
     return min(each.coverage_95.min() for each in every_outcome(5000, "faint"))
+
+
+def with_a_covariate(curve, rng, n):
+    x, centre = curve(rng, n)
+    mu = rng.normal(centre, 0.3)
+    return mu, rng.normal(mu), 1.0, None, x
+
+
+# Data as users make it: the means, the estimates and their standard errors, and perhaps df and a covariate.
+USERS_DATA = {
+    **problems.TEXTBOOK,
+    "small and large groups": problems.small_and_large_groups,
+    "null where noisy": problems.null_where_noisy,
+    "a cluster and an outlier": problems.cluster_and_outlier,
+    **{name: functools.partial(with_a_covariate, curve) for name, curve in problems.CURVES.items()},
+}
+CONFIDENCES = 0.5, 0.8, 0.95
+
+
+@functools.cache
+def on_users_data(name):
+    """Return, for each size and data set, the coverage at each confidence, the error over the raw data's, and signs."""
+    rows = []
+    for n in 1000, 3000, 10_000:
+        rng = np.random.default_rng(n + 1)
+        for _ in range(4):
+            mu, z, sigma, *more = USERS_DATA[name](rng, n)
+            posterior = nm.empirical_bayes(z, sigma, **dict(zip(("df", "covariates"), more, strict=False)))
+            covered = [problems.coverage(posterior, mu, confidence) for confidence in CONFIDENCES]
+            rows.append([*covered, np.sum((posterior.mean() - mu) ** 2) / np.sum((z - mu) ** 2), *signs(posterior, mu)])
+    return np.reshape(rows, (3, 4, -1))
+
+
+def coverage_on_users_data(column):
+    return min(on_users_data(name)[..., column].mean(axis=1).min() for name in USERS_DATA)
+
+
+KINDS = "rates, counts, effect sizes, replicates and skewed covariates"
+for column, (floor, goal) in enumerate([(0.4, 0.48), (0.72, 0.78), (0.88, 0.94)]):
+    name = f"coverage of {CONFIDENCES[column]:.0%} intervals from n = 1000, worst of {KINDS}"
+    figure(TABLE, name, floor=floor, goal=goal)(functools.partial(coverage_on_users_data, column))
+
+
+@figure(TABLE, f"coverage of 95% intervals from n = 1000, worst data set of {KINDS}", floor=0.88, goal=0.94)
+def coverage_in_the_worst_of_users_data_sets():
+    return min(on_users_data(name)[..., 2].min() for name in USERS_DATA)
+
+
+@figure(TABLE, f"error over the raw data's, worst data set of {KINDS}", floor=1, lower_is_better=True)
+def error_on_users_data():
+    return max(on_users_data(name)[..., 3].max() for name in USERS_DATA)
+
+
+@figure(TABLE, f"false signs among `lfsr() < 0.05`, worst of {KINDS}", floor=0.05, lower_is_better=True)
+def false_signs_on_users_data():
+    return max(on_users_data(name)[..., 5].sum() / on_users_data(name)[..., 4].sum() for name in USERS_DATA)
+
+
+def coverage_of_faint_means(confidence):
+    mu, z, sigma = data_sets(nm.Prior(1, 0, 0.3), 1000, unequal=False, times=10)
+    return problems.coverage(nm.empirical_bayes(z, sigma, axis=1), mu, confidence)
+
+
+for confidence, floor in (0.5, 0.4), (0.8, 0.72):
+    name = f"coverage of {confidence:.0%} intervals, 1,000 means from N(0, 0.3²)"
+    figure(TABLE, name, floor=floor, goal=confidence)(functools.partial(coverage_of_faint_means, confidence))
 
 
 @figure(TABLE, "false signs with three replicates against three, 90% nulls", floor=0.05, lower_is_better=True)
@@ -229,18 +303,21 @@ def batting(covariates, folder):
     """Return the error in predicting each season's second half from its first, less the second half's own noise."""
     table = read(folder, "batting.csv.gz", index_col="id")
     table = table.assign(z=np.arcsin(np.sqrt((table.H + 0.25) / (table.AB + 0.5))), sigma=0.5 / np.sqrt(table.AB))
+    table = table.assign(log_AB=np.log(table.AB))
     errors = np.zeros(2)
     for _, year in table.groupby("year"):
         first, second = (year[year.season == half] for half in (1, 2))
-        ours = nm.posterior_mean(first.z, first.sigma, covariates=first[covariates] if covariates else None)
+        ours = nm.posterior_mean(first.z, first.sigma, covariates=first[covariates])
         errors += [((estimate - second.z) ** 2 - second.sigma**2).sum() for estimate in (ours, first.z)]
     return errors[0] / errors[1]
 
 
-figure(TABLE, "batting: error over the raw data's", floor=0.52, goal=0.45, **REAL)(functools.partial(batting, []))
-figure(TABLE, "the same with `pitcher` as a covariate", floor=0.37, goal=0.32, **REAL)(
-    functools.partial(batting, ["pitcher"])
-)
+for name, covariates, floor, goal in [
+    ("log `AB`", ["log_AB"], 0.52, 0.45),
+    ("log `AB` and `pitcher`", ["log_AB", "pitcher"], 0.37, 0.32),
+]:
+    name = f"batting, following {name}: error over the raw data's"
+    figure(TABLE, name, floor=floor, goal=goal, **REAL)(functools.partial(batting, covariates))
 
 
 @figure(TABLE, "binned and tabulated against exact, worst mean in 10⁻³σ", floor=2, goal=0.1, lower_is_better=True)

@@ -149,10 +149,10 @@ class Vectors(abc.ABC):
 
         if self.axis is None:
             figures: list[Figures] = results[0].tolist()
-            failed = math.isnan(figures[0])
+            failed = search.dtype is float and math.isnan(figures[0])
         else:
             figures = [column.reshape(self.kept_shape) for column in results.T]
-            failed = bool(np.isnan(figures[0]).any())
+            failed = search.dtype is float and bool(np.isnan(figures[0]).any())
         if failed:
             self.require_finite()
         return figures

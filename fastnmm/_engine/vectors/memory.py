@@ -182,10 +182,10 @@ class MemoryVectors(Vectors):
         elif self.axis is None and plain.is_plain(self.array) and plain.all_fit(together, self.array.shape):
             search.whole(plain.as_block(self.array), plain.as_operands(together), results)
         else:
-            self._search_whole(search.whole, together, results)
+            self._search_whole(search.whole, together, results, search.cost)
         return results
 
-    def _search_whole(self, kernel: Kernel, operands: tuple[Operand, ...], results: Array) -> None:
+    def _search_whole(self, kernel: Kernel, operands: tuple[Operand, ...], results: Array, cost: int) -> None:
         source = self.rows()
         served = self.operands(operands)
         width = source.width
@@ -196,7 +196,7 @@ class MemoryVectors(Vectors):
                 kernel(source.read(block), served.read(block), results[slice(*rows_of(block, width))])
 
         size = self.array.size
-        length = min(task_length(size), max(size // TASKS_OF_A_SEARCH, SHORT)) // SEARCH_COST
+        length = min(task_length(size), max(size // TASKS_OF_A_SEARCH, SHORT)) // (SEARCH_COST * cost)
         tasks.run(task, cut((0, size), width, length, width), self.workers)
 
     def _search_in_passes(

@@ -43,8 +43,9 @@ class Search(NamedTuple):
     whole: Kernel | None
     in_passes: Callable[..., Passes]
     results: int = 1
-    dtype: type = float
+    dtype: type = float  # results that are objects are not tested for NaN
     whole_on_gpu: Kernel | None = None  # does what `whole` does, for a block on a GPU
+    cost: int = 1  # of `whole`, in searches for a threshold; a costly one is shared out in shorter tasks
 
 
 def capacity(nbytes: int) -> int:

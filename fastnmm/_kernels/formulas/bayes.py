@@ -6,7 +6,7 @@ of the element's own sigma, so any scale will do. Nothing is stored: each sum ov
 
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,20 +17,29 @@ from fastnmm._kernels.formulas.primitives import anywhere, magnitude, maximum, m
 from fastnmm._kernels.formulas.quantile import cubic
 from fastnmm._types import Array
 
-MEAN, STD, LOG_DENSITY, LFSR, CDF, SF, QUANTILE = range(7)  # the statistics
+# The statistics. LOWER and UPPER are the ends of an interval.
+MEAN, LOG_DENSITY, STD, LFSR, CDF, SF, QUANTILE, LOWER, UPPER = range(9)
 
-# The columns of `Request.components`. A component that FOLLOWS, with 1 for 0, moves with the centre of the trend.
+# The columns of `Request.components`. FOLLOWS is 1 for a component that moves with the trend, and otherwise 0.
 LOG_WEIGHT, PRIOR_MEAN, PRIOR_SD, FOLLOWS = range(4)
 
 # The columns of `Request.vectors`. The prior's components are FIRST:SCEPTIC, and the sceptic's are SCEPTIC:LAST.
 FIRST, SCEPTIC, LAST = range(3)
 VAGUE = 3  # a sigma beyond which an element says nothing
-PRIOR_DF, PRIOR_SIGMA = 4, 5  # of the variances' prior
-HAS_TREND, CENTRE, LOW_LOG_SIGMA, HIGH_LOG_SIGMA = range(6, 10)
-SLOPES = 10  # from here, for log sigma and then for each covariate: its typical value, and its two slopes
+PRIOR_DF, PRIOR_SIGMA, TYPICAL_DF, POWER_OF_DF = range(4, 8)  # of the variances' prior
+CENTRE, TREND_UNIT = 8, 9  # the unit of the trend's errors is 0 if there is no trend
+SCEPTIC_SIGMA = 10  # if the sceptic's effects are in proportion to sigma, the sigma that its components are for
+QUARTERS = 4  # of the sigmas, in each of which the sceptic may find more zeros
+MORE_ZEROS = 11  # from here, for each quarter: the share by which the odds of the sceptic's atom rise
+QUARTILES = MORE_ZEROS + QUARTERS  # from here: the sigmas that lie between the quarters
+VECTOR_FIELDS = QUARTILES + QUARTERS - 1
+
+# The rows of a covariate's table of effects. Between two knots, each effect is linear.
+KNOTS, ON_CENTRE, ON_LOG_SPREAD, ON_VARIANCE = range(4)
 
 T_NODES = 16  # normals that stand for a t distribution
 MOST_LOG_STRETCH = 20.0
+FOLLOWED_DF = 1e6  # the variances' prior follows df from 1 up to this
 
 _NODES_ABOVE = 3  # of them, those that are narrower than sigma
 _NODE_STEP = 1.2  # in sds of the log precision: the density is then right to 10⁻³
@@ -73,6 +82,7 @@ class Element(NamedTuple):
     df: float
     centre: float  # its prior's components are stretched, and then moved here
     stretch: float
+    error: float  # the standard error of that centre, which widens them
 
 
 class Mixture(NamedTuple):
@@ -89,6 +99,13 @@ class Frame(NamedTuple):
     inverse: float  # of sigma
     top: float  # the greatest exponent of any weight
     anchor: float  # the posterior mean within that component, so that rounding cannot swamp the offsets that matter
+
+
+@scalar_formula
+def expected_sigma(df: float, typical_sigma: float, typical_df: float, power: float) -> float:
+    """Return the sigma of the variances' prior, which follows df since larger groups have smaller standard errors."""
+    followed = where(df > 0.0, minimum(maximum(df, 1.0), FOLLOWED_DF), typical_df)
+    return typical_sigma * ((1.0 + followed) / (1.0 + typical_df)) ** power  # type: ignore[no-any-return]
 
 
 @formula
@@ -114,33 +131,48 @@ def noise_node(df: float, node: int) -> tuple[float, float]:
 
 
 @scalar_formula
-def element_of(z: float, sigma: float, df: float, vector: int, covariates: Any, request: Request) -> Element:
+def with_effect(z: float, total: float, covariate: float, vector: float, tables: Array, effect: int) -> float:
+    """Add an effect of a covariate to a total. Beyond the outer knots, the effect is the same as on them."""
+    own = int(vector)
+    low = 0
+    high = tables.shape[2] - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        if tables[own, KNOTS, middle] < covariate:
+            low = middle
+        else:
+            high = middle
+    start = tables[own, KNOTS, low]
+    stop = tables[own, KNOTS, high]
+    share = 0.0 if covariate <= start else (covariate - start) / (stop - start) if covariate < stop else 1.0
+    return total + (1.0 - share) * tables[own, effect, low] + share * tables[own, effect, high]  # type: ignore[no-any-return]
+
+
+@scalar_formula
+def element_of(
+    z: float, sigma: float, df: float, vector: int, shift: float, log_stretch: float, variance: float, request: Request
+) -> Element:
     """Return an element with its sigma moderated, and with its place on the trend."""
     fitted = request.vectors
     if request.nodes > 1:
-        sigma = moderated(sigma, df, fitted[vector, PRIOR_DF], fitted[vector, PRIOR_SIGMA])
+        expected = fitted[vector, PRIOR_SIGMA]
+        if fitted[vector, POWER_OF_DF]:
+            expected = expected_sigma(df, expected, fitted[vector, TYPICAL_DF], fitted[vector, POWER_OF_DF])
+        sigma = moderated(sigma, df, fitted[vector, PRIOR_DF], expected)
         df += fitted[vector, PRIOR_DF]
 
-    centre = 0.0
+    centre = error = 0.0
     stretch = 1.0
-    if fitted[vector, HAS_TREND]:
-        log_sigma = min(max(math.log(sigma), fitted[vector, LOW_LOG_SIGMA]), fitted[vector, HIGH_LOG_SIGMA])
-        if sigma == math.inf:
-            log_sigma = fitted[vector, SLOPES]
-        centre = fitted[vector, CENTRE]
-        log_stretch = 0.0
-        for feature in range((fitted.shape[1] - SLOPES) // 3):
-            at = SLOPES + 3 * feature
-            deviation = (covariates[feature - 1] if feature else log_sigma) - fitted[vector, at]
-            centre += fitted[vector, at + 1] * deviation
-            log_stretch += fitted[vector, at + 2] * deviation
+    if fitted[vector, TREND_UNIT]:
+        centre = fitted[vector, CENTRE] + shift
         stretch = math.exp(clip(log_stretch, MOST_LOG_STRETCH))
+        error = fitted[vector, TREND_UNIT] * math.sqrt(variance)
 
     vague = min(fitted[vector, VAGUE] * stretch, _GREATEST)
     if sigma > vague and not math.isnan(z) and (request.statistic != LOG_DENSITY):
         z = 0.0 if sigma == math.inf else z / sigma * vague
         sigma = vague
-    return Element(z, sigma, df, centre, stretch)
+    return Element(z, sigma, df, centre, stretch, error)
 
 
 @formula
@@ -159,6 +191,9 @@ def _mean_of(element: Element, components: Array, k: int) -> float:
 def _weigh(element: Element, inverse: float, components: Array, k: int, noise: float) -> tuple[float, float, float]:
     """Return a component's weight, as an exponent and a height, and its posterior sd over the noise's."""
     sd = minimum(element.stretch * components[k, PRIOR_SD] * inverse, _FARTHEST)
+    if anywhere(element.error > 0.0):
+        error = minimum(element.error * components[k, FOLLOWS] * inverse, _FARTHEST)
+        sd = where(error > 0.0, sqrt(sd * sd + error * error), sd)
     height = 1.0 / sqrt(noise + sd * sd)
     distance = clip((element.z - _mean_of(element, components, k)) * inverse, _FARTHEST) * height
     return components[k, LOG_WEIGHT] - 0.5 * distance * distance, height, sd * height
@@ -184,7 +219,7 @@ def _frame(element: Element, mixture: Mixture) -> Frame:
             break
         # Step back, only to tell which component is nearest. That one then has all the weight.
         sigma = where(top < _ALL_TOO_FAR, element.sigma * _STEP_BACK, element.sigma)
-        element = Element(z, sigma, element.df, element.centre, element.stretch)
+        element = Element(z, sigma, element.df, element.centre, element.stretch, element.error)
 
     # The anchor is exactly z, or the prior's mean, in the two limits.
     near_data = z - (from_prior * z - from_prior * mean)
@@ -304,24 +339,38 @@ def _quantile(frame: Frame, mixture: Mixture, mean: float, sd: float, q: float) 
 
 
 @formula
-def _doubts(element: Element, sceptic: Mixture) -> tuple[float, float]:
+def _doubts(statistic: int, element: Element, sceptic: Mixture, vector: int, fitted: Array) -> tuple[float, float]:
     """Return the least that P(μ ≤ 0) and P(μ ≥ 0) may be: the sceptic's values, up to `_MOST_DOUBT`.
 
-    The posterior meets them by moving to 0 the mass that is nearest to it. The limit leaves the tails alone, so that an
-    interval of 80% or more can only widen, and does not shrink to 0 where the sceptic sees nothing but zeros.
+    Sign rates and intervals count all of the sceptic's atom against each sign. Tails and quantiles count half, since
+    the atom also stands for tiny effects of either sign. They meet these values by moving to 0 the mass nearest to it.
     """
     zero = element.stretch * 0.0
     if sceptic.first == sceptic.last:
         return zero, zero
+    more_zeros = zero + fitted[vector, MORE_ZEROS]
+    for quarter in range(1, QUARTERS):
+        is_past = element.sigma > element.stretch * fitted[vector, QUARTILES + quarter - 1]
+        more_zeros = where(is_past, fitted[vector, MORE_ZEROS + quarter], more_zeros)
+    if fitted[vector, SCEPTIC_SIGMA]:
+        stretch = element.sigma / fitted[vector, SCEPTIC_SIGMA]
+        element = Element(element.z, element.sigma, element.df, zero, stretch, zero)
+
     below, on, above, _ = _tails(_frame(element, sceptic), sceptic, zero)
-    return minimum(below + on, _MOST_DOUBT), minimum(above + on, _MOST_DOUBT)
+    whole = 1.0 + on * more_zeros
+    on = on * (1.0 + more_zeros) * (0.5 if CDF <= statistic <= QUANTILE else 1.0)
+    return minimum((below + on) / whole, _MOST_DOUBT), minimum((above + on) / whole, _MOST_DOUBT)
 
 
 @formula
-def _of_uncertain(statistic: int, element: Element, x: float, prior: Mixture, sceptic: Mixture) -> float:
+def _of_uncertain(element: Element, x: float, vector: int, request: Request) -> float:
+    statistic = request.statistic
+    fitted = request.vectors
+    prior = Mixture(request.components, int(fitted[vector, FIRST]), int(fitted[vector, SCEPTIC]), request.nodes)
+    sceptic = Mixture(request.components, prior.last, int(fitted[vector, LAST]), request.nodes)
     frame = _frame(element, prior)
     mean = sd = zero = element.stretch * 0.0
-    if statistic < LFSR or statistic == QUANTILE:
+    if not is_probability(statistic):
         density, offset, _ = _moments(frame, prior, zero)
         if statistic == LOG_DENSITY:
             return frame.top + log(density) - log(element.sigma) - _LOG_ROOT_TWO_PI
@@ -332,11 +381,15 @@ def _of_uncertain(statistic: int, element: Element, x: float, prior: Mixture, sc
         if statistic == STD:
             return sd
 
-    not_positive, not_negative = _doubts(element, sceptic)
-    if statistic == QUANTILE:
+    not_positive, not_negative = _doubts(statistic, element, sceptic, vector, fitted)
+    if statistic >= QUANTILE:
+        # The ends of an interval move only outwards, to reach 0 where the sign is in doubt.
         quantile = _quantile(frame, prior, mean, sd, x)
-        quantile = where((x <= not_positive) & (not_positive > 0.0), minimum(0.0, quantile), quantile)
-        return where(1.0 - x < not_negative, maximum(0.0, quantile), quantile)
+        if statistic != UPPER:
+            quantile = where((x <= not_positive) & (not_positive > 0.0), minimum(0.0, quantile), quantile)
+        if statistic != LOWER:
+            quantile = where(1.0 - x < not_negative, maximum(0.0, quantile), quantile)
+        return quantile
 
     below, on, above, _ = _tails(frame, prior, x)
     if statistic == LFSR:
@@ -361,10 +414,6 @@ def _of_certain(statistic: int, z: float, x: float) -> float:
 @formula
 def statistic_of(element: Element, x: float, vector: int, request: Request) -> float:
     """Return the requested statistic. `x` is a quantile's probability, or a tail's start, which is 0 for `LFSR`."""
-    fitted = request.vectors
-    prior = Mixture(request.components, int(fitted[vector, FIRST]), int(fitted[vector, SCEPTIC]), request.nodes)
-    sceptic = Mixture(request.components, prior.last, int(fitted[vector, LAST]), request.nodes)
-
     # Any other element has harmless values put in its place, so that it holds up no loop.
     is_usable = (magnitude(element.z) < math.inf) & (element.sigma >= LEAST_SIGMA) & (element.sigma < math.inf)
     usable = Element(
@@ -373,8 +422,9 @@ def statistic_of(element: Element, x: float, vector: int, request: Request) -> f
         where(is_usable, element.df, 1.0),
         where(is_usable, element.centre, 0.0),
         where(is_usable, element.stretch, 1.0),
+        where(is_usable, element.error, 0.0),
     )
-    value = _of_uncertain(request.statistic, usable, x, prior, sceptic)
+    value = _of_uncertain(usable, x, vector, request)
     if request.statistic == LOG_DENSITY:
         return where(is_usable, value, 0.0)
     otherwise = where(element.sigma < LEAST_SIGMA, _of_certain(request.statistic, element.z, x), math.nan)
@@ -392,6 +442,8 @@ def _tabulated(z: float, sigma: float, vector: int, unit: float, table: Interpol
     row, column, across, sigma = locate(z, sigma, unit)
     key = key_of(np.int64(row) + vector * ROWS, np.int64(column))  # type: ignore[arg-type]
     cell = table.cells.numbers[find(table.cells, key)] - EMPTY
+    if not cell:
+        return math.nan
     terms = table.coefficients
     value = 0.0
     for power in range(terms.shape[1] - 1, -1, -1):
@@ -403,11 +455,22 @@ def _tabulated(z: float, sigma: float, vector: int, unit: float, table: Interpol
 
 
 @scalar_formula
-def posterior_statistic(z: float, sigma: float, df: float, x: float, vector: float, unit: float, *rest: Any) -> float:
-    """Return a statistic of an element's posterior. The `rest` is its covariates, and last the `Request`."""
-    request = rest[-1]
+def posterior_statistic(
+    z: float,
+    sigma: float,
+    df: float,
+    x: float,
+    vector: float,
+    unit: float,
+    shift: float,
+    log_stretch: float,
+    variance: float,
+    request: Request,
+) -> float:
+    """Return a statistic of an element's posterior. The last three operands are the total effects of its covariates."""
     if len(request.table.coefficients) > 1:
         value = _tabulated(z, sigma, int(vector), unit, request.table)
         if not math.isnan(value):
             return exp(minimum(0.0, value)) if is_probability(request.statistic) else value
-    return statistic_of(element_of(z, sigma, df, int(vector), rest[:-1], request), x, int(vector), request)
+    element = element_of(z, sigma, df, int(vector), shift, log_stretch, variance, request)
+    return statistic_of(element, x, int(vector), request)

@@ -9,72 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._inputs import checks, foreign
-from fastnmm._inputs.labels import Labels, elementwise, labelled, labels_of
+from fastnmm._inputs import checks
+from fastnmm._inputs.labels import labelled
 from fastnmm._kernels.formulas.bayes import MEAN
+from fastnmm._means.bayes.covariates import by_name, checked_covariates
 from fastnmm._means.bayes.fitting import FAMILIES, fit
 from fastnmm._means.bayes.model import Observations
 from fastnmm._means.bayes.posterior import Posterior
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._types import Axis, Estimate
-
-
-def _by_name(covariates: Any, name: str, labels: Labels | None) -> Any:
-    """Return labelled covariates by name, in the data's order. Several lie along an axis that the data lacks."""
-    if foreign.is_labelled(covariates):
-        own = labels_of(covariates)
-        if own.goes_by_name and labels is not None and labels.goes_by_name:
-            extra = [dimension for dimension in own.names if dimension not in labels.names]
-        else:
-            extra = [own.names[-1]] if own.ndim == 1 + (1 if labels is None else labels.ndim) else []
-
-        if len(extra) != 1:
-            title = covariates.name if own.ndim == 1 or own.goes_by_name else None
-            covariates = {"covariate" if title is None else title: covariates}
-        elif own.goes_by_name:
-            parts = (covariates.isel({extra[0]: at}, drop=True) for at in range(covariates.sizes[extra[0]]))
-            covariates = _named(covariates[extra[0]].values.tolist(), parts)
-        else:
-            covariates = _named(covariates.columns, (column for _, column in covariates.items()))
-
-    if isinstance(covariates, Mapping):
-        return {title: elementwise(values, name, labels) for title, values in covariates.items()}
-    return elementwise(covariates, name, labels)
-
-
-def _named(titles: Any, columns: Any) -> dict[Any, Any]:
-    if len(set(titles)) < len(titles):
-        raise ValueError(f"covariates has a name more than once, among {list(titles)}")
-    return dict(zip(titles, columns, strict=True))
-
-
-def _checked_covariates(covariates: Any, z: checks.Data) -> dict[str, checks.Parameter]:
-    if covariates is None:
-        return {}
-    if not isinstance(covariates, Mapping):
-        array = checks.masked_as_nan(covariates, "covariates")
-        if array.ndim == z.ndim:
-            covariates = {"covariate": array}
-        elif array.ndim == z.ndim + 1:
-            covariates = {f"covariate {at}": array[..., at] for at in range(array.shape[-1])}
-        else:
-            raise ValueError(
-                f"covariates has shape {array.shape} and the data {z.shape}: it must have a value, or a row of values, "
-                "for each element"
-            )
-
-    checked = {}
-    for title, given in covariates.items():
-        values = checks.masked_as_nan(given, "covariates")
-        if values.ndim != z.ndim or any(
-            own not in (1, length) for own, length in zip(values.shape, z.shape, strict=True)
-        ):
-            raise ValueError(
-                f"covariates must have a value for each element, but {title!r} has shape {values.shape} "
-                f"and the data {z.shape}"
-            )
-        checked[str(title)] = checks.unchecked_parameter(values, "covariates", z)
-    return checked
 
 
 def _checked(z: Any, sigma: Any, df: Any, covariates: Any, prior: Any, axis: Any, workers: Any) -> Observations:
@@ -90,10 +33,10 @@ def _checked(z: Any, sigma: Any, df: Any, covariates: Any, prior: Any, axis: Any
     df = math.inf if df is None else checks.unchecked_parameter(checks.masked_as_nan(df, "df"), "df", vectors.array)
     if np.ndim(df) == 0 and not df > 0:
         raise ValueError(f"df must be above 0, not {df}")
-    return Observations(vectors, sigma, df, _checked_covariates(covariates, vectors.array))
+    return Observations(vectors, sigma, df, *checked_covariates(covariates, vectors.array))
 
 
-@labelled("fitted", covariates=_by_name)
+@labelled("fitted", covariates=by_name)
 def empirical_bayes(
     z: ArrayLike,
     sigma: ArrayLike,
@@ -117,8 +60,9 @@ def empirical_bayes(
         Says that `sigma` was itself estimated, on so many degrees of freedom: one number, or one for each element. The
         sigmas are then shrunk toward each other, so that one of 0 is no longer certainty, and the noise has t tails.
     covariates : array_like or dict, optional
-        A value, or a row of values, for each element; or a dict of named arrays. The prior's centre and spread follow
-        them where that fits better. `Posterior.trend` says what was found.
+        A value, or a row of values, for each element; or a table, or a dict of named arrays. Text and categorical types
+        are categories. There may be 1,000 numeric columns and levels in all. The prior's centre and spread follow them
+        where that fits better, and `Posterior.trend` says what was found.
     prior : {"auto", "normal", "point_normal", "scale_mixture", "npmle"} or Prior, optional
         The default averages several fits, and is the one to use for intervals and false sign rates. The others are
         fitted by maximum likelihood: a normal with any mean (the random-effects model), an atom at 0 and a normal
@@ -142,10 +86,12 @@ def empirical_bayes(
     The model is zᵢ ~ N(μᵢ, σᵢ²) with μᵢ ~ g. The prior g is a mixture of normals, fitted to the marginal likelihood.
     With nothing to fit, it is an atom at 0.
 
-    "auto" averages fits from a single normal to a free-form mixture, with Akaike weights, and lets the centre and the
-    spread follow log sigma where the data clearly shows that they do. Data cannot tell an atom at 0 from mass just
-    beside it, so sign rates and intervals must also hold under a second, sceptical prior that peaks at 0. So 0 should
-    mean "no effect": subtract any other baseline from `z`.
+    "auto" averages fits from a single normal to a free-form mixture, with Akaike weights. Data cannot tell an atom at 0
+    from mass just beside it, so sign rates and intervals must also hold under a second, sceptical prior that peaks at
+    0. So 0 should mean "no effect": subtract any other baseline from `z`.
+
+    The prior follows nothing but `covariates`. If precise elements differ from noisy ones, pass the log of the sample
+    size. Pass log sigma only if sigma was not computed from the estimate, as that of a rate or a count is.
 
     References
     ----------
@@ -170,7 +116,7 @@ def empirical_bayes(
     return Posterior(fit(_checked(z, sigma, df, covariates, prior, axis, workers), prior, for_signs=True))
 
 
-@labelled("estimate", covariates=_by_name)
+@labelled("estimate", covariates=by_name)
 def posterior_mean(
     z: ArrayLike,
     sigma: ArrayLike,

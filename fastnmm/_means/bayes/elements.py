@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fastnmm._engine.vectors import Block
-from fastnmm._kernels.formulas.bayes import moderated
+from fastnmm._kernels.formulas.bayes import FOLLOWED_DF, expected_sigma, moderated
 from fastnmm._kernels.formulas.bayes_cells import is_invalid
 from fastnmm._types import Array, Floats
 
@@ -19,6 +19,8 @@ _UNHASHED_BITS = 20  # the last of a float's, which another unit of measure may 
 _MIXER = 0xBF58476D1CE4E5B9  # an odd multiplier of SplitMix64's
 _TIE = 1e-6  # of the median sigma: a smaller one comes from ties and rounding, and would ruin the moments of the logs
 _MOST_DF = 1e9
+_REWEIGHTINGS = 20
+_WILD = 1e30  # a covariate beyond this is a code for a missing value
 
 Z, SIGMA, DF, COVARIATES = range(4)  # the columns of an array of elements
 
@@ -27,11 +29,13 @@ class VariancePrior(NamedTuple):
     """An inverse gamma distribution, as the degrees of freedom and the sigma that it adds to each element's."""
 
     df: float = 0.0
-    sigma: float = 0.0
+    sigma: float = 0.0  # for an element with the typical df
+    typical_df: float = 0.0
+    power: float = 0.0  # of 1 + df, to which the sigma is in proportion
 
     @classmethod
     def fitted_to(cls, elements: Floats, counts: Floats) -> Self:
-        """Match the moments of the log variances, after Smyth (2004)."""
+        """Match the moments of the log variances, after Smyth (2004), counting each by its precision."""
         from scipy import optimize, special
 
         is_estimated = elements[:, DF] < np.inf
@@ -45,27 +49,40 @@ class VariancePrior(NamedTuple):
         shapes = np.minimum(elements[is_known, DF], _MOST_DF) / 2
         weights = counts[is_known]
 
-        logs = 2 * np.log(sigma) - special.digamma(shapes) + np.log(shapes)
-        mean = np.average(logs, weights=weights)
-        variance = np.sum(weights * (logs - mean) ** 2) / max(weights.sum() - 1, 1)
-        excess = variance - np.average(special.polygamma(1, shapes), weights=weights)
+        # Below one degree of freedom the bias of a log grows without limit, and no sample of data has so few.
+        logs = 2 * np.log(sigma) - special.digamma(shapes.clip(0.5)) + np.log(shapes.clip(0.5))
+        noise = special.polygamma(1, shapes.clip(1 / _MOST_DF))
+        sizes = np.log1p(elements[is_known, DF].clip(1, FOLLOWED_DF))
+        correction = weights.sum() / max(weights.sum() - 1, 1)
+        excess = float(logs.var())
+        for _ in range(_REWEIGHTINGS):
+            precisions = 1 / (noise + max(excess, 0.0))
+            counted = weights * precisions
+            mean, typical_size = np.average([logs, sizes], axis=1, weights=counted)
+            deviations = (sizes - typical_size) * (np.ptp(sizes) > 0)
+            # The slope has N(0, 1) as its prior. It is −1 where all groups have the same spread.
+            slope = np.sum(counted * deviations * (logs - mean)) / (np.sum(counted * deviations**2) + 1)
+            squares = correction * (logs - mean - slope * deviations) ** 2
+            excess = np.average(squares - noise, weights=counted * precisions)
 
         # An element can borrow no more than the others hold, and equal sigmas are one estimate.
-        shape = np.average(shapes, weights=weights) * max(len(np.unique(sigma)) - 1, not is_known.all())
+        shape = np.average(shapes.clip(0.5), weights=weights) * max(len(np.unique(sigma)) - 1, not is_known.all())
         if not shape:
             return cls()
         if excess > special.polygamma(1, shape):
             shape = optimize.brentq(lambda shape: special.polygamma(1, shape) - excess, excess**-0.5 / 2, shape)
-        return cls(2 * float(shape), math.exp((mean + special.digamma(shape) - math.log(shape)) / 2))
+        typical_sigma = math.exp((mean + special.digamma(shape) - math.log(shape)) / 2)
+        return cls(2 * float(shape), typical_sigma, math.expm1(typical_size), float(slope) / 2)
 
     def moderate(self, sigma: Array, df: Array | float) -> tuple[Floats, Floats]:
         """Return the moderated sigmas, and the inverses of their degrees of freedom."""
-        return moderated(sigma, df, self.df, self.sigma), 1 / (df + self.df)  # type: ignore[arg-type, return-value]
+        expected = expected_sigma(df, self.sigma, self.typical_df, self.power)  # type: ignore[arg-type]
+        return moderated(sigma, df, self.df, expected), 1 / (df + self.df)  # type: ignore[arg-type, return-value]
 
 
-def pieces_of(block: Block, columns: int) -> Iterator[tuple[Floats, bool]]:
+def pieces_of(block: Block) -> Iterator[tuple[Floats, bool]]:
     """Yield the block's elements that can enter a fit, a row each, and whether all the others are valid too."""
-    given = [np.broadcast_to(values, block.values.shape)[0] for values in (block.values, *block.operands)[:columns]]
+    given = [np.broadcast_to(values, block.values.shape)[0] for values in (block.values, *block.operands)]
     for start in range(0, block.values.size, _PIECE):
         elements = np.array([values[start : start + _PIECE] for values in given], float)
         z, sigma, df = elements[:COVARIATES]
@@ -83,11 +100,28 @@ class ElementSample(NamedTuple):
     valid: bool
 
 
-def _hashes(elements: Floats, least_sigma: float) -> Array:
+@dataclass(frozen=True)
+class Extremes:
+    """The reduction of a vector to minus the least of each covariate, and the greatest. See `Sampling`."""
+
+    def summarise(self, blocks: Iterable[Block]) -> Floats:
+        found = []
+        for block in blocks:
+            for elements, _ in pieces_of(block):
+                covariates = elements[:, COVARIATES:]
+                is_tame = np.abs(covariates) < _WILD
+                found.append([(side * covariates).max(axis=0, where=is_tame, initial=-_WILD) for side in (-1, 1)])
+        return np.max(found, axis=0)  # type: ignore[no-any-return]
+
+    def merge(self, first: Floats, second: Floats) -> Floats:
+        return np.maximum(first, second)
+
+
+def _hashes(elements: Floats, origins: Floats, units: Floats) -> Array:
     hashes = np.zeros(len(elements), np.uint64)
-    for column, values in enumerate(elements.T):
+    for values, origin, unit in zip(elements.T, origins, units, strict=True):
         with np.errstate(over="ignore"):
-            pattern = (values / (least_sigma if column < DF else 1.0)).view(np.uint64)
+            pattern = ((values - origin) / unit).view(np.uint64)
         hashes += (pattern + (1 << _UNHASHED_BITS - 1)) >> _UNHASHED_BITS
         for _ in range(2):
             hashes *= np.uint64(_MIXER)
@@ -97,16 +131,17 @@ def _hashes(elements: Floats, least_sigma: float) -> Array:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The reduction of a vector to a sample. Its operands are sigma, df, the covariates and the least sigma."""
+    """The reduction of a vector to a sample. Its operands are sigma, df and the covariates."""
 
-    columns: int
+    # Of each column, as it is hashed. They follow the data's own units, so that the sample does not depend on those.
+    origins: Floats
+    units: Floats
 
     def summarise(self, blocks: Iterable[Block]) -> ElementSample:
-        sample = ElementSample(np.empty(0, np.uint64), np.empty((0, self.columns)), np.empty(0), True)
+        sample = ElementSample(np.empty(0, np.uint64), np.empty((0, len(self.units))), np.empty(0), True)
         for block in blocks:
-            least_sigma = block.operands[-1].item()
-            for elements, valid in pieces_of(block, self.columns):
-                hashes = _hashes(elements, least_sigma if 0 < least_sigma < np.inf else 1.0)
+            for elements, valid in pieces_of(block):
+                hashes = _hashes(elements, self.origins, self.units)
                 if len(sample.hashes) > SAMPLE_SIZE:
                     is_low = hashes < sample.hashes[-1]
                     hashes, elements = hashes[is_low], elements[is_low]

@@ -1,26 +1,28 @@
 """The passes that fit a prior, and any trend in it, to each vector."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import operator
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._engine.vectors import Block, vectors_of
+from fastnmm._engine.vectors import Block, Passes, Reduction, Search, Vectors, vectors_of
 from fastnmm._engine.vectors.device import on_host
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.bayes import families
-from fastnmm._kernels.cpu.bayes.cells import CELL_FIELDS, COUNT, INVERSE_DF, POINT_FIELDS, SIGMA, SPREAD, Z
+from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, POINT_FIELDS, SIGMA, SPREAD, Z, unit_of
+from fastnmm._kernels.formulas.bayes import LAST, SCEPTIC, VECTOR_FIELDS
 from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA
 from fastnmm._means.bayes import elements, summary, tables
-from fastnmm._means.bayes.elements import ElementSample, VariancePrior
-from fastnmm._means.bayes.model import FittedModel, Observations, VectorFit, packed
+from fastnmm._means.bayes.elements import VariancePrior
+from fastnmm._means.bayes.model import FittedModel, Observations, VectorFit
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.summary import Summary
-from fastnmm._means.bayes.trend import LinearTrend, fit_line
-from fastnmm._types import Floats
+from fastnmm._means.bayes.trend import LinearTrend, fit_trend, terms_for
+from fastnmm._types import Array, Floats
 
 FAMILIES = {
     "auto": families.AUTO,
@@ -31,38 +33,31 @@ FAMILIES = {
 }
 
 # What a trend must gain in log-likelihood, beyond one for each slope.
+_LEAST_GAIN = 2.0  # chance gains so much once in 30 data sets or so
 _GAIN_PER_ELEMENT = 1e-3  # which keeps out one that is certain, but too slight to matter
-_GAIN_IF_ASKED = 2.0  # for covariates; chance gains so much once in 30 data sets or so
-_GAIN_IF_UNASKED = 6.0  # for log sigma; chance gains so much once in thousands
 
 _TIED_SIGMA = 1e-3  # of the variances' prior sigma: moderating a smaller one gives what 0 does
-_NO_CELLS = np.empty((0, CELL_FIELDS))
-_NO_COMPONENTS = np.empty((0, 3))
+_FIT_COST = 8  # of a short vector, in searches of it
+_USUAL_COMPONENTS = 64  # of a fit
 
 
-class PointFit(NamedTuple):
-    """The fit of a family to some points."""
-
-    mixture: Floats  # the weight, the mean and the sd of each component. The first is the atom at 0.
-    sceptic: Floats
-    score: float  # the log-likelihood less the number of parameters
-    evidence_of_trend: float
-
-
-def fit_points(points: Floats, family: str, for_signs: bool = False, test_trend: bool = False) -> PointFit:
-    out = np.empty((families.MOST_COMPONENTS, 3))
-    figures = families.fit_prior(points, FAMILIES[family], for_signs and family == "auto", test_trend, out)
-    count, stop, score, evidence, typical, widest = figures
+def fit_points(points: Floats, family: str, for_signs: bool = False) -> tuple[VectorFit, float]:
+    """Return a family's fit to some points, and its log-likelihood less its number of parameters."""
+    out = np.empty((families.MOST_COMPONENTS, 4))
+    figures = np.zeros(VECTOR_FIELDS)
+    score, typical, widest = families.fit_prior(points, FAMILIES[family], for_signs, out, figures)
     if widest / families.WIDEST_SIGMA > typical:
         raise ValueError(
             f"sigma ranges from about {typical:.3g} to {widest:.3g}, and one prior can span a factor of "
             f"{families.WIDEST_SIGMA:g}: fit the groups apart"
         )
-    return PointFit(out[:count].copy(), out[count:stop].copy(), score, evidence)
+    return VectorFit(out[: int(figures[LAST])].copy(), figures), score
 
 
-def _least_gain(points: Floats, is_unasked: bool) -> float:
-    return (_GAIN_IF_UNASKED if is_unasked else _GAIN_IF_ASKED) + _GAIN_PER_ELEMENT * float(points[:, COUNT].sum())
+def _as_fit(prior: Prior) -> VectorFit:
+    figures = np.zeros(VECTOR_FIELDS)
+    figures[[SCEPTIC, LAST]] = len(prior.weights)
+    return VectorFit(np.column_stack([prior.weights, prior.means, prior.sds, prior.sds]), figures)
 
 
 def _as_points(given: Floats, counts: Floats | float, variances: VariancePrior) -> tuple[Floats, Floats]:
@@ -76,82 +71,54 @@ def _as_points(given: Floats, counts: Floats | float, variances: VariancePrior) 
     return points[is_uncertain], given[is_uncertain, elements.COVARIATES :]
 
 
-def _score_under(line: LinearTrend | None, points: Floats, covariates: Floats, family: str) -> float:
+def _score_under(trend: LinearTrend | None, points: Floats, covariates: Floats, family: str) -> float:
     """Return the score of the family's fit to what a trend leaves, as a likelihood of the points themselves."""
-    residuals = line.removed_from(points, covariates) if line else points
-    cells = summary.with_points(Summary(_NO_CELLS), residuals, summary.unit_of(residuals[:, SIGMA].min()))
+    residuals = trend.removed_from(points, covariates) if trend else points
+    cells = summary.with_points(Summary(), residuals, unit_of(residuals[:, SIGMA].min()))
     log_stretches = np.log(points[:, SIGMA] / residuals[:, SIGMA])
-    return fit_points(summary.points_of(cells), family).score - float(np.sum(points[:, COUNT] * log_stretches))
+    return fit_points(summary.points_of(cells), family)[1] - float(np.sum(points[:, COUNT] * log_stretches))
 
 
-def _best_line(points: Floats, covariates: Floats, family: str) -> LinearTrend | None:
-    """Return the trend in the covariates, in log sigma or in both under which the family fits best, if any helps."""
-    is_covariate = np.arange(1 + covariates.shape[1]) > 0
-    choices = [is_covariate] if is_covariate.any() else []
-    if family == "auto" and np.ptp(points[:, SIGMA]):
-        choices += [~is_covariate, *(followed | True for followed in choices)]
-    lines = [fit_line(points, covariates, followed, has_atom=family != "normal") for followed in choices]
+def _best_trend(points: Floats, covariates: Floats, levels: list[int], family: str) -> LinearTrend | None:
+    """Return the trend, straight or curved, under which the family fits best, if either helps."""
+    counts = points[:, COUNT]
+    both = [terms_for(values, counts, count) for values, count in zip(covariates.T, levels, strict=True)]
+    straight, curved = map(list, zip(*both, strict=True))
+    choices = [straight] if all(map(operator.is_, straight, curved)) else [straight, curved]
+    trends = [fit_trend(points, covariates, terms, family == "auto", family != "normal") for terms in choices]
+    least_gain = _LEAST_GAIN + _GAIN_PER_ELEMENT * counts.sum()
+    trends = [trend for trend in trends if trend.gain - trend.parameters > least_gain]
+    if not trends:
+        return None
 
     # Taking out a centre can help by itself, as when it brings a cluster onto the grid, so slopes must beat that too.
-    flat = lines[0]._replace(slopes=np.zeros_like(lines[0].slopes))
-    best, best_score = None, max(_score_under(line, points, covariates, family) for line in (None, flat))
-    for line in lines:
-        slopes = line.slopes[:, 1:]
-        cost = np.count_nonzero(slopes) + _least_gain(points, is_unasked=any(slopes[0]))
-        score = _score_under(line, points, covariates, family) - cost
-        if score > best_score:
-            best, best_score = line, score
-    return best
-
-
-class _Adjustment(NamedTuple):
-    """What a vector's sample shows, and its elements are adjusted by."""
-
-    variances: VariancePrior = VariancePrior()
-    line: LinearTrend | None = None
-    valid: bool = True
+    to_beat = max(_score_under(trend, points, covariates, family) for trend in (None, trends[-1]._replace(tables=[])))
+    scores = [_score_under(trend, points, covariates, family) - trend.parameters for trend in trends]
+    return trends[np.argmax(scores)] if max(scores) > to_beat + least_gain else None
 
 
 @dataclass(frozen=True)
-class _Fitting:
-    """The reduction of a vector to its fit. Its operands are sigma, df, the covariates and the vector's number."""
+class _Tally:
+    """The reduction of a vector to cells. Its operands are sigma, and then df and the covariates if there are any."""
 
-    prior: str | Prior
-    for_signs: bool
+    unit: float
     sigma_varies: bool
-    df: float | None  # unless it is an array
-    covariates: int
-    vectors: int
-    units: Sequence[float]
-    adjustments: Sequence[_Adjustment] = ()
-
-    @property
-    def is_plain(self) -> bool:
-        """Return whether z and sigma say all there is to say of an element, so that they can be tallied as they are."""
-        return self.df is not None and not self.covariates
-
-    def adjustment_for(self, sample: ElementSample) -> _Adjustment:
-        if not sample.valid:
-            return _Adjustment(valid=False)
-        variances = VariancePrior() if self.df == math.inf else VariancePrior.fitted_to(sample.elements, sample.counts)
-        points, covariates = _as_points(sample.elements, sample.counts, variances)
-        return _Adjustment(variances, _best_line(points, covariates, str(self.prior)) if covariates.size else None)
+    is_plain: bool  # whether z and sigma say all there is to say of an element, so that they are tallied as they are
+    variances: VariancePrior
+    trend: LinearTrend | None
 
     def summarise(self, blocks: Iterable[Block]) -> Summary:
-        whole = Summary(_NO_CELLS)
+        whole = Summary()
         for block in blocks:
-            vector = int(block.operands[-1].item())
-            unit = self.units[vector]
-            variances, line, _ = self.adjustments[vector]
-            whole = Summary(whole.cells, whole.grid, whole.valid, vector)
             if self.is_plain:
-                floor = _TIED_SIGMA * variances.sigma or -math.inf
+                floor = _TIED_SIGMA * self.variances.sigma or -math.inf
                 tallied = summary.tallied_on_gpu if gpu.is_on_gpu(block.values) else summary.tallied
-                whole = tallied(whole, block, self.sigma_varies, floor, unit)
+                whole = tallied(whole, block, self.sigma_varies, floor, self.unit)
                 continue
-            for given, _ in elements.pieces_of(block, elements.COVARIATES + self.covariates):
-                points, covariates = _as_points(given, 1.0, variances)
-                whole = summary.with_points(whole, line.removed_from(points, covariates) if line else points, unit)
+            for given, _ in elements.pieces_of(block):
+                points, covariates = _as_points(given, 1.0, self.variances)
+                residuals = self.trend.removed_from(points, covariates) if self.trend else points
+                whole = summary.with_points(whole, residuals, self.unit)
         return whole
 
     def summarise_on_gpu(self, blocks: Iterable[Block]) -> Summary:
@@ -160,38 +127,111 @@ class _Fitting:
     def merge(self, first: Summary, second: Summary) -> Summary:
         return summary.merged(first, second)
 
-    def finish(self, whole: Summary) -> VectorFit:
-        variances, line, _ = self.adjustments[whole.vector]
-        busy = tables.busy_cells(whole, self.sigma_varies, self.vectors) if self.is_plain else None
-        if isinstance(self.prior, Prior):
-            mixture = np.column_stack([self.prior.weights, self.prior.means, self.prior.sds])
-            return VectorFit(mixture, _NO_COMPONENTS, variances, None, busy, whole.valid)
-        if not len(whole.cells):
-            return VectorFit(np.array([[1.0, 0.0, 0.0]]), _NO_COMPONENTS, variances, None, busy, whole.valid)
 
-        points = summary.points_of(whole, self.sigma_varies or not self.is_plain)
-        if self.is_plain and self.df is not None and self.df < math.inf:
-            sigma, points[:, INVERSE_DF] = variances.moderate(points[:, SIGMA], self.df)
+@dataclass(frozen=True)
+class _Fitting:
+    """What is to be fitted to each vector."""
+
+    prior: str | Prior
+    for_signs: bool
+    df: float | None  # unless it is an array
+    levels: list[int]  # of each covariate, or 0 for a numeric one
+    vectors: int
+
+    @property
+    def needs_sample(self) -> bool:
+        return self.df != math.inf or bool(self.levels)
+
+    def _sample(self, n: int, least_sigma: float) -> Generator[Reduction, Any, elements.ElementSample]:
+        origins = np.zeros(elements.COVARIATES + len(self.levels))
+        units = np.ones(len(origins))
+        units[: elements.DF] = least_sigma if 0 < least_sigma < math.inf else 1.0
+        if self.levels and n > elements.SAMPLE_SIZE:
+            below, above = yield elements.Extremes()
+            is_spread = above + below > 0
+            origins[elements.COVARIATES :] = np.where(is_spread, -below, 0.0)
+            units[elements.COVARIATES :] = np.where(is_spread, above + below, 1.0)
+        return (yield elements.Sampling(origins, units))  # type: ignore[no-any-return]
+
+    def passes(self, n: int, capacity: int, one_sigma: float, *unused: float) -> Passes:
+        """Fit one vector, whose `one_sigma` is −∞ if sigma varies. The result is None if a value must be refused."""
+        sigma_varies = one_sigma == -math.inf
+        least_sigma = (yield summary.LeastSigma()) if sigma_varies else one_sigma
+
+        variances, trend = VariancePrior(), None
+        if self.needs_sample:
+            sample = yield from self._sample(n, least_sigma)
+            if not sample.valid:
+                return (None,)
+            if self.df != math.inf:
+                variances = VariancePrior.fitted_to(sample.elements, sample.counts)
+            points, covariates = _as_points(sample.elements, sample.counts, variances)
+            if covariates.size:
+                trend = _best_trend(points, covariates, self.levels, str(self.prior))
+
+        tally = _Tally(unit_of(least_sigma), sigma_varies, self.df is not None and not trend, variances, trend)
+        cells = yield tally
+        if not cells.valid:
+            return (None,)
+        busy_cells = tables.busy_cells(cells, sigma_varies, self.vectors) if tally.is_plain else None
+        return (VectorFit(*self._fitted(cells, tally)[:2], tally.unit, variances, trend, busy_cells),)
+
+    def _fitted(self, cells: Summary, tally: _Tally) -> VectorFit:
+        if isinstance(self.prior, Prior):
+            return _as_fit(self.prior)
+        if not len(cells.cells):
+            return _as_fit(Prior(1, 0, 0))
+        points = summary.points_of(cells, tally.sigma_varies or not tally.is_plain)
+        if tally.is_plain and self.df is not None and self.df < math.inf:
+            sigma, points[:, INVERSE_DF] = tally.variances.moderate(points[:, SIGMA], self.df)
             points[:, SPREAD] *= (points[:, SIGMA] / sigma) ** 2
             points[:, SIGMA] = sigma
+        return fit_points(points, self.prior, self.for_signs)[0]
 
-        # Without covariates the cells can show a trend in log sigma. A quick test says whether to look for it.
-        test_trend = self.prior == "auto" and self.sigma_varies and not self.covariates
-        best = fit_points(points, self.prior, self.for_signs, test_trend)
-        if test_trend and best.evidence_of_trend > _least_gain(points, is_unasked=True):
-            no_covariates = np.empty((len(points), 0))
-            line = _best_line(points, no_covariates, self.prior)
-            if line:
-                best = fit_points(line.removed_from(points, no_covariates), self.prior, self.for_signs)
-        if line and self.prior == "auto":
-            # The trend's error counts twice: it is in each centre, and it has drawn the centres toward the data.
-            best.mixture[1:, 2] = np.hypot(best.mixture[1:, 2], math.sqrt(2) * line.error)
-        return VectorFit(best.mixture, best.sceptic, variances, line, busy, whole.valid)
+    def fits(self, vectors: Vectors, sigma: checks.Parameter, *others: checks.Parameter, at_once: bool) -> list[Any]:
+        """Return the fit of each vector, in C order. Short ones may be fitted many `at_once`."""
+        if not vectors.array.size:
+            return [self._fitted(Summary(), _Tally(1.0, False, True, VariancePrior(), None))] * vectors.count
+        search = Search(fit_short_vectors if at_once else None, self.passes, dtype=object, cost=_FIT_COST)
+        one_sigma = -math.inf if checks.varies_along(sigma, vectors.axis) else sigma
+        family = FAMILIES[self.prior] if isinstance(self.prior, str) else -1
+        if type(sigma) is float:  # one array makes every operand one, and the kernels are compiled for that kind only
+            sigma = np.array(sigma, ndmin=vectors.array.ndim)
+        (found,) = vectors.search(search, one_sigma, float(family), float(self.for_signs), alongside=(sigma, *others))
+        return [found] if vectors.axis is None else list(found.flat)
+
+
+def fit_short_vectors(block: Array, operands: tuple[Array, ...], results: Array) -> None:
+    """Fit each row of a block. A kernel does nearly all of them, so that many threads can work without the GIL."""
+    _, family, for_signs, sigma = operands
+    options = int(family.item()), bool(for_signs.item())
+    most_cells = summary.CELLS_FOR_MANY if sigma.shape[1] > 1 else summary.CELLS_FOR_ONE_SIGMA
+    z = block.astype(float, copy=False)
+    z.setflags(write=False)
+    figures = np.zeros((len(z), VECTOR_FIELDS))
+    out = np.empty((families.MOST_COMPONENTS + _USUAL_COMPONENTS * len(z), 4))
+
+    row = 0
+    while row < len(z):
+        own_sigma = sigma[row:] if len(sigma) > 1 else sigma
+        rows = families.fit_rows(z[row:], own_sigma, *options, most_cells, out, figures[row:])
+        counts = figures[row : row + rows, LAST].astype(int).tolist()
+        components = out[: sum(counts)].copy()
+        start = 0
+        for count in counts:
+            if count:
+                results[row, 0] = VectorFit(components[start : start + count], figures[row])
+            else:
+                fitting = _Fitting(list(FAMILIES)[options[0]], options[1], math.inf, [], 1)
+                alone = sigma[row % len(sigma)] if sigma.shape[1] > 1 else float(sigma[row % len(sigma), 0])
+                (results[row, 0],) = fitting.fits(vectors_of(z[row], None, 1), alone, at_once=False)
+            start += count
+            row += 1
 
 
 def _refuse(observed: Observations) -> None:
     """Say where a pass met what it cannot use. This costs more passes, and the array operations suit any back end."""
-    z, sigma, df, covariates = observed
+    z, sigma, df, covariates, _ = observed
     is_present = ~(np.isnan(z.array) | np.isnan(sigma) | np.isnan(df))
     faults = {
         "sigma must be at least 0, but is negative": np.less(sigma, 0),
@@ -208,40 +248,18 @@ def _refuse(observed: Observations) -> None:
 
 def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> FittedModel:
     """Return the model of the data. It has the sceptic's priors only if it is `for_signs`."""
-    z, sigma, df, covariates = observed
+    z, sigma, df, covariates, levels = observed
     if type(df) is not float and df.size and (least_df := float(z.computed(df.min()))) == z.computed(df.max()):
         df = least_df  # one number is much quicker, since it lets statistics be tabulated
         observed = observed._replace(df=df)
 
     # A given prior is the same for every vector, so they can share one summary and one table.
     groups = vectors_of(z.array, None, z.workers) if isinstance(prior, Prior) and not observed.has_df else z
-    sigma_varies = checks.varies_along(sigma, groups.axis)
-    if sigma_varies:
-        least = np.reshape(groups.reduce(summary.LeastSigma(), sigma), groups.kept_shape)
-    else:
-        least = np.full(groups.kept_shape, groups.computed(sigma), float)
-    units = list(map(summary.unit_of, least.ravel().tolist()))
-
-    fitting = _Fitting(
-        prior, for_signs, sigma_varies, df if type(df) is float else None, len(covariates), groups.count, units
-    )
-    operands = [sigma] if fitting.is_plain and not observed.has_df else [sigma, df, *covariates.values()]
-    adjustments = [_Adjustment()] * groups.count
-    if len(operands) > 1:
-        adjustments = groups.reduce(
-            elements.Sampling(1 + len(operands)), *operands, least, finish=fitting.adjustment_for
-        )
-    if not all(each.valid for each in adjustments):
+    counts = [len(names) for names in levels.values()]
+    fitting = _Fitting(prior, for_signs, df if type(df) is float else None, counts, groups.count)
+    others = [df, *covariates.values()] if fitting.needs_sample else []
+    at_once = isinstance(prior, str) and not others and z.length < tables.SHORTEST_VECTOR
+    fits = fitting.fits(groups, sigma, *others, at_once=at_once)
+    if not all(fits):
         _refuse(observed)
-    if covariates and not any(each.line and each.line.slopes[1:, 1:].any() for each in adjustments):
-        return fit(observed._replace(covariates={}), prior, for_signs)
-
-    # The numbers are always an array, and so make every operand one: the kernels are then compiled for that kind only.
-    numbers = np.array(groups.numbers(), float, ndmin=z.array.ndim)
-    fitting = replace(fitting, adjustments=adjustments)
-    fits = groups.reduce(fitting, *operands, numbers, finish=fitting.finish)
-    if not all(each.valid for each in fits):
-        _refuse(observed)
-    grid_units = np.reshape(units, groups.kept_shape)
-    busy_cells = tables.of_all_vectors([each.busy_cells for each in fits])
-    return FittedModel(observed, prior, fits, numbers, grid_units, packed(fits, observed), busy_cells, sigma_varies)
+    return FittedModel.of(observed, prior, fits, groups)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastnmm._engine.blocks import CONVERTED
+from fastnmm._engine.blocks import CONVERTED, working_dtype
 from fastnmm._engine.vectors import Block, Vectors, vectors_of
+from fastnmm._inputs import checks
 from fastnmm._inputs.checks import Data, Parameter
+from fastnmm._kernels.cpu.bayes.families import RESOLVED_SD
 from fastnmm._kernels.formulas import bayes as formulas
-from fastnmm._kernels.formulas.bayes import LOG_DENSITY, MEAN, QUANTILE, Request, posterior_statistic
+from fastnmm._kernels.formulas.bayes import LOG_DENSITY, MEAN, QUANTILE, STD, Request, posterior_statistic, with_effect
 from fastnmm._means.bayes import tables
 from fastnmm._means.bayes.elements import VariancePrior
 from fastnmm._means.bayes.prior import Prior
@@ -21,7 +23,7 @@ from fastnmm._types import Array, Floats
 _VAGUE = 1e30  # times a prior's reach: a sigma with which an element moves its posterior by less than rounding
 _TABLE_COST, _DIRECT_COST = 4, 64  # of a statistic, in thresholds
 _QUANTILE_COST = 8  # in other statistics
-_COVARIATES_AT_A_TIME = 4  # their number is rounded up to a multiple, since each number needs a kernel of its own
+_SLAB = 1 << 19  # elements whose places on a trend are held at a time
 
 
 class Observations(NamedTuple):
@@ -31,6 +33,7 @@ class Observations(NamedTuple):
     sigma: Parameter
     df: Parameter  # infinity if sigma is known
     covariates: dict[str, Parameter]
+    levels: dict[str, list[str]]  # the names of each covariate's, of which a numeric one has none
 
     @property
     def has_df(self) -> bool:
@@ -40,47 +43,97 @@ class Observations(NamedTuple):
 class VectorFit(NamedTuple):
     """What was learnt from one vector."""
 
-    mixture: Floats  # the weight, the mean and the sd of each component. If fitted, the first is the atom at 0.
-    sceptic: Floats
-    variances: VariancePrior
-    line: LinearTrend | None
-    busy_cells: Array | None
-    valid: bool
+    # The weight, the mean and the two sds of each component. The prior's come first, led by the atom at 0 if it was
+    # fitted, and then the sceptic's.
+    components: Floats
+    figures: Floats  # its row of `Request.vectors`, as far as the fit knows it
+    unit: float = 1.0  # of its grid
+    variances: VariancePrior = VariancePrior()
+    trend: LinearTrend | None = None
+    busy_cells: Array | None = None
 
 
-def packed(fits: Sequence[VectorFit], observed: Observations) -> Request:
-    """Return the fits as the formulas read them."""
-    parts = [part for each in fits for part in (each.mixture, each.sceptic)]
-    starts = np.cumsum([0, *map(len, parts)])
-    weights, means, sds = np.concatenate([np.empty((0, 3)), *parts]).T
-    follows = np.repeat(np.arange(len(parts)) % 2 == 0, np.diff(starts))
-    follows[starts[:-1:2]] = False
-    in_use = weights > 0
-    components = np.column_stack([np.log(weights[in_use]), means[in_use], sds[in_use], follows[in_use]])
-
-    vectors = np.zeros((len(fits), formulas.SLOPES + 3 * (1 + len(observed.covariates))))
-    stops = np.append(0, np.cumsum(in_use))[starts]
-    vectors[:, formulas.FIRST] = stops[:-1:2]
-    vectors[:, formulas.SCEPTIC] = stops[1::2]
-    vectors[:, formulas.LAST] = stops[2::2]
-    for row, (_, _, variances, line, _, _) in zip(vectors, fits, strict=True):
+def _packed(fits: Sequence[VectorFit]) -> tuple[Floats, Floats, Floats]:
+    """Return `Request.vectors`, and `Request.components` with the fitted sds and with the resolved ones."""
+    vectors = np.array([each.figures for each in fits]).reshape(-1, formulas.VECTOR_FIELDS)
+    for number, (_, _, _, variances, trend, _) in enumerate(fits):
         if variances.df:
-            row[formulas.PRIOR_DF : formulas.HAS_TREND] = variances
-        if line:
-            row[formulas.HAS_TREND :] = True, line.centre, line.low, line.high, *line.slopes.flat
+            vectors[number, formulas.PRIOR_DF : formulas.POWER_OF_DF + 1] = variances
+        if trend:
+            vectors[number, [formulas.CENTRE, formulas.TREND_UNIT]] = trend.centre, trend.unit
 
-    reaches = np.maximum.reduceat(np.maximum(np.abs(means), sds), starts[:-1:2])
+    places = vectors[:, : formulas.LAST + 1].astype(np.int64)
+    places += (np.cumsum(places[:, formulas.LAST]) - places[:, formulas.LAST])[:, None]
+    fitted = np.concatenate([np.empty((0, 4)), *(each.components for each in fits)])
+    weights, means, sds, _ = fitted.T
+    reaches = np.maximum.reduceat(np.maximum(np.abs(means), sds), places[:, formulas.FIRST])
     reaches = np.maximum(reaches, np.abs(vectors[:, formulas.CENTRE]))
     with np.errstate(over="ignore"):
         vectors[:, formulas.VAGUE] = _VAGUE * np.where(reaches > 0, reaches, 1.0)
-    return Request(MEAN, formulas.T_NODES if observed.has_df else 1, vectors, components, tables.NO_TABLE)
+
+    follows = np.repeat(np.tile([1.0, 0.0], len(fits)), np.diff(places).ravel())
+    follows[places[:, formulas.FIRST]] = 0.0
+    in_use = weights > 0
+    vectors[:, : formulas.LAST + 1] = np.append(0, np.cumsum(in_use))[places]
+    components = np.column_stack([np.log(weights[in_use]), means[in_use], sds[in_use], follows[in_use]])
+    resolved = components.copy()
+    resolved[:, formulas.PRIOR_SD] = fitted[in_use, RESOLVED_SD]
+    return vectors, components, resolved
+
+
+def _tables_of_effects(fits: Sequence[VectorFit]) -> list[Floats]:
+    """Return each covariate's table for all the vectors, padded with its last knot. There are none without a trend."""
+    trends = {number: each.trend for number, each in enumerate(fits) if each.trend}
+    joined = []
+    for own in zip(*(trend.tables for trend in trends.values()), strict=True):
+        tables = np.zeros((len(fits), len(own[0]), max(table.shape[1] for table in own)))
+        for number, table in zip(trends, own, strict=True):
+            tables[number] = table[:, -1:]
+            tables[number, :, : table.shape[1]] = table
+        joined.append(tables)
+    return joined
 
 
 @dataclass(frozen=True)
-class _LogLikelihood:
-    """The reduction of a vector to the sum of its elements' log densities."""
+class _Statistic:
+    """A statistic of each element, whose operands are sigma, df, x, its fit's number, its grid's unit and covariates.
+
+    As a reduction, it is added up over each vector.
+    """
 
     request: Request
+    effects: Sequence[Floats] = ()
+
+    def of(self, z: Vectors, operands: Sequence[Parameter], out: Any = None) -> Data:
+        sigma, df, x, numbers, units, *covariates = operands
+        totals = []
+        for effect in formulas.ON_CENTRE, formulas.ON_LOG_SPREAD, formulas.ON_VARIANCE:
+            total: Parameter = 0.0
+            for values, table in zip(covariates, self.effects, strict=True):
+                if table[:, effect].any():
+                    total = z.map(with_effect, total, values, numbers, constants=(table, effect), dtype=np.dtype(float))
+            totals.append(total)
+
+        request = self.request
+        cost = request.nodes * (_QUANTILE_COST if request.statistic >= QUANTILE else 1)
+        cost *= _DIRECT_COST if request.table is tables.NO_TABLE else _TABLE_COST
+        return z.map(
+            posterior_statistic, sigma, df, x, numbers, units, *totals, constants=(request,), out=out, cost=cost
+        )
+
+    def in_slabs(self, z: Vectors, operands: Sequence[Parameter], out: Any) -> Data:
+        """Do what `of` does a slab at a time, so that the covariates' effects take little memory."""
+        array = z.array
+        dtype = working_dtype(array.dtype)
+        out = np.empty_like(array, dtype) if out is None else out
+        target = checks.output(out, array.shape, dtype, array, *operands)
+        axis = int(np.argmax(array.shape))
+        step = max(_SLAB * array.shape[axis] // array.size, 1)
+        for start in range(0, array.shape[axis], step):
+            slab = (slice(None),) * axis + (slice(start, start + step),)
+            own = [values[slab] if checks.varies_along(values, axis) else values for values in operands]
+            self.of(vectors_of(array[slab], None, z.workers), own, target[slab])
+        return out
 
     def summarise(self, blocks: Iterable[Block]) -> float:
         total = 0.0
@@ -89,8 +142,7 @@ class _LogLikelihood:
                 z, *own = (
                     part[:, start : start + CONVERTED] if part.size > 1 else part for part in (values, *operands)
                 )
-                piece = vectors_of(z.astype(float), None, 1)
-                total += piece.map(posterior_statistic, *own, constants=(self.request,)).sum()
+                total += self.of(vectors_of(z.astype(float), None, 1), own).sum()
         return total
 
     def merge(self, first: float, second: float) -> float:
@@ -107,12 +159,33 @@ class FittedModel:
     numbers: Array  # of each element's fit
     units: Parameter  # of its grid
     request: Request
+    resolved: Floats  # the request's components, as spreads, intervals and tails take them
+    effects: list[Floats]  # a table for each covariate
     busy_cells: Array
     sigma_varies: bool
 
+    @classmethod
+    def of(cls, observed: Observations, prior: str | Prior, fits: Sequence[VectorFit], groups: Vectors) -> Self:
+        """Return the model in which each of the `groups` has one of the fits."""
+        vectors, components, resolved = _packed(fits)
+        effects = _tables_of_effects(fits)
+        return cls(
+            observed if effects else observed._replace(covariates={}),
+            prior,
+            fits,
+            # The numbers are always an array, and so make every operand one: kernels are compiled for that kind only.
+            np.array(groups.numbers(), float, ndmin=groups.array.ndim),
+            np.reshape([each.unit for each in fits], groups.kept_shape),
+            Request(MEAN, formulas.T_NODES if observed.has_df else 1, vectors, components, tables.NO_TABLE),
+            resolved,
+            effects,
+            tables.of_all_vectors([each.busy_cells for each in fits]),
+            checks.varies_along(observed.sigma, groups.axis),
+        )
+
     def rearranged(self, change: Callable[[Data], Data]) -> Self:
         """Return the model of other elements, which are `change` of each array once it has the data's shape."""
-        z, sigma, df, covariates = self.observed
+        z, sigma, df, covariates, levels = self.observed
 
         def changed(values: Parameter) -> Parameter:
             return values if type(values) is float else change(np.broadcast_to(values, z.array.shape))
@@ -122,39 +195,41 @@ class FittedModel:
             changed(sigma),
             changed(df),
             {name: changed(values) for name, values in covariates.items()},
+            levels,
         )
         return replace(
             self, observed=observed, numbers=changed(self.numbers), units=1.0, busy_cells=self.busy_cells[:0]
         )
 
     def _operands(self, x: Parameter) -> list[Parameter]:
-        _, sigma, df, covariates = self.observed
-        padding = -len(covariates) % _COVARIATES_AT_A_TIME if covariates else _COVARIATES_AT_A_TIME
-        return [sigma, df, x, self.numbers, self.units, *covariates.values(), *[0.0] * padding]
+        _, sigma, df, covariates, _ = self.observed
+        return [sigma, df, x, self.numbers, self.units, *covariates.values()]
 
     def statistic(self, statistic: int, x: Parameter = 0.0, out: Any = None) -> Data:
         """Return a statistic of each element. `x` is a quantile's probability, or where a tail starts."""
         z = self.observed.z
         request = self.request._replace(statistic=statistic)
+        if statistic >= STD:
+            request = request._replace(components=self.resolved)
 
         def exact(nodes: Floats, sigma: Floats, numbers: Floats) -> Floats:
-            _, df, _, _, _, *padding = self._operands(x)
-            operands = sigma, df, x, numbers, 1.0, *padding
-            return vectors_of(nodes, None, z.workers).map(posterior_statistic, *operands, constants=(request,))
+            operands = sigma, self.observed.df, x, numbers, 1.0
+            return _Statistic(request).of(vectors_of(nodes, None, z.workers), operands)  # type: ignore[no-any-return]
 
         if len(self.busy_cells) and type(x) is float and statistic != LOG_DENSITY:
             is_probability = formulas.is_probability(statistic)
             request = request._replace(
                 table=tables.tabulate(exact, self.busy_cells, self.units.ravel(), self.sigma_varies, is_probability)
             )
-        cost = request.nodes * (_QUANTILE_COST if statistic == QUANTILE else 1)
-        cost *= _DIRECT_COST if request.table is tables.NO_TABLE else _TABLE_COST
-        return z.map(posterior_statistic, *self._operands(x), constants=(request,), out=out, cost=cost)
+        wanted = _Statistic(request, self.effects)
+        if self.effects and z.array.size > _SLAB and not checks.is_chunked(z.array):
+            return wanted.in_slabs(z, self._operands(x), out)
+        return wanted.of(z, self._operands(x), out)
 
     def log_likelihood(self) -> Any:
         """Return that of each vector."""
         z = self.observed.z
-        totals = z.reduce(_LogLikelihood(self.request._replace(statistic=LOG_DENSITY)), *self._operands(0.0))
+        totals = z.reduce(_Statistic(self.request._replace(statistic=LOG_DENSITY), self.effects), *self._operands(0.0))
         return z.shaped(totals[0] if z.axis is None else np.reshape(totals, z.kept_shape), keepdims=False)
 
     def priors(self) -> list[Prior]:
@@ -163,8 +238,8 @@ class FittedModel:
             return [self.prior] * self.observed.z.count
         priors = []
         for each in self.fits:
-            mixture = each.mixture.copy()
-            mixture[1:, 1] += each.line.centre if each.line else 0.0
+            mixture = each.components[: int(each.figures[formulas.SCEPTIC]), :RESOLVED_SD].copy()
+            mixture[1:, 1] += each.trend.centre if each.trend else 0.0
             if self.prior != "point_normal":  # whose first weight is always the share of zeros
                 mixture = mixture[mixture[:, 0] > 0]
             priors.append(Prior(*mixture.T))

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.labels import Labels, elementwise
-from fastnmm._kernels.formulas.bayes import CDF, LFSR, MEAN, QUANTILE, SF, STD
+from fastnmm._kernels.formulas.bayes import CDF, LFSR, LOWER, MEAN, QUANTILE, SF, STD, UPPER
 from fastnmm._means.bayes.model import FittedModel
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.trend import Trend
@@ -83,13 +83,14 @@ class Posterior:
 
     @functools.cached_property
     def trend(self) -> Trend | list[Trend]:
-        """How the prior's centre and spread follow the covariates and log sigma. With `axis`, a list.
+        """How the prior's centre and spread follow the covariates. With `axis`, a list.
 
         Its dicts `centre` and `log_spread` hold the slopes by name, and `typical` the values at which the prior is
-        `prior`. It is false if the prior follows nothing.
+        `prior`. It is false if the prior follows nothing. A level of a category has a name such as "site=Leeds", and
+        a point on a curve one such as "dose at 2.5".
         """
-        names = list(self._model.observed.covariates)
-        trends = [each.line.described(names) if each.line else Trend() for each in self._model.fits]
+        levels = self._model.observed.levels
+        trends = [each.trend.described(levels) if each.trend else Trend() for each in self._model.fits]
         if len(trends) != self._z.count:  # a given prior serves every vector
             trends *= self._z.count
         return trends[0] if self._z.axis is None else trends
@@ -249,7 +250,8 @@ class Posterior:
         Returns
         -------
         lower, upper : ndarray
-            The quantiles at (1 − confidence)/2 and (1 + confidence)/2.
+            The fitted posterior's quantiles at (1 − confidence)/2 and (1 + confidence)/2. With the default prior, an
+            interval is stretched to reach 0 wherever `lfsr` is at least (1 − confidence)/2.
 
         Examples
         --------
@@ -259,7 +261,8 @@ class Posterior:
         (array([0. , 2.6]), array([1. , 6.4]))
         """
         level = float(_probabilities(checks.number(confidence, "confidence"), "confidence"))
-        return self.ppf((1 - level) / 2), self.ppf((1 + level) / 2)
+        lower, upper = self._model.statistic(LOWER, (1 - level) / 2), self._model.statistic(UPPER, (1 + level) / 2)
+        return self._labelled(lower), self._labelled(upper)
 
     def lfsr(self) -> Estimate:
         """Compute the local false sign rates: the chance that each mean is 0, or has the less likely sign.
@@ -280,6 +283,36 @@ class Posterior:
         array([0.957, 0.333, 0.   ])
         """
         return self._labelled(self._model.statistic(LFSR), "lfsr")
+
+    def svalue(self) -> Estimate:
+        """Compute the s-values, which judge a whole list as a false discovery rate does.
+
+        Returns
+        -------
+        ndarray
+            The mean `lfsr` of all the elements of the same vector that are at least as sure. So ``svalue() < 0.05`` is
+            the longest list in which 5% of the signs are expected to be false. The data must not be chunked.
+
+        References
+        ----------
+        .. [1] M. Stephens, "False discovery rates: a new deal", Biostatistics 18, 2017.
+
+        Examples
+        --------
+        >>> from fastnmm import Prior, empirical_bayes
+        >>> empirical_bayes([1.0, 3.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3])).svalue().round(3)
+        array([0.43 , 0.167, 0.   ])
+        """
+        if checks.is_chunked(self._z.array):
+            raise ValueError("svalue needs all of z, which is chunked; use lfsr, or load z if it fits")
+        rates = self._model.statistic(LFSR)
+        vectors = rates[None] if self._z.axis is None else np.moveaxis(rates, self._z.axis, -1)[None]
+        for index in np.ndindex(vectors.shape[: 1 if self._z.axis is None else -1]):
+            own = vectors[(*index, ...)]
+            ordered = np.sort(own, axis=None)  # NaN comes last, and so stays NaN
+            counts = np.searchsorted(ordered, own, side="right")
+            own[...] = np.cumsum(ordered, dtype=float)[counts - 1] / counts
+        return self._labelled(rates, "svalue")
 
     def to_frame(self, confidence: float = 0.95) -> pandas.DataFrame:
         """Make a table with a row for each element, in C order. It needs pandas, and is held in memory.

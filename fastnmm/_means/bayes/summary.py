@@ -21,8 +21,8 @@ from fastnmm._types import Array, Floats
 MOST_CELLS = 1 << 14  # during the pass; their sums then fit a core's own cache
 
 # The time of a fit, and the size of its likelihood matrix, grow in step with its cells.
-_CELLS_FOR_ONE_SIGMA = 1536
-_CELLS_FOR_MANY = 6144
+CELLS_FOR_ONE_SIGMA = 1536
+CELLS_FOR_MANY = 6144
 _NEIGHBOURS = 1 / 512  # of the elements: a fit has no component narrower than the stretch that holds so many
 _CELLS_PER_DISTANCE = 16  # from 0, about which a fit may have components of any width
 _MOST_DOUBLINGS = 8
@@ -50,15 +50,9 @@ GRIDS += [Grid(3, 2, digits) for digits in (64, 48, 40, 32, 28, 24, *range(22, 0
 
 
 class Summary(NamedTuple):
-    cells: Floats
+    cells: Floats = np.empty((0, CELL_FIELDS))
     grid: int = 0  # its number in GRIDS
     valid: bool = True  # no sigma was negative, and no z infinite but for those with no finite sigma
-    vector: int = 0
-
-
-def unit_of(least_sigma: float) -> float:
-    """Return the unit of a vector's grid."""
-    return 2 * math.frexp(least_sigma)[0] if 0 < least_sigma < math.inf else 1.0
 
 
 class LeastSigma:
@@ -89,7 +83,7 @@ def merged(first: Summary, second: Summary) -> Summary:
         cells = _combined(cells, grid.row_bits, grid.column_bits_at(cells[:, COLUMN]) if number else None)
         if len(cells) <= MOST_CELLS:
             break
-    return Summary(cells.copy(), number, first.valid and second.valid, second.vector)
+    return Summary(cells.copy(), number, first.valid and second.valid)
 
 
 def tallied(summary: Summary, block: Block, sigma_varies: bool, floor: float, unit: float) -> Summary:
@@ -99,7 +93,7 @@ def tallied(summary: Summary, block: Block, sigma_varies: bool, floor: float, un
     while start < z.size:
         cells = np.empty((min(z.size - start, MOST_CELLS), CELL_FIELDS))
         count, start, valid = kernels.tally(z, sigma, sigma_varies, floor, unit, start, cells)
-        part = Summary(cells[:count], 0, valid and summary.valid, summary.vector)
+        part = Summary(cells[:count], 0, valid and summary.valid)
         summary = merged(summary, part) if len(summary.cells) else part
     return summary
 
@@ -116,7 +110,7 @@ def tallied_on_gpu(summary: Summary, block: Block, sigma_varies: bool, floor: fl
     cells[:, ROW] = found.rows
     cells[:, COLUMN] = found.columns
     kernels.finish_cells(cells, found.sums, unit)
-    return merged(summary, Summary(cells, 0, found.valid, summary.vector))
+    return merged(summary, Summary(cells, 0, found.valid))
 
 
 def with_points(summary: Summary, points: Floats, unit: float) -> Summary:
@@ -154,7 +148,7 @@ def points_of(summary: Summary, sigma_varies: bool = True) -> Floats:
     """Return points with the moments of the cells, after merging any that a fit could not tell apart."""
     cells = summary.cells
     for doublings in range(_MOST_DOUBLINGS):
-        if len(cells) <= (_CELLS_FOR_MANY if sigma_varies else _CELLS_FOR_ONE_SIGMA):
+        if len(cells) <= (CELLS_FOR_MANY if sigma_varies else CELLS_FOR_ONE_SIGMA):
             break
         column_bits = np.maximum(_harmless_column_bits(cells) + doublings, min(doublings, 2))
         cells = _combined(cells.copy(), min(1 + doublings, 3 + doublings // 4), column_bits)

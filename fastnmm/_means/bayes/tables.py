@@ -20,7 +20,7 @@ from fastnmm._types import Array, Floats, Integers
 
 TOLERANCE = 4e-5  # in sigmas; or relative, for a probability
 
-_SHORTEST_VECTOR = 1 << 14  # evaluating a shorter one directly takes less time than making a table
+SHORTEST_VECTOR = 1 << 14  # evaluating a shorter one directly takes less time than making a table
 _PAYBACK = 1.5  # a cell is worth a polynomial if it holds so many elements for each evaluation that making one takes
 # A polynomial takes about 200 bytes. These keep all vectors' together within a tenth of the data, or else a few MB.
 _ELEMENTS_PER_POLYNOMIAL = 256
@@ -49,7 +49,7 @@ def busy_cells(summary: Summary, sigma_varies: bool, vectors: int) -> Integers |
     """Return the row and the column of each cell that is worth a polynomial, where the data has so many vectors."""
     cells = summary.cells
     n = int(cells[:, COUNT].sum())
-    if n < _SHORTEST_VECTOR:
+    if n < SHORTEST_VECTOR:
         return None
 
     # A cell of a coarser grid is taken to be evenly filled.

@@ -1,41 +1,57 @@
-"""A prior whose centre and log spread are linear in log sigma and in covariates, after Chen (2022), "Empirical Bayes
-when estimation precision predicts parameters". The atom at 0 does not move.
+"""A prior whose centre and log spread follow covariates, after Chen (2022), "Empirical Bayes when estimation
+precision predicts parameters". The atom at 0 does not move.
+
+A numeric covariate enters as a line, or as a curve that is straight between some of its quantiles. The heights of a
+curve and the levels of a category are random effects, so one that few elements show is shrunk toward the others.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, SIGMA, SPREAD, ZERO, Z
-from fastnmm._kernels.formulas.bayes import MOST_LOG_STRETCH
-from fastnmm._types import Floats, Mask
+from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, SIGMA, ZERO, Z
+from fastnmm._kernels.cpu.bayes.families import UNRESOLVED_VARIANCE
+from fastnmm._kernels.formulas.bayes import KNOTS, MOST_LOG_STRETCH, ON_CENTRE, ON_LOG_SPREAD, ON_VARIANCE
+from fastnmm._types import Floats
 
-LOG_SIGMA = "log sigma"
+if TYPE_CHECKING:
+    from scipy import sparse
 
 _RANGE = 1e50  # of values in the data's own spread, within which the working model's arithmetic cannot overflow
-_BULK = 0.025, 0.975  # log sigma is followed between these quantiles, and for a margin beyond, but no further
-_MARGIN = 0.25  # of the distance between them
+_FARTHEST = 2e307  # of a covariate, a centre or a residual: a sum of a few is still a float
+_KNOTS = 2.5  # times the fifth root of the number of elements, which is the usual rate for a smooth curve
 _LEAST_SPREAD = 1e-3  # of the median sigma
 _MOST_ODDS = 30.0  # the log odds of the atom
 _TAILS = 1.0, 200.0  # the degrees of freedom that the working model's t distribution may have
 _MOST_DF = 1e6
 _GAIN_FOR_SPREAD = 2.0  # in log-likelihood, beyond one for each slope
 _LOG_WILD_SHARE = -20.0  # of values of any size at all, such as a code for a missing one
+_MOST_LEVERAGE = 0.99
+_MOST_COST = 4.0  # of one column, in parameters
+_END = 0.25  # the share of the elements that lie toward one end of a trend
+_ROUNDS = 3  # of the search, each in the units and with the levels' variances that the last one found
+_VARIANCE_STEPS = 100
+# The search must end far within a standard error, or rounding would decide where.
+_SEARCH = {"gtol": 1e-6, "ftol": 1e-15, "maxiter": 300, "maxfun": 600, "maxcor": 20}
+
+_ODDS, _LOG_DF, _SLOPES = range(3)  # the working model's parameters
 
 
 @dataclass(frozen=True, repr=False)
 class Trend:
-    """How the prior follows the covariates and log sigma. It is false if it follows nothing.
+    """How the prior follows the covariates. It is false if it follows nothing.
 
     Attributes
     ----------
     centre, log_spread : dict
-        By name, how much the prior's centre and the log of its spread rise for each unit of a covariate.
+        By name, how much the prior's centre and the log of its spread rise for each unit of a covariate. The
+        name "site=Leeds" is a level of a category, and "dose at 2.5" a point on a curve. Their entries are
+        differences from the typical element.
     typical : dict
-        The values of the covariates at which the prior is `Posterior.prior`.
+        The values of the covariates at which the prior is `Posterior.prior`. That of a level is its share.
     """
 
     centre: dict[str, float] = field(default_factory=dict)
@@ -55,42 +71,104 @@ class Trend:
         return "\n".join(lines)
 
 
+class Term(NamedTuple):
+    """How a covariate enters a trend: as a line, or with a column for each knot or level if it has no `heights`."""
+
+    knots: Floats
+    heights: Floats | None  # the column's value at each knot, with a mean of 0 and a variance of 1 over the elements
+    typical: Floats  # for each column
+    step: float = 1.0  # the rise in the covariate over which the line rises by 1
+
+    def columns(self, values: Floats) -> "sparse.csr_matrix":
+        """Return its part of the design. A value between two knots is shared between their columns."""
+        from scipy import sparse
+
+        if self.heights is not None:
+            return sparse.csr_matrix(_interpolated(values, self.knots, self.heights)[:, None])
+        places = np.interp(values, self.knots, np.arange(len(self.knots)))
+        shares = np.r_[1 - places % 1, places % 1]
+        where = np.tile(np.arange(len(values)), 2), np.r_[np.floor(places), np.ceil(places)].astype(int)
+        return sparse.csr_matrix((shares, where), (len(values), len(self.knots)))
+
+
 class LinearTrend(NamedTuple):
-    """A fitted trend. Its features are log sigma, kept from `low` to `high`, and then the covariates."""
+    """A fitted trend. Each list has an entry for each covariate."""
 
     centre: float
-    low: float
-    high: float
-    slopes: Floats  # for each feature: its typical value, the slope of the centre, and that of the log spread
-    error: float  # the standard error that the slopes add to an element's centre
+    unit: float  # the variances in the tables are in its square
+    terms: list[Term]
+    slopes: list[Floats]  # of the centre and of the log spread, by column
+    tables: list[Floats]  # of the effects at the knots
+    parameters: float  # the effective number of slopes
+    gain: float  # in the working model's log-likelihood, over no slopes
 
     def removed_from(self, points: Floats, covariates: Floats) -> Floats:
         """Return the points as they would be if each had the typical element's prior, less its centre."""
-        typical, of_centre, of_spread = self.slopes.T
-        deviations = _features(points, covariates, self.low, self.high) - typical
-        centre = self.centre + np.einsum("if,f->i", deviations, of_centre)
-        log_stretch = np.einsum("if,f->i", deviations, of_spread)
-        stretch = np.exp(np.clip(log_stretch, -MOST_LOG_STRETCH, MOST_LOG_STRETCH))
-
+        centre = np.full(len(points), self.centre)
+        log_stretch = np.zeros(len(points))
         residuals = points.copy()
-        residuals[:, Z] = (points[:, Z] - centre) / stretch
-        residuals[:, SIGMA] /= stretch
-        residuals[:, ZERO] = -centre / stretch
-        return residuals
+        with np.errstate(over="ignore"):
+            for values, table in zip(covariates.T, self.tables, strict=False):
+                centre += _interpolated(values, table[KNOTS], table[ON_CENTRE])
+                log_stretch += _interpolated(values, table[KNOTS], table[ON_LOG_SPREAD])
+            stretch = np.exp(np.clip(log_stretch, -MOST_LOG_STRETCH, MOST_LOG_STRETCH))
+            residuals[:, Z] = (points[:, Z] - centre) / stretch
+            residuals[:, SIGMA] /= stretch
+            residuals[:, ZERO] = -centre / stretch
+        return residuals.clip(-_FARTHEST, _FARTHEST)
 
-    def described(self, names: Sequence[str]) -> Trend:
-        used = {name: row for name, row in zip([LOG_SIGMA, *names], self.slopes.tolist(), strict=True) if any(row[1:])}
-        return Trend(*({name: row[column] for name, row in used.items()} for column in (1, 2, 0)))
+    def described(self, levels: Mapping[str, list[str]]) -> Trend:
+        trend = Trend()
+        for name, term, slopes in zip(levels, self.terms, self.slopes, strict=True):
+            titles = [f"{name}={level}" for level in levels[name]] or _titles(name, term)
+            for title, rises, typical in zip(titles, slopes.T / term.step, term.typical.tolist(), strict=True):
+                if rises.any():
+                    trend.centre[title], trend.log_spread[title] = rises.tolist()
+                    trend.typical[title] = typical
+        return trend
 
 
-def _features(points: Floats, covariates: Floats, low: float, high: float) -> Floats:
-    return np.column_stack([np.clip(np.log(points[:, SIGMA]), low, high), covariates])
+def _titles(name: str, term: Term) -> list[str]:
+    if term.heights is not None:
+        return [name]
+    digits = next(digits for digits in range(3, 18) if len({f"{x:.{digits}g}" for x in term.knots}) == len(term.knots))
+    return [f"{name} at {knot:.{digits}g}" for knot in term.knots]
+
+
+def _interpolated(values: Floats, knots: Floats, heights: Floats) -> Floats:
+    """Do what `np.interp` does, by way of the knots' numbers, since a slope of the heights may overflow."""
+    numbers = np.arange(len(knots))
+    return np.interp(np.interp(values, knots, numbers), numbers, heights)
 
 
 def _quantiles(values: Floats, weights: Floats, *shares: float) -> list[float]:
     order = np.argsort(values)
     running = np.cumsum(weights[order])
     return values[order[np.searchsorted(running, np.multiply(shares, running[-1]))]].tolist()  # type: ignore[no-any-return]
+
+
+def terms_for(values: Floats, weights: Floats, levels: int) -> tuple[Term, Term]:
+    """Return how a covariate enters a straight trend, and a curved one. They are the same if it cannot bend."""
+    from scipy.special import ndtr, ndtri
+
+    def with_shares(knots: Floats) -> Term:
+        return Term(knots, None, Term(knots, None, knots).columns(values).T @ weights / weights.sum())
+
+    if levels:
+        return (with_shares(np.arange(float(levels))),) * 2
+
+    # The knots are quantiles with evenly spaced normal scores, so that thin tails have their share of them.
+    values = values.clip(-_FARTHEST, _FARTHEST)
+    scores = ndtri(0.5 / weights.sum()) * np.linspace(1, -1, math.ceil(_KNOTS * weights.sum() ** 0.2))
+    knots = np.unique(_quantiles(values, weights, *ndtr(scores)))
+
+    # A line goes on for the data's range beyond each end, and is then level.
+    extended = np.unique(np.r_[knots, knots[0] - np.ptp(knots), knots[-1] + np.ptp(knots)])
+    widest = np.abs(knots).max() or 1.0
+    mean = np.average(values / widest, weights=weights)
+    sd = math.sqrt(np.average((values / widest - mean) ** 2, weights=weights)) if len(knots) > 1 else math.inf
+    line = Term(extended, (extended / widest - mean) / sd, np.array([mean * widest]), sd * widest)
+    return line, (with_shares(knots) if len(knots) > 2 else line)
 
 
 def _log_t(squares: Floats, variance: Floats, df: Floats | float) -> Floats:
@@ -104,95 +182,150 @@ class _WorkingModel:
     """An atom at 0, a t distribution on the trend, and wild values: neither nulls nor outliers pull the trend away.
 
     Its parameters are the atom's log odds, the log of the t's degrees of freedom, and the coefficients of the design
-    for the centre and for the log spread. Those of the centre are in a `unit` that keeps the search well conditioned.
+    for the centre and then for the log spread. The design's first column is the intercept.
     """
 
-    def __init__(self, points: Floats, design: Floats, origin: float, scale: float) -> None:
-        self.design = design
+    def __init__(self, points: Floats, covariates: Floats, terms: Sequence[Term], origin: float, scale: float) -> None:
+        from scipy import sparse
+
+        stops = np.cumsum([1, *(len(term.typical) for term in terms)])
+        self.columns = list(map(slice, stops[:-1], stops[1:]))  # of each term
+        self.random_effects = [own for own, term in zip(self.columns, terms, strict=True) if term.heights is None]
+        parts = [term.columns(values) for term, values in zip(terms, covariates.T, strict=True)]
+        self.design = sparse.hstack([sparse.csr_matrix(np.ones((len(points), 1))), *parts], "csr")
+        self.size = int(stops[-1])
+        self.ridge = np.zeros(self.size)  # the precision of each of the centre's coefficients before any data
+
         self.weights = points[:, COUNT]
-        self.z = np.clip((points[:, Z] - origin) / scale, -_RANGE, _RANGE)
-        self.variance = np.clip(points[:, SIGMA] / scale, 1 / _RANGE, _RANGE) ** 2
-        self.spread = points[:, SPREAD] * self.variance
-        squares = np.clip(points[:, Z] / scale, -_RANGE, _RANGE) ** 2 + self.spread
+        with np.errstate(over="ignore"):
+            self.z = np.clip((points[:, Z] - origin) / scale, -_RANGE, _RANGE)
+            self.variance = np.clip(points[:, SIGMA] / scale, 1 / _RANGE, _RANGE) ** 2
+            squares = np.clip(points[:, Z] / scale, -_RANGE, _RANGE) ** 2
         self.log_null = _log_t(squares, self.variance, 1 / np.maximum(points[:, INVERSE_DF], 1 / _MOST_DF))
         self.log_wild = _LOG_WILD_SHARE - np.log1p(np.abs(self.z))
 
-    def loss(self, parameters: Floats, unit: float) -> tuple[float, Floats]:
-        """Return minus the mean log-likelihood, with N(0, 1) as the spread slopes' prior, and its gradient."""
+    def _evaluated(self, parameters: Floats) -> tuple[float, Floats, Floats, Floats]:
+        """Return the log posterior, its gradient, and each point's count in the t and its prior variance there."""
         from scipy.special import digamma, expit
 
-        odds, log_df = parameters[:2]
-        of_centre, of_spread = parameters[2:].reshape(2, -1)
-        df = math.exp(log_df)
-        residuals = self.z - unit * np.einsum("fi,f->i", self.design, of_centre)
-        prior_variance = np.exp(2 * np.minimum(np.einsum("fi,f->i", self.design, of_spread), math.log(_RANGE)))
+        odds, df = parameters[_ODDS], math.exp(parameters[_LOG_DF])
+        of_centre, of_spread = parameters[_SLOPES:].reshape(2, -1)
+        residuals = self.z - self.design @ of_centre
+        prior_variance = np.exp(2 * np.minimum(self.design @ of_spread, math.log(_RANGE)))
         variance = self.variance + prior_variance
-        squares = residuals * residuals + self.spread
+        squares = residuals * residuals
 
         log_null = self.log_null - np.logaddexp(-odds, 0)
         log_slab = _log_t(squares, variance, df) - np.logaddexp(odds, 0)
         log_density = np.logaddexp(np.logaddexp(log_null, log_slab), self.log_wild)
         nulls = np.sum(self.weights * np.exp(log_null - log_density))
         members = self.weights * np.exp(log_slab - log_density)
-        n = self.weights.sum()
-        value = np.sum(self.weights * log_density) - np.sum(of_spread[1:] ** 2) / 2
+        # The spread's slopes have N(0, 1) as their prior.
+        value = (
+            np.sum(self.weights * log_density) - (np.sum(self.ridge * of_centre**2) + np.sum(of_spread[1:] ** 2)) / 2
+        )
 
         precision = (df + 1) / (df * variance + squares)
         excess = precision * squares - 1
         for_df = df * (digamma((df + 1) / 2) - digamma(df / 2) - np.log1p(squares / (df * variance))) + excess
-        for_centre = unit * np.einsum("fi,i->f", self.design, members * precision * residuals)
-        for_spread = np.einsum("fi,i->f", self.design, members * excess * prior_variance / variance)
+        for_centre = self.design.T @ (members * precision * residuals) - self.ridge * of_centre
+        for_spread = self.design.T @ (members * excess * prior_variance / variance)
         for_spread[1:] -= of_spread[1:]
         for_odds = nulls * expit(-odds) - members.sum() * expit(odds)
-        gradient = [for_odds, np.sum(members * for_df) / 2, *for_centre, *for_spread]
-        return -value / n, np.divide(gradient, -n)
+        return value, np.r_[for_odds, np.sum(members * for_df) / 2, for_centre, for_spread], members, prior_variance
+
+    def information(self, parameters: Floats) -> tuple[Floats, Floats]:
+        """Return how many elements of the t each column holds, at least 1, and their precision for its centre."""
+        _, _, members, prior_variance = self._evaluated(parameters)
+        squared = self.design.power(2).T
+        return np.maximum(squared @ members, 1), squared @ (members / (self.variance + prior_variance)) + _RANGE**-2
+
+    def best(self, start: Floats, bounds: Floats) -> tuple[float, Floats]:
+        """Return the greatest log posterior, and where it is. The search is in units of about a standard error."""
+        from scipy.optimize import minimize
+
+        counts, precisions = self.information(start)
+        units = np.r_[counts[0] / 10, counts[0] / 100, precisions + self.ridge, counts] ** -0.5
+
+        def loss(steps: Floats) -> tuple[float, Floats]:
+            value, gradient, _, _ = self._evaluated(start + units * steps)
+            return -value, -units * gradient
+
+        limits = ((bounds - start) / units).T
+        found = minimize(loss, np.zeros(len(start)), method="L-BFGS-B", jac=True, bounds=limits, options=_SEARCH)
+        return -found.fun, start + units * found.x
 
 
-def fit_line(points: Floats, covariates: Floats, followed: Mask, has_atom: bool) -> LinearTrend:
-    """Return the trend in the features that are `followed`, by maximum likelihood under a working model."""
-    from scipy.optimize import minimize
-    from scipy.special import expit
+def _variance_of_effects(effects: Floats, precisions: Floats, ridge: Floats) -> float:
+    """Return the likeliest variance of random effects, from estimates that a `ridge` has shrunk (MacKay 1992)."""
+    least = _LEAST_SPREAD**2 / max(precisions.max(), 1)
+    variance = 1.0
+    for _ in range(_VARIANCE_STEPS):
+        errors = 1 / (precisions + 1 / variance)
+        variance = least + np.sum((errors * (precisions + ridge) * effects) ** 2) / np.sum(errors * precisions)
+    return variance
 
-    weights = points[:, COUNT]
-    low, median_log_sigma, high = _quantiles(np.log(points[:, SIGMA]), weights, _BULK[0], 0.5, _BULK[1])
-    low, high = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
-    features = _features(points, covariates, low, high)
-    followed = followed & (np.ptp(features, axis=0) > 0)
-    slopes = np.zeros((len(followed), 3))
-    slopes[:, 0] = np.average(features, axis=0, weights=weights)
-    deviations = (features - slopes[:, 0])[:, followed]
-    widest = np.abs(deviations).max(axis=0)
-    sds = widest * np.sqrt(np.average((deviations / widest) ** 2, axis=0, weights=weights))
 
-    lower, origin, upper = _quantiles(points[:, Z], weights, 0.1, 0.5, 0.9)
-    scale = math.hypot(upper / 2 - lower / 2, math.exp(median_log_sigma))
-    log_noise = median_log_sigma - math.log(scale)
-    model = _WorkingModel(points, np.vstack([np.ones(len(points)), (deviations / sds).T]), origin, scale)
+def _search(model: _WorkingModel, least_spread: float, has_atom: bool) -> tuple[Floats, int, float]:
+    """Return the model's best parameters, how many slopes the spread has, and what all slopes gain in likelihood."""
+    spread_at = _SLOPES + model.size
+    bounds = np.tile([[-_RANGE], [_RANGE]], spread_at + model.size)
+    bounds[:, _ODDS] = -_MOST_ODDS, _MOST_ODDS if has_atom else -_MOST_ODDS
+    bounds[:, _LOG_DF] = np.log(_TAILS)
+    bounds[:, spread_at] = math.log(least_spread), math.log(_RANGE)
+    even_bounds = bounds.copy()
+    even_bounds[:, spread_at + 1 :] = 0.0
+    flat_bounds = even_bounds.copy()
+    flat_bounds[:, _SLOPES + 1 : spread_at] = 0.0
 
-    size = len(model.design)
-    spread_at = 2 + size
-    bounds = [(-np.inf, np.inf)] * (2 + 2 * size)
-    bounds[:2] = (-_MOST_ODDS, _MOST_ODDS if has_atom else -_MOST_ODDS), tuple(np.log(_TAILS))
-    bounds[spread_at] = log_noise + math.log(_LEAST_SPREAD), math.log(_RANGE)
-    parameters = np.zeros(len(bounds))
-
-    # What the trend leaves may be far less than the data's spread, so a second search is in that smaller unit.
-    unit = 1.0
-    for _ in range(2):
-        finer = math.hypot(math.exp(parameters[spread_at]), math.exp(log_noise))
-        parameters[2:spread_at] *= unit / finer
-        unit = finer
-        best = minimize(model.loss, parameters, (unit,), "L-BFGS-B", jac=True, bounds=bounds)
-        parameters = best.x
+    parameters = np.clip(np.zeros(bounds.shape[1]), *bounds)
+    flat_value, _ = model.best(parameters, flat_bounds)
+    for number in range(_ROUNDS):
+        _, precisions = model.information(parameters)
+        for columns in model.random_effects:
+            given = parameters[_SLOPES:][columns], precisions[columns], model.ridge[columns]
+            model.ridge[columns] = 1 / _variance_of_effects(*given) if number else 1.0
+        even_value, parameters = model.best(parameters, even_bounds)
 
     # The spread's slopes are much harder to measure than the centre's, so they must earn their place.
-    bounds[spread_at + 1 :] = [(0.0, 0.0)] * len(sds)
-    even = minimize(model.loss, parameters, (unit,), "L-BFGS-B", jac=True, bounds=bounds)
-    if (even.fun - best.fun) * weights.sum() < len(sds) + _GAIN_FOR_SPREAD:
-        parameters = even.x
+    value, uneven = model.best(parameters, bounds)
+    spreads = model.size - 1 - len(model.random_effects)
+    if value - even_value > spreads + _GAIN_FOR_SPREAD:
+        parameters = uneven
+    else:
+        value, spreads = even_value, 0
+    return parameters, spreads, value + np.sum(model.ridge * parameters[_SLOPES:spread_at] ** 2) / 2 - flat_value
 
-    of_centre = parameters[2:spread_at] * unit * scale
-    slopes[followed, 1] = of_centre[1:] / sds
-    slopes[followed, 2] = parameters[spread_at + 1 :] / sds
-    information = np.sum(weights / (model.variance + math.exp(2 * parameters[spread_at]))) * expit(-parameters[0])
-    return LinearTrend(origin + of_centre[0], low, high, slopes, scale * math.sqrt(len(sds) / information))
+
+@np.errstate(over="ignore")  # an effect that overflows is clipped
+def fit_trend(points: Floats, covariates: Floats, terms: list[Term], is_default: bool, has_atom: bool) -> LinearTrend:
+    """Return the trend that is likeliest under a working model. For the default prior, its tables hold its errors."""
+    precise_sigma, median_sigma = _quantiles(points[:, SIGMA], points[:, COUNT], 1 / 3, 0.5)
+    lower, origin, upper = _quantiles(points[:, Z], points[:, COUNT], 0.1, 0.5, 0.9)
+    scale = math.hypot(upper / 2 - lower / 2, median_sigma)
+    model = _WorkingModel(points, covariates, terms, origin, scale)
+    parameters, spreads, gain = _search(model, _LEAST_SPREAD * max(median_sigma / scale, 1 / _RANGE), has_atom)
+
+    counts, precisions = model.information(parameters)
+    errors = 1 / (precisions + model.ridge)
+    leverages = errors * precisions / counts  # the weight of an element's own z in its centre, where its column is 1
+    coefficients = np.clip(parameters[_SLOPES:].reshape(2, -1) * [[scale], [1.0]], -_FARTHEST, _FARTHEST)
+    centre = origin + coefficients[0, 0]
+    slopes, tables = [], []
+    for term, columns in zip(terms, model.columns, strict=True):
+        heights = 1.0 if term.heights is None else term.heights
+        shares = term.typical if term.heights is None else 0.0  # a line already has a mean of 0
+        means = np.sum(coefficients[:, columns] * shares, axis=1, keepdims=True)
+        centre += means[0, 0]
+        slopes.append(coefficients[:, columns] - means)
+        # The error counts twice: it is in each centre, and it has drawn the centres toward the data. The second part
+        # is the error without the element itself, which must not vouch for a centre that it alone put there.
+        repeats = 1 + 1 / (1 - np.minimum(leverages[columns] * heights**2, _MOST_LEVERAGE))
+        variances = errors[columns] * heights**2 * repeats * is_default
+        tables.append(np.vstack([term.knots, np.clip(slopes[-1] * heights, -_FARTHEST, _FARTHEST), variances]))
+    if spreads and is_default:
+        # A slope can narrow the prior without limit toward one end, where only a part of the elements lie.
+        tables[0][ON_VARIANCE] += UNRESOLVED_VARIANCE * (precise_sigma / scale) ** 2 / math.sqrt(_END * counts[0])
+    # A column that fits its few elements by itself costs more, as in the corrected AIC.
+    effective = np.sum((errors * precisions / np.maximum(1 - leverages, 1 / _MOST_COST))[1:])
+    return LinearTrend(float(centre), scale, terms, slopes, tables, float(effective) + spreads, gain)

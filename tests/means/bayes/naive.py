@@ -14,12 +14,26 @@ def log_densities(z, sigma, means, sds):
 
 
 def moderated(sigma, df):
-    """Smyth's moderated sigmas, and their degrees of freedom."""
+    """Smyth's moderated sigmas and their degrees of freedom, with a weighted regression on log(1 + df)."""
     logs = np.log(sigma**2) - special.digamma(df / 2) + np.log(df / 2)
-    excess = logs.var(ddof=1) - np.mean(special.polygamma(1, df / 2))
+    noise, sizes = np.broadcast_arrays(special.polygamma(1, df / 2), np.log1p(df), sigma)[:2]
+    design = np.c_[np.ones(len(sigma)), sizes]
+    excess = logs.var()
+    for _ in range(100):
+        weights = 1 / (noise + excess)
+        line = design @ np.linalg.solve(design.T * weights @ design + np.diag([0, 1]), design.T @ (weights * logs))
+        excess = np.average((logs - line) ** 2 * len(logs) / (len(logs) - 1) - noise, weights=weights**2)
     prior_df = 2 * optimize.brentq(lambda shape: special.polygamma(1, shape) - excess, 1e-3, 1e6)
-    prior_variance = np.exp(logs.mean() + special.digamma(prior_df / 2) - np.log(prior_df / 2))
+    prior_variance = np.exp(line + special.digamma(prior_df / 2) - np.log(prior_df / 2))
     return np.sqrt((prior_df * prior_variance + df * sigma**2) / (prior_df + df)), prior_df + df
+
+
+def resolved(prior, n, sigma=1.0):
+    """The prior with (1.7σ)²/√m added to the variance of all but the atom, for m elements within a sigma."""
+    law = stats.norm(prior.means, np.maximum(prior.sds, 1e-300))
+    near = n * (law.cdf(prior.means[:, None] + sigma) - law.cdf(prior.means[:, None] - sigma)) @ prior.weights
+    sds = np.hypot(prior.sds, 1.7 * sigma / np.maximum(near, 1) ** 0.25)
+    return nm.Prior(prior.weights, prior.means, np.where(prior.sds > 0, sds, 0))
 
 
 def sceptic(z, sigma, sds, means=0.0):
@@ -103,4 +117,4 @@ def optimality_gap(z, sigma, prior, means, sds):
 def unbinned_prior(z, sigma, family="auto", df=np.inf):
     """The library's fit, given the elements themselves in place of the summary. It shows what binning costs."""
     points = np.column_stack(np.broadcast_arrays(z, sigma, 1.0, 0.0, 1 / df, 0.0))
-    return nm.Prior(*fit_points(points, family).mixture.T)
+    return nm.Prior(*fit_points(points, family)[0].components[:, :3].T)

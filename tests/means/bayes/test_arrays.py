@@ -15,6 +15,7 @@ from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
+from fastnmm._means.bayes import fitting, tables
 from tests.means.bayes.problems import draw, statistics
 
 PRIOR = nm.Prior([0.9, 0.1], 0, [0, 3])
@@ -36,6 +37,18 @@ def test_axis_is_a_loop(rng, shape, axis, each):
     assert posterior.prior == [one.prior for one in loop]
     assert_array_equal(np.ravel(posterior.log_likelihood), [one.log_likelihood for one in loop])
     assert_array_equal(np.stack(list(map(rows, statistics(posterior))), 1), [statistics(one) for one in loop])
+
+
+def test_short_vectors_are_fitted_together_as_they_would_be_alone(rng, monkeypatch):
+    z = rng.standard_normal((40, 2000)) * np.where(np.arange(40) % 13 == 1, 1e4, 5)[:, None]  # some have many cells
+    z[5] = np.nan
+    monkeypatch.setattr(fitting, "_USUAL_COMPONENTS", 10)  # so that the kernel runs out of room
+    together = nm.empirical_bayes(z, np.linspace(1, 2, 40)[:, None], axis=1)
+    monkeypatch.setattr(tables, "SHORTEST_VECTOR", 2000)
+    monkeypatch.setattr(tables, "busy_cells", lambda *_: None)
+    alone = nm.empirical_bayes(z, np.linspace(1, 2, 40)[:, None], axis=1)
+    assert together.prior == alone.prior
+    assert_array_equal(together.lfsr(), alone.lfsr())
 
 
 def test_a_given_prior_serves_every_vector(rng):

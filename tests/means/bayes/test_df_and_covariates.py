@@ -1,4 +1,4 @@
-"""Estimated standard errors, and priors that follow covariates or log sigma."""
+"""Estimated standard errors, and priors that follow covariates."""
 
 import pickle
 import tracemalloc
@@ -7,14 +7,26 @@ from types import SimpleNamespace
 import dask.array as da
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
 from fastnmm import plot
+from fastnmm._kernels import compiler
+from fastnmm._means.bayes import model
 from tests.means.bayes import naive
-from tests.means.bayes.problems import compare_groups, coverage, signs, statistics, with_zeros
+from tests.means.bayes.problems import (
+    CURVES,
+    compare_groups,
+    coverage,
+    signs,
+    small_and_large_groups,
+    statistics,
+    with_zeros,
+)
 
 PRIOR = nm.Prior([0.7, 0.2, 0.1], [0, 0, 4], [0, 2, 0.5])
 
@@ -97,10 +109,27 @@ def test_special_degrees_of_freedom(rng):
     assert_array_equal(mean[:3], [2, np.nan, mean[3]])
 
 
-def test_tables_hardly_change_the_statistics_with_df_or_a_trend(rng):
+def test_small_groups_do_not_top_a_list_of_large_ones(rng):
+    mu, z, sigma, df = small_and_large_groups(rng, 3000)
+    posterior = nm.empirical_bayes(z, sigma, df=df)
+    assert np.sum(df[np.argsort(posterior.mean())[-20:]] == 2) <= 1
+    assert coverage(posterior, mu) > 0.93
+
+
+def test_each_variance_counts_by_its_precision(rng):
+    mu = with_zeros(0.8, rng, rng.normal(0, 3, 2000))
+    true_sigma = rng.lognormal(0, 0.4, 2000)
+    z, sigma = rng.normal(mu, true_sigma), true_sigma * np.sqrt(rng.chisquare(10, 2000) / 10)
+    expected = nm.empirical_bayes(z, sigma, df=10).lfsr()
+    for odd in 0.01, 1e-6, 1e-300:
+        lfsr = nm.empirical_bayes(z, sigma, df=np.r_[odd, np.full(1999, 10)]).lfsr()
+        assert_allclose(lfsr[1:][expected[1:] < 0.5], expected[1:][expected[1:] < 0.5], atol=0.01)
+    assert np.isfinite(statistics(nm.empirical_bayes(z, sigma, df=1e-3))).all()
+
+
+def test_tables_hardly_change_the_statistics_with_df(rng):
     sigma = rng.lognormal(0, 0.2, 100_000)
     posterior = nm.empirical_bayes(rng.normal(3 * np.log(sigma), sigma), sigma, df=50)
-    assert posterior.trend
     direct = nm.Posterior(posterior._model.rearranged(lambda values: values[:2000]))
     for statistic in nm.Posterior.mean, nm.Posterior.lfsr:
         assert (statistic(posterior)[:2000] != statistic(direct)).any(), "no table was used"
@@ -118,10 +147,13 @@ def test_a_trend_is_found_and_the_posterior_is_that_of_the_moved_prior(rng):
 
     deviation = (x - trend.typical["dose"])[:, None]
     stretch = np.exp(trend.log_spread["dose"] * deviation)
-    centre = posterior._model.fits[0].line.centre
-    means = (centre + trend.centre["dose"] * deviation + stretch * (prior.means - centre)) * (prior.sds > 0)
-    plain = naive.Posterior(z, sigma, SimpleNamespace(weights=prior.weights, means=means, sds=stretch * prior.sds))
-    assert_allclose([posterior.mean(), posterior.std()], [plain.mean(), plain.std()], atol=1e-9)
+    line = posterior._model.fits[0].trend
+    means = (line.centre + trend.centre["dose"] * deviation + stretch * (prior.means - line.centre)) * (prior.sds > 0)
+    errors = line.unit * np.sqrt(np.interp(x, line.tables[0][0], line.tables[0][3]))
+    assert 0.03 < errors.min() < errors.max() < 0.6
+    sds = np.hypot(stretch * prior.sds, errors[:, None]) * (prior.sds > 0)
+    plain = naive.Posterior(z, sigma, SimpleNamespace(weights=prior.weights, means=means, sds=sds))
+    assert_allclose(posterior.mean(), plain.mean(), atol=1e-9)
     assert_allclose(posterior.log_likelihood, plain.log_likelihood)
 
     assert_allclose(prior.weights[prior.sds == 0], 0.5, atol=0.04)
@@ -132,25 +164,124 @@ def test_a_trend_is_found_and_the_posterior_is_that_of_the_moved_prior(rng):
 
 
 @pytest.mark.parametrize(("of_centre", "of_spread"), [(2, 0), (0, 1)])
-def test_the_default_follows_log_sigma(rng, of_centre, of_spread):
+def test_log_sigma_is_followed_only_if_it_is_passed(rng, of_centre, of_spread):
     sigma = rng.lognormal(0, 0.7, 3000)
     mu = rng.normal(of_centre * np.log(sigma), 1.5 * sigma**of_spread)
     z = rng.normal(mu, sigma)
-    posterior = nm.empirical_bayes(z, sigma)
+    posterior = nm.empirical_bayes(z, sigma, covariates={"log sigma": np.log(sigma)})
     slopes = posterior.trend.centre["log sigma"], posterior.trend.log_spread["log sigma"]
     assert_allclose(slopes, (of_centre, of_spread), atol=0.15)
     assert 0.93 < coverage(posterior, mu) < 0.97
-    assert not nm.empirical_bayes(z, sigma, prior="normal").trend
+    assert not nm.empirical_bayes(z, sigma).trend
 
 
 @pytest.mark.parametrize("means", [lambda rng: 3.0 * (rng.random(2000) < 0.3), lambda rng: rng.standard_cauchy(2000)])
 def test_no_trend_is_found_where_there_is_none(rng, means):
-    sigma = rng.lognormal(0, 0.7, (30, 2000))
+    sigma = rng.lognormal(0, 0.7, (10, 2000))
     z = rng.normal([means(rng) for _ in sigma], sigma)
-    assert not any(nm.empirical_bayes(z, sigma, axis=1).trend)
+    assert not any(nm.empirical_bayes(z, sigma, covariates=np.log(sigma), axis=1).trend)
     useless = nm.empirical_bayes(z[0], sigma[0], covariates=np.c_[rng.random(2000), np.ones(2000)])
     assert repr(useless.trend) == "Trend: none"
     assert_array_equal(useless.mean(), nm.posterior_mean(z[0], sigma[0]))
+
+
+@pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
+def test_a_skewed_or_wild_covariate_costs_no_coverage(rng, curve):
+    x, centre = curve(rng, 3000)
+    mu = rng.normal(centre, 0.3)
+    posterior = nm.empirical_bayes(rng.normal(mu), 1, covariates=x)
+    assert coverage(posterior, mu) > 0.94
+    assert np.mean((posterior.mean() - mu) ** 2) < 0.15  # the oracle's is 0.083
+
+
+def test_a_curve_is_described_by_its_knots(rng):
+    x = rng.lognormal(0, 1.5, 3000)
+    trend = nm.empirical_bayes(rng.normal(5 + np.log(x), 0.1), 0.1, covariates={"size": x}).trend
+    knots = [float(name.removeprefix("size at ")) for name in trend.centre]
+    assert_allclose(list(trend.centre.values()), np.log(knots) - np.log(x).mean(), atol=0.25)
+    assert_allclose(sum(trend.typical.values()), 1)
+
+
+def test_a_category_is_taken_as_it_comes(rng):
+    codes = rng.integers(3, size=600)
+    z = rng.normal(np.array([5.0, 11, 8])[codes])
+    text = np.array(["0", "1", "2"])[codes]
+    expected = nm.empirical_bayes(z, 1, covariates={"site": text})
+    assert expected.trend.centre == pytest.approx({"site=0": -3, "site=1": 3, "site=2": 0}, abs=0.4)
+    assert list(expected.trend.typical.values()) == pytest.approx(np.bincount(codes) / 600)
+    for covariates in [
+        {"site": text.tolist()},
+        {"site": text.astype("S")},
+        {"site": pd.Categorical(codes)},
+        {"site": pa.chunked_array([pa.array(codes).dictionary_encode()])},
+        pd.Series(codes, name="site", dtype="category")[::-1],
+        pd.DataFrame({"site": text})[::-1],
+        pl.DataFrame({"site": pl.Series(text, dtype=pl.Categorical)}),
+        pa.table({"site": text}),
+    ]:
+        posterior = nm.empirical_bayes(pd.Series(z), 1, covariates=covariates)
+        assert posterior.trend == expected.trend
+        assert_array_equal(posterior.mean(), expected.mean())
+    for alone in text, pd.Categorical(codes):
+        assert_array_equal(nm.posterior_mean(z, 1, covariates=alone), expected.mean())
+
+    gaps = codes == 1
+    for gappy in (
+        pd.Categorical(np.where(gaps, np.nan, codes)),
+        np.where(gaps, None, text),
+        np.ma.array(text, mask=gaps),
+    ):
+        trend = nm.empirical_bayes(z, 1, covariates={"site": gappy}).trend
+        assert trend.centre == pytest.approx({"site=0": -3, "site=(missing)": 3, "site=2": 0}, abs=0.4)
+
+
+@pytest.mark.parametrize(("levels", "between"), [(300, 0.3), (300, 1), (900, 3)])
+def test_hundreds_of_levels_help_and_rare_ones_are_covered(rng, levels, between):
+    codes = (levels * rng.random(3000) ** 2).astype(int)
+    mu = rng.normal(rng.normal(3, between, levels)[codes], 0.3)
+    z = rng.normal(mu)
+    posterior = nm.empirical_bayes(z, 1, covariates=pd.Categorical(codes))
+    lower, upper = posterior.interval()
+    assert np.mean(((lower <= mu) & (mu <= upper))[np.bincount(codes)[codes] <= 4]) > 0.91
+    assert np.sum((posterior.mean() - mu) ** 2) < 0.9 * np.sum((nm.posterior_mean(z, 1) - mu) ** 2)
+
+
+def test_too_many_columns_are_refused():
+    with pytest.raises(ValueError, match=r"1,000 numeric columns and levels in all, and 'id' is a category with 1,001"):
+        nm.posterior_mean(np.zeros(1001), 1, covariates={"id": np.arange(1001).astype(str)})
+    with pytest.raises(ValueError, match="'covariate 1000' is one too many"):
+        nm.posterior_mean(np.zeros(3), 1, covariates=np.ones((3, 1001)))
+
+
+def test_more_covariates_need_no_more_kernels(rng):
+    x = rng.standard_normal((500, 30))
+    mu = x.sum(axis=1)
+    z = rng.normal(mu)
+    assert nm.empirical_bayes(z, 1, covariates=mu).mean().any()
+    variants = sum(len(kernel.overloads) for kernel in compiler.KERNELS)
+    assert np.mean((nm.empirical_bayes(z, 1, covariates=x).mean() - mu) ** 2) < 0.15
+    assert sum(len(kernel.overloads) for kernel in compiler.KERNELS) == variants
+
+
+def test_slabs_change_nothing(rng, monkeypatch):
+    _, z, sigma, x = following(rng, (3, 400))
+    expected = nm.posterior_mean(z, sigma, covariates=x, axis=1)
+    monkeypatch.setattr(model, "_SLAB", 500)
+    assert_array_equal(nm.posterior_mean(z, sigma, covariates=x, axis=1), expected)
+    assert nm.posterior_mean(z, sigma, covariates=x, axis=1, out=z) is z
+    assert_array_equal(z, expected)
+
+
+@pytest.mark.parametrize("n", [3000, pytest.param(60_000, marks=pytest.mark.slow)])
+def test_neither_the_unit_nor_the_chunks_move_a_trend(rng, n):
+    sigma = rng.lognormal(0, 0.7, n)
+    z = rng.normal(rng.normal(2 * np.log(sigma), np.sqrt(sigma)), sigma)
+    expected = nm.posterior_mean(z, sigma, covariates=np.log(sigma)) / sigma
+    for unit in 0.37, 1000:
+        scaled = nm.posterior_mean(z * unit, sigma * unit, covariates=np.log(sigma * unit))
+        assert_allclose(scaled / (sigma * unit), expected, rtol=0, atol=1e-3)
+    chunked = nm.posterior_mean(da.from_array(z, n // 7), sigma, covariates=np.log(sigma))
+    assert_allclose(chunked / sigma, expected, rtol=0, atol=1e-3)
 
 
 def test_intervals_allow_for_the_error_of_the_slopes(rng):

@@ -62,9 +62,9 @@ def test_statistics_match_the_formulas(rng, prior, unequal):
 
 
 @kernel
-def one_by_one(z, sigma, df, x, unit, covariate, request, out):
+def one_by_one(z, sigma, df, x, unit, shift, request, out):
     for i in range(len(out)):
-        out[i] = posterior_statistic(z[i], sigma[i], df, x, 0.0, unit, covariate[i], request)
+        out[i] = posterior_statistic(z[i], sigma[i], df, x, 0.0, unit, shift[i], 0.1, 0.01, request)
 
 
 @pytest.mark.slow
@@ -75,17 +75,20 @@ def test_the_formula_gives_the_same_for_one_element_at_a_time(rng, monkeypatch, 
     posterior = nm.empirical_bayes(z, sigma, df=5, covariates=None if has_table else covariate)
     requests = []
     in_memory = MemoryVectors.map
+    shift = np.zeros(z.size) if has_table else covariate
 
-    def spy(*arguments, constants, **options):
-        requests.extend(constants)
-        return in_memory(*arguments, constants=constants, **options)
+    def spy(vectors, formula, *operands, constants, **options):
+        if formula is posterior_statistic and vectors.array.shape == z.shape:
+            requests.extend(constants)
+            operands = *operands[:5], shift, 0.1, 0.01
+        return in_memory(vectors, formula, *operands, constants=constants, **options)
 
     monkeypatch.setattr(MemoryVectors, "map", spy)
     alone = np.empty(300)
     for statistic in lambda _: posterior.mean(), posterior.ppf, posterior.sf:
         together = statistic(0.9)
         assert (len(requests[-1].table.coefficients) > 1) == has_table
-        one_by_one(z, sigma, 5.0, 0.9, posterior._model.units.item(), covariate, requests[-1], alone)
+        one_by_one(z, sigma, 5.0, 0.9, posterior._model.units.item(), shift, requests[-1], alone)
         assert_allclose(alone, together[:300], rtol=1e-11, atol=1e-13)
 
 

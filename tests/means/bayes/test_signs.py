@@ -2,12 +2,13 @@
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
 from tests.means.bayes import naive
-from tests.means.bayes.problems import coverage, signs, with_zeros
+from tests.means.bayes.problems import TEXTBOOK, cluster_and_outlier, coverage, null_where_noisy, signs, with_zeros
 
 ONE_SIDED = {
     "exponential": lambda rng, shape: with_zeros(0.3, rng, rng.exponential(1, shape)),
@@ -36,23 +37,31 @@ def test_dense_effects_are_still_found(rng):
     assert wrong < 0.01 * found
 
 
-def test_the_rate_is_the_greater_of_two(rng):
+def test_rates_intervals_and_tails_match_their_formulas(rng):
     z = rng.normal(ONE_SIDED["exponential"](rng, 1000))
     posterior = nm.empirical_bayes(z, 1)
     sizes = 0.5 * 2 ** (np.arange(11) / 2)
     sceptic = naive.sceptic(z, 1, np.r_[0, sizes, sizes / 2, sizes / 2], np.r_[0, 0 * sizes, sizes, -sizes])
-    own, doubted = naive.Posterior(z, 1, posterior.prior), naive.Posterior(z, 1, sceptic)
+    own, doubted = naive.Posterior(z, 1, naive.resolved(posterior.prior, z.size)), naive.Posterior(z, 1, sceptic)
+    assert_allclose(posterior.mean(), naive.Posterior(z, 1, posterior.prior).mean(), atol=1e-12)
+    assert_allclose(posterior.std(), own.std(), rtol=1e-6)
+
     sides = [np.maximum(own.tail(0.0, side), np.minimum(doubted.tail(0.0, side), 0.9)) for side in (1, -1)]
     assert_allclose(posterior.lfsr(), np.minimum(*sides), rtol=0.01)
-    assert_allclose(posterior.mean(), own.mean(), atol=1e-12)
+    half_the_atom = np.minimum(doubted.tail(0.0) - doubted.weights[:, 0] / 2, 0.9)
+    assert_allclose(posterior.cdf(0), np.maximum(own.tail(0.0), half_the_atom), rtol=0.01)
+
+    reach = np.where(posterior.lfsr() >= 0.25, 0, np.inf)
+    assert_allclose(posterior.interval(0.5), [own.ppf(0.25).clip(max=reach), own.ppf(0.75).clip(-reach)], atol=1e-6)
 
 
 @pytest.mark.parametrize("n", [500, 50_000])
 @pytest.mark.parametrize("side", [1, -1])
-def test_tails_quantiles_and_draws_agree_with_the_rate(rng, n, side):
+def test_intervals_agree_with_the_rate_and_quantiles_and_draws_with_the_tails(rng, n, side):
     posterior = nm.empirical_bayes(side * rng.normal(ONE_SIDED["normal"](rng, n)), 1)
     lfsr = posterior.lfsr()
-    assert_allclose(np.minimum(posterior.cdf(0), posterior.sf(-1e-300)), lfsr, rtol=2e-4)
+    against = np.minimum(posterior.cdf(0), posterior.sf(-1e-300))
+    assert ((lfsr / 2 * (1 - 2e-4) <= against) & (against <= lfsr * (1 + 2e-4))).all()
     lower, upper = posterior.interval()
     is_clear = np.abs(lfsr / 0.025 - 1) > 2e-4
     assert_array_equal(((lower > 0) | (upper < 0))[is_clear], (lfsr < 0.025)[is_clear])
@@ -63,7 +72,72 @@ def test_tails_quantiles_and_draws_agree_with_the_rate(rng, n, side):
     for q in 0.025, 0.3, 0.8:
         quantiles = posterior.ppf(q)
         assert posterior.cdf(quantiles + 1e-3).min() >= q >= posterior.cdf(quantiles - 1e-3).max()
-    assert_allclose(np.mean(side * posterior.rvs(100_000 // n, rng) <= 0), lfsr.mean(), atol=0.03)
+    assert_allclose(np.mean(posterior.rvs(100_000 // n, rng) <= 0), posterior.cdf(0).mean(), atol=0.01)
+
+
+@pytest.mark.parametrize("data", TEXTBOOK.values(), ids=TEXTBOOK)
+def test_standard_errors_that_are_computed_from_the_estimates(rng, data):
+    mu, z, sigma = data(rng, 3000)
+    posterior = nm.empirical_bayes(z, sigma)
+    assert not posterior.trend
+    assert coverage(posterior, mu) > 0.91
+    assert np.sum((posterior.mean() - mu) ** 2) < 0.8 * np.sum((z - mu) ** 2)
+
+
+def test_noisy_nulls_do_not_borrow_certainty_from_precise_effects(rng):
+    mu, z, sigma = null_where_noisy(rng, 2000)
+    found, wrong = signs(nm.empirical_bayes(z, sigma), mu)
+    assert found > 900
+    assert wrong <= 8
+
+
+def test_sigmas_that_tie_stay_in_one_quarter(rng):
+    sigma = np.where(rng.random(2000) < 0.2, 0.5, 2.0)
+    mu = rng.normal(3, 1, 2000) * (sigma < 1)
+    found, wrong = signs(nm.empirical_bayes(rng.normal(mu, sigma), sigma), mu)
+    assert found > 350
+    assert wrong <= 3
+
+
+def test_faint_effects_keep_their_intervals_and_their_likelier_sign(rng):
+    mu = rng.normal(0, 0.3, (40, 2000))
+    z = rng.normal(mu)
+    posterior = nm.empirical_bayes(z, 1, axis=1)
+    assert coverage(posterior, mu, 0.5) > 0.4
+    assert coverage(posterior, mu, 0.8) > 0.72
+    assert posterior.sf(0)[z > 2].mean() > 0.5
+
+
+def test_a_narrow_cluster_beside_an_outlier_is_not_taken_for_an_atom(rng):
+    for _ in range(30):
+        mu, z, sigma = cluster_and_outlier(rng, 2000)
+        assert coverage(nm.empirical_bayes(z, sigma), mu) > 0.88
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_an_svalue_is_the_mean_rate_of_all_that_are_as_sure(rng, axis):
+    z = np.round(3 * rng.standard_normal((30, 20)))  # with many ties
+    z[3, 4] = np.nan
+    posterior = nm.empirical_bayes(z, 1, axis=axis)
+    lfsr = posterior.lfsr()
+    expected = np.full(z.shape, np.nan)
+    for row, column in np.argwhere(~np.isnan(z)):
+        others = {None: lfsr, 0: lfsr[:, column], 1: lfsr[row]}[axis]
+        expected[row, column] = others[others <= lfsr[row, column]].mean()
+    assert_allclose(posterior.svalue(), expected, rtol=1e-12)
+
+
+def test_svalues_give_a_longer_list_that_keeps_its_promise(rng):
+    mu = with_zeros(0.7, rng, rng.normal(0, 3, 10_000))
+    z = rng.normal(mu)
+    posterior = nm.empirical_bayes(pd.Series(z), 1)
+    found = posterior.svalue() < 0.05
+    assert posterior.svalue().name == "svalue"
+    assert found.sum() > 1.2 * np.sum(posterior.lfsr() < 0.05)
+    assert 0.03 < np.mean(np.sign(z[found]) != np.sign(mu[found])) < 0.06
+    assert nm.empirical_bayes(4.0, 1).svalue() == nm.empirical_bayes(4.0, 1).lfsr()
+    with pytest.raises(ValueError, match="svalue needs all of z"):
+        nm.empirical_bayes(da.from_array(z), 1).svalue()
 
 
 def test_a_few_rows_of_rounding_error_change_nothing(rng):

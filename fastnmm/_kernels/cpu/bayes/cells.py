@@ -77,6 +77,12 @@ def least_sigma(sigma: Array) -> float:
     return float(least(lowest))
 
 
+@helper
+def unit_of(least: float) -> float:
+    """Return the unit of a vector's grid, from its least sigma."""
+    return 2 * math.frexp(least)[0] if 0 < least < math.inf else 1.0
+
+
 @leaf_helper
 def _set_moments(cell: Array, sums: Array, origin: float, width: float, base: float) -> None:
     """Fill in a cell from its sums, in which u = (z − origin)/width and v = log(σ/base)."""

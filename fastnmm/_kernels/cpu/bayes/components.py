@@ -121,7 +121,8 @@ def _leaves(places: Array, information: Array, most_information: float, stops: A
         stop = waiting[depth - 1]
         low = places[start]
         high = places[stop - 1]
-        if low == high or information[stop] - information[start] <= most_information:
+        # Written so that a NaN makes a leaf, and cannot keep the caller's search going for ever.
+        if not (low < high and information[stop] - information[start] > most_information):
             stops[count] = start = stop
             count += 1
             depth -= 1

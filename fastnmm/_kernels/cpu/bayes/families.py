@@ -10,14 +10,29 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel, leaf
-from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, SIGMA, SPREAD, ZERO, Z
+from fastnmm._kernels.cpu.bayes.cells import (
+    CELL_FIELDS,
+    COUNT,
+    INVERSE_DF,
+    POINT_FIELDS,
+    SIGMA,
+    SPREAD,
+    ZERO,
+    Z,
+    least_sigma,
+    split,
+    tally,
+    unit_of,
+)
 from fastnmm._kernels.cpu.bayes.components import centred_normals, grid_step, peaked_at_zero, scales, shifted_normals
 from fastnmm._kernels.cpu.bayes.weights import (
     MEAN,
     PADDING,
     SD,
     WEIGHT,
+    Likelihoods,
     Points,
+    densities,
     dot,
     fit_weights,
     likelihoods,
@@ -26,7 +41,16 @@ from fastnmm._kernels.cpu.bayes.weights import (
 )
 from fastnmm._kernels.cpu.simd.operands import LANES
 from fastnmm._kernels.cpu.simd.operations import load, splat, store, total
-from fastnmm._kernels.formulas.bayes import T_NODES, noise_node
+from fastnmm._kernels.formulas.bayes import (
+    LAST,
+    MORE_ZEROS,
+    QUARTERS,
+    QUARTILES,
+    SCEPTIC,
+    SCEPTIC_SIGMA,
+    T_NODES,
+    noise_node,
+)
 from fastnmm._kernels.formulas.bayes_cells import RESOLUTION
 from fastnmm._kernels.formulas.elementary import clip, exp, log
 from fastnmm._kernels.formulas.primitives import magnitude, maximum, minimum, where
@@ -34,6 +58,7 @@ from fastnmm._types import Array
 
 AUTO, NORMAL, POINT_NORMAL, SCALE_MIXTURE, NPMLE = range(5)
 _CAUTIOUS_NORMAL = 5  # a part of AUTO
+RESOLVED_SD = 3  # a last column of the mixtures that a fit writes: the sd to use for spreads, intervals and tails
 MOST_COMPONENTS = 3000  # that a fit writes, with the sceptic's
 WIDEST_SIGMA = 1e60  # in typical sigmas: beyond it, a prior within _RANGE would shrink a real effect away
 
@@ -69,8 +94,10 @@ _SCEPTIC_ZEROS = 9.0  # means that the sceptic takes to be 0 before seeing any d
 # freedom. It was chosen on splits of like yeast cultures, to be misled no more often than a moderated t test.
 _SCEPTIC_DF = 4.0
 
-_NUDGE = 1e-4  # of a centre or a log spread, for a derivative
-_MOST_SCORE = 4.0  # of one element, so that an outlier can neither make a trend nor hide one
+_TIED_VARIANCES = 1e-6  # relative: no quartile lies between variances that are so close
+
+# The variance of m elements is known to σ²√(2/m). This is about two such errors, as a multiple of σ²/√m.
+UNRESOLVED_VARIANCE = 1.7**2
 
 
 class Fit(NamedTuple):
@@ -92,7 +119,9 @@ def _typical_sigma(given: Array) -> float:
 
     # Newton's method on the log, with bisection where it leaves the bracket.
     unit = low
-    while high > low * (1 + _LOG_TOLERANCE):
+    for _ in range(_MOST_STEPS):
+        if not high > low * (1 + _LOG_TOLERANCE):
+            break
         if not low < unit < high:
             unit = math.sqrt(low) * math.sqrt(high)
         excess = slope = 0.0
@@ -258,7 +287,9 @@ def _best_scale(points: Points, family: int, sds: Array) -> float:
     middle, at_middle = sds[best], values[best]
     high, at_high = sds[following], values[following]
 
-    while high - low > _SCALE_TOLERANCE * sds[best]:
+    for _ in range(_MOST_STEPS):
+        if not high - low > _SCALE_TOLERANCE * sds[best]:
+            break
         sd = middle + _GOLDEN * (high - middle if high - middle > middle - low else low - middle)
         value = _profile(points, family, sd)
         if value > at_middle:
@@ -409,7 +440,76 @@ def _fit_with_more_zeros(points: Points, mixture: Array, doubt: float) -> Fit:
 
 
 @helper
-def _fit_sceptic(given: Points, doubt: float, out: Array) -> int:
+def _quartiles(points: Points, n: float) -> Array:
+    """Return the variance that ends each quarter of the elements. Equal ones stay together, so some may be empty."""
+    ends = np.full(QUARTERS, np.inf)
+    misses = np.full(QUARTERS, np.inf)
+    below = previous = 0.0
+    for i in np.argsort(points.variance):
+        for quarter in range(QUARTERS - 1 if points.variance[i] > previous * (1 + _TIED_VARIANCES) else 0):
+            miss = abs(below / n - (quarter + 1) / QUARTERS)
+            if below and miss < misses[quarter] - _SHARE_TOLERANCE:
+                misses[quarter] = miss
+                ends[quarter] = math.sqrt(previous) * math.sqrt(points.variance[i])
+        below += points.weight[i]
+        previous = points.variance[i]
+    return ends
+
+
+@helper
+def _fit_zeros_by_quarter(points: Points, table: Likelihoods, sceptic: Array, zeros: float, figures: Array) -> None:
+    """Fit the weight of the sceptic's atom again in each quarter of the sigmas, and note by how much its odds rise.
+
+    Noisy elements may be null where precise ones are real. The odds never fall, so this is safe even if sigma was
+    computed from z. The quarters share the `zeros` that the sceptic has seen beforehand.
+    """
+    n = points.weight.sum()
+    ends = _quartiles(points, n)
+    if ends[0] == np.inf:
+        return
+
+    weights = sceptic[:, WEIGHT].copy()
+    weights[0] = 0.0
+    odds = sceptic[0, WEIGHT] / normalise(weights)
+    slab = densities(table, weights)
+    null = np.empty(len(slab))
+    for i in range(len(slab)):
+        null[i] = max(table.matrix[0, i], math.exp(_LEAST_LOG_RATIO))
+        slab[i] = max(slab[i], math.exp(_LEAST_LOG_RATIO))
+    null[-1] = 1.0  # the last point of the padding becomes the zeros
+    slab[-1] = math.exp(_LEAST_LOG_RATIO)
+
+    counts = np.empty(len(slab))
+    for quarter in range(QUARTERS):
+        start = ends[quarter - 1] if quarter else 0.0
+        for i in range(len(slab)):
+            counts[i] = points.weight[i] if start < points.variance[i] <= ends[quarter] else 0.0
+        members = counts.sum()
+        counts[-1] = zeros * members / n
+        if members:
+            share = max(_best_share(counts, null, slab), _LEAST_OTHERS / (members + 1))
+            figures[MORE_ZEROS + quarter] = max((1 - share) / share / odds - 1, 0.0)
+        if quarter:
+            figures[QUARTILES + quarter - 1] = math.sqrt(start)
+
+
+@helper
+def _in_own_sigmas(given: Points) -> tuple[Points, float]:
+    """Return each point in units of its own sigma, and what that adds to a log-likelihood."""
+    z = np.empty(len(given.z))
+    points = Points(z, z, given.weight, z.copy(), np.ones(len(z)), given.noise_variances.copy(), given.noise_weights)
+    added = 0.0
+    for i in range(len(z)):
+        z[i] = clip(given.z[i] / math.sqrt(given.variance[i]), _RANGE)
+        points.spread[i] = min(given.spread[i] / given.variance[i], _RANGE**2)
+        for node in range(len(points.noise_variances)):
+            points.noise_variances[node, i] /= given.variance[i]
+        added += given.weight[i] * math.log(given.variance[i]) / 2
+    return points, added
+
+
+@helper
+def _fit_sceptic(given: Points, doubt: float, out: Array, figures: Array) -> int:
     """Write a prior that peaks at 0, fitted as if more zeros had been seen. Returns its length.
 
     Data cannot tell an atom at 0 from mass just beside it, so a false sign rate must hold under this prior too. It is
@@ -418,68 +518,45 @@ def _fit_sceptic(given: Points, doubt: float, out: Array) -> int:
     """
     points = Points(given.raw, given.raw, *given[2:])
     symmetric = _fit_with_more_zeros(points, centred_normals(points, _NARROWEST_SCEPTIC), doubt)
+    if doubt:
+        # Shared accidents look like effects in proportion to sigma, so the sceptic's may be so too if that fits better.
+        scaled, added = _in_own_sigmas(points)
+        other = _fit_with_more_zeros(scaled, centred_normals(scaled, _NARROWEST_SCEPTIC), doubt)
+        if other.score - added > symmetric.score + 1:
+            points, symmetric = scaled, other
+            figures[SCEPTIC_SIGMA] = 1.0
     lopsided = _fit_with_more_zeros(points, peaked_at_zero(points, _NARROWEST_SCEPTIC), doubt)
     out[0, WEIGHT] = out[0, MEAN] = out[0, SD] = 0.0
-    return _append_average([symmetric, lopsided], 1.0, out, 1)
+    count = _append_average([symmetric, lopsided], 1.0, out, 1)
+    if count > 1:
+        zeros = _SCEPTIC_ZEROS + doubt * (1 - out[0, WEIGHT])
+        _fit_zeros_by_quarter(given, likelihoods(points, out[:count]), out[:count], zeros, figures)
+    return count
 
 
 @helper
-def _log_densities(points: Points, mixture: Array, shift: float, stretch: float) -> Array:
-    """Return each point's log density, with all but the atom at 0 stretched about their mean, and then shifted."""
-    weights = mixture[:, WEIGHT].copy()
-    centre = 0.0
+def _widen_to_resolution(points: Points, mixture: Array) -> None:
+    """Widen each component but the atom by the variance that the elements within a sigma of it could not show."""
+    n = 0.0
+    for i in range(len(points.z)):
+        n += points.weight[i] / max(points.variance[i], 1.0) ** 2
+    first = 0 if points.raw[0] == points.z[0] else 1  # under a trend, the atom lies beside no component in particular
     for k in range(1, len(mixture)):
-        centre += weights[k] * mixture[k, MEAN] / (1 - weights[0])
-    moved = mixture.copy()
-    for k in range(1, len(mixture)):
-        moved[k, MEAN] += shift + (stretch - 1) * (mixture[k, MEAN] - centre)
-        moved[k, SD] *= stretch
-
-    logs = np.empty(len(points.z))
-    for i in range(0, len(logs), LANES):
-        top = splat(-np.inf, LANES)
-        density = splat(0.0, LANES)
-        for k in range(len(moved)):
-            distance = load(points.z, i, LANES) - moved[k, MEAN] if k else load(points.raw, i, LANES)
-            own, _ = log_density(points, i, distance, moved[k, SD])
-            lesser = exp(0.0 - magnitude(own - top))
-            density = where(own > top, density * lesser + weights[k], density + lesser * weights[k])
-            top = maximum(own, top)
-        store(logs, i, top + log(density))
-    return logs
-
-
-@helper
-def _evidence_of_trend(points: Points, mixture: Array) -> float:
-    """Return a score test's χ², on two degrees of freedom, for a centre and a spread that follow sigma."""
-    logs = _log_densities(points, mixture, 0.0, 1.0)
-    evidence = 0.0
-    for shift, stretch in (_NUDGE, 1.0), (0.0, 1 + _NUDGE):
-        nudged = _log_densities(points, mixture, shift, stretch)
-        scores = squares = with_x = squares_with_x = squares_with_xx = 0.0
-        for i in range(len(logs)):
-            score = clip((nudged[i] - logs[i]) / _NUDGE, _MOST_SCORE)
-            x = 1 / (1 + points.variance[i])  # bounded, so that no sigma has much leverage
-            scores += points.weight[i] * score
-            with_x += points.weight[i] * score * x
-            squares += points.weight[i] * score * score
-            squares_with_x += points.weight[i] * score * score * x
-            squares_with_xx += points.weight[i] * score * score * x * x
-        mean_x = squares_with_x / squares
-        information = squares_with_xx - mean_x * squares_with_x
-        if information > _LOG_TOLERANCE * squares:
-            evidence += (with_x - mean_x * scores) ** 2 / information
-    return evidence
+        share = 0.0
+        for other in range(first, len(mixture)):
+            distance = mixture[other, MEAN] - mixture[k, MEAN]
+            width = math.sqrt(2) * max(mixture[other, SD], 1 / _RANGE)
+            share += mixture[other, WEIGHT] * (math.erf((distance + 1) / width) - math.erf((distance - 1) / width)) / 2
+        unresolved = UNRESOLVED_VARIANCE / math.sqrt(max(n * share, 1.0))
+        mixture[k, RESOLVED_SD] = math.sqrt(mixture[k, SD] ** 2 + unresolved)
 
 
 @kernel
-def fit_prior(
-    given: Array, family: int, with_sceptic: bool, test_trend: bool, out: Array
-) -> tuple[int, int, float, float, float, float]:
-    """Write a family's fit to the given points, and after it the sceptic's if that is wanted.
+def fit_prior(given: Array, family: int, for_signs: bool, out: Array, figures: Array) -> tuple[float, float, float]:
+    """Write a family's fit to the given points, and after it the sceptic's if the default is fitted `for_signs`.
 
-    Returns where each of the two stops in `out`; the log-likelihood less the number of parameters; the evidence of a
-    trend, if that is to be tested; and the typical and the widest sigma.
+    `figures` is the vector's row of `Request.vectors`, and is told where each of the two stops in `out`. Returns the
+    log-likelihood less the number of parameters, the typical sigma and the widest.
     """
     unit = _typical_sigma(given)
     points = _in_units(given, unit)
@@ -504,12 +581,47 @@ def fit_prior(
             fit = _fit_one_scale(points, family, narrowest)
         count = _append(fit.mixture, 1.0, out, 1)
         score = fit.score
-    evidence = _evidence_of_trend(points, out[:count]) if test_trend else 0.0
 
-    stop = count + (_fit_sceptic(points, doubt, out[count:]) if with_sceptic else 0)
+    is_cautious = family == AUTO and for_signs
+    stop = count + (_fit_sceptic(points, doubt, out[count:], figures) if is_cautious else 0)
+    for k in range(stop):
+        out[k, RESOLVED_SD] = out[k, SD]
+    if is_cautious:
+        _widen_to_resolution(points, out[:count])
 
     # A component reaches beyond the data, which may be near the greatest float.
     for k in range(stop):
-        out[k, MEAN] = clip(out[k, MEAN] * unit, _GREATEST)
-        out[k, SD] = min(out[k, SD] * unit, _GREATEST)
-    return count, stop, score - n * math.log(unit), evidence, unit, _widest_real_sigma(given)
+        for column in MEAN, SD, RESOLVED_SD:
+            out[k, column] = clip(out[k, column] * unit, _GREATEST)
+    for quarter in range(QUARTERS - 1):
+        figures[QUARTILES + quarter] *= unit
+    figures[SCEPTIC_SIGMA] *= unit
+    figures[SCEPTIC] = count
+    figures[LAST] = stop
+    return score - n * math.log(unit), unit, _widest_real_sigma(given)
+
+
+@kernel
+def fit_rows(z: Array, sigma: Array, family: int, for_signs: bool, most_cells: int, out: Array, figures: Array) -> int:
+    """Write the fit of each row to `out`, one after another while there is room, and return how many rows were read.
+
+    A row keeps 0 as its `LAST` if it has no cells or too many, or if something in it must be refused.
+    """
+    cells = np.empty((z.shape[1], CELL_FIELDS))
+    points = np.empty((4 * z.shape[1], POINT_FIELDS))
+    used = 0
+    for row in range(len(z)):
+        if used + MOST_COMPONENTS > len(out):
+            return row
+        at = min(row, len(sigma) - 1)
+        own = sigma[at : at + 1]
+        count, _, valid = tally(
+            z[row : row + 1], own, own.size > 1, -np.inf, unit_of(least_sigma(own)), np.int64(0), cells
+        )
+        if valid and 0 < count <= most_cells:
+            given = points[: split(cells[:count], points)]
+            _, typical, widest = fit_prior(given, family, for_signs, out[used:], figures[row])
+            if widest / WIDEST_SIGMA > typical:
+                figures[row, LAST] = 0
+            used += int(figures[row, LAST])
+    return len(z)

@@ -36,7 +36,7 @@ from fastnmm._types import Array
 
 TERMS = 4  # of a cubic
 _ALL_TERMS = TERMS * LANES
-_SIGMA, _DF, _X, _VECTOR, _UNIT, _COVARIATES = range(6)  # the operands
+_SIGMA, _VECTOR, _UNIT = 0, 3, 4  # places among the operands
 _MOST_QUEUES = 512
 _FIELDS = len(Element._fields) + 1  # with x
 
@@ -128,8 +128,9 @@ def _evaluate(fields: Array, at: int, vector: int, request: Request) -> None:
         load(fields, at + 2 * LANES, LANES),
         load(fields, at + 3 * LANES, LANES),
         load(fields, at + 4 * LANES, LANES),
+        load(fields, at + 5 * LANES, LANES),
     )
-    store(fields, at, statistic_of(element, load(fields, at + 5 * LANES, LANES), vector, request))
+    store(fields, at, statistic_of(element, load(fields, at + 6 * LANES, LANES), vector, request))
 
 
 @leaf_helper
@@ -146,17 +147,17 @@ def _empty_queue(queues: Queues, queue: int, request: Request, out: Array, row: 
 
 @leaf
 def _enqueue(queues: Queues, z: float, operands: Operands, request: Request, out: Array, row: int, i: int) -> None:
-    values = numbers_at(operands, row, i)
-    vector = int(values[_VECTOR])
+    sigma, df, x, number, _, shift, log_stretch, variance = numbers_at(operands, row, i)
+    vector = int(number)
     queue = vector % _MOST_QUEUES if len(queues.counts) > 1 else 0
     if queues.counts[queue] == LANES or (queues.counts[queue] and queues.vectors[queue] != vector):
         _empty_queue(queues, queue, request, out, row)
 
     lane = queues.counts[queue]
-    element = element_of(z, values[_SIGMA], values[_DF], vector, values[_COVARIATES:], request)
+    element = element_of(z, sigma, df, vector, shift, log_stretch, variance, request)
     for field in range(_FIELDS - 1):
         queues.fields[queue, field, lane] = element[field]
-    queues.fields[queue, _FIELDS - 1, lane] = values[_X]
+    queues.fields[queue, _FIELDS - 1, lane] = x
     queues.places[queue, lane] = i
     queues.vectors[queue] = vector
     queues.counts[queue] += 1
