@@ -129,6 +129,8 @@ class Rows:
 
     def write(self, span: Span, block: Array) -> None:
         if not self.direct:
+            if self.library is not np and self.array.dtype == FLOAT64:
+                block = gpu.widened(block)
             for view, part in _pairs(self.array, span, block):
                 view[...] = part
 

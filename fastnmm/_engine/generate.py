@@ -19,11 +19,12 @@ Writer = Callable[[int, Array], None]
 
 def new(write: Writer, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int | None, device: gpu.Device) -> Array:
     """Return a new array, filled by `write`."""
-    result = gpu.empty(shape, dtype, device)
-    if 0 < result.size <= SHORT:  # a plan would take longer than the work
-        write(0, result.ravel())
-    else:
-        fill(write, result, dtype, workers)
+    with gpu.using(device):
+        result = gpu.empty(shape, dtype, device)
+        if 0 < result.size <= SHORT:  # a plan would take longer than the work
+            write(0, result.ravel())
+        else:
+            fill(write, result, dtype, workers)
     return result
 
 
@@ -33,14 +34,18 @@ def fill(write: Writer, out: Array, dtype: np.dtype[Any], workers: int | None) -
         return
     sink = Rows(out, out.size, dtype)
 
-    def fill_span(span: Span) -> None:
-        for block in spans_on_gpu(span, sink.width, sink) if gpu.is_on_gpu(out) else sink.blocks(span):
+    def fill_blocks(blocks: list[Span]) -> None:
+        for block in blocks:
             start, _ = block
             room = sink.room(block)
             write(start, room[0])
             sink.write(block, room)
 
-    tasks.run(fill_span, [(0, out.size)] if gpu.is_on_gpu(out) else task_spans(out.size, out.size), workers)
+    if gpu.is_on_gpu(out):
+        with gpu.using(gpu.device_of(out)):
+            fill_blocks(spans_on_gpu((0, out.size), sink))
+    else:
+        tasks.run(lambda span: fill_blocks(sink.blocks(span)), task_spans(out.size, out.size), workers)
 
 
 def _new_chunk(write: Writer, shape: tuple[int, ...], block_info: Any) -> Array:

@@ -1,6 +1,7 @@
 """Which GPU an array lies on or a call is to use, and copies to and from it. On a GPU, every array is CuPy's."""
 
 import contextlib
+import math
 import re
 import sys
 from contextlib import AbstractContextManager
@@ -8,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.cuda import runtime
+from fastnmm._kernels import CPU, GPU, Kernels
+from fastnmm._kernels.cuda import loops, runtime
 from fastnmm._kernels.cuda.runtime import cupy as cupy
 from fastnmm._types import Array
 
@@ -21,6 +23,15 @@ def is_on_gpu(value: Any) -> bool:
 
 def device_of(value: Any) -> Device:
     return int(value.device.id) if is_on_gpu(value) else None
+
+
+def kernels_on(device: Device) -> Kernels:
+    return CPU if device is None else GPU
+
+
+def kernels_for(array: Any) -> Kernels:
+    """Return the operations of the processor that holds an array."""
+    return GPU if is_on_gpu(array) else CPU
 
 
 def name_of(device: Device) -> str:
@@ -51,7 +62,7 @@ def require_beside(data: Any, array: Any, name: str) -> None:
 
 def using(device: Device) -> AbstractContextManager[None]:
     """Return a context in which new CuPy arrays and kernels go to a device."""
-    return contextlib.nullcontext() if device is None else runtime.using(device)
+    return contextlib.nullcontext() if device is None else cupy().cuda.Device(device)
 
 
 def finish() -> None:
@@ -62,6 +73,20 @@ def finish() -> None:
 def empty(shape: tuple[int, ...], dtype: Any, device: Device) -> Array:
     """Return a new array on a device, which must be the current one."""
     return (np if device is None else cupy()).empty(shape, dtype)  # type: ignore[no-any-return]
+
+
+def new_result(data: Array, shape: tuple[int, ...], dtype: Any, order: str = "C") -> Array:
+    """Return an empty array beside the data, for a user to keep. If PyTorch lent the data, it lends this memory too."""
+    if not is_on_gpu(data):
+        return np.empty(shape, dtype, order)  # type: ignore[call-overload, no-any-return]
+    allocate = getattr(data.data.mem, "allocate", None)  # type: ignore[attr-defined]
+    memory = allocate(math.prod(shape) * np.dtype(dtype).itemsize) if allocate else None
+    return cupy().ndarray(shape, dtype, memory, order=order)  # type: ignore[no-any-return]
+
+
+def widened(array: Array) -> Array:
+    """Return real values as float64, exactly. CuPy's own arithmetic takes float32 values below 10⁻³⁸ for 0."""
+    return loops.widened(array) if is_on_gpu(array) and array.dtype == np.float32 else array.astype(float, copy=False)
 
 
 def library_of(array: Any) -> Any:

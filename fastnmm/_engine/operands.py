@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.blocks import FLOAT64, Rows, Span, rows_of
+from fastnmm._engine import gpu
+from fastnmm._engine.blocks import FLOAT64, Rows, Span, rows_of, working_dtype
 from fastnmm._types import Array
 
 Operand = float | Array  # an array has the data's dimensions, broadcasts against it, and may be lazy or on a GPU
@@ -43,7 +44,8 @@ class _Values:
         if self.per_row:
             shape = shape[:outer] + values.shape[outer:]
         spread = values if values.shape == shape else np.broadcast_to(values, shape)
-        self.rows = Rows(spread, 1 if self.per_row else self.width, FLOAT64)
+        dtype = working_dtype(values.dtype) if gpu.is_on_gpu(values) else FLOAT64  # a GPU's kernels take either float
+        self.rows = Rows(spread, 1 if self.per_row else self.width, dtype)
         self.direct = self.rows.direct
 
     def read(self, span: Span) -> Array:

@@ -1,5 +1,6 @@
 """Whether an array that a user gave as `out` can safely take a result."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,27 @@ from fastnmm._types import Array
 NO_OUT_WHEN_LAZY = "out cannot be used with chunked input, whose result is lazy; call .store or .to_zarr on that"
 
 
-def _same_elements(first: Array, second: Array) -> bool:
-    """Say whether two arrays are views of the same elements, in the same order."""
-    layouts = [
-        (array.shape, array.strides, array.itemsize, array.data.ptr if gpu.is_on_gpu(array) else array.ctypes.data)  # type: ignore[attr-defined]
-        for array in (first, second)
-    ]
-    return layouts[0] == layouts[1]
+def _addresses(array: Array) -> Array:
+    """Return a NumPy array with the same addresses, so that NumPy can compare those of a GPU. It must not be read."""
+    if not gpu.is_on_gpu(array):
+        return array
+    start = array.data.ptr  # type: ignore[attr-defined]
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str, "data": (start, True)}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
-def _overlap(first: Array, second: Array) -> bool:
-    """Say whether two arrays share memory. On a GPU only bounds are compared, as CuPy would list every address."""
-    if gpu.device_of(first) != gpu.device_of(second):
-        return False
-    return bool(gpu.cupy().may_share_memory(first, second) if gpu.is_on_gpu(first) else np.shares_memory(first, second))
+def _layout(array: Array) -> tuple[object, ...]:
+    return array.shape, array.strides, array.itemsize, array.ctypes.data
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """Say whether a step along some axis falls within the span of the finer axes, as it does in a broadcast view."""
+    span = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < span:
+            return True
+        span += stride * (length - 1)
+    return False
 
 
 def output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any, in_place: bool = True) -> Array:
@@ -42,10 +50,16 @@ def output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any,
         raise TypeError(f"out has dtype {out.dtype}, which cannot hold the result's {dtype}")
     if not on_gpu and not out.flags.writeable:
         raise ValueError("out is read-only")
+    if not out.size:
+        return out if on_gpu else np.asarray(out)
+    if not out.flags.c_contiguous and _overlaps_itself(out):
+        raise ValueError("out has elements that share memory, as those of a broadcast or expanded array do")
 
     for array in inputs:
-        if not (isinstance(array, np.ndarray) or gpu.is_on_gpu(array)) or (in_place and array is out):
+        is_beside = gpu.is_on_gpu(array) if on_gpu else isinstance(array, np.ndarray)
+        if not is_beside or (in_place and array is out):
             continue
-        if _overlap(out, array) and not (in_place and _same_elements(out, array)):
+        written, read = _addresses(out), _addresses(array)
+        if np.shares_memory(written, read) and not (in_place and _layout(written) == _layout(read)):
             raise ValueError(f"out overlaps the input{' without being the input itself' if in_place else ''}")
     return out if on_gpu else np.asarray(out)

@@ -136,8 +136,13 @@ def values(array: Any, name: str, signed: bool = False, infinite: bool = False) 
 
 
 def _with_values_checked(array: Array, name: str, signed: bool, infinite: bool) -> Array:
-    if array.size:
-        _within(float(array.min()), float(array.max()), name, signed, infinite)
+    if not array.size:
+        return array
+    least = float(array.min())
+    if gpu.is_on_gpu(array) and array.dtype == np.float32 and abs(least) < np.finfo(np.float32).tiny:
+        array = gpu.widened(array)  # it may hold subnormals, which CuPy would take for 0
+        least = float(array.min())
+    _within(least, float(array.max()), name, signed, infinite)
     return array
 
 

@@ -5,21 +5,22 @@ known by its name, so no library is imported before the user has imported it. To
 `READERS`.
 """
 
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fastnmm._engine import gpu
+from fastnmm._inputs.tensors import CUPY, JAX, TORCH, torch_view
 from fastnmm._types import Array
 
 Reader = Callable[[Any, str], Any]  # takes an argument and its name
 
 LABELLED = ("pandas.Series", "pandas.DataFrame", "xarray.DataArray")
-# The module whose `from_dlpack` makes each kind of array that may lie on a GPU.
-GPU_LIBRARIES = {"cupy.ndarray": "cupy", "torch.Tensor": "torch", "jaxlib.ArrayImpl": "jax.dlpack"}
 
 
 @functools.cache
@@ -42,14 +43,28 @@ def is_labelled(value: object) -> bool:
 def lies_on_gpu(value: Any) -> bool:
     """Return whether a value is a CuPy array, or one of PyTorch's or JAX's on a CUDA GPU."""
     kind = kind_of(value)
-    if kind == "jaxlib.ArrayImpl":
-        return any(device.platform == "gpu" for device in value.devices())
-    return kind == "cupy.ndarray" or (kind == "torch.Tensor" and value.is_cuda)
+    if kind == JAX:  # which may also belong to a GPU, and lie in the host's pinned memory
+        return value.sharding.memory_kind == "device" and any(device.platform == "gpu" for device in value.devices())
+    return kind == CUPY or (kind == TORCH and value.is_cuda)
 
 
-def require_writable(out: Any) -> None:
-    if kind_of(out) == "jaxlib.ArrayImpl":
+@contextlib.contextmanager
+def writing_to(out: Any) -> Iterator[Any]:
+    """Yield what our kernels write to in place of `out`, which for a tensor on a GPU is CuPy's view of it."""
+    if kind_of(out) == JAX:
         raise TypeError("out cannot be a JAX array, which must not be changed")
+    if kind_of(out) != TORCH or not out.is_cuda:
+        yield out
+        return
+    if out.is_neg() or out.is_conj():
+        raise ValueError("out is a negated or conjugated view of a tensor, which cannot be written to here")
+    view = read(out, "out")
+    try:
+        yield view
+    finally:
+        sys.modules["torch"].autograd.graph.increment_version(out)  # or autograd would trust the values that it saved
+        with gpu.using(gpu.device_of(view)):
+            gpu.finish()
 
 
 def read(value: Any, name: str) -> Any:
@@ -117,11 +132,17 @@ def _read_as_it_is(array: Any, name: str) -> Any:
     return array
 
 
-def _read_tensor(tensor: Any, name: str) -> Any:
-    """Return a view of a PyTorch or JAX array. On a GPU, DLPack makes our stream wait for the work that fills it."""
-    if getattr(tensor, "requires_grad", False):
+def _read_torch(tensor: Any, name: str) -> Any:
+    """Return a view of a tensor, or a copy if its negation or conjugation is still to be carried out."""
+    if tensor.requires_grad:
         raise ValueError(f"{name} needs gradients, which would be lost here: pass {name}.detach()")
-    return gpu.cupy().from_dlpack(tensor) if lies_on_gpu(tensor) else np.asarray(tensor)
+    tensor = tensor.resolve_conj().resolve_neg()
+    return torch_view(tensor) if tensor.is_cuda else np.asarray(tensor)
+
+
+def _read_jax(array: Any, name: str) -> Any:
+    """Return a view of a JAX array. On a GPU, DLPack makes our stream wait for the work that fills it."""
+    return gpu.cupy().from_dlpack(array) if lies_on_gpu(array) else np.asarray(array)
 
 
 def _read_dask(array: Any, name: str) -> Any:
@@ -234,7 +255,7 @@ def _read_pandas(column: Any, name: str) -> Array:
     if isinstance(column.dtype, pd.ArrowDtype):
         column = column.astype(_decoded(column.dtype))
     if dtype.kind in "mM":
-        return np.asarray(column.to_numpy(dtype, na_value=dtype.type("NaT")))
+        return np.asarray(column.to_numpy(dtype, na_value=np.array("NaT", dtype)[()]))
     if dtype.kind == "O" or isinstance(column.dtype, np.dtype) or not np.any(pd.isna(column)):
         return np.asarray(column.to_numpy(dtype))
     return np.asarray(column.astype(np.result_type(dtype, np.float32)))
@@ -252,9 +273,9 @@ def _read_pandas_frame(frame: Any, name: str) -> Array:
 READERS: dict[str, Reader] = {
     "numpy.MaskedArray": _read_as_it_is,
     "zarr.Array": _read_as_it_is,
-    "cupy.ndarray": _read_as_it_is,
-    "torch.Tensor": _read_tensor,
-    "jaxlib.ArrayImpl": _read_tensor,
+    CUPY: _read_as_it_is,
+    TORCH: _read_torch,
+    JAX: _read_jax,
     "dask.Array": _read_dask,
     "xarray.DataArray": _read_xarray,
     "pandas.Series": _read_pandas,

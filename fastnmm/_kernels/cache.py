@@ -50,51 +50,66 @@ def folders() -> list[Path]:
     return [Path(__file__).with_name("__pycache__"), Path(user_cache_dir("fastnmm", appauthor=False))]
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def _write_whole(path: Path, content: bytes) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         draft.write_bytes(content)
-        draft.replace(path)
+        return draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def _paths(name: str, key: object) -> list[Path]:
+    """Return the paths at which a variant may lie. The key's text must say all that it depends on, but our sources."""
+    whole_key = str((SOURCES, key, sys.implementation.cache_tag, numba.__version__, str(numba.config.OPT)))
+    return [folder / f"{name}-{_checksum(whole_key.encode()).hex()}.nbc" for folder in folders()]
+
+
+def load(name: str, key: object) -> tuple[Path, bytes] | None:
+    """Return a variant's file and its code, unless it is missing or damaged."""
+    for path in _paths(name, key):
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            checksum, code = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+            if checksum == _checksum(code):
+                return path, code
+    return None
+
+
+def save(name: str, key: object, code: bytes) -> Path:
+    """Write a variant's code to the first folder that takes it, and return its file."""
+    *preferred, last = _paths(name, key)
+    for path in preferred:
+        with contextlib.suppress(OSError):
+            return _write_whole(path, _checksum(code) + code)
+    return _write_whole(last, _checksum(code) + code)
+
+
 class KernelCache(caching.NullCache):  # type: ignore[misc]
-    """The variants of one kernel. A numba dispatcher calls these methods with the compiler's lock held."""
+    """The variants of one of the CPU's kernels. A numba dispatcher calls these methods with its lock held."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = f"{function.__module__}.{function.__qualname__}"
         self.files: set[Path] = set()
         self.failure: OSError | None = None
 
-    def paths(self, signature: Any, codegen: Any) -> list[Path]:
-        """Return the paths at which a variant may lie."""
-        versions = sys.implementation.cache_tag, numba.__version__
-        options = str(numba.config.OPT), numba.config.BOUNDSCHECK
-        key = str((SOURCES, str(signature), codegen.magic_tuple(), versions, options))
-        return [folder / f"{self.name}-{_checksum(key.encode()).hex()}.nbc" for folder in folders()]
+    @staticmethod
+    def _key(signature: Any, codegen: Any) -> object:
+        return str(signature), codegen.magic_tuple(), numba.config.BOUNDSCHECK
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
-        for path in self.paths(signature, context.codegen()):
-            with contextlib.suppress(OSError):
-                content = path.read_bytes()
-                checksum, code = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
-                if checksum == _checksum(code):
-                    self.files.add(path)
-                    return CompileResult._rebuild(context, *pickle.loads(code))
-        return None
+        found = load(self.name, self._key(signature, context.codegen()))
+        if found is None:
+            return None
+        path, code = found
+        self.files.add(path)
+        return CompileResult._rebuild(context, *pickle.loads(code))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         """Write a variant. With nowhere to write, or a full disk, the next process compiles again."""
-        code = serialize.dumps(compiled._reduce())
-        for path in self.paths(signature, compiled.codegen):
-            try:
-                _write_whole(path, _checksum(code) + code)
-            except OSError as error:
-                failure = error
-            else:
-                self.files.add(path)
-                return
-        self.failure = failure
+        try:
+            self.files.add(save(self.name, self._key(signature, compiled.codegen), serialize.dumps(compiled._reduce())))
+        except OSError as error:
+            self.failure = error

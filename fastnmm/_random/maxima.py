@@ -9,10 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._engine import gpu, tasks
-from fastnmm._engine.blocks import SHORT, task_length
+from fastnmm._engine.blocks import task_length
 from fastnmm._inputs import checks
-from fastnmm._kernels.cpu.random import maxima
-from fastnmm._kernels.cuda import stream
 from fastnmm._random import streams
 from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.streams import Seed, Size
@@ -22,16 +20,16 @@ from fastnmm._types import Array, Floats
 # enough pieces to share out, until they take so long (about 15 ms) that Ctrl-C and the progress bar would suffer.
 PIECES_OF_A_RUN = 64
 LONGEST_PIECE = 1 << 26
-PIECE_ON_GPU = 1 << 35  # which gives it millions of threads
 
 
 def _standard_maxima(
     key: Array, runs: int, n: int, absolute: bool, progress: bool, workers: int | None, client: Any, device: gpu.Device
 ) -> Floats:
     """Return the maximum of each run of n standard normals. A task is some whole runs, or a piece of one."""
-    length = max(task_length(runs * n), min(n // PIECES_OF_A_RUN, LONGEST_PIECE)) if device is None else PIECE_ON_GPU
+    kernels = gpu.kernels_on(device)
+    length = max(task_length(runs * n), min(n // PIECES_OF_A_RUN, LONGEST_PIECE), kernels.stream.FEWEST_DRAWS)
     pieces_in_run = -(-n // length)
-    runs_in_task = min(max(length // n, 1), SHORT)
+    runs_in_task = min(max(length // n, 1), kernels.stream.MOST_MAXIMA)
     task_count = -(-runs // runs_in_task) * pieces_in_run  # they may be too many to list
     result = np.full(runs, -math.inf)
 
@@ -42,8 +40,7 @@ def _standard_maxima(
         skipped = pieces_before * length
         taken = min(length, n - skipped)
         peaks = np.empty(min(runs_in_task, runs - first))
-        write = maxima.maxima if device is None else stream.maxima
-        write(key, first * n + skipped, taken, absolute, streams.quantile_table(), peaks)
+        kernels.stream.maxima(key, first * n + skipped, taken, absolute, streams.quantile_table(), peaks)
         return first, taken, peaks
 
     def merge(_: int, drawn: tuple[int, int, Floats]) -> None:

@@ -13,9 +13,8 @@ from fastnmm._engine import generate, gpu, tasks
 from fastnmm._engine.blocks import CACHE_LINE, FLOAT32, FLOAT64, aligned
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.checks import Data
-from fastnmm._kernels.cpu.random import normals, quantile
+from fastnmm._kernels.cpu.random import quantile
 from fastnmm._kernels.cpu.simd.tables import COLUMNS
-from fastnmm._kernels.cuda import stream
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._kernels.formulas.quantile import ROWS
 from fastnmm._types import Array, Floats
@@ -53,8 +52,7 @@ def require_room(draws: int) -> None:
 
 def write_normals(key: Array, start: int, sigma: float, offset: int, out: Array) -> None:
     """Fill a flat array, wherever it lies, with sigma times the draws from `start + offset` on."""
-    write = stream.normals if gpu.is_on_gpu(out) else normals.normals
-    write(key, start + offset, sigma, quantile_table(), out)
+    gpu.kernels_for(out).stream.normals(key, start + offset, sigma, quantile_table(), out)
 
 
 def _dtype_of_draws(dtype: object, out: object) -> np.dtype[Any]:
@@ -146,26 +144,21 @@ def normal(
     sigma = checks.number(sigma, "sigma")
     start = checks.count(start, "start")
     tasks.check_workers(workers)
-    view = foreign.read(out, "out") if foreign.lies_on_gpu(out) else out
-    dtype = _dtype_of_draws(dtype, view)
-    place = gpu.chosen(device, view)
-    if chunks is not None and (out is not None or place is not None):
-        raise ValueError(f"{'a GPU' if out is None else 'out'} cannot be used with chunks, since the result is lazy")
-    if out is not None:
-        foreign.require_writable(out)
-        if gpu.device_of(view) != place:
+    with foreign.writing_to(out) as view:
+        dtype = _dtype_of_draws(dtype, view)
+        place = gpu.chosen(device, view)
+        if chunks is not None and (out is not None or place is not None):
+            other = "a GPU" if out is None else "out"
+            raise ValueError(f"{other} cannot be used with chunks, since the result is lazy")
+        if out is not None and gpu.device_of(view) != place:
             raise ValueError(f"out lies on the CPU, but device is {device!r}")
-        target = checks.output(view, shape, dtype)
+        target = None if out is None else checks.output(view, shape, dtype)
 
-    key = new_key(rng, start + math.prod(shape))
-    write = functools.partial(write_normals, key, start, sigma)
-    if chunks is not None:
-        return generate.lazy(write, shape, dtype, chunks)
-    with gpu.using(place):
-        if out is None:
+        write = functools.partial(write_normals, new_key(rng, start + math.prod(shape)), start, sigma)
+        if chunks is not None:
+            return generate.lazy(write, shape, dtype, chunks)
+        if target is None:
             draws = generate.new(write, shape, dtype, workers, place)
             return draws[()] if size is None else draws
         generate.fill(write, target, dtype, workers)
-        if view is not out:
-            gpu.finish()
     return out

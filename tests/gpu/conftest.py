@@ -1,10 +1,14 @@
-"""The fixture `cp`: CuPy where there is a GPU, and otherwise a stand-in, with kernels run in numba's simulator.
+"""The fixture `cp`: CuPy where there is a GPU, and otherwise a stand-in, with kernels run in a simulator.
 
-Every kernel that the simulator has run is then compiled to PTX, for the types that it was launched with.
+Every kernel that the stand-in has launched is then compiled, for the types that it was launched with. The fixture
+`traffic` counts what a call asks of the GPU at its real size, with the kernels left out.
 """
 
 import contextlib
+import importlib
 import importlib.util
+import math
+import pkgutil
 import sys
 import threading
 from types import SimpleNamespace
@@ -13,160 +17,134 @@ import numpy as np
 import pytest
 
 from fastnmm._engine.vectors import device
-from fastnmm._kernels.cuda import runtime
+from fastnmm._kernels import cache
+from fastnmm._kernels import cuda as cuda_package
+from fastnmm._kernels.cuda import compiler, runtime, stream
 from tests.gpu import simulated_cupy
 
 HAS_GPU = bool(importlib.util.find_spec("cupy")) and importlib.import_module("cupy").cuda.is_available()
 only_simulated = pytest.mark.skipif(HAS_GPU, reason="looks into the stand-in for CuPy")
 only_real = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
-# The simulator starts a Python thread for each of the GPU's. With these, a few hundred elements take every path.
-TINY = {"THREADS": 2, "LEAST_BLOCKS": 2, "SEGMENT": 50, "COUNTED": 70, "SHARED_BINS": 8, "AT_ONCE": 90}
+CUDA_MODULES = [
+    importlib.import_module(module.name)
+    for module in pkgutil.walk_packages(cuda_package.__path__, f"{cuda_package.__name__}.")
+]
+# With these in place of the kernels' constants, a few hundred elements take every path. A test module adds its own in
+# a dict named TINY.
+TINY = {"WARP": 2, "THREADS": 4, "SEGMENT": 20, "MOST_SEGMENTS": 4, "AT_ONCE": 90, "SORTED_AT_ONCE": 90}
+TINY |= {"SHARE": 70, "SHARED_BINS": 8, "BINNING_THREADS": 4, "GATHERED": 32, "LONGEST_IN_SHARED": 8}
 TINY |= {"TALLIED": 80, "SHARED_SLOTS": 8, "SLOTS": 1024}
-TINY_BLOCKS = {"LONGEST_CALL": 250, "COPIED": 110, "SWEPT_IN_A_PASS": 16, "SHORT": 100}
-CUDA_MODULES = [module for name, module in sys.modules.items() if name.startswith("fastnmm._kernels.cuda.")]
+TINY_BLOCKS = {"LONGEST_CALL": 250, "COPIED": 110, "SEARCHED_IN_A_PASS": 16, "SHORT": 100}
 
-ptx = {}  # by kernel and types
+launches = []  # since the module's first test
+one_kernel_at_a_time = threading.Lock()
 
 
 def size(simulated, real):
     return real if HAS_GPU else simulated
 
 
-class Memory:
-    """An array as a kernel sees it. An index out of bounds, even a negative one, is an error."""
-
-    def __init__(self, array):
-        self.array, self.size, self.shape, self.dtype = array, array.size, array.shape, array.dtype
-
-    @property
-    def _numba_type_(self):
-        return type_of(self.array)
-
-    def checked(self, index):
-        assert all(isinstance(at, int | np.integer) and at >= 0 for at in (index if type(index) is tuple else [index]))
-        return index
-
-    def __getitem__(self, index):
-        found = self.array[self.checked(index)]
-        return Memory(found) if isinstance(found, np.ndarray) else found
-
-    def __setitem__(self, index, value):
-        self.array[self.checked(index)] = value
-
-    def __len__(self):
-        return len(self.array)
-
-
-def as_memory(array, sync):
-    assert array.device.id == simulated_cupy.current.device
-    return Memory(array.memory)
-
-
-def type_of(value):
-    from numba.cuda.typing.typeof import typeof
-
-    return typeof(value)
-
-
-def forget_compiled_kernels():
-    runtime._compiled.cache_clear()
-    runtime._device_function.cache_clear()
-
-
-class Recorded:
-    """A simulated kernel, which notes each launch."""
-
-    launches = []  # noqa: RUF012
-
-    def __init__(self, kernel, simulated):
-        self.kernel, self.simulated = kernel, simulated
-
-    def __getitem__(self, configuration):
-        def launch(*arguments):
-            types = tuple(map(type_of, arguments))
-            self.launches.append(SimpleNamespace(kernel=self.kernel, types=types, stream=configuration[2]))
-            self.simulated[configuration[:2]](*arguments)
-
-        return launch
+def rebuilt(kind, words, as_array):
+    """Return the argument that a kernel sees, from the launcher's words."""
+    if isinstance(kind, compiler.ArrayKind):
+        _, _, count, itemsize, array, *layout = (next(words) for _ in range(5 + 2 * kind.ndim))
+        assert (count, itemsize, *layout) == (array.size, array.itemsize, *array.shape, *array.strides)
+        assert array.device.id == simulated_cupy.current.device
+        return as_array(array.memory)
+    if isinstance(kind, tuple):
+        return getattr(kind[0], "_make", tuple)([rebuilt(member, words, as_array) for member in kind[1:]])
+    return next(words)
 
 
 @contextlib.contextmanager
-def simulated_gpu():
-    from numba import cuda
-    from numba.cuda import simulator
-    from numba.cuda.simulator.kernel import BlockManager, BlockThread
+def stand_in_for_cupy(run, as_array):
+    """Give the package the stand-in, on which a launch calls `run(kernel, grid, block, arguments)`."""
 
-    def jit(function=None, device=False):
-        """A device function that does not use `cuda` runs as it is, without the simulator's costly wrapper."""
-        if device:
-            return lambda function: simulator.jit(function, device=True) if "cuda" in function.__globals__ else function
-        return simulator.jit(function)
+    def loaded(kernel, kinds, threads, device):
+        def launch(grid, block, words, shared_bytes):
+            launches.append(SimpleNamespace(kernel=kernel, kinds=kinds, stream=simulated_cupy.current_stream()))
+            simulated_cupy.traffic.launches += 1
+            with one_kernel_at_a_time:
+                run(kernel, grid, block, rebuilt(kinds, iter(words), as_array))
 
-    def run_without_warnings(thread, run=BlockThread.run):
-        with np.errstate(all="ignore"):  # as on a GPU, integers wrap and floats overflow in silence
-            run(thread)
+        return launch
 
-    def run_block(manager, block, *arguments, run=BlockManager.run):
-        """Threads that never meet take turns on this one, which is far quicker. They go last first, unlike a CPU."""
-        if {"syncthreads", "block_sum"} & set(manager._f.__code__.co_names):
-            return run(manager, block, *arguments)
-        thread = threading.current_thread()
-        thread.blockIdx = SimpleNamespace(x=manager._grid_dim[0] - 1 - block[0])
-        with np.errstate(all="ignore"):
-            for number in reversed(range(manager._block_dim[0])):
-                thread.threadIdx = SimpleNamespace(x=number)
-                manager._f(*arguments)
-
-    compiled = runtime._compiled
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)  # the simulator polls its threads, holding the GIL
-    forget_compiled_kernels()
+    runtime.cupy.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", simulated_cupy)
-        patch.setattr(runtime, "_libraries", lambda: (simulated_cupy, cuda))
-        patch.setattr(runtime, "_compiled", lambda kernel: Recorded(kernel, compiled(kernel)))
-        patch.setattr(runtime, "PRIMITIVES", {})  # the simulator has no libdevice, so they run as Python
-        patch.setattr(cuda, "jit", jit)
-        patch.setattr(cuda, "gpus", [contextlib.nullcontext()] * simulated_cupy.DEVICES)
-        patch.setattr(cuda, "external_stream", lambda pointer: pointer)
-        patch.setattr(cuda, "as_cuda_array", as_memory)
-        patch.setattr(BlockManager, "run", run_block)
-        patch.setattr(BlockThread, "run", run_without_warnings)
-        for module in CUDA_MODULES:
-            for name in TINY.keys() & vars(module):
-                patch.setattr(module, name, TINY[name])
-        for name, value in TINY_BLOCKS.items():
-            patch.setattr(device, name, value)
-        yield simulated_cupy
-    sys.setswitchinterval(interval)
-    forget_compiled_kernels()
+        patch.setattr(runtime, "_loaded", loaded)
+        patch.setattr(stream, "_tables", {})
+        yield patch
+    runtime.cupy.cache_clear()
 
 
-def compile_to_ptx(kernel, types):
-    from numba import cuda
-    from numba.cuda import dispatcher
-
-    if (kernel, types) not in ptx:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(runtime, "_libraries", lambda: (simulated_cupy, cuda))
-            patch.setattr(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))
-            ptx[kernel, types], _ = cuda.compile_ptx(runtime._translated(kernel), types, cc=(9, 0))
-    return ptx[kernel, types]
+def check_compiled(kernel, kinds):
+    """Compile a kernel for an H100. The PTX is cached beside the CPU's kernels, until their sources change."""
+    name, key = f"ptx.{kernel.__name__}", (compiler._identity(kernel), kinds)
+    if found := cache.load(name, key):
+        ptx = found[1].decode()
+    else:
+        ptx = compiler.to_ptx(kernel, kinds, 1024, "90")
+        cache.save(name, key, ptx.encode())
+    assert ".entry" in ptx
+    assert not any(f"{atomic}.add.f" in ptx for atomic in ("atom", "global", "shared")), "sums must repeat"
+    if kernel.__module__.endswith(".stream"):
+        assert "mul.rn.f64" in ptx, "the far quantile's product must not be fused, which no simulator shows"
 
 
 @pytest.fixture(scope="module")
-def cp():
+def real_constants():
+    """Each constant that the simulator's tests replace, with its module and its real value."""
+    return []
+
+
+@pytest.fixture(scope="module")
+def cp(request, real_constants):
     pytest.importorskip("numba_cuda")
     if HAS_GPU:
         yield importlib.import_module("cupy")
         return
-    Recorded.launches.clear()
-    with simulated_gpu() as stand_in:
-        yield stand_in
-    for launch in Recorded.launches:
-        code = compile_to_ptx(launch.kernel, launch.types)
-        assert ".entry" in code
-        assert not any(f"{atomic}.add.f" in code for atomic in ("atom", "global", "shared")), "sums must repeat"
-        if launch.kernel.__module__.endswith(".stream"):
-            assert "mul.rn.f64" in code, "the far quantile's product must not be fused, which no simulator shows"
+    from tests.gpu import simulator
+
+    launches.clear()
+    tiny = TINY | getattr(request.module, "TINY", {})
+    replaced = [(module, name, tiny[name]) for module in CUDA_MODULES for name in tiny.keys() & vars(module)]
+    replaced += [(device, name, value) for name, value in TINY_BLOCKS.items()]
+    with stand_in_for_cupy(simulator.run, simulator.Memory) as patch:
+        for module, name, value in replaced:
+            real_constants.append((module, name, getattr(module, name)))
+            patch.setattr(module, name, value)
+        yield simulated_cupy
+    for kernel, kinds in {(launch.kernel, launch.kinds): None for launch in launches}:
+        check_compiled(kernel, kinds)
+
+
+@pytest.fixture
+def traffic(real_constants):
+    """A function that makes a call with the kernels left out, and returns its `simulated_cupy.Traffic`.
+
+    `traffic.cp` makes its arrays: `empty` and `zeros` touch no memory, so they may be of any size. Where Python steers
+    by what a kernel wrote, a keyword with the kernel's name gives a function of its arguments to run in its place.
+    """
+    models = {}
+
+    def run(kernel, grid, block, arguments):
+        assert math.prod(block) <= 1024
+        assert grid[0] < 2**31
+        assert max(grid[1:], default=0) < 2**16
+        models.get(kernel.__name__, lambda *_: None)(*arguments)
+
+    def count(call, **kernels):
+        models.update(kernels)
+        simulated_cupy.traffic = simulated_cupy.Traffic()
+        call()
+        return simulated_cupy.traffic
+
+    count.cp = simulated_cupy
+    with stand_in_for_cupy(run, np.asarray) as patch:
+        patch.setattr(simulated_cupy, "multiprocessors", 132)
+        patch.setattr(simulated_cupy, "poisons_new_arrays", False)
+        for module, name, value in real_constants:
+            patch.setattr(module, name, value)
+        yield count

@@ -1,6 +1,8 @@
 """As much of CuPy as we use, on NumPy. It is as strict as CuPy: arrays never cross to or from the host unasked."""
 
 import contextlib
+import ctypes
+import dataclasses
 import threading
 from types import SimpleNamespace
 
@@ -16,7 +18,7 @@ METHODS = _names("""
 """)
 FUNCTIONS = _names("""
     abs arange argsort array_split ascontiguousarray atleast_1d broadcast_to clip concatenate copyto count_nonzero diff
-    einsum empty empty_like expand_dims flatnonzero full isfinite isnan matmul max maximum may_share_memory minimum
+    einsum empty empty_like expand_dims flatnonzero full isfinite isnan matmul max maximum minimum
     moveaxis ndim nonzero ones ones_like pad reshape searchsorted shape size sort split sqrt square stack sum take
     take_along_axis tensordot transpose where zeros zeros_like
 """)
@@ -31,6 +33,32 @@ class _Current(threading.local):
 
 current = _Current()
 free_bytes = float("inf")
+poisons_new_arrays = True
+multiprocessors = 1
+
+
+@dataclasses.dataclass
+class Traffic:
+    """What has been asked of the GPU."""
+
+    launches: int = 0  # of our own kernels
+    library_calls: int = 0  # of CuPy's functions that launch theirs
+    reads: int = 0  # by the host, each of which waits for the GPU
+    bytes_read: int = 0
+    bytes_sent: int = 0
+
+
+traffic = Traffic()
+NEED_NO_KERNEL = _names("""
+    array_split atleast_1d broadcast_to empty empty_like expand_dims moveaxis ndim ravel reshape shape size split
+    squeeze swapaxes transpose
+""")
+
+
+def _read(memory):
+    traffic.reads += 1
+    traffic.bytes_read += memory.nbytes
+    return memory
 
 
 def _unwrapped(value, indexing=False):
@@ -44,21 +72,34 @@ def _unwrapped(value, indexing=False):
     return value
 
 
+def _array(memory, device=None):
+    array = object.__new__(ndarray)
+    array.memory = memory
+    array.device = SimpleNamespace(id=current.device if device is None else device)
+    array.flags = SimpleNamespace(c_contiguous=memory.flags.c_contiguous, fnc=memory.flags.fnc)
+    return array
+
+
 def _wrapped(value, device=None):
     if isinstance(value, np.ndarray | np.generic):
-        return ndarray(np.asarray(value), device)
+        return _array(np.asarray(value), device)
     return type(value)(_wrapped(item, device) for item in value) if type(value) in (list, tuple) else value
 
 
 def _on_gpu(function):
     def call(*arguments, **options):
+        if function.__name__ in ("item", "tolist"):
+            _read(arguments[0].memory)
+        elif function.__name__ not in NEED_NO_KERNEL:
+            traffic.library_calls += 1
         with np.errstate(all="ignore"):
             result = function(*_unwrapped(arguments), **{name: _unwrapped(value) for name, value in options.items()})
         if function is np.empty:
             if result.nbytes > free_bytes:
                 raise MemoryError(f"Out of memory allocating {result.nbytes:,} bytes")
-            result[...] = np.nan if result.dtype.kind in "fc" else 77
-        return bool(result) if function is np.may_share_memory else _wrapped(result)
+            if poisons_new_arrays:
+                result[...] = np.nan if result.dtype.kind in "fc" else 77
+        return _wrapped(result)
 
     return call
 
@@ -66,14 +107,34 @@ def _on_gpu(function):
 class ndarray(NDArrayOperatorsMixin):
     __module__ = "cupy"
 
-    def __init__(self, memory, device=None):
-        self.memory = memory
-        self.device = SimpleNamespace(id=current.device if device is None else device)
-        self.data = SimpleNamespace(ptr=memory.ctypes.data)
-        self.flags = SimpleNamespace(**{name: getattr(memory.flags, name) for name in ("c_contiguous", "fnc")})
+    def __new__(cls, shape, dtype=float, memptr=None, strides=None, order="C"):
+        if memptr is None:
+            return _on_gpu(np.empty)(shape, dtype, order)
+        room = (ctypes.c_char * memptr.mem.size).from_address(memptr.mem.ptr)
+        room.owner = memptr.mem
+        return _array(np.ndarray(shape, dtype, room, memptr.ptr - memptr.mem.ptr, strides, order))
 
-    def get(self):
-        return self.memory.copy()
+    @property
+    def data(self):
+        base = self.memory
+        while isinstance(base, np.ndarray):
+            base = base.base
+        return SimpleNamespace(ptr=self.memory.ctypes.data, mem=getattr(base, "owner", None))
+
+    def get(self, out=None, blocking=True):
+        if out is None:
+            return _read(self.memory).copy()
+        assert (out.shape, out.dtype, out.flags.c_contiguous) == (self.shape, self.dtype, True)
+        out[...] = _read(self.memory)
+        return out
+
+    def set(self, values):
+        assert (values.shape, values.dtype, self.flags.c_contiguous) == (self.shape, self.dtype, True)
+        traffic.bytes_sent += values.nbytes
+        self.memory[...] = values
+
+    def __reduce__(self):
+        return asarray, (self.get(),)
 
     def __getattr__(self, name):
         if name not in METHODS:
@@ -103,29 +164,35 @@ class ndarray(NDArrayOperatorsMixin):
         return _wrapped(self.memory[_unwrapped(index, indexing=True)], self.device.id)
 
     def __setitem__(self, index, value):
+        traffic.library_calls += 1
         _unwrapped(self)[_unwrapped(index, indexing=True)] = _unwrapped(value)
 
     def __len__(self):
         return len(self.memory)
 
+    def __iter__(self):
+        return (self[index] for index in range(len(self)))
+
     def __bool__(self):
-        return bool(self.memory)
+        return bool(_read(self.memory))
 
     def __int__(self):
-        return int(self.memory)
+        return int(_read(self.memory))
 
     def __float__(self):
-        return float(self.memory)
+        return float(_read(self.memory))
 
 
 def asarray(values, dtype=None):
     if isinstance(values, ndarray):
         return values if dtype in (None, values.dtype) else values.astype(dtype)
-    return ndarray(np.array(values, dtype))
+    memory = np.array(values, dtype)
+    traffic.bytes_sent += memory.nbytes
+    return _array(memory.astype(memory.dtype.newbyteorder("="), copy=False))
 
 
 def from_dlpack(tensor):
-    return ndarray(tensor.array.memory, tensor.array.device.id)
+    return _array(tensor.array.memory, tensor.array.device.id)
 
 
 @contextlib.contextmanager
@@ -153,12 +220,29 @@ class Stream(contextlib.ExitStack):
 
 
 NULL_STREAM = Stream()
+
+
+def current_stream():
+    return current.stream or NULL_STREAM
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id):
+        self.ptr, self.size = ptr, size
+
+
 cuda = SimpleNamespace(
+    UnownedMemory=UnownedMemory,
+    MemoryPointer=lambda memory, offset: SimpleNamespace(mem=memory, ptr=memory.ptr + offset),
     Device=lambda number: _current("device", number),
     Stream=Stream,
-    get_current_stream=lambda: current.stream or NULL_STREAM,
+    get_current_stream=current_stream,
     runtime=SimpleNamespace(
-        getDeviceCount=lambda: DEVICES, getDevice=lambda: current.device, CUDARuntimeError=RuntimeError
+        getDeviceCount=lambda: DEVICES,
+        cudaDevAttrMultiProcessorCount=16,
+        deviceGetAttribute=lambda *_: multiprocessors,
+        getDevice=lambda: current.device,
+        CUDARuntimeError=RuntimeError,
     ),
 )
 fft = SimpleNamespace(**{name: _on_gpu(getattr(np.fft, name)) for name in ("fft", "irfft", "rfft")})

@@ -5,6 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
+from fastnmm._engine.vectors.device import DeviceVectors
+from fastnmm._means.searches import ranks, threshold
 from tests.conftest import sparse
 from tests.gpu.conftest import only_real, size
 
@@ -115,7 +117,9 @@ SIGNALS = {
 
 
 @pytest.mark.parametrize("signal", SIGNALS.values(), ids=SIGNALS)
-@pytest.mark.parametrize(("shape", "axis"), [((N,), None), ((ROWS, WIDTH), 1), ((WIDTH, ROWS), 0), ((2, N // 2), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((N,), None), ((ROWS, WIDTH), 1), ((WIDTH, ROWS), 0), ((ROWS, 7), 1), ((2, N // 2), 1)]
+)
 def test_searches_find_the_same_threshold(cp, rng, signal, shape, axis):
     z = signal(rng, *shape)
     for sigma, most in (1.0, np.inf), (1.0, 0.5), (0.5 + rng.random(shape), np.inf):
@@ -131,6 +135,31 @@ def test_searches_at_any_scale(cp, rng, scale):
     z = scale * sparse(rng, N)
     assert_same_bits(*both(cp, nm.sure_shrink, z, scale))
     assert_same_bits(*both(cp, nm.sure_shrink, z, scale * (0.5 + rng.random(N))))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((N,), None), ((ROWS, 7), 1), ((2, size(13, 3000)), 1)])
+def test_subnormal_float32_values_are_not_taken_for_zero(cp, rng, shape, axis):
+    z = (1e-39 * sparse(rng, *shape)).astype(np.float32)
+    for sigma in 1e-39, (1e-39 * (0.5 + rng.random(shape))).astype(np.float32):
+        assert_same_bits(*both(cp, nm.sure_shrink, z, sigma, axis=axis))
+    assert_array_equal(*both(cp, nm.estimate_sigma, z, axis=axis))
+    assert_array_equal(nm.soft_threshold(cp.asarray(z), 0, out=cp.empty(shape)).get(), z)
+
+
+@pytest.mark.parametrize("signal", SIGNALS.values(), ids=SIGNALS)
+@pytest.mark.parametrize("capacity", size([12, 1000], [10_000, 10**8]))
+def test_survivors_are_thinned_out_where_they_lie(cp, rng, monkeypatch, signal, capacity):
+    z = signal(rng, N)
+    sigmas = 1.0, 0.5 + rng.random(N)
+    expected = [nm.sure_threshold(z, sigma) for sigma in sigmas], nm.estimate_sigma(z)
+    monkeypatch.setattr(DeviceVectors, "_capacity", lambda *_: capacity)
+    for module in ranks, threshold:
+        monkeypatch.setattr(module, "FEW", 2)
+    found = [nm.sure_threshold(cp.asarray(z), sigma) for sigma in sigmas]
+    assert [best.threshold for best in found] == [best.threshold for best in expected[0]]
+    assert_allclose(found, expected[0], rtol=0, atol=1e-12 * N)
+    assert found == [nm.sure_threshold(cp.asarray(z), sigma) for sigma in sigmas]
+    assert nm.estimate_sigma(cp.asarray(z)) == expected[1]
 
 
 def test_hybrid_and_curves(cp, rng):

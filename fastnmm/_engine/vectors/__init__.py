@@ -8,9 +8,9 @@ from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.device import DeviceVectors
 from fastnmm._engine.vectors.lazy import ChunkedVectors
 from fastnmm._engine.vectors.memory import MemoryVectors
-from fastnmm._engine.vectors.reductions import Block, Passes, Reduction, Search
+from fastnmm._engine.vectors.reductions import Block, Blocks, Passes, Reduction, Search, single_row
 
-__all__ = ["Block", "Passes", "Reduction", "Search", "Vectors", "vectors_of"]
+__all__ = ["Block", "Blocks", "Passes", "Reduction", "Search", "Vectors", "single_row", "vectors_of"]
 
 
 def vectors_of(array: Data, axis: int | None, workers: int | None, name: str = "z") -> Vectors:

@@ -11,7 +11,7 @@ import numpy as np
 from fastnmm._engine import chunked, gpu
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.operands import Operand
-from fastnmm._engine.vectors.reductions import Passes, Reduction, Search
+from fastnmm._engine.vectors.reductions import Blocks, Passes, Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._types import Array
 
@@ -131,7 +131,7 @@ class Vectors(abc.ABC):
         Short vectors are finished in parallel, as they are read.
         """
         if not self.array.size:
-            return [finish(reduction.summarise([])) for _ in range(self.count)]
+            return [finish(reduction.summarise(Blocks([], 0))) for _ in range(self.count)]
         search = Search(None, functools.partial(_single_pass, reduction, finish), dtype=object)
         return list(self._results(search, (), operands)[:, 0])
 

@@ -7,24 +7,29 @@ import numpy as np
 
 from fastnmm._engine import gpu
 from fastnmm._engine.blocks import SHORT, Rows, Span, cut, rows_of, working_dtype
-from fastnmm._engine.operands import Operand, OperandBlocks
+from fastnmm._engine.operands import Operand, OperandBlocks, all_numbers
 from fastnmm._engine.vectors import plain
-from fastnmm._engine.vectors.memory import MOST_ROWS, MemoryVectors, map_layout
-from fastnmm._engine.vectors.reductions import Block, Reduction, Search
+from fastnmm._engine.vectors.memory import MemoryVectors, map_layout
+from fastnmm._engine.vectors.reductions import Block, Blocks, Reduction, Search, single_row
+from fastnmm._kernels import GPU
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._kernels.cuda import loops
 from fastnmm._types import Array
 
 LONGEST_CALL = 1 << 31  # elements between chances for Ctrl-C, which take about ten milliseconds
-COPIED = 1 << 21  # elements that are converted, sorted or sent to the host at a time, which bounds the memory
-# One thread sweeps a whole sorted vector. Passes over it take as long as that does for about so many elements.
-SWEPT_IN_A_PASS = 1 << 12
+MOST_ROWS = 1 << 22  # in one call, which holds a few floats for each
+# So many elements are converted at a time, or one for each so many bytes of the data, which bounds the memory.
+COPIED = 1 << 22
+BYTES_A_COPIED_ELEMENT = 128
+SEARCHED_IN_A_PASS = 1 << 11  # passes over one vector take as long as sorting so many elements of each of many
 
 
-def spans_on_gpu(span: Span, width: int, *served: Rows | OperandBlocks) -> list[Span]:
+def spans_on_gpu(span: Span, source: Rows, *others: Rows | OperandBlocks, whole_rows: bool = False) -> list[Span]:
     """Return the spans of the blocks in which to go through a span."""
-    length = LONGEST_CALL if all(source.direct for source in served) else COPIED
-    return cut(span, width, min(length, MOST_ROWS * width), length)
+    length = LONGEST_CALL
+    if not all(served.direct for served in (source, *others)):
+        length = max(COPIED, source.array.nbytes // BYTES_A_COPIED_ELEMENT)
+    return cut(span, source.width, min(length, MOST_ROWS * source.width), source.width if whole_rows else length)
 
 
 def _read(operands: OperandBlocks, span: Span) -> tuple[Operand, ...]:
@@ -41,7 +46,7 @@ def on_host(blocks: Iterable[Block]) -> Iterator[Block]:
                 gpu.to_host(part[:, start : start + COPIED] if np.size(part) > 1 else part)
                 for part in (values, *operands)
             )
-            yield Block(plain.as_block(piece), plain.as_operands(tuple(own)))
+            yield Block(single_row(piece), plain.as_operands(tuple(own)))
 
 
 class DeviceVectors(MemoryVectors):
@@ -67,9 +72,16 @@ class DeviceVectors(MemoryVectors):
         cost: int = 1,
     ) -> Any:
         with gpu.using(gpu.device_of(self.array)):
-            dtype = dtype or working_dtype(self.array.dtype)
+            array = self.array
+            dtype = dtype or working_dtype(array.dtype)
+            is_plain = array.dtype == dtype and array.flags.c_contiguous and array.size <= LONGEST_CALL
+            if out is None and is_plain and all_numbers(operands):  # a small call would spend longer on a plan
+                out = gpu.new_result(array, array.shape, dtype)
+                loops.map_block(formula, array, operands, constants, out)
+                return out
+
             out, source, served, sink = map_layout(self.array, self._uploaded(operands), out, dtype)
-            for span in spans_on_gpu((0, self.array.size), source.width, source, served, sink):
+            for span in spans_on_gpu((0, self.array.size), source, served, sink):
                 room = sink.room(span)
                 loops.map_block(formula, source.read(span), _read(served, span), constants, room)
                 sink.write(span, room)
@@ -82,44 +94,43 @@ class DeviceVectors(MemoryVectors):
             source = self.rows()
             served = self.operands(self._uploaded(operands))
             totals = np.zeros(self.count)
-            for span in spans_on_gpu((0, self.array.size), source.width, source, served):
+            for span in spans_on_gpu((0, self.array.size), source, served):
                 sums = loops.row_sums(formula, source.read(span), _read(served, span), constants)
                 with np.errstate(over="ignore", invalid="ignore"):  # as in the kernels
                     totals[slice(*rows_of(span, source.width))] += gpu.to_host(sums)
         return totals
 
     def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
+        if search.dtype is object and self.length <= SHORT:
+            copied = MemoryVectors(gpu.to_host(self.array), self.axis, self.workers, self.name)
+            return copied._results(search, tuple(map(gpu.to_host, operands)), tuple(map(gpu.to_host, alongside)))
         results: Array = np.empty((self.count, search.results), search.dtype)
         with gpu.using(gpu.device_of(self.array)):
-            if self.length <= (min(SHORT, self.count * SWEPT_IN_A_PASS) if search.whole_on_gpu else SHORT):
-                self._search_short(search, len(operands), self._uploaded(operands + alongside), results)
-            else:
-                search_vector = self._searcher(
-                    search, tuple(map(gpu.to_host, operands)), self._uploaded(alongside), results
-                )
+            if search.whole is None or self.length > min(SHORT, self.count * SEARCHED_IN_A_PASS):
+                on_host = tuple(map(gpu.to_host, operands))
+                search_vector = self._searcher(search, on_host, self._uploaded(alongside), results)
                 for row in range(self.count):
                     search_vector(row)
+                return results
+
+            source = self.rows()
+            served = self.operands(self._uploaded(operands + alongside))
+            for span in spans_on_gpu((0, self.array.size), source, served, whole_rows=True):
+                rows = results[slice(*rows_of(span, source.width))]
+                found = gpu.cupy().empty(rows.shape)
+                search.whole(Block(source.read(span), _read(served, span)), found)
+                found.get(out=rows)
         return results
 
-    def _search_short(self, search: Search, per_vector: int, operands: tuple[Operand, ...], results: Array) -> None:
-        """Search whole vectors, a block of them at a time: on the host, if the search has no form for a GPU."""
-        source = self.rows()
-        served = self.operands(operands)
-        for span in cut((0, self.array.size), source.width, COPIED, source.width):
-            block, own = source.read(span), _read(served, span)
-            found = results[slice(*rows_of(span, source.width))]
-            if search.whole_on_gpu:
-                search.whole_on_gpu(block, own, found)
-            else:
-                own = tuple(map(gpu.to_host, own))
-                on_host = MemoryVectors(gpu.to_host(block), 1, self.workers, self.name)
-                found[...] = on_host._results(search, own[:per_vector], own[per_vector:])
+    def _capacity(self, nbytes: int) -> int:
+        """Return 64 MB and an eighth of the data, in floats. Twice that keeps within the promised limit."""
+        return (1 << 23) + nbytes // 64
 
     def run_pass(self, reduction: Reduction, source: Rows, operands: OperandBlocks, span: Span) -> Any:
-        def blocks() -> Iterator[Block]:
-            for part in spans_on_gpu(span, source.width, source, operands):
-                yield Block(source.read(part), _read(operands, part))
-
+        start, stop = span
+        read = (Block(source.read(part), _read(operands, part)) for part in spans_on_gpu(span, source, operands))
         if hasattr(reduction, "summarise_on_gpu"):
-            return reduction.summarise_on_gpu(blocks())
-        return reduction.summarise(on_host(blocks()))
+            return reduction.summarise_on_gpu(read)
+        if ".bayes." in type(reduction).__module__:
+            return reduction.summarise(Blocks(on_host(read), stop - start))
+        return reduction.summarise(Blocks(read, stop - start, GPU))

@@ -12,7 +12,6 @@ from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import CHUNK, Data
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
-from fastnmm._engine.tasks import ByName
 from fastnmm._engine.vectors import reductions
 from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.memory import MemoryVectors
@@ -138,9 +137,6 @@ class ChunkedVectors(Vectors):
         if array.numblocks[axis] > 1:
             chunks = {other: -1 if other == axis else "auto" for other in range(array.ndim)}
             array = array.rechunk(chunks, block_size_limit=max(self.length, CHUNK) * array.itemsize)
-        if search.whole is not None:
-            search = search._replace(whole=ByName(search.whole))
-
         task = functools.partial(_search_chunk, search, len(operands), axis, self.name)
         result_chunks = (*array.chunks[:axis], (search.results,), *array.chunks[axis + 1 :])
         lazy = _map_chunks(task, array, operands + alongside, dtype=search.dtype, chunks=result_chunks)

@@ -5,7 +5,7 @@ Otherwise Python tasks convert a block at a time, and each calls the kernel alon
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,8 @@ from fastnmm._engine.outputs import output
 from fastnmm._engine.vectors import plain, reductions
 from fastnmm._engine.vectors.base import Vectors
 from fastnmm._engine.vectors.plain import LONGEST_CALL
-from fastnmm._engine.vectors.reductions import Block, Reduction, Search
-from fastnmm._kernels.compiler import Constants, Formula, Kernel
+from fastnmm._engine.vectors.reductions import Block, Blocks, Reduction, Search, single_row
+from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._kernels.cpu.loops import RUN, map_kernel, sum_kernel
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._types import Array
@@ -37,12 +37,13 @@ MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
 NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
 SEARCH_COST = 4  # searching is about so many times as slow as adding, so it pays to share out less at a time
 TASKS_OF_A_SEARCH = 32  # times SEARCH_COST, where there is work for so many: enough that 16 threads finish together
+LONGEST_SHARED_PASS = 1 << 31  # elements, which a kernel can count in 32 bits
 VECTORS_A_THREAD = 4  # with so many, threads finish together though each takes whole vectors
 
 
-def _calls(size: int, width: int, cost: int = 1) -> list[Span]:
+def _calls(span: Span, width: int, cost: int = 1) -> list[Span]:
     length = max(LONGEST_CALL // cost, SHORT) if cost > 1 else LONGEST_CALL
-    return cut((0, size), width, min(length, MOST_ROWS * width), length)
+    return cut(span, width, min(length, MOST_ROWS * width), length)
 
 
 def _row_axes(shape: tuple[int, ...], operands: tuple[Operand, ...]) -> int:
@@ -63,7 +64,7 @@ def map_layout(
 ) -> tuple[Any, Rows, OperandBlocks, Rows]:
     """Return a map's result, still to be written, and the blocks of its input, its operands and that result."""
     if out is None:
-        out = target = gpu.library_of(array).empty(array.shape, dtype, "F" if array.flags.fnc else "C")
+        out = target = gpu.new_result(array, array.shape, dtype, "F" if array.flags.fnc else "C")
     else:
         target = output(out, array.shape, dtype, array, *operands)
     if array.ndim > 1 and target.flags.fnc:
@@ -132,7 +133,7 @@ class MemoryVectors(Vectors):
 
         if source.direct and sink.direct and served.direct:
             team = plain.team_for(array.size * cost, self.workers)
-            for span in _calls(array.size, source.width, cost):
+            for span in _calls((0, array.size), source.width, cost):
                 kernel(source.read(span), served.read(span), constants, sink.room(span), team)
         else:
             length = max(task_length(array.size) // cost, blocks.CONVERTED)
@@ -167,7 +168,7 @@ class MemoryVectors(Vectors):
 
         if source.direct and served.direct:
             team = plain.team_for(size, self.workers)
-            for span in _calls(size, width):
+            for span in _calls((0, size), width):
                 rest = totals[span[0] // width :]
                 kernel(source.read(span), served.read(span), constants, rest, task_length(width), team)
         else:
@@ -180,12 +181,14 @@ class MemoryVectors(Vectors):
         if search.whole is None or self.length > SHORT:
             self._search_in_passes(search, operands, alongside, results)
         elif self.axis is None and plain.is_plain(self.array) and plain.all_fit(together, self.array.shape):
-            search.whole(plain.as_block(self.array), plain.as_operands(together), results)
+            search.whole(Block(single_row(self.array), plain.as_operands(together)), results)
         else:
             self._search_whole(search.whole, together, results, search.cost)
         return results
 
-    def _search_whole(self, kernel: Kernel, operands: tuple[Operand, ...], results: Array, cost: int) -> None:
+    def _search_whole(
+        self, whole: Callable[[Block, Array], None], operands: tuple[Operand, ...], results: Array, cost: int
+    ) -> None:
         source = self.rows()
         served = self.operands(operands)
         width = source.width
@@ -193,7 +196,7 @@ class MemoryVectors(Vectors):
 
         def task(span: Span) -> None:
             for block in [span] if direct else cut(span, width, blocks.CONVERTED, width):
-                kernel(source.read(block), served.read(block), results[slice(*rows_of(block, width))])
+                whole(Block(source.read(block), served.read(block)), results[slice(*rows_of(block, width))])
 
         size = self.array.size
         length = min(task_length(size), max(size // TASKS_OF_A_SEARCH, SHORT)) // (SEARCH_COST * cost)
@@ -217,7 +220,7 @@ class MemoryVectors(Vectors):
         per_vector = self.operands(operands)
         with_blocks = self.operands(alongside)
         width = source.width
-        capacity = reductions.capacity(width * self.array.itemsize)
+        capacity = self._capacity(width * self.array.itemsize)
 
         def search_vector(row: int) -> None:
             span = row * width, (row + 1) * width
@@ -233,18 +236,24 @@ class MemoryVectors(Vectors):
 
         return search_vector
 
+    def _capacity(self, nbytes: int) -> int:
+        return reductions.capacity(nbytes)
+
     def run_pass(self, reduction: Reduction, source: Rows, operands: OperandBlocks, span: Span) -> Any:
         """Return the summary of a span that lies in one row."""
+        is_shared_out = getattr(reduction, "shares_out", False) and source.direct and operands.direct
+        team = tasks.team(self.workers) if is_shared_out else ALONE
         merged: list[Any] = []
 
-        def read(part: Span) -> Iterator[Block]:
-            for block in source.blocks(part, operands.direct):
-                yield Block(source.read(block), operands.read(block))
+        def summarise(part: Span) -> Any:
+            start, stop = part
+            spans = _calls(part, source.width) if is_shared_out else source.blocks(part, operands.direct)
+            read = (Block(source.read(block), operands.read(block)) for block in spans)
+            return reduction.summarise(Blocks(read, stop - start, team=team))
 
         def merge(_: Span, summary: Any) -> None:
             merged.append(reduction.merge(merged.pop(), summary) if merged else summary)
 
-        length = pass_length(source.width)
-        parts = cut(span, source.width, length, length)
-        tasks.run(lambda part: reduction.summarise(read(part)), parts, self.workers, merge)
+        length = LONGEST_SHARED_PASS if is_shared_out else pass_length(source.width)
+        tasks.run(summarise, cut(span, source.width, length, length), 1 if is_shared_out else self.workers, merge)
         return merged[0]

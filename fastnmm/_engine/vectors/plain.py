@@ -10,6 +10,7 @@ import numpy as np
 from fastnmm._engine import pool
 from fastnmm._engine.blocks import FLOAT32, FLOAT64, task_length
 from fastnmm._engine.operands import Operand, all_numbers
+from fastnmm._engine.vectors.reductions import single_row
 from fastnmm._kernels.compiler import Constants, Kernel
 from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._types import Array
@@ -26,13 +27,6 @@ def is_plain(array: Any) -> TypeGuard[Array]:
     return (dtype is FLOAT64 or dtype is FLOAT32) and flags.c_contiguous and flags.aligned
 
 
-def as_block(array: Array) -> Array:
-    block = array[None] if array.ndim == 1 else array.reshape(1, -1)
-    # Read-only, as every kernel's input is. Naming the argument would double the cost.
-    block.setflags(False)  # type: ignore[call-arg]
-    return block
-
-
 def all_fit(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> bool:
     """Say whether each operand is a number, or is plain with a float64 for each element."""
     for operand in operands:
@@ -47,7 +41,7 @@ def as_operands(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
     """Return operands that fit as kernels take them: all numbers, or all blocks."""
     if all_numbers(operands):
         return operands
-    return tuple([as_block(np.asarray(operand)) for operand in operands])
+    return tuple([single_row(np.asarray(operand)) for operand in operands])
 
 
 def team_for(size: int, workers: int | None) -> Team:
@@ -57,7 +51,7 @@ def team_for(size: int, workers: int | None) -> Team:
 def mapped(
     kernel: Kernel, array: Array, operands: tuple[Operand, ...], constants: Constants, workers: int | None
 ) -> Array:
-    block = as_block(array)
+    block = single_row(array)
     result = np.empty(block.shape, array.dtype)
     kernel(block, operands, constants, result, team_for(array.size, workers))
     result.resize(array.shape, refcheck=False)  # only the shape changes, and unlike a view it still owns its memory
@@ -69,5 +63,5 @@ def total(
 ) -> np.float64:
     size = array.size
     totals = np.zeros(1)
-    kernel(as_block(array), operands, constants, totals, task_length(size), team_for(size, workers))
+    kernel(single_row(array), operands, constants, totals, task_length(size), team_for(size, workers))
     return totals[0]  # type: ignore[no-any-return]

@@ -1,28 +1,64 @@
 """How the engine is told to reduce a vector to a summary, or to search it in several passes."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from fastnmm._kernels.compiler import Kernel
-from fastnmm._types import Array
+import numpy as np
+
+from fastnmm._engine import gpu
+from fastnmm._kernels import CPU, Kernels
+from fastnmm._kernels.cpu.team import ALONE
+from fastnmm._types import Array, Team
 
 
 class Block(NamedTuple):
-    """A piece of one vector, as a single row, and the operands for it."""
+    """Some whole vectors, one in each row, or a piece of one as a single row; and the operands for them."""
 
     values: Array
     operands: tuple[Any, ...]
+
+    @property
+    def kernels(self) -> Kernels:
+        """Return the operations of the processor on which the block lies."""
+        return gpu.kernels_for(self.values)
+
+
+def single_row(array: Array) -> Array:
+    """Return a contiguous array as the values of a block."""
+    row = array[None] if array.ndim == 1 else array.reshape(1, -1)
+    if type(row) is np.ndarray:
+        # Read-only, as every kernel's input is. Naming the argument would double the cost.
+        row.setflags(False)  # type: ignore[call-arg]
+    return row
+
+
+@dataclass
+class Blocks:
+    """Some consecutive blocks of one vector, which can be gone through once, and the means to work on them."""
+
+    blocks: Iterable[Block]
+    size: int
+    kernels: Kernels = CPU
+    team: Team = ALONE
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(self.blocks)
+
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """Return room for floats where the blocks lie."""
+        return (np if self.kernels is CPU else gpu.cupy()).empty(shape)  # type: ignore[no-any-return]
 
 
 class Reduction(Protocol):
     """One pass over a vector. It is pickled to run on a cluster.
 
-    It may also have `summarise_on_gpu`, which takes blocks that lie on a GPU and returns the same summary on the host.
-    Otherwise such blocks are copied to the host.
+    If it has a true attribute `shares_out`, its kernels take a team, and it gets as much of the vector as it can at
+    once. Otherwise threads each summarise a stretch.
     """
 
-    def summarise(self, blocks: Iterable[Block]) -> Any:
-        """Return the summary of some consecutive blocks."""
+    def summarise(self, blocks: Blocks) -> Any:
+        """Return the summary of some consecutive blocks, in the host's memory."""
 
     def merge(self, first: Any, second: Any) -> Any:
         """Return the summary of two stretches that follow each other. It may reuse the first."""
@@ -36,15 +72,14 @@ Passes = Generator[Reduction, Any, tuple[Any, ...]]
 class Search(NamedTuple):
     """A search for some results in each vector, in two forms. The first result is NaN unless all values are finite.
 
-    `whole(block, operands, results)` searches short vectors, one in each row. `in_passes(n, capacity, *operands)`
-    searches one vector of n values, of which it may hold `capacity` at a time.
+    `whole(block, results)` searches short vectors, one in each row, and writes a row of results for each beside them.
+    `in_passes(n, capacity, *operands)` searches one vector of n values, of which it may hold `capacity` at a time.
     """
 
-    whole: Kernel | None
+    whole: Callable[[Block, Array], None] | None
     in_passes: Callable[..., Passes]
     results: int = 1
     dtype: type = float  # results that are objects are not tested for NaN
-    whole_on_gpu: Kernel | None = None  # does what `whole` does, for a block on a GPU
     cost: int = 1  # of `whole`, in searches for a threshold; a costly one is shared out in shorter tasks
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from fastnmm._engine import gpu
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.foreign import is_labelled, kind_of
-from fastnmm._inputs.labels import matching
-from fastnmm._inputs.labels.libraries import Dimension, GpuLabels, Labels, labels_of, require_one_order
+from fastnmm._inputs.labels import devices, matching
+from fastnmm._inputs.labels.libraries import Labels, labels_of, require_one_order
 from fastnmm._inputs.labels.matching import Matcher, Positions, data_axes, permutation, reordered
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
@@ -40,16 +40,22 @@ def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) 
     def decorate(function: Decorated) -> Decorated:
         signature = inspect.signature(function)
         data_name = data or next(name for name in signature.parameters if name != "self")
-        call = _LabelledCall(function, returns, data_name, matchers)
+        with_labels = _LabelledCall(function, returns, data_name, matchers)
+
+        def call(arguments: dict[str, Any]) -> Any:
+            has_others = any(_is_foreign(value) and not gpu.is_on_gpu(value) for value in arguments.values())
+            return with_labels(arguments) if has_others else function(**arguments)
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not any(map(_is_foreign, (*args, *kwargs.values()))):
+            given = *args, *kwargs.values()
+            if not any(map(_is_foreign, given)):
                 return function(*args, **kwargs)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            on_gpu = any(map(foreign.lies_on_gpu, bound.arguments.values()))
-            return call.on_gpu(bound.arguments) if on_gpu else call(bound.arguments)
+            if any(map(foreign.lies_on_gpu, given)):
+                return devices.call_on_gpu(call, bound.arguments, data_name, returns)
+            return with_labels(bound.arguments)
 
         return cast(Decorated, wrapper)
 
@@ -86,27 +92,6 @@ class _LabelledCall:
                 out.write(result)
             return out.array
         return result if labels is None else self._relabel(result, labels, arguments.get("axis"))
-
-    def on_gpu(self, arguments: dict[str, Any]) -> Any:
-        """Make the call with CuPy's views of the arrays that lie on a GPU, and with that GPU as the current one."""
-        data, out = arguments[self.data_name], arguments.get("out")
-        foreign.require_writable(out)
-        views = {name: foreign.read(value, name) for name, value in arguments.items() if foreign.lies_on_gpu(value)}
-        first = next(iter(views.values()))
-        for name, view in views.items():
-            gpu.require_beside(first, view, name)
-
-        with gpu.using(gpu.device_of(first)):
-            result = self(arguments | views)
-            if any(view is not arguments[name] for name, view in views.items()):
-                gpu.finish()
-        if out is not None:
-            return out
-        if self.data_name not in views:
-            return result
-        axes = tuple(Dimension(None, None, length) for length in views[self.data_name].shape)
-        labels = GpuLabels(axes, library=foreign.GPU_LIBRARIES[str(kind_of(data))], device=gpu.device_of(first))
-        return self._relabel(result, labels, None)
 
     def _drop_shared_unit(self, arguments: dict[str, Any]) -> None:
         """Take the data's physical unit off each argument that has it. Any other unit is refused when it is read.
@@ -250,7 +235,7 @@ def labelled_like_fit(method: Decorated) -> Decorated:
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
-        if self._labels is None or isinstance(self._labels, GpuLabels) or not is_labelled(x):
+        if self._labels is None or isinstance(self._labels, devices.Origin) or not is_labelled(x):
             return as_given(self, x, out=out, **options)
 
         labels = labels_of(x)

@@ -1,6 +1,5 @@
 """The labels of a pandas or xarray object, apart from its values."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fastnmm._engine import gpu
 from fastnmm._inputs.foreign import is_labelled, kind_of
 
 PandasIndex = Any  # which xarray uses too
@@ -151,27 +149,6 @@ class XarrayLabels(Labels):
         dims = [dim for dim in self.names if dims_are_kept or dim not in reduced]
         coords = self.coords.to_dataset().drop_dims(reduced, errors="ignore").coords
         return xr.DataArray(values, coords, dims, self.name, self.attrs)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GpuLabels(Labels):
-    """What stands for the labels of an array on a GPU: the library and the device that its estimates go back to."""
-
-    library: str
-    device: gpu.Device
-
-    goes_by_name = False
-
-    def suit(self, values: Any) -> bool:
-        return True
-
-    def wrap(self, values: Any) -> Any:
-        with gpu.using(self.device):
-            array = gpu.cupy().asarray(values)
-            return array if self.library == "cupy" else importlib.import_module(self.library).from_dlpack(array)
-
-    def wrap_reduced(self, values: Any, axis: int | None) -> Any:
-        return values
 
 
 def labels_of(value: Any) -> Labels:

@@ -22,8 +22,8 @@ from fastnmm._kernels.cpu.atomics import (
     release,
     replace,
 )
+from fastnmm._types import Team as Team
 
-Team = tuple[int, int]  # the address of the shared state, and the most other threads that may join
 ALONE: Team = (0, 0)
 
 # The words of the shared state. Those that threads write while others watch have a cache line to themselves.

@@ -12,23 +12,29 @@ import numpy as np
 
 from fastnmm._kernels.compiler import Constants, Formula, Kernel
 from fastnmm._kernels.cuda import runtime
-from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch
+from fastnmm._kernels.cuda.collective import WARP, block_sum
+from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch, launch_blocks
 from fastnmm._types import Array
 
 Operands = tuple[Any, ...]
 Reader = Callable[[Operands, int], tuple[float, ...]]
 
 IN_FLIGHT = 4  # loads that a thread starts before it uses any, since one each would leave the memory idle
-SEGMENT = 1 << 14  # elements that one block of threads adds up
+SEGMENT = 1 << 13  # elements that one block of threads adds up, at least
+MOST_SEGMENTS = 1 << 13  # of a row, whose sums one more block then adds up
+
+
+def _itself(z: float) -> float:
+    return z
 
 
 def _number(operand: float, index: int) -> float:
     return operand
 
 
-def _entry(operand: tuple[Array, int], index: int) -> Any:
+def _entry(operand: tuple[Array, int], index: int) -> float:
     values, elements_each = operand
-    return values[index if elements_each == 1 else index // elements_each]
+    return np.float64(values[index if elements_each == 1 else index // elements_each])
 
 
 @functools.cache
@@ -53,23 +59,6 @@ def load_ahead(z: Array, first: int, stop: int) -> tuple[Any, Any, Any, Any]:
     return z[first], z[min(first + step, last)], z[min(first + 2 * step, last)], z[min(first + 3 * step, last)]
 
 
-def block_sum(term: float) -> float:
-    """Return the sum of each thread's term. Every thread of the block must call it."""
-    terms = cuda.shared.array(THREADS, np.float64)
-    thread = cuda.threadIdx.x
-    terms[thread] = term
-    half = cuda.blockDim.x // 2
-    while half:
-        cuda.syncthreads()
-        if thread < half:
-            terms[thread] += terms[thread + half]
-        half //= 2
-    cuda.syncthreads()
-    total: float = terms[0]
-    cuda.syncthreads()  # before another call overwrites it
-    return total
-
-
 @functools.cache
 def _map_kernel(formula: Formula, read: Reader, wide: type) -> Kernel:
     def map_block(z: Array, operands: Operands, constants: Constants, out: Array) -> None:
@@ -92,15 +81,22 @@ def map_block(formula: Formula, z: Array, operands: Operands, constants: Constan
     launch(kernel, -(-z.size // IN_FLIGHT), z.reshape(-1), operands, constants, out.reshape(-1))
 
 
+def widened(values: Array) -> Array:
+    """Return a float64 copy of real values. CuPy's own conversion would turn float32 values below 10⁻³⁸ into 0."""
+    cupy = runtime.cupy()
+    wide: Array = cupy.empty(values.shape)
+    map_block(_itself, cupy.ascontiguousarray(values), (), (), wide)
+    return wide
+
+
 @functools.cache
 def _sum_kernel(formula: Formula, read: Reader) -> Kernel:
-    def add_segments(z: Array, operands: Operands, constants: Constants, starts: Array, sums: Array) -> None:
-        segment = cuda.blockIdx.x
-        if segment >= sums.size:
-            return
-        stop = starts[segment + 1]
+    def add_segments(z: Array, operands: Operands, constants: Constants, width: int, length: int, sums: Array) -> None:
+        row, segment = divmod(cuda.blockIdx.x, sums.shape[1])
+        start = row * width + segment * length
+        stop = min(start + length, (row + 1) * width)
         terms = 0.0
-        for first in range(starts[segment] + cuda.threadIdx.x, stop, IN_FLIGHT * cuda.blockDim.x):
+        for first in range(start + cuda.threadIdx.x, stop, IN_FLIGHT * cuda.blockDim.x):
             values = load_ahead(z, first, stop)
             for k in range(IN_FLIGHT):
                 i = first + k * cuda.blockDim.x
@@ -108,23 +104,18 @@ def _sum_kernel(formula: Formula, read: Reader) -> Kernel:
                     terms += formula(np.float64(values[k]), *read(operands, i), *constants)
         terms = block_sum(terms)
         if cuda.threadIdx.x == 0:
-            sums[segment] = terms
+            sums[row, segment] = terms
 
     return add_segments
 
 
-def segment_sums(formula: Formula, z: Array, operands: Operands, constants: Constants, starts: Array) -> Array:
-    """Return the sum of the formula between each flat index in `starts` and the next."""
-    read, operands = served(operands, z.size)
-    sums: Array = runtime.cupy().empty(starts.size - 1)
-    launch(_sum_kernel(formula, read), sums.size * THREADS, z.reshape(-1), operands, constants, starts, sums)
-    return sums
-
-
 def row_sums(formula: Formula, z: Array, operands: Operands, constants: Constants = ()) -> Array:
-    """Return the sum of the formula over each row of a contiguous block."""
-    cupy = runtime.cupy()
+    """Return the sum of the formula over each row of a contiguous block, in one launch or two."""
     rows, width = z.shape
-    starts = cupy.arange(0, z.size, width)[:, None] + cupy.arange(0, width, SEGMENT)
-    starts = cupy.concatenate([starts.reshape(-1), cupy.full(1, z.size)])
-    return segment_sums(formula, z, operands, constants, starts).reshape(rows, -1).sum(axis=1)  # type: ignore[no-any-return]
+    length = SEGMENT * -(-width // (SEGMENT * MOST_SEGMENTS))
+    sums: Array = runtime.cupy().empty((rows, -(-width // length)))
+    threads = THREADS if width > IN_FLIGHT * THREADS else WARP
+    read, operands = served(operands, z.size)
+    kernel = _sum_kernel(formula, read)
+    launch_blocks(kernel, (sums.size,), (threads,), z.reshape(-1), operands, constants, width, length, sums)
+    return sums.reshape(-1) if width <= length else row_sums(_itself, sums, ())

@@ -1,57 +1,114 @@
-"""The passes of the exact searches, over the magnitudes of a flat block. What they return is on the host."""
+"""The passes of the exact searches, as `cpu.searches` describes them. Each is one launch a block, and one read.
+
+Sums by bin are integers and the others are compensated, so none depends on the order in which threads come.
+"""
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Constants, Formula, Kernel
-from fastnmm._kernels.cuda import loops, runtime
-from fastnmm._kernels.cuda.loops import IN_FLIGHT, SEGMENT, Operands, Reader, block_sum, load_ahead
-from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch
-from fastnmm._kernels.formulas.searches import to_bits
-from fastnmm._kernels.formulas.shrinkage import squared_deviation
-from fastnmm._types import Array, Floats, Integers
+from fastnmm._kernels.compiler import Constants, Kernel
+from fastnmm._kernels.cuda import runtime
+from fastnmm._kernels.cuda.collective import block_max, block_min, block_sum, compensated_block_sum
+from fastnmm._kernels.cuda.loops import IN_FLIGHT, load_ahead
+from fastnmm._kernels.cuda.rows import best_thresholds, best_weighted_thresholds, medians, sorted_pieces, step_ups
+from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
+from fastnmm._kernels.formulas import searches as columns
+from fastnmm._kernels.formulas.elementary import add_compensated
+from fastnmm._kernels.formulas.primitives import product
+from fastnmm._kernels.formulas.searches import (
+    ALL_VARIANCES,
+    COUNT,
+    ERRORS,
+    GREATEST,
+    INSIDE,
+    INSIDE_VARIANCES,
+    LEAST,
+    SQUARES,
+    VARIANCES,
+    Bins,
+    Pairs,
+    bin_of,
+    to_bits,
+)
+from fastnmm._types import Array, Floats, Integers, Team
 
-SHARED_BINS = 12_000  # of 32 bits, which fill the 48 kB of shared memory that a block may have
-COUNTED = 1 << 19  # elements that one block of threads counts: many more than it has bins to clear and to merge
-AT_ONCE = 1 << 21  # elements that are kept or sorted at a time, which bounds the memory
+__all__ = ["best_thresholds", "best_weighted_thresholds", "medians", "step_ups"]
+
+# These fill the 48 kB of shared memory that a block of threads may have. Up to twice the bins that are wanted are laid.
+SHARED_BINS = 12_000
+SHARED_SUMS = 2400
+MOST_COUNTED_BINS = SHARED_BINS // 2 - 1
+MOST_WEIGHED_BINS = SHARED_SUMS // 2 - 1
+
+SHARE = 1 << 14  # elements that are worth a block of threads, which has bins to clear and to merge
+BLOCKS_A_MULTIPROCESSOR = 6  # whether one, two or three fit at a time, they finish together
+BINNING_THREADS = 512
+GATHERED = 2 * IN_FLIGHT * THREADS  # values that a block of threads keeps before it takes room for them
+
+LARGEST_SUM = 2.0**62  # of the integers that stand for squares or variances
+GREATEST_VARIANCE = 64.0  # in the `unit_for` the largest sigma
 
 
-def _even_bin(size: float, scale: float, bins: int, not_finite: int) -> int:
-    return int(min(size * scale, bins)) if size < math.inf else not_finite
+def _grid(size: int) -> tuple[int]:
+    return (min(-(-size // SHARE), BLOCKS_A_MULTIPROCESSOR * runtime.multiprocessors()),)
 
 
-def _bin_by_bits(size: float, shift: int) -> int:
-    return to_bits(size) >> shift
+def _tiles() -> tuple[int, int]:
+    """Return the first index that this block of threads takes, and the step to its next."""
+    tile = np.int64(IN_FLIGHT * cuda.blockDim.x)
+    return cuda.blockIdx.x * tile, cuda.gridDim.x * tile
+
+
+def _even_bin(size: float, constants: tuple[float, float, int]) -> int:
+    origin, scale, bins = constants
+    place = size * scale - origin
+    return int(place) if place < bins else -1
+
+
+def _bin_by_bits(size: float, constants: tuple[int, int, int]) -> int:
+    origin, shift, bins = constants
+    place = (to_bits(size) - origin) >> shift
+    return place if place < bins else -1
+
+
+def _bin_below_edge(size: float, constants: tuple[Array]) -> int:
+    (edges,) = constants
+    if size < edges[0]:
+        return 0
+    return bin_of(edges, size) if size < edges[edges.size - 1] else -1
 
 
 @functools.cache
-def _count_kernel(bin_of: Formula) -> Kernel:
+def _count_kernel(choose_bin: Callable[[float, Any], int]) -> Kernel:
     def count_block(z: Array, constants: Constants, busy: int, counts: Array) -> None:
         """Count the SHARED_BINS bins from `busy` on in shared memory, whose atomics are far quicker."""
-        start = cuda.blockIdx.x * COUNTED
-        stop = min(start + COUNTED, z.size)
-        if start >= stop:
-            return
         own = cuda.shared.array(SHARED_BINS, np.uint32)
         for j in range(cuda.threadIdx.x, SHARED_BINS, cuda.blockDim.x):
             own[j] = 0
         cuda.syncthreads()
 
-        for first in range(start + cuda.threadIdx.x, stop, IN_FLIGHT * cuda.blockDim.x):
-            values = load_ahead(z, first, stop)
+        in_first_bin = 0  # which may hold most of the values, as when they are zeros
+        start, step = _tiles()
+        for first in range(start + cuda.threadIdx.x, z.size, step):
+            values = load_ahead(z, first, z.size)
             for k in range(IN_FLIGHT):
-                if first + k * cuda.blockDim.x < stop:
-                    j = bin_of(abs(np.float64(values[k])), *constants)
-                    if busy <= j < busy + SHARED_BINS:
-                        cuda.atomic.add(own, j - busy, 1)
+                if first + k * cuda.blockDim.x < z.size:
+                    size = abs(np.float64(values[k]))
+                    j = choose_bin(size, constants) if size < math.inf else counts.size - 1
+                    if j <= 0:
+                        in_first_bin += j == 0
+                    elif busy <= j < busy + SHARED_BINS:
+                        cuda.atomic.add(own, np.uint32(j - busy), 1)
                     else:
                         cuda.atomic.add(counts, j, 1)
-        cuda.syncthreads()
 
+        block_total = block_sum(np.float64(in_first_bin))
+        if cuda.threadIdx.x == 0:
+            cuda.atomic.add(counts, 0, np.uint64(block_total))
         for j in range(cuda.threadIdx.x, SHARED_BINS, cuda.blockDim.x):
             if own[j]:
                 cuda.atomic.add(counts, busy + j, np.uint64(own[j]))
@@ -59,140 +116,207 @@ def _count_kernel(bin_of: Formula) -> Kernel:
     return count_block
 
 
-def _count(bin_of: Formula, z: Array, constants: Constants, busy: int, length: int) -> Integers:
-    counts = runtime.cupy().zeros(length, np.uint64)
-    launch(_count_kernel(bin_of), -(-z.size // COUNTED) * THREADS, z, constants, busy, counts)
-    return np.asarray(counts.get(), np.int64)
+def _count(choose_bin: Callable[..., int], pairs: Pairs, constants: Constants, bins: int, busy: int = 0) -> Integers:
+    counts = runtime.cupy().zeros(bins + 1, np.uint64)
+    for z, _ in pairs:
+        launch_blocks(_count_kernel(choose_bin), _grid(z.size), (BINNING_THREADS,), z, constants, busy, counts)
+    return np.asarray(counts.get()).view(np.int64)
 
 
-def count_evenly(z: Array, width: float, bins: int, length: int) -> Integers:
-    """Return `length` counts: of the bins from 0, then of what lies beyond them, and last of what is not finite."""
-    return _count(_even_bin, z, (1 / width, bins, length - 1), 0, length)
+def count_evenly(pairs: Pairs, bins: Bins, team: Team) -> Integers:
+    origin, width, count = bins
+    return _count(_even_bin, pairs, (origin, 1 / width, count), count)
 
 
-def count_by_bits(z: Array, shift: int) -> Integers:
-    """Return the counts of magnitudes by their bits above `shift`."""
-    length = 1 << (63 - shift)
-    return _count(_bin_by_bits, z, (shift,), max(length - SHARED_BINS, 0) // 2, length)
+def count_by_bits(pairs: Pairs, origin: int, shift: int, bins: int, team: Team) -> Integers:
+    return _count(_bin_by_bits, pairs, (origin, shift, bins), bins, busy=max(bins - SHARED_BINS, 0) // 2)
 
 
-def _sift(z: Array, low: float, high: float, unit: float, below: Array, inside: Array, found: Array) -> None:
-    segment = cuda.blockIdx.x
-    if segment >= below.shape[1]:
-        return
-    stop = min((segment + 1) * SEGMENT, z.size)
-    count = squares = 0.0
-    for first in range(segment * SEGMENT + cuda.threadIdx.x, stop, IN_FLIGHT * cuda.blockDim.x):
-        values = load_ahead(z, first, stop)
-        for k in range(IN_FLIGHT):
-            i = first + k * cuda.blockDim.x
-            if i < stop:
-                size = abs(np.float64(values[k]))
-                count += 1.0 if size < low else 0.0
-                squares += squared_deviation(size, 0.0, unit if size < low else 0.0)  # NaN unless it is finite
-                if low <= size < high:
-                    place = np.int64(cuda.atomic.add(found, 0, 1))
-                    if place < inside.size:
-                        inside[place] = i
-    count = block_sum(count)
-    squares = block_sum(squares)
+def count_below_edges(pairs: Pairs, edges: Floats) -> Integers:
+    return _count(_bin_below_edge, pairs, (runtime.cupy().asarray(edges),), edges.size)
+
+
+def _add_bins(ordered: Array, starts: Array, unit: float, table: Array) -> None:
+    j = cuda.blockIdx.x
+    high = low = 0.0
+    for i in range(starts[j] + cuda.threadIdx.x, starts[j + 1], cuda.blockDim.x):
+        high, low = add_compensated(high, low, product(ordered[i] * unit, ordered[i] * unit))
+    squares = block_sum(high + low)
     if cuda.threadIdx.x == 0:
-        below[0, segment] = count
-        below[1, segment] = squares
+        table[j, COUNT] += starts[j + 1] - starts[j]
+        table[j, SQUARES] += squares if ordered[ordered.size - 1] < math.inf else math.nan
 
 
-class Sifted(NamedTuple):
-    """What a part of a block holds: the count and the sum of squares below a window, and the indices within it."""
-
-    below: float
-    squares: float  # NaN unless all values are finite
-    inside: Array  # on the GPU
-
-
-def sift(z: Array, low: float, high: float, unit: float, offset: int = 0) -> Iterator[Sifted]:
-    """Yield what lies below and within [low, high): for the whole block, or in parts if much lies within."""
+def sum_below_edges(pairs: Pairs, edges: Floats, unit: float) -> Floats:
+    """Sorting brings a bin's terms together, so that they are added in a fixed order."""
     cupy = runtime.cupy()
-    below = cupy.empty((2, -(-z.size // SEGMENT)))
-    inside = cupy.empty(min(z.size, AT_ONCE), np.int64)
-    found = cupy.zeros(1, np.uint64)
-    launch(_sift, below.shape[1] * THREADS, z, float(low), float(high), float(unit), below, inside, found)
-
-    size = int(found[0])
-    if size <= inside.size:
-        count, squares = below.sum(axis=1).get()
-        yield Sifted(count, squares, cupy.sort(inside[:size]) + offset)  # threads take places in no fixed order
-    else:
-        for start in range(0, z.size, AT_ONCE):
-            yield from sift(z[start : start + AT_ONCE], low, high, unit, start)
+    table = cupy.zeros((edges.size, 2))
+    from_zero = cupy.asarray(np.append(0.0, edges))
+    for z, _ in pairs:
+        for ordered in sorted_pieces(z):
+            starts = cupy.searchsorted(ordered, from_zero)
+            launch_blocks(_add_bins, (edges.size,), (THREADS,), ordered, starts, unit, table)
+    return np.asarray(table.get())
 
 
-def magnitudes(z: Array) -> Array:
-    return abs(z).astype(np.float64, copy=False)
+def _variance(sigmas: Array, index: int, unit: float) -> float:
+    sigma = np.float64(sigmas[index]) * unit
+    return product(sigma, sigma)
 
 
-def _variance_below(z: float, sigma: float, low: float, unit: float) -> float:
-    return squared_deviation(sigma, 0.0, unit) if abs(z) < low else 0.0
+def _write_sum(high: float, low: float, column: int, table: Array) -> None:
+    high, low = compensated_block_sum(high, low)
+    if cuda.threadIdx.x == 0:
+        table[cuda.blockIdx.x, column] = high
+        table[cuda.blockIdx.x, ERRORS + column] = low
 
 
-def variance_below(z: Array, sigmas: Array, low: float, unit: float) -> float:
-    """Return the sum of the variances, in `unit`s, of the magnitudes below `low`."""
-    return float(loops.row_sums(_variance_below, z[None], (sigmas,), (float(low), float(unit)))[0])
-
-
-def weigh(z: Array, sigmas: Array, edges: Floats, unit: float) -> Iterator[tuple[Floats, float, float]]:
-    """Yield, for each part of a block, its sums below each edge and the extent of its magnitudes between the edges.
-
-    The sums are rows of counts, squares and variances, each since the edge before. The greatest magnitude is NaN unless
-    all are finite. Sorting brings a bin's terms together, so that they are added in a fixed order.
-    """
-    cupy = runtime.cupy()
-    for start in range(0, z.size, AT_ONCE):
-        sizes = magnitudes(z[start : start + AT_ONCE])
-        order = sizes.argsort()
-        pairs = sizes[order], sigmas[start : start + AT_ONCE][order]
-        starts = cupy.searchsorted(pairs[0], cupy.asarray(np.append(0.0, edges)))
-        squares = [loops.segment_sums(squared_deviation, values, (0.0, float(unit)), (), starts) for values in pairs]
-
-        inside = pairs[0][int(starts[1]) : int(starts[-1])]
-        least, greatest = (float(inside[0]), float(inside[-1])) if inside.size else (math.inf, 0.0)
-        sums = cupy.stack([cupy.diff(starts), *squares], axis=1).get()
-        yield sums, least, greatest if float(pairs[0][-1]) < math.inf else math.nan
+def _store_gathered(gathered: Array, counters: Array, kept: Array, taken: Array) -> None:
+    """Move a block's values to the room that it takes for them. `counters` has how many, and then where they go."""
+    count = np.int64(counters[0])
+    if cuda.threadIdx.x == 0:
+        counters[1] = cuda.atomic.add(taken, 0, np.uint32(count))
+    cuda.syncthreads()
+    place = np.int64(counters[1])
+    for j in range(cuda.threadIdx.x, min(count, kept.shape[1] - place), cuda.blockDim.x):
+        for row in range(kept.shape[0]):
+            kept[row, place + j] = gathered[row, j]
+    if cuda.threadIdx.x == 0:
+        counters[0] = 0
+    cuda.syncthreads()
 
 
 @functools.cache
-def _rows_kernel(formula: Formula, read: Reader) -> Kernel:
-    def search_rows(ordered: Array, operands: Operands, constants: Constants, results: Array) -> None:
-        row = cuda.grid(1)
-        if row < results.shape[0]:
-            found = formula(ordered[row], *read(operands, row), *constants)
-            for column in range(len(found)):
-                results[row, column] = found[column]
+def _sift_kernel(is_weighted: bool) -> Kernel:
+    rows = 1 + is_weighted
 
-    return search_rows
+    def sift_block(
+        z: Array, sigmas: Array, low: float, high: float, unit: float, table: Array, kept: Array, taken: Array
+    ) -> None:
+        gathered = cuda.shared.array((rows, GATHERED), np.float64)
+        counters = cuda.shared.array(2, np.uint32)
+        counters[0] = 0
+        cuda.syncthreads()
+
+        below = inside = 0
+        least, greatest = math.inf, 0.0
+        squares = variances = all_variances = inside_variances = 0.0, 0.0
+        start, step = _tiles()
+        for tile in range(start, z.size, step):
+            first = tile + cuda.threadIdx.x
+            values = load_ahead(z, min(first, z.size - 1), z.size)
+            place = 0
+            for k in range(IN_FLIGHT):
+                i = first + k * cuda.blockDim.x
+                if i >= z.size:
+                    continue
+                size = abs(np.float64(values[k]))
+                variance = _variance(sigmas, i, unit) if is_weighted else 0.0
+                if is_weighted:
+                    all_variances = add_compensated(all_variances[0], all_variances[1], variance)
+                if size < low:
+                    below += 1
+                    squares = add_compensated(squares[0], squares[1], product(size * unit, size * unit))
+                    if is_weighted:
+                        variances = add_compensated(variances[0], variances[1], variance)
+                elif size < high:
+                    inside += 1
+                    least, greatest = min(least, size), max(greatest, size)
+                    if is_weighted:
+                        inside_variances = add_compensated(inside_variances[0], inside_variances[1], variance)
+                    if kept.size:
+                        place = int(cuda.atomic.add(counters, 0, 1))
+                        gathered[0, place] = size
+                        if is_weighted:
+                            gathered[rows - 1, place] = sigmas[i]
+            if cuda.syncthreads_or(np.int32(place >= GATHERED // 2)):  # the next tile might not fit
+                _store_gathered(gathered, counters, kept, taken)
+        _store_gathered(gathered, counters, kept, taken)
+
+        _write_sum(squares[0], squares[1], SQUARES, table)
+        if is_weighted:
+            _write_sum(variances[0], variances[1], VARIANCES, table)
+            _write_sum(all_variances[0], all_variances[1], ALL_VARIANCES, table)
+            _write_sum(inside_variances[0], inside_variances[1], INSIDE_VARIANCES, table)
+        figures = block_sum(float(below)), block_sum(float(inside)), block_min(least), block_max(greatest)
+        if cuda.threadIdx.x == 0:
+            row = table[cuda.blockIdx.x]
+            row[COUNT], row[INSIDE], row[LEAST], row[GREATEST] = figures
+
+    return sift_block
 
 
-def search_rows(
-    formula: Formula,
-    z: Array,
-    operands: Operands,
-    results: Array,
-    constants: Constants = (),
-    sigmas: Array | None = None,
-) -> None:
-    """Write a formula of each row's sorted magnitudes to `results`, on the host. It is NaN unless all are finite.
-
-    With `sigmas`, the formula gets two rows: the magnitudes, and their sigmas.
-    """
+def sift(pairs: Pairs, low: float, high: float, unit: float, kept: Array, team: Team) -> Floats:
     cupy = runtime.cupy()
-    ordered = magnitudes(z)
-    finite = cupy.isfinite(ordered.max(axis=1))
-    if sigmas is None:
-        ordered.sort(axis=1)
-    else:
-        order = ordered.argsort(axis=1)
-        ordered = cupy.stack([cupy.take_along_axis(values, order, 1) for values in (ordered, sigmas)], axis=1)
+    taken = cupy.zeros(1, np.uint32)
+    tables = []
+    for z, sigmas in pairs:
+        grid = _grid(z.size)
+        table = cupy.zeros((*grid, columns.SIFTED_COLUMNS))
+        kernel = _sift_kernel(sigmas is not None)
+        launch_blocks(kernel, grid, (THREADS,), z, z if sigmas is None else sigmas, low, high, unit, table, kept, taken)
+        tables.append(table)
+    return np.asarray((cupy.concatenate(tables) if len(tables) > 1 else tables[0]).get())
 
-    read, operands = loops.served(operands, len(z))
-    found = cupy.empty(results.shape)
-    launch(_rows_kernel(formula, read), len(z), ordered, operands, constants, found)
-    results[...] = np.where(finite.get()[:, None], found.get(), math.nan)
+
+def _weigh_block(
+    z: Array, sigmas: Array, low: float, high: float, bins: Bins, unit: float, scales: Constants, table: Array
+) -> None:
+    """Add each pair to its bin's row, as integers. Two more rows take what is below, and what is not finite."""
+    counts = cuda.shared.array(SHARED_SUMS, np.uint32)
+    sums = cuda.shared.array((2, SHARED_SUMS), np.uint64)
+    for j in range(cuda.threadIdx.x, SHARED_SUMS, cuda.blockDim.x):
+        counts[j] = sums[0, j] = sums[1, j] = 0
+    cuda.syncthreads()
+
+    origin, width, count = bins
+    scale = 1 / width
+    below = squares_below = variances_below = np.uint64(0)
+    start, step = _tiles()
+    for first in range(start + cuda.threadIdx.x, z.size, step):
+        values = load_ahead(z, first, z.size)
+        for k in range(IN_FLIGHT):
+            i = first + k * cuda.blockDim.x
+            size = abs(np.float64(values[k]))
+            if not size < math.inf:
+                table[count + 1, COUNT] = 1
+            if i >= z.size or not size < high:
+                continue
+            square = np.uint64((size * unit) * (size * unit) * scales[0])
+            variance = np.uint64(_variance(sigmas, i, unit) * scales[1] if sigmas.size else 0.0)
+            if size < low:
+                below += np.uint64(1)
+                squares_below += square
+                variances_below += variance
+            else:
+                j = int(size * scale - origin)
+                cuda.atomic.add(counts, j, 1)
+                cuda.atomic.add(sums, (0, j), square)
+                cuda.atomic.add(sums, (1, j), variance)
+    if below:
+        cuda.atomic.add(counts, count, np.uint32(below))
+        cuda.atomic.add(sums, (0, count), squares_below)
+        cuda.atomic.add(sums, (1, count), variances_below)
+    cuda.syncthreads()
+
+    for j in range(cuda.threadIdx.x, count + 1, cuda.blockDim.x):
+        if counts[j]:
+            cuda.atomic.add(table, (j, COUNT), np.uint64(counts[j]))
+            cuda.atomic.add(table, (j, SQUARES), sums[0, j])
+            cuda.atomic.add(table, (j, VARIANCES), sums[1, j])
+
+
+def weigh(
+    pairs: Pairs, size: int, low: float, high: float, bins: Bins, unit: float, team: Team
+) -> tuple[Floats, float]:
+    origin, width, count = bins
+    greatest_square = max((origin + count) * (width * unit), 2.0**-400) ** 2
+    scales = LARGEST_SUM / size / greatest_square, LARGEST_SUM / size / GREATEST_VARIANCE
+    table = runtime.cupy().zeros((count + 2, columns.SUMS), np.uint64)
+    for z, sigmas in pairs:
+        arguments = z, z[:0] if sigmas is None else sigmas, low, high, bins, unit, scales, table
+        launch_blocks(_weigh_block, _grid(z.size), (BINNING_THREADS,), *arguments)
+
+    sums = table.get() / (1, *scales, 1)
+    rounding = size / scales[0] + 2 * size / scales[1]  # each term has been rounded down to a whole number
+    return sums[:-1], math.nan if sums[-1, COUNT] else rounding

@@ -12,25 +12,60 @@ from fastnmm._kernels.cuda.loops import Operands, Reader
 from fastnmm._kernels.cuda.runtime import cuda, launch
 from fastnmm._kernels.formulas.generator import BLOCK, FIRST_COUNT, LANES, Word, seeded, sfc64
 from fastnmm._kernels.formulas.primitives import product
-from fastnmm._kernels.formulas.quantile import height_of, may_win, quantile
+from fastnmm._kernels.formulas.quantile import (
+    HIGHEST,
+    PIECE_BITS,
+    ROWS,
+    cubic,
+    height_of,
+    may_win,
+    quantile,
+    table_row,
+    tail_probability,
+    with_sign_of,
+)
 from fastnmm._kernels.formulas.shrinkage import squared_deviation
 from fastnmm._types import Array, Floats
 
 State = tuple[Word, Word, Word, Word]
 
+# What one call of `maxima` should be given. So many draws take a tenth of a second, and then Ctrl-C has its chance.
+FEWEST_DRAWS = 1 << 37
+MOST_MAXIMA = 1 << 23
 
-def _generators(start: int, size: int) -> int:
+STEPS = BLOCK // LANES  # that each generator takes
+UNROLLED = 16  # steps
+# The rows of the quantile's table for the five highest octaves, which serve 97% of draws, fit in shared memory.
+COLUMNS = 4
+BUSY_ROWS = 5 << PIECE_BITS
+FIRST_BUSY_ROW = ROWS - BUSY_ROWS
+
+_tables: dict[int, Array] = {}  # by GPU
+
+
+def resident(table: Array) -> Array:
+    """Return the quantile's table on the current GPU, to which it is copied only once."""
+    cupy = runtime.cupy()
+    device = cupy.cuda.runtime.getDevice()
+    if device not in _tables:
+        copy = cupy.asarray(table)
+        cupy.cuda.get_current_stream().synchronize()  # other streams will read it
+        _tables[device] = copy
+    return _tables[device]
+
+
+def generators(start: int, size: int) -> int:
     """Return how many generators make the draws from `start` on."""
     return -(-(start % BLOCK + size) // BLOCK) * LANES
 
 
-def _step(state: State) -> tuple[State, Word]:
+def advance(state: State) -> tuple[State, Word]:
     a, b, c, count = state
     a, b, c, word = sfc64(a, b, c, count)
     return (a, b, c, count + Word(1)), word
 
 
-def _seek(key: Array, start: int, size: int) -> tuple[State, int, int]:
+def seek(key: Array, start: int, size: int) -> tuple[State, int, int]:
     """Return this thread's state at its first draw, that draw's index among the `size`, and where its draws stop."""
     thread = cuda.grid(1)
     block_start = thread // LANES * BLOCK - start % BLOCK
@@ -38,42 +73,85 @@ def _seek(key: Array, start: int, size: int) -> tuple[State, int, int]:
     a, b, c = seeded(key, Word(start // BLOCK * LANES + thread))
     state = a, b, c, FIRST_COUNT
     while index < 0:
-        state, _ = _step(state)
+        state, _ = advance(state)
         index += LANES
     return state, index, min(block_start + BLOCK, size)
 
 
+def load_busy_rows(table: Array, busy: Array) -> None:
+    """Fill a shared array of shape (COLUMNS, BUSY_ROWS). Every thread of the block must call this."""
+    for at in range(cuda.threadIdx.x, COLUMNS * BUSY_ROWS, cuda.blockDim.x):
+        busy[at % COLUMNS, at // COLUMNS] = table[FIRST_BUSY_ROW + at // COLUMNS, at % COLUMNS]
+    cuda.syncthreads()
+
+
+def draw(word: Word, table: Array, busy: Array) -> float:
+    """Return what `quantile` does, from the rows in shared memory if they serve."""
+    p = tail_probability(word)
+    row = np.uint32((table_row(p) - Word(FIRST_BUSY_ROW)) & Word(HIGHEST))  # those before wrap round to huge numbers
+    if row >= BUSY_ROWS:
+        return quantile(word, table)
+    return with_sign_of(word, cubic(busy[0, row], busy[1, row], busy[2, row], busy[3, row], p))
+
+
 def _write_normals(key: Array, start: int, sigma: float, table: Array, out: Array) -> None:
-    state, first, stop = _seek(key, start, out.size)
-    for index in range(first, stop, LANES):
-        state, word = _step(state)
-        out[index] = sigma * quantile(word, table)
+    busy = cuda.shared.array((COLUMNS, BUSY_ROWS), np.float64)
+    load_busy_rows(table, busy)
+    state, first, stop = seek(key, start, out.size)
+    for step in range(np.int32(max(-((first - stop) // LANES), 0))):
+        state, word = advance(state)
+        out[np.uint64(first + step * LANES)] = sigma * draw(word, table, busy)
 
 
 def normals(key: Array, start: int, sigma: float, table: Array, out: Array) -> None:
     """Fill a flat array with sigma times the draws from `start` on."""
-    launch(_write_normals, _generators(start, out.size), key, start, sigma, table, out)
+    launch(_write_normals, generators(start, out.size), tuple(key), start, sigma, resident(table), out)
 
 
-def _raise_maxima(key: Array, start: int, n: int, absolute: bool, table: Array, heights: Array, peaks: Array) -> None:
-    state, index, stop = _seek(key, start, n * peaks.size)
-    while index < stop:
-        run = index // n
-        end = min((run + 1) * n, stop)
-        # Starting from what other threads have found so far saves work, and cannot change the maximum.
-        greatest = heights[run]
-        peak = -math.inf
-        while index < end:
-            state, word = _step(state)
-            height = height_of(word, absolute)
-            if may_win(height, greatest):
-                greatest = max(greatest, height)
-                draw = quantile(word, table)
-                peak = max(peak, abs(draw) if absolute else draw)
-            index += LANES
-        if peak > -math.inf:
-            cuda.atomic.max(heights, run, greatest)
-            cuda.atomic.max(peaks, run, peak)
+@functools.cache
+def _maxima_kernel(absolute: bool) -> Kernel:
+    def greatest_height(state: State) -> int:
+        """Return the greatest height of all the words of a generator. Only their top halves are compared."""
+        a, b, c, _ = state
+        high, low = np.uint32(0), np.uint32(HIGHEST)
+        for first in range(0, STEPS, UNROLLED):
+            for step in range(UNROLLED):
+                a, b, c, word = sfc64(a, b, c, FIRST_COUNT + Word(first + step))
+                high = max(high, np.uint32(word >> Word(32)))
+                if absolute:
+                    low = min(low, np.uint32(word >> Word(32)))
+        return int(max(np.int64(high), HIGHEST - np.int64(low)))
+
+    def raise_maxima(key: Array, start: int, n: int, table: Array, heights: Array, peaks: Array) -> None:
+        state, index, stop = seek(key, start, n * peaks.size)
+        last = index + (STEPS - 1) * LANES
+        if last < stop and index // n == last // n:
+            # Few generators can hold a run's maximum, and only those go through their words again, below.
+            height = greatest_height(state)
+            if not may_win(height, heights[index // n]):
+                return
+            if not may_win(height, cuda.atomic.max(heights, index // n, height)):
+                return
+
+        while index < stop:
+            run = index // n
+            end = min((run + 1) * n, stop)
+            # Starting from what other threads have found so far saves work, and cannot change the maximum.
+            greatest = heights[run]
+            peak = -math.inf
+            while index < end:
+                state, word = advance(state)
+                height = height_of(word, absolute)
+                if may_win(height, greatest):
+                    greatest = max(greatest, height)
+                    value = quantile(word, table)
+                    peak = max(peak, abs(value) if absolute else value)
+                index += LANES
+            if peak > -math.inf:
+                cuda.atomic.max(heights, run, greatest)
+                cuda.atomic.max(peaks, run, peak)
+
+    return raise_maxima
 
 
 def maxima(key: Array, start: int, n: int, absolute: bool, table: Array, out: Array) -> None:
@@ -81,7 +159,8 @@ def maxima(key: Array, start: int, n: int, absolute: bool, table: Array, out: Ar
     cupy = runtime.cupy()
     peaks = cupy.full(out.size, -math.inf)
     heights = cupy.zeros(out.size, np.int64)
-    launch(_raise_maxima, _generators(start, n * out.size), key, start, n, absolute, table, heights, peaks)
+    threads = generators(start, n * out.size)
+    launch(_maxima_kernel(absolute), threads, tuple(key), start, n, resident(table), heights, peaks)
     out[...] = peaks.get()
 
 
@@ -91,14 +170,14 @@ def _replicate_kernel(formula: Formula, read: Reader, scored: bool) -> Kernel:
         key: Array, table: Array, mu: Array, sigma: float, start: int, operands: Operands, sums: Array
     ) -> None:
         n = mu.size
-        state, index, stop = _seek(key, start, n * sums.shape[0])
+        state, index, stop = seek(key, start, n * sums.shape[0])
         while index < stop:
             replicate = index // n
             first = replicate * n
             values = read(operands, replicate)
             terms = 0.0
             while index < min(first + n, stop):
-                state, word = _step(state)
+                state, word = advance(state)
                 term = formula(product(sigma, quantile(word, table)) + mu[index - first], *values)
                 terms += squared_deviation(term, mu[index - first], 1.0) if scored else term
                 index += LANES
@@ -119,7 +198,7 @@ def replicate_sums(
     key, table, mu, sigma, first = replicates
     start = first * mu.size
     read, served = loops.served(operands, count)
-    sums = runtime.cupy().zeros((count, _generators(BLOCK - 1, mu.size)))
+    sums = runtime.cupy().zeros((count, generators(BLOCK - 1, mu.size)))
     kernel = _replicate_kernel(formula, read, scored)
-    launch(kernel, _generators(start, count * mu.size), key, table, mu, sigma, start, served, sums)
+    launch(kernel, generators(start, count * mu.size), tuple(key), resident(table), mu, sigma, start, served, sums)
     return np.asarray(sums.sum(axis=1).get())

@@ -156,8 +156,8 @@ def _run(
     rows = len(values)
     room = runtime.cupy().empty((rows, placement.room), values.dtype)
     # These go to every kernel, so they are made ready once.
-    work, offsets, weights, variances, mixes = runtime.argument(
-        (room, program.offsets, program.weights, band_variance, mixes)
+    work, offsets, weights, variances, mixes = map(
+        runtime.cupy().asarray, (room, program.offsets, program.weights, band_variance, mixes)
     )
     strides = program.plane, program.line
     first = tuple(side.start - lead for side, lead in zip(core, program.lead, strict=True))

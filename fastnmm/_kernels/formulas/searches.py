@@ -7,15 +7,33 @@ rounding.
 """
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.compiler import scalar_formula
+from fastnmm._kernels.compiler import formula, scalar_formula
 from fastnmm._kernels.formulas.elementary import MANTISSA_BITS, add_compensated
 from fastnmm._kernels.formulas.primitives import reinterpret
 from fastnmm._types import Array
 
 LEAST_NORMAL = 2.0**-1022  # the smallest float whose reciprocal is finite
+
+Bins = tuple[float, float, int]  # an origin, a width and a count: the edges are (origin + j)·width
+Pairs = Iterable[tuple[Array, Array | None]]  # flat blocks of values, and their sigmas if each has its own
+
+# The sums over a bin, or over all that lies below a window. A bin has no use for the last, which makes them one vector.
+SUMS = 4
+COUNT, SQUARES, VARIANCES, ALL_VARIANCES = range(SUMS)
+# Sifting also gives two sums within the window, then what rounding has lost from each of the six, then its extent.
+INSIDE, INSIDE_VARIANCES, ERRORS = range(SUMS, SUMS + 3)
+LEAST, GREATEST, SIFTED_COLUMNS = range(2 * ERRORS, 2 * ERRORS + 3)
+
+
+@formula
+def excess_at(height: Any, above: Any, square: Any) -> Any:
+    """Return the excess at a threshold from its square, the number of magnitudes above it, and Q − 2V of the rest."""
+    return height + above * square
 
 
 @scalar_formula
@@ -72,7 +90,7 @@ def sweep(
         square = (ordered[i] * unit) * (ordered[i] * unit)
         squares, squares_low = add_compensated(squares, squares_low, square)
         below += 1
-        excess = squares + squares_low + (n - below) * square - drop * below
+        excess = excess_at(squares + squares_low, n - below, square) - drop * below
         if excess < best:  # within a run of equal values the last is lowest, so runs need no care
             best, winner = excess, ordered[i]
     return best, winner
@@ -80,7 +98,7 @@ def sweep(
 
 @scalar_formula
 def weighted_sweep(
-    ordered: Array, sigmas: Array, size: int, above: float, height: float, unit: float
+    ordered: Array, sigmas: Array, start: int, stop: int, above: float, height: float, unit: float
 ) -> tuple[float, float]:
     """Return what `sweep` does, with a sigma for each magnitude.
 
@@ -88,11 +106,11 @@ def weighted_sweep(
     """
     height_low = 0.0
     best, winner = math.inf, 0.0
-    for i in range(size):
+    for i in range(start, stop):
         square = (ordered[i] * unit) ** 2
-        height, height_low = add_compensated(height, height_low, square - 2 * (sigmas[i] * unit) ** 2)
+        height, height_low = add_compensated(height, height_low, square - 2 * (np.float64(sigmas[i]) * unit) ** 2)
         above -= 1
-        excess = height + height_low + above * square
+        excess = excess_at(height + height_low, above, square)
         if excess < best:
             best, winner = excess, ordered[i]
     return best, winner
@@ -104,48 +122,12 @@ def threshold_and_sure(excess: float, winner: float, variance: float, unit: floa
     return winner if excess < 0 else 0.0, (variance + min(excess, 0.0)) / unit / unit
 
 
-# The searches of a whole vector of finite magnitudes that has been sorted. Each returns a tuple of results.
-
-
 @scalar_formula
-def _candidates(ordered: Array, limit: float) -> int:
-    """Return how many magnitudes lie below a limit."""
-    count = 0
-    while count < ordered.size and ordered[count] < limit:
-        count += 1
-    return count
-
-
-@scalar_formula
-def best_of_sorted(ordered: Array, sigma: float, max_threshold: float) -> tuple[float, float]:
-    n = ordered.size
-    unit = unit_for(sigma)
-    excess, winner = sweep(ordered, 0, _candidates(ordered, search_limit(n, sigma, max_threshold)), 0, 0.0, n, sigma)
-    return threshold_and_sure(excess, winner, n * (sigma * unit) * (sigma * unit), unit)
-
-
-@scalar_formula
-def weighted_best_of_sorted(pairs: Array, largest_sigma: float, max_threshold: float) -> tuple[float, float]:
-    ordered, sigmas = pairs[0], pairs[1]
-    n = ordered.size
-    unit = unit_for(largest_sigma)
-    variance = variance_low = 0.0
-    for i in range(n):
-        variance, variance_low = add_compensated(variance, variance_low, (sigmas[i] * unit) ** 2)
-    size = _candidates(ordered, search_limit(n, largest_sigma, max_threshold))
-    excess, winner = weighted_sweep(ordered, sigmas, size, float(n), 0.0, unit)
-    return threshold_and_sure(excess, winner, variance + variance_low, unit)
-
-
-@scalar_formula
-def median_of_sorted(ordered: Array) -> tuple[float]:
-    return (midpoint(ordered[(ordered.size - 1) // 2], ordered[ordered.size // 2]),)
-
-
-@scalar_formula
-def step_up_of_sorted(ordered: Array, sigma: float, cut_offs: Array) -> tuple[float]:
-    """Return the least of the increasing sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
-    j = 0
-    while j < ordered.size - 1 and ordered[j] < sigma * cut_offs[j]:
-        j += 1
-    return (sigma * cut_offs[j],)
+def bin_of(edges: Array, value: float) -> int:
+    """Return the number of edges at or below `value`, by a search without branches."""
+    first, size = 0, edges.size
+    while size > 1:
+        half = size >> 1
+        first += half * (edges[np.uint64(first + half)] <= value)
+        size -= half
+    return int(first + (edges[first] <= value))

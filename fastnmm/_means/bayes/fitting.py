@@ -201,9 +201,9 @@ class _Fitting:
         return [found] if vectors.axis is None else list(found.flat)
 
 
-def fit_short_vectors(block: Array, operands: tuple[Array, ...], results: Array) -> None:
+def fit_short_vectors(rows: Block, results: Array) -> None:
     """Fit each row of a block. A kernel does nearly all of them, so that many threads can work without the GIL."""
-    _, family, for_signs, sigma = operands
+    block, (_, family, for_signs, sigma) = rows
     options = int(family.item()), bool(for_signs.item())
     most_cells = summary.CELLS_FOR_MANY if sigma.shape[1] > 1 else summary.CELLS_FOR_ONE_SIGMA
     z = block.astype(float, copy=False)

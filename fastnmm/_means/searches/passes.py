@@ -1,119 +1,189 @@
-"""The passes that the searches with one sigma are made of: counts and tallies of magnitudes."""
+"""The passes that the searches of a long vector are made of. Each runs on the processor that holds its blocks."""
 
-import functools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Generator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._engine.vectors import Block
-from fastnmm._kernels.cpu.loops import RUN
-from fastnmm._kernels.cpu.means import ranks, sure, windows
-from fastnmm._kernels.cpu.simd.operands import LANES
-from fastnmm._kernels.cuda import searches as cuda
-from fastnmm._types import Array
+from fastnmm._engine.vectors import Block, Blocks, Reduction, single_row
+from fastnmm._kernels.cpu.means import sure
+from fastnmm._kernels.cpu.means.passes import merge_sifted
+from fastnmm._kernels.formulas.searches import GREATEST, INSIDE, LEAST, SIFTED_COLUMNS, Bins, Pairs
+from fastnmm._types import Array, Floats, Integers, Team
 
-KEPT_SHARE = 16  # a kernel is given room to keep one value in so many, which is usually enough for a whole block
-LARGEST_ROOM = 1 << 20
-
-
-def room_to_keep(size: int) -> int:
-    """Return the room for what a kernel keeps. It comes back for more when less than a run's worth is left."""
-    return min(size // KEPT_SHARE, LARGEST_ROOM) + 2 * RUN
+FEW = 1 << 13  # values that are quicker to sort than to bin again
+# A pass over few values has a bin for each so many, up to a number that fits in the first-level cache. One over more
+# has the root of their number.
+VALUES_A_BIN = 32
+CACHED_BINS = 1 << 13
 
 
-class _Count:
+def _pairs(blocks: Blocks) -> Pairs:
+    """Yield the values of each block, and its sigmas if there are any."""
+    for values, operands in blocks:
+        sigmas = operands[0] if operands else None
+        if sigmas is not None and np.shape(sigmas) != values.shape:  # a chunk may lie across the axis of the sigmas
+            sigmas = np.full(values.shape, sigmas)
+            sigmas.setflags(write=False)
+        yield values[0], None if sigmas is None else sigmas[0]
+
+
+def _laid(low: float, high: float, size: int, most: int) -> Bins:
+    """Return the bins in which to go through so many values."""
+    wanted = max(math.isqrt(size), min(size // VALUES_A_BIN, CACHED_BINS))
+    return sure.lay_window(low, high, min(wanted, most))
+
+
+@dataclass
+class CountEvenly:
+    """The bins that cover [low, high), and the counts in them of `size` magnitudes, none of which lies below."""
+
+    low: float
+    high: float
+    size: int
+
+    shares_out = True
+
+    def summarise(self, blocks: Blocks) -> tuple[Bins, Integers]:
+        searches = blocks.kernels.searches
+        bins = _laid(self.low, self.high, self.size, searches.MOST_COUNTED_BINS)
+        return bins, searches.count_evenly(_pairs(blocks), bins, blocks.team)
+
+    def merge(self, first: tuple[Bins, Integers], second: tuple[Bins, Integers]) -> tuple[Bins, Integers]:
+        return first[0], first[1] + second[1]
+
+
+class _Added:
     def merge(self, first: Array, second: Array) -> Array:
         first += second
         return first
 
 
 @dataclass
-class CountEvenly(_Count):
-    """Counts of magnitudes in bins from 0. The last entry is not zero if a value is not finite."""
+class CountByBits(_Added):
+    """The counts of magnitudes in bins whose edges have the bits origin + j·2^shift."""
 
-    width: float
+    origin: int
+    shift: int
     bins: int
 
-    def summarise(self, blocks: Iterable[Block]) -> Array:
-        counts = np.zeros(self.bins + LANES + 1, np.uint32)
-        for block in blocks:
-            sure.count_block(block.values[0], self.width, self.bins, counts)
-        return counts.astype(np.int64)
+    shares_out = True
 
-    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Array:
-        length = self.bins + LANES + 1
-        return functools.reduce(
-            self.merge, (cuda.count_evenly(block.values[0], self.width, self.bins, length) for block in blocks)
-        )
+    def summarise(self, blocks: Blocks) -> Integers:
+        count = blocks.kernels.searches.count_by_bits
+        return np.asarray(count(_pairs(blocks), self.origin, self.shift, self.bins, blocks.team))
 
 
 @dataclass
-class CountByBits(_Count):
-    """Counts of magnitudes by their bits above `shift`."""
+class CountBelowEdges(_Added):
+    """The count of magnitudes below each edge, and not below the one before."""
 
-    shift: int
+    edges: Floats
 
-    def summarise(self, blocks: Iterable[Block]) -> Array:
-        counts = np.zeros(1 << (63 - self.shift), np.uint32)
-        for block in blocks:
-            ranks.count_block(block.values[0], self.shift, counts)
-        return counts.astype(np.int64)
-
-    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Array:
-        return functools.reduce(self.merge, (cuda.count_by_bits(block.values[0], self.shift) for block in blocks))
-
-
-class Tallied(NamedTuple):
-    table: Array  # a row for each edge, with the columns named in `windows`
-    kept: list[Array]
+    def summarise(self, blocks: Blocks) -> Integers:
+        return np.asarray(blocks.kernels.searches.count_below_edges(_pairs(blocks), self.edges))
 
 
 @dataclass
-class Tally:
-    """The count, sum of squares and extent of the magnitudes in the bin below each edge, and the values to keep."""
+class SumBelowEdges(_Added):
+    """The same counts, beside the sums of squares in `unit`s."""
 
-    edges: Array
-    keep: Array
+    edges: Floats
+    unit: float
+
+    def summarise(self, blocks: Blocks) -> Floats:
+        return np.asarray(blocks.kernels.searches.sum_below_edges(_pairs(blocks), self.edges, self.unit))
+
+
+class Weighed(NamedTuple):
+    bins: Bins
+    table: Floats  # the sums in each bin, and last of what lies below them
+    rounding: float  # by which those may misstate the excess; NaN unless all values are finite
+
+
+@dataclass
+class Weigh:
+    """The count, the sum of squares and the sum of variances in each bin of [low, high), among `size` values."""
+
+    low: float
+    high: float
+    size: int
+    unit: float
+
+    shares_out = True
+
+    def summarise(self, blocks: Blocks) -> Weighed:
+        searches = blocks.kernels.searches
+        bins = _laid(self.low, self.high, self.size, min(searches.MOST_WEIGHED_BINS, 2 * math.isqrt(self.size)))
+        sums = searches.weigh(_pairs(blocks), blocks.size, self.low, self.high, bins, self.unit, blocks.team)
+        return Weighed(bins, *sums)
+
+    def merge(self, first: Weighed, second: Weighed) -> Weighed:
+        return Weighed(first.bins, first.table + second.table, first.rounding + second.rounding)
+
+
+class Sifted(NamedTuple):
+    """The sums below and within a window, and the magnitudes within it, in any order and where the data lies."""
+
+    sums: Floats  # with the SIFTED_COLUMNS
+    pieces: list[Array]  # each with a row of magnitudes, and one of their sigmas if there are any
+    team: Team
+
+    @property
+    def size(self) -> int:
+        return int(self.sums[INSIDE])
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        return float(self.sums[LEAST]), float(self.sums[GREATEST])
+
+    def kept(self) -> Array:
+        if len(self.pieces) > 1:
+            self.pieces[:] = [np.concatenate(self.pieces, axis=1)]
+        return self.pieces[0]
+
+    def on_host(self) -> Floats:
+        return np.asarray(gpu.to_host(self.kept()))
+
+    def blocks(self) -> Blocks:
+        """Return what was kept, to be passed over as a vector is."""
+        values, *sigmas = (single_row(row) for row in self.kept())
+        return Blocks([Block(values, tuple(sigmas))], values.size, gpu.kernels_for(values), self.team)
+
+
+def _merged(table: Floats) -> Floats:
+    sums = np.empty(SIFTED_COLUMNS)
+    merge_sifted(table, sums)
+    return sums
+
+
+@dataclass
+class Sift:
+    """The sums about the window [low, high), and what lies within it, for which there is `room` or else none at all."""
+
+    low: float
+    high: float
+    room: int
     unit: float = 0.0
+    has_sigmas: bool = False
 
-    @classmethod
-    def keeping_none(cls, edges: Array, unit: float = 0.0) -> "Tally":
-        return cls(edges, np.zeros(edges.size, bool), unit)
+    shares_out = True
 
-    def summarise(self, blocks: Iterable[Block]) -> Tallied:
-        table = np.zeros((self.edges.size, windows.COLUMNS))
-        table[:, windows.LEAST] = np.inf
-        kept = []
-        for block in blocks:
-            unread = block.values[0]
-            while unread.size:
-                room = np.empty(room_to_keep(block.values.size))
-                read, size = windows.tally(unread, self.edges, self.keep, self.unit, table, room)
-                room.resize(size, refcheck=False)
-                kept.append(room)
-                unread = unread[read:]
-        return Tallied(table, kept)
+    def summarise(self, blocks: Blocks) -> Sifted:
+        kept = blocks.empty((1 + self.has_sigmas, min(self.room, blocks.size)))
+        sums = _merged(blocks.kernels.searches.sift(_pairs(blocks), self.low, self.high, self.unit, kept, blocks.team))
+        found = int(sums[INSIDE])
+        return Sifted(sums, [kept[:, :found].copy() if found < kept.shape[1] else kept], blocks.team)
 
-    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Tallied:
-        """Add up what lies below the first edge on the GPU, and tally the few values between the edges on the host."""
-        below = []
+    def merge(self, first: Sifted, second: Sifted) -> Sifted:
+        return Sifted(_merged(np.stack([first.sums, second.sums])), first.pieces + second.pieces, first.team)
 
-        def between_edges() -> Iterator[Block]:
-            for block in blocks:
-                for sifted in cuda.sift(block.values[0], self.edges[0], self.edges[-1], self.unit):
-                    below.append((sifted.below, sifted.squares))
-                    values = gpu.to_host(block.values[0][sifted.inside])[None]
-                    values.setflags(write=False)
-                    yield Block(values, ())
 
-        tallied = self.summarise(between_edges())
-        tallied.table[0, [windows.COUNT, windows.SQUARES]] = np.sum(below, axis=0)
-        return tallied
-
-    def merge(self, first: Tallied, second: Tallied) -> Tallied:
-        windows.merge_tallies(first.table, second.table)
-        first.kept.extend(second.kept)
-        return first
+def over(held: Sifted | None, reduction: Reduction) -> Generator[Reduction, Any, Any]:
+    """Return the summary of the values that are held, or of the whole vector if none are."""
+    if held is None:
+        return (yield reduction)
+    return reduction.summarise(held.blocks())

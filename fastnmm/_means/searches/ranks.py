@@ -1,51 +1,61 @@
 """Searches by rank: the median magnitude, and the step-up rule of the false discovery rate."""
 
-import functools
 import math
-from typing import Any
 
 import numpy as np
 
-from fastnmm._engine.vectors import Passes, Search
-from fastnmm._kernels.cpu.means import ranks
-from fastnmm._kernels.cpu.means.windows import COUNT, GREATEST, LEAST, SQUARES
-from fastnmm._kernels.cuda import searches as cuda
+from fastnmm._engine.vectors import Block, Passes, Search
 from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
-from fastnmm._kernels.formulas.searches import median_of_sorted, midpoint, step_up_of_sorted
-from fastnmm._means.searches.passes import CountByBits, Tally
+from fastnmm._kernels.formulas.searches import from_bits, midpoint, to_bits
+from fastnmm._means.searches.passes import FEW, CountBelowEdges, CountByBits, Sift, Sifted, over
 from fastnmm._types import Array
 
 FIRST_SHIFT = MANTISSA_BITS - 5  # 32 bins an octave, which makes 2¹⁶ for all floats
 FIRST_INFINITE_BIN = 0x7FF << (MANTISSA_BITS - FIRST_SHIFT)
-FINER_BINS = 1 << 16
+FINER_BITS = 12  # by which each later count narrows the window
 RANKS_A_PASS = 1 << 14  # that many consecutive ones are tried, and as many spread over the rest
+
+
+def _bin(binning: CountByBits, number: int, room: int) -> Sift:
+    low = binning.origin + (number << binning.shift)
+    return Sift(from_bits(low), from_bits(min(low + (1 << binning.shift), to_bits(math.inf))), room)
 
 
 def _median_in_passes(n: int, capacity: int) -> Passes:
     """Find the median. Magnitudes order as their bits do, so windows are ranges of integers, at any scale."""
-    middle_ranks = np.array([(n - 1) // 2, n // 2])
-    counts = yield CountByBits(FIRST_SHIFT)
+    ranks = np.array([(n - 1) // 2, n // 2])  # among the values that were last counted
+    binning = CountByBits(0, FIRST_SHIFT, 1 << (63 - FIRST_SHIFT))
+    counts = yield binning
     if counts[FIRST_INFINITE_BIN:].any():
         return (math.nan,)
-    first, last = np.searchsorted(np.cumsum(counts), middle_ranks, "right")
-    low = int(first) << FIRST_SHIFT
-    high = int(last + 1) << FIRST_SHIFT
-    size = counts[first : last + 1].sum()
 
-    while size > capacity:
-        step = -(-(high - low) // FINER_BINS)
-        edges = np.append(low + np.arange(0, high - low, step), high)
-        table, _ = yield Tally.keeping_none(edges.view(np.float64))
-        first, last = np.searchsorted(np.cumsum(table[:, COUNT]), middle_ranks, "right")
-        if first < last or table[first, LEAST] == table[first, GREATEST]:
-            return (midpoint(float(table[first, GREATEST]), float(table[last, LEAST])),)
-        low = int(table[first, LEAST].view(np.int64))
-        high = int(table[first, GREATEST].view(np.int64)) + 1
-        size = table[first, COUNT]
+    held: Sifted | None = None
+    while True:
+        reached = np.cumsum(counts)
+        first, last = np.searchsorted(reached, ranks, "right").tolist()
+        if first < last:
+            lower = yield from over(held, _bin(binning, first, 0))
+            upper = yield from over(held, _bin(binning, last, 0))
+            return (midpoint(lower.extent[1], upper.extent[0]),)
 
-    table, kept = yield Tally(np.array([low, high]).view(np.float64), keep=np.array([False, True]))
-    lower, upper = (middle_ranks - int(table[0, COUNT])).tolist()
-    return (ranks.middle_of_kept(np.concatenate(kept), lower, upper),)
+        size = int(counts[first])
+        ranks -= reached[first] - size
+        sifted = yield from over(held, _bin(binning, first, size if size <= capacity else 0))
+        least, greatest = sifted.extent
+        if least == greatest:
+            return (least,)
+        if size <= min(FEW, capacity):
+            return (midpoint(*np.sort(sifted.on_host()[0])[ranks].tolist()),)
+
+        held = sifted if size <= capacity else None
+        span = to_bits(greatest) - to_bits(least)
+        shift = max(span.bit_length() - FINER_BITS, 0)
+        binning = CountByBits(to_bits(least), shift, (span >> shift) + 1)
+        counts = yield from over(held, binning)
+
+
+def _medians(block: Block, results: Array) -> None:
+    block.kernels.searches.medians(block.values, block.operands, results)
 
 
 def _cut_offs(rank: Array, n: int, q: float) -> Array:
@@ -55,16 +65,11 @@ def _cut_offs(rank: Array, n: int, q: float) -> Array:
     return np.asarray(-ndtri(q * rank / (2 * n)))
 
 
-def _step_up_whole(z: Array, operands: tuple[Any, Any], results: Array) -> None:
-    sigma, q = operands
-    n = z.shape[1]
-    ranks.step_up_rows(z, sigma, _cut_offs(np.arange(n, 0, -1), n, np.ravel(q)[0]), results)
-
-
-def _step_up_on_gpu(z: Array, operands: tuple[Any, float], results: Array) -> None:
-    sigma, q = operands
-    n = z.shape[1]
-    cuda.search_rows(step_up_of_sorted, z, (sigma,), results, constants=(_cut_offs(np.arange(n, 0, -1), n, q),))
+def _step_ups(block: Block, results: Array) -> None:
+    sigma, q = block.operands
+    n = block.values.shape[1]
+    cut_offs = _cut_offs(np.arange(n, 0, -1), n, np.ravel(q)[0])
+    block.kernels.searches.step_ups(block.values, sigma, cut_offs, results)
 
 
 def _step_up_in_passes(n: int, capacity: int, sigma: float, q: float) -> Passes:
@@ -75,11 +80,11 @@ def _step_up_in_passes(n: int, capacity: int, sigma: float, q: float) -> Passes:
         spread = np.geomspace(1, consecutive[-1], RANKS_A_PASS).round().astype(np.int64)
         tried = np.union1d(consecutive, spread)[::-1]
         cut_offs = sigma * _cut_offs(tried, n, q)
-        table, _ = yield Tally.keeping_none(cut_offs)
-        if math.isnan(table[0, SQUARES]):
+        counts = yield CountBelowEdges(cut_offs)
+        if counts[-1]:
             return (math.nan,)
 
-        reaching = n - np.cumsum(table[:, COUNT])
+        reaching = n - np.cumsum(counts[:-1])
         possible = np.minimum(tried, reaching)
         (open_ranks,) = np.nonzero(possible > np.append(tried[1:], 0))
         if not open_ranks.size:
@@ -90,8 +95,5 @@ def _step_up_in_passes(n: int, capacity: int, sigma: float, q: float) -> Passes:
             return (cut_offs[highest],)
 
 
-MEDIAN = Search(
-    ranks.median_rows, _median_in_passes, whole_on_gpu=functools.partial(cuda.search_rows, median_of_sorted)
-)
-# Its operands are sigma and the rate.
-STEP_UP = Search(_step_up_whole, _step_up_in_passes, whole_on_gpu=_step_up_on_gpu)
+MEDIAN = Search(_medians, _median_in_passes)
+STEP_UP = Search(_step_ups, _step_up_in_passes)  # whose operands are sigma and the rate

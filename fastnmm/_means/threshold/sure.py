@@ -13,7 +13,8 @@ from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled, unmatched
 from fastnmm._kernels.formulas.thresholds import sure_term
-from fastnmm._means.searches import curve, equal, unequal
+from fastnmm._means.searches import curve
+from fastnmm._means.searches.threshold import WITH_A_SIGMA_EACH, WITH_ONE_SIGMA
 from fastnmm._means.squares import largest_in_each, without_overflow
 from fastnmm._types import Axis, PerVector
 
@@ -110,10 +111,10 @@ def soft_sure(
 def best_threshold(vectors: Vectors, sigma: Operand, max_threshold: Operand) -> SureThreshold:
     """Return the best threshold of each vector and its SURE, in the engine's shape."""
     if not checks.varies_along(sigma, vectors.axis):
-        return SureThreshold(*vectors.search(equal.BEST_THRESHOLD, sigma, max_threshold))
+        return SureThreshold(*vectors.search(WITH_ONE_SIGMA, sigma, max_threshold))
 
     largest = largest_in_each(vectors, sigma)
-    return SureThreshold(*vectors.search(unequal.BEST_THRESHOLD, largest, max_threshold, alongside=(sigma,)))
+    return SureThreshold(*vectors.search(WITH_A_SIGMA_EACH, largest, max_threshold, alongside=(sigma,)))
 
 
 @labelled("reduction")
@@ -207,9 +208,8 @@ def sure_curve(
     vector = checks.vectors(z, None, workers)
     noise = checks.parameter(sigma, "sigma", vector.array)
     vector.require_values()
-    varies = checks.varies_along(noise, None)
 
     if thresholds is None:
-        return SureCurve(*(curve.unequal_whole_curve if varies else curve.whole_curve)(vector, noise))
+        return SureCurve(*curve.whole_curve(vector, noise))
     grid = checks.values(thresholds, "thresholds", infinite=True).astype(np.float64)
-    return SureCurve(grid, (curve.unequal_curve_on_grid if varies else curve.curve_on_grid)(vector, noise, grid))
+    return SureCurve(grid, curve.curve_on_grid(vector, noise, grid))

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from fastnmm._kernels.compiler import helper, inline, kernel
-from fastnmm._kernels.cpu.means.windows import BATCH, bin_of, count_by_bits, extent, shell_sort, sift
+from fastnmm._kernels.compiler import helper, kernel
+from fastnmm._kernels.cpu.means.windows import BATCH, count_by_bits, extent, shell_sort, sift
 from fastnmm._kernels.cpu.simd.operands import Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import highest_bit, read_only
-from fastnmm._kernels.formulas.searches import from_bits, midpoint, to_bits
+from fastnmm._kernels.formulas.searches import bin_of, from_bits, midpoint, to_bits
 from fastnmm._types import Array
 
 MOST_BINS = 1 << 12  # up to twice as many are used, and they stay in the first-level cache
@@ -27,7 +27,7 @@ def _keep_ranks(
     shift = max(highest_bit(span) - highest_bit(min(size // 4 + 4, MOST_BINS)), 0)
     for j in range((span >> shift) + 1):
         counts[j] = 0
-    count_by_bits(values, size, origin, shift, counts, counts[-BATCH:])
+    count_by_bits(values, size, origin, shift, (span >> shift) + 1, counts, counts[-BATCH:])
     first, seen = 0, int(counts[0])
     while seen <= ranks[0]:
         first += 1
@@ -65,27 +65,12 @@ def middle(values: Array, lower: int, upper: int, kept: Array, counts: Array) ->
     return midpoint(kept[lower - below], kept[upper - below])
 
 
-@inline
-def new_counts() -> Array:
-    return np.empty(2 * MOST_BINS + BATCH, np.uint32)
-
-
 @kernel
 def median_rows(z: Array, operands: Operands, results: Array) -> None:
     n = z.shape[1]
-    kept, counts = np.empty(n), new_counts()
+    kept, counts = np.empty(n), np.empty(2 * MOST_BINS + BATCH, np.uint32)
     for row in range(len(z)):
         results[row, 0] = middle(z[row], (n - 1) // 2, n // 2, kept, counts)
-
-
-@kernel
-def middle_of_kept(kept: Array, lower: int, upper: int) -> float:
-    return middle(kept, lower, upper, kept, new_counts())
-
-
-@kernel
-def count_block(values: Array, shift: int, counts: Array) -> None:
-    count_by_bits(values, values.size, 0, shift, counts, np.empty(BATCH, np.uint32))
 
 
 @kernel

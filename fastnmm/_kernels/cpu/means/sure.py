@@ -9,23 +9,12 @@ import math
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, inline, kernel
-from fastnmm._kernels.cpu.means.windows import (
-    BATCH,
-    COUNT,
-    GREATEST,
-    LEAST,
-    SQUARES,
-    SQUARES_LOW,
-    count_evenly,
-    extent,
-    shell_sort,
-    sift,
-)
+from fastnmm._kernels.cpu.means.windows import BATCH, count_evenly, extent, shell_sort, sift
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import load_some, read_only, splat, store
-from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import where
 from fastnmm._kernels.formulas.searches import (
+    Bins,
     just_above,
     power_of_two_below,
     search_limit,
@@ -51,7 +40,7 @@ def _bins_for(size: int) -> int:
 
 
 @inline
-def lay_bins(low: float, high: float, wanted: int) -> tuple[float, float, int]:
+def lay_bins(low: float, high: float, wanted: int) -> Bins:
     """Return the origin, width and number of bins for [low, high]. The width is a power of two, so binning is exact."""
     high = min(high, GREATEST_FLOAT)
     width = power_of_two_below(max((high - low) / wanted, high * NARROWEST_BIN))
@@ -215,65 +204,22 @@ def search_rows(z: Array, operands: Operands, results: Array) -> None:
 
 
 @kernel
-def first_bins(n: int, sigma: float, max_threshold: float, wanted: int) -> tuple[float, float, float, int]:
-    """Return the unit of squares, the limit of the search, and the width and number of the first bins."""
-    limit = search_limit(n, sigma, max_threshold)
-    _, width, bins = lay_bins(0.0, limit, wanted)
-    return unit_for(sigma), limit, width, bins
+def unit_and_limit(n: int, sigma: float, max_threshold: float) -> tuple[float, float]:
+    return unit_for(sigma), search_limit(n, sigma, max_threshold)
 
 
 @kernel
-def lay_window(low: float, high: float, wanted: int) -> tuple[float, float, int]:
+def lay_window(low: float, high: float, wanted: int) -> Bins:
     return lay_bins(low, high, wanted)
 
 
 @kernel
-def count_block(values: Array, width: float, bins: int, counts: Array) -> None:
-    """Count into `bins` bins and LANES spare counters. A last counter notes blocks that are not all finite."""
-    counts[-1] += not count_evenly(values, values.size, 0.0, width, bins, counts, np.empty(BATCH, np.uint32))
+def prune_bins(
+    counts: Array, origin: float, width: float, bins: int, above: int, n: int, sigma: float
+) -> tuple[int, int]:
+    return prune(counts, origin, width, bins, above, n, sigma)
 
 
 @kernel
-def prune_first(counts: Array, width: float, bins: int, n: int, sigma: float) -> tuple[int, int]:
-    return prune(counts, 0.0, width, bins, n, n, sigma)
-
-
-@kernel
-def narrow_tally(table: Array, kept: Array, n: int, sigma: float) -> int:
-    """Thin out the values kept from a tally's only window, and correct the tally. Returns how many are left."""
-    size, below, squares, _ = narrow(
-        kept, kept.size, int(table[0, COUNT]), table[0, SQUARES], n, sigma, new_counts(kept.size)
-    )
-    table[0, COUNT], table[0, SQUARES], table[1, COUNT] = below, squares, size
-    return size
-
-
-@kernel
-def judge_tally(table: Array, keep: Array, ordered: Array, n: int, sigma: float, bounds: Array) -> tuple[float, float]:
-    """Sweep the kept bins, and try the greatest value of every other. Returns the least excess and its threshold.
-
-    `bounds` gets a lower bound on the excess at the values of each bin that were not tried.
-    """
-    unit = unit_for(sigma)
-    drop = 2 * (sigma * unit) ** 2
-    best, winner = np.inf, 0.0
-    at = 0  # in `ordered`
-    below, squares, squares_low = int(table[0, COUNT]), table[0, SQUARES], table[0, SQUARES_LOW]
-    for row in range(1, len(table)):
-        count = int(table[row, COUNT])
-        before = squares + squares_low
-        if not count:
-            continue
-        squares, squares_low = add_compensated(squares, squares_low + table[row, SQUARES_LOW], table[row, SQUARES])
-        if keep[row]:
-            excess, candidate = sweep(ordered, at, at + count, below, before, n, sigma)
-            at += count
-        else:
-            candidate, low = table[row, GREATEST], table[row, LEAST]
-            excess = squares + squares_low + (n - below - count) * (candidate * unit) ** 2 - drop * (below + count)
-            if low < candidate:
-                bounds[row] = before + (n - below) * (low * unit) ** 2 - drop * (below + count - 1)
-        below += count
-        if excess < best:
-            best, winner = excess, candidate
-    return best, winner
+def sweep_sorted(ordered: Array, below: int, squares: float, n: int, sigma: float) -> tuple[float, float]:
+    return sweep(ordered, 0, ordered.size, below, squares, n, sigma)

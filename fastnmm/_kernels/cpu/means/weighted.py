@@ -14,10 +14,8 @@ from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, 
 from fastnmm._kernels.cpu.simd.operations import (
     bits,
     convert,
-    greatest,
     interleave,
     lane_numbers,
-    least,
     load,
     lowest_bit,
     prefetch,
@@ -27,13 +25,23 @@ from fastnmm._kernels.cpu.simd.operations import (
     total,
 )
 from fastnmm._kernels.formulas.elementary import add_compensated
-from fastnmm._kernels.formulas.primitives import maximum, minimum, where
-from fastnmm._kernels.formulas.searches import just_above, search_limit, threshold_and_sure, unit_for, weighted_sweep
+from fastnmm._kernels.formulas.primitives import where
+from fastnmm._kernels.formulas.searches import (
+    ALL_VARIANCES,
+    COUNT,
+    SQUARES,
+    SUMS,
+    VARIANCES,
+    Bins,
+    excess_at,
+    just_above,
+    search_limit,
+    threshold_and_sure,
+    unit_for,
+    weighted_sweep,
+)
 from fastnmm._types import Array
 
-# The sums of a bin, or of all that lies `below` a window. In a bin the last is unused, and makes them one vector.
-SUMS = 4
-COUNT, SQUARES, VARIANCES, ALL_VARIANCES = range(SUMS)
 WITH_ERRORS = 2 * SUMS  # the length of accurate sums, which are followed by what rounding has lost from each
 SPARE = 2 * LANES  # rows after the bins of a table: for what lies below the window, and then for what lies above
 
@@ -42,23 +50,17 @@ FEW = 24  # pairs that are quicker to sort than to bin again
 MARGIN = 1e-8  # of the terms of a bound: more than rounding can move the sums of 2²⁴ values
 
 
-@kernel
-def weigh(
-    values: Array, sigmas: Array, low: float, high: float, wanted: int, unit: float, table: Array
-) -> tuple[float, float]:
-    """Add each pair to the row of its bin, of those that `lay_bins` gives. Returns the extent of those in [low, high).
-
-    The greatest is NaN unless all values are finite.
-    """
-    origin, width, bins = lay_bins(low, high, wanted)
+@helper
+def weigh(values: Array, sigmas: Array, low: float, high: float, bins: Bins, unit: float, table: Array) -> float:
+    """Add each pair to the row of its bin. Returns 0, or NaN unless all values are finite. `sigmas` may be empty."""
+    origin, width, count = bins
     scale = 1.0 / width
     # Adding to one row again and again is slow, so each lane has spare rows of its own.
-    below = lane_numbers(LANES) + bins
+    below = lane_numbers(LANES) + count
     above = below + LANES
     places = np.empty(BATCH, np.int32)
     terms = np.empty(BATCH * SUMS)
-    smallest = splat(np.inf, LANES)
-    largest = nans = splat(0.0, LANES)
+    nans = splat(0.0, LANES)
 
     for start in range(0, values.size, BATCH):
         for j in range(0, BATCH, LANES):
@@ -69,19 +71,17 @@ def weigh(
             nans = nans + (size - size)
             size = padded(size, values.size - i, np.inf)
             inside = (size >= low) & (size < high)
-            smallest = minimum(where(inside, size, np.inf), smallest)
-            largest = maximum(where(inside, size, 0.0), largest)
 
             row = where(inside, size * scale - origin, where(size < low, below, above))
             store(places, j, convert(row, np.int32) * SUMS)
             scaled = size * unit
-            sigma = doubles(sigmas, i, values.size - i) * unit
+            sigma = doubles(sigmas, i, sigmas.size - i) * unit
             even_sums = interleave(splat(1.0, LANES), sigma * sigma)
             odd_sums = interleave(scaled * scaled, splat(0.0, LANES))
             store(terms, j * SUMS, interleave(even_sums, odd_sums))
         for j in range(BATCH):
             store(table, places[j], load(table, places[j], SUMS) + load(terms, j * SUMS, SUMS))
-    return least(smallest), greatest(largest) + total(nans)
+    return float(total(nans))
 
 
 @kernel
@@ -93,12 +93,12 @@ def bound_bins(table: Array, origin: float, width: float, below: Array, n: int, 
         left_edge = (origin + j) * (width * unit)
         right_edge = left_edge + width * unit
         variances += table[j, VARIANCES]
-        at_left = squares + (n - count) * left_edge * left_edge
+        at_left = excess_at(squares, n - count, left_edge * left_edge)
         bounds[j] = (1 - MARGIN) * at_left - (1 + MARGIN) * 2 * variances if table[j, COUNT] else np.inf
 
         count += table[j, COUNT]
         squares += table[j, SQUARES]
-        at_right = squares + (n - count) * right_edge * right_edge
+        at_right = excess_at(squares, n - count, right_edge * right_edge)
         ceiling = min(ceiling, (1 + MARGIN) * at_right - (1 - MARGIN) * 2 * variances)
     return ceiling
 
@@ -109,19 +109,15 @@ def _add_accurately(sums: Array, which: int, term: float) -> None:
     sums[which], sums[SUMS + which] = add_compensated(high, 0.0, low)
 
 
-@kernel
-def sift(
-    values: Array, sigmas: Array, low: float, high: float, unit: float, below: Array, kept: Array
-) -> tuple[int, int]:
+@helper
+def _sift(values: Array, sigmas: Array, low: float, high: float, unit: float, below: Array, kept: Array) -> int:
     """Copy the magnitudes in [low, high) and their sigmas to the two rows of `kept`, which may be where they are.
 
     What lies below is added to the accurate sums `below`, and every variance to their last, which becomes NaN unless
-    all values are finite. Stops early when `kept` is nearly full, and returns how many pairs it read and kept.
+    all values are finite. Returns how many pairs are kept.
     """
     size = 0
     for run in range(0, values.size, RUN):
-        if size + min(RUN, values.size - run) > kept.shape[1]:
-            return run, size
         count = squares = variances = all_variances = splat(0.0, LANES)
         for batch in range(run, min(run + RUN, values.size), BATCH):
             inside = 0
@@ -147,7 +143,7 @@ def sift(
                 inside &= inside - 1
         for which, terms in enumerate((count, squares, variances, all_variances)):
             _add_accurately(below, which, total(terms))
-    return values.size, size
+    return size
 
 
 @helper
@@ -160,7 +156,7 @@ def _shrink_window(
         origin, width, bins = lay_bins(low, high, wanted)
         table = np.zeros((bins + SPARE, SUMS))
         bounds = np.empty(bins)
-        weigh(values, sigmas, low, high, wanted, unit, table)
+        weigh(values, sigmas, low, high, (origin, width, bins), unit, table)
         ceiling = bound_bins(table, origin, width, below, n, unit, bounds)
 
         first = stop = 0
@@ -170,12 +166,11 @@ def _shrink_window(
                 stop = j + 1
         low = (origin + first) * width
         high = min((origin + stop) * width, high)
-    _, size = sift(values, sigmas, low, high, unit, below, kept)
-    return size
+    return _sift(values, sigmas, low, high, unit, below, kept)
 
 
-@kernel
-def narrow(kept: Array, size: int, n: int, unit: float, below: Array) -> int:
+@helper
+def _narrow(kept: Array, size: int, n: int, unit: float, below: Array) -> int:
     """Thin out the pairs of a window for as long as that pays, and return how many are left."""
     while size > FEW:
         values = read_only(kept[0][:size])
@@ -192,7 +187,22 @@ def narrow(kept: Array, size: int, n: int, unit: float, below: Array) -> int:
 @kernel
 def sweep(ordered: Array, size: int, n: int, unit: float, below: Array) -> tuple[float, float]:
     """Return the least excess at these sorted pairs, and the smallest magnitude that attains it."""
-    return weighted_sweep(ordered[0], ordered[1], size, n - below[COUNT], below[SQUARES] - 2 * below[VARIANCES], unit)
+    height = below[SQUARES] - 2 * below[VARIANCES]
+    return weighted_sweep(ordered[0], ordered[1], 0, size, n - below[COUNT], height, unit)
+
+
+@kernel
+def sweep_curve(ordered: Array, sigmas: Array, unit: float, sure: Array) -> None:
+    """Write SURE at 0 and at each sorted magnitude, in `unit`s. Within a run of equal values only the last is right."""
+    n = ordered.size
+    height = height_low = 0.0
+    for i in range(n):
+        height, height_low = add_compensated(height, height_low, (sigmas[i] * unit) ** 2)
+    sure[0] = height + height_low
+    for i in range(n):
+        square = (ordered[i] * unit) ** 2
+        height, height_low = add_compensated(height, height_low, square - 2 * (sigmas[i] * unit) ** 2)
+        sure[i + 1] = excess_at(height + height_low, n - 1 - i, square)
 
 
 @helper
@@ -226,7 +236,7 @@ def search_rows(z: Array, operands: Operands, results: Array) -> None:
         below = np.zeros(WITH_ERRORS)
         size = _shrink_window(z[row], sigmas[row], 0.0, limit, n, unit, below, kept)
         variance = below[ALL_VARIANCES]
-        size = narrow(kept, size, n, unit, below)
+        size = _narrow(kept, size, n, unit, below)
         _sort_pairs(kept, size)
         excess, winner = sweep(kept, size, n, unit, below)
         threshold, sure = threshold_and_sure(excess, winner, variance, unit)

@@ -17,20 +17,16 @@ from fastnmm._kernels.cpu.simd.operations import (
     least,
     lowest_bit,
     prefetch,
-    read_only,
     splat,
     store,
     total,
 )
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret, where
+from fastnmm._kernels.formulas.searches import COUNT, SQUARES, bin_of
 from fastnmm._types import Array
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
-
-# The columns of a tally, which has a row for each bin.
-COLUMNS = 5
-COUNT, SQUARES, SQUARES_LOW, LEAST, GREATEST = range(COLUMNS)
 
 
 @inline
@@ -62,12 +58,14 @@ def count_evenly(values: Array, size: int, origin: float, width: float, bins: in
 
 
 @helper
-def count_by_bits(values: Array, size: int, origin: int, shift: int, counts: Array, keys: Array) -> None:
-    """Count magnitudes into bins whose edges have the bits origin + j·2^shift. All must lie within the bins."""
+def count_by_bits(values: Array, size: int, origin: int, shift: int, bins: int, counts: Array, keys: Array) -> None:
+    """Count magnitudes into bins whose edges have the bits origin + j·2^shift. Those outside go to one more counter."""
+    outside = splat(np.uint64(bins), LANES)
     for start in range(0, size, BATCH):
         for j in range(0, BATCH, LANES):
             prefetch(values, start + j + AHEAD)
-            store(keys, j, (reinterpret(magnitudes(values, start + j, size - start - j), np.uint64) - origin) >> shift)
+            pattern = reinterpret(magnitudes(values, start + j, size - start - j), np.uint64)
+            store(keys, j, minimum((pattern - origin) >> shift, outside))
         _count_batch(keys, size - start, counts)
 
 
@@ -132,57 +130,17 @@ def shell_sort(values: Array, size: int) -> None:
 
 
 @inline
-def bin_of(edges: Array, value: float) -> int:
-    """Return the number of edges at or below `value`, by a search without branches."""
-    first, size = 0, edges.size
-    while size > 1:
-        half = size >> 1
-        first += half * (edges[np.uint64(first + half)] <= value)
-        size -= half
-    return int(first + (edges[first] <= value))
-
-
-@inline
-def _record(table: Array, row: int, count: int, squares: float, low: float, high: float) -> None:
+def _record(table: Array, row: int, count: int, squares: float) -> None:
     table[row, COUNT] += count
-    table[row, SQUARES], table[row, SQUARES_LOW] = add_compensated(
-        table[row, SQUARES], table[row, SQUARES_LOW], squares
-    )
-    table[row, LEAST] = min(table[row, LEAST], low)
-    table[row, GREATEST] = max(table[row, GREATEST], high)
+    table[row, SQUARES], table[row, -1] = add_compensated(table[row, SQUARES], table[row, -1], squares)
 
 
 @kernel
-def tally(values: Array, edges: Array, keep: Array, unit: float, table: Array, kept: Array) -> tuple[int, int]:
-    """Add magnitudes to a table whose row j is the bin that ends at edges[j], and copy those of the bins to `keep`.
-
-    Row 0 gets no extent. Stops early when `kept` is nearly full, and returns how many values it read and kept.
-    """
-    at = 0
+def tally(values: Array, edges: Array, unit: float, table: Array) -> None:
+    """Add magnitudes to a table whose row j is the bin that ends at edges[j]. Its last column takes rounding errors."""
+    kept = np.empty(RUN)
     for start in range(0, values.size, RUN):
-        if at + RUN > kept.size:
-            return start, at
-        end, below, squares = sift(values, start, min(start + RUN, values.size), edges[0], edges[-1], unit, kept, at)
-        _record(table, 0, below, squares, np.inf, 0.0)
-        if end == at:
-            continue
-        low, high = extent(kept, at, end)
-        row = bin_of(edges, low)
-        if high < edges[row]:  # all in one bin: the usual case, for a narrow window and for heavy ties
-            _record(table, row, end - at, sift(read_only(kept), at, end, np.inf, np.inf, unit, kept, end)[2], low, high)
-            at = end if keep[row] else at
-            continue
-        for i in range(at, end):
-            a = kept[i]
-            row = bin_of(edges, a)
-            _record(table, row, 1, (a * unit) * (a * unit), a, a)
-            kept[at] = a
-            at += keep[row]
-    return values.size, at
-
-
-@kernel
-def merge_tallies(table: Array, other: Array) -> None:
-    for row in range(len(table)):
-        _record(table, row, other[row, COUNT], other[row, SQUARES], other[row, LEAST], other[row, GREATEST])
-        table[row, SQUARES_LOW] += other[row, SQUARES_LOW]
+        size, below, squares = sift(values, start, min(start + RUN, values.size), edges[0], edges[-1], unit, kept, 0)
+        _record(table, 0, below, squares)
+        for i in range(size):
+            _record(table, bin_of(edges, kept[i]), 1, (kept[i] * unit) * (kept[i] * unit))

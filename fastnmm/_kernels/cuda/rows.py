@@ -1,0 +1,226 @@
+"""The searches of many short vectors, as `cpu.searches` describes them. A block of threads takes each row.
+
+It sorts the row's magnitudes in shared memory, unless they are too many and CuPy has to. Then it *finishes* the search:
+every thread calls a function of the sorted magnitudes, their sigmas, their number and the row's parameters.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fastnmm._kernels.compiler import Constants, Kernel
+from fastnmm._kernels.cuda import loops, runtime
+from fastnmm._kernels.cuda.collective import WARP, block_min, block_sum, sum_before
+from fastnmm._kernels.cuda.loops import Operands, Reader
+from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
+from fastnmm._kernels.formulas.primitives import magnitude
+from fastnmm._kernels.formulas.searches import (
+    LEAST_NORMAL,
+    midpoint,
+    search_limit,
+    sweep,
+    threshold_and_sure,
+    unit_for,
+    weighted_sweep,
+)
+from fastnmm._types import Array, Floats
+
+Finish = Callable[[Array, Array, int, Any], tuple[float, ...]]
+
+OWN = 4  # values that each thread sorts
+LONGEST_IN_SHARED = 2048  # which take 40 kB
+# CuPy sorts so many values at a time, or one in so many of them, since it needs several times their memory.
+SORTED_AT_ONCE = 1 << 21
+PIECES = 64
+
+
+def _own_stretch(n: int) -> tuple[int, int]:
+    each = (n + cuda.blockDim.x - 1) // cuda.blockDim.x
+    return min(cuda.threadIdx.x * each, n), min((cuda.threadIdx.x + 1) * each, n)
+
+
+def _best_in_block(excess: float, winner: float, variance: float, unit: float) -> tuple[float, float]:
+    least = block_min(excess)
+    return threshold_and_sure(least, block_min(winner if excess == least else math.inf), variance, unit)
+
+
+def _best_threshold(ordered: Array, sigmas: Array, n: int, parameters: tuple[float, float]) -> tuple[float, float]:
+    sigma, max_threshold = parameters
+    unit = unit_for(sigma)
+    limit = search_limit(n, sigma, max_threshold)
+    start, stop = _own_stretch(n)
+    squares = 0.0
+    end = start
+    while end < stop and ordered[end] < limit:
+        squares += (ordered[end] * unit) * (ordered[end] * unit)
+        end += 1
+    excess, winner = sweep(ordered, start, end, start, sum_before(squares), n, sigma)
+    return _best_in_block(excess, winner, n * (sigma * unit) * (sigma * unit), unit)
+
+
+def _best_weighted(ordered: Array, sigmas: Array, n: int, parameters: tuple[float, float]) -> tuple[float, float]:
+    largest_sigma, max_threshold = parameters
+    unit = unit_for(largest_sigma)
+    limit = search_limit(n, largest_sigma, max_threshold)
+    start, stop = _own_stretch(n)
+    height = variances = 0.0
+    end = start
+    for i in range(start, stop):
+        variance = (np.float64(sigmas[i]) * unit) ** 2
+        variances += variance
+        if ordered[i] < limit:
+            height += (ordered[i] * unit) ** 2 - 2 * variance
+            end = i + 1
+    excess, winner = weighted_sweep(ordered, sigmas, start, end, float(n - start), sum_before(height), unit)
+    return _best_in_block(excess, winner, block_sum(variances), unit)
+
+
+def _median(ordered: Array, sigmas: Array, n: int, parameters: tuple[()]) -> tuple[float]:
+    return (midpoint(ordered[(n - 1) // 2], ordered[n // 2]),)
+
+
+def _step_up(ordered: Array, sigmas: Array, n: int, parameters: tuple[float, Array]) -> tuple[float]:
+    sigma, cut_offs = parameters
+    least = sigma * cut_offs[n - 1]
+    for j in range(cuda.threadIdx.x, n, cuda.blockDim.x):
+        if ordered[j] >= sigma * cut_offs[j]:
+            least = min(least, sigma * cut_offs[j])
+    return (block_min(least),)
+
+
+def _write(found: tuple[float, ...], row: int, results: Array) -> None:
+    if cuda.threadIdx.x == 0:
+        for column in range(len(found)):
+            results[row, column] = found[column]
+
+
+@functools.cache
+def _short_rows_kernel(finish: Finish, read: Reader, length: int) -> Kernel:
+    def search_short_rows(z: Array, operands: Operands, constants: Constants, results: Array) -> None:
+        """Sort a row by dealing it into `length` bins, and ranking each value among the few in its bin."""
+        ends = cuda.shared.array(length, np.int32)
+        dealt = cuda.shared.array(length, np.float64)
+        ordered = cuda.shared.array(length, np.float64)
+        sizes = cuda.local.array(OWN, np.float64)
+        bins = cuda.local.array(OWN, np.int32)
+        places = cuda.local.array(OWN, np.int32)
+        row, n = cuda.blockIdx.x, z.shape[1]
+
+        mean = 0.0
+        for k in range(OWN):
+            i = cuda.threadIdx.x + k * cuda.blockDim.x
+            ends[i] = 0
+            sizes[k] = abs(np.float64(z[row, i])) if i < n else 0.0
+            mean += sizes[k] * (0.5 / length)  # or rather a share of it, which cannot overflow
+        mean = block_sum(mean)
+        if not mean < math.inf:
+            _write((math.nan,), row, results)
+            return
+
+        # size / (size + mean) rises with the size, and spreads most data evenly between 0 and 1.
+        per_mean = n * (0.5 / length) / max(mean, LEAST_NORMAL)
+        for k in range(OWN):
+            if cuda.threadIdx.x + k * cuda.blockDim.x < n:
+                bins[k] = length - 1 - int(np.float32(length - 1) / np.float32(1 + sizes[k] * per_mean))
+                places[k] = cuda.atomic.add(ends, bins[k], 1)
+        cuda.syncthreads()
+
+        own_total = 0
+        for k in range(OWN):
+            own_total += ends[OWN * cuda.threadIdx.x + k]
+        end = int(sum_before(float(own_total)))
+        for k in range(OWN):
+            end += ends[OWN * cuda.threadIdx.x + k]
+            ends[OWN * cuda.threadIdx.x + k] = end
+        cuda.syncthreads()
+
+        for k in range(OWN):
+            if cuda.threadIdx.x + k * cuda.blockDim.x < n:
+                places[k] = ends[bins[k]] - 1 - places[k]
+                dealt[places[k]] = sizes[k]
+        cuda.syncthreads()
+
+        for k in range(OWN):
+            if cuda.threadIdx.x + k * cuda.blockDim.x < n:
+                rank = start = ends[bins[k] - 1] if bins[k] else 0
+                for j in range(start, ends[bins[k]]):
+                    rank += (dealt[j] < sizes[k]) | ((dealt[j] == sizes[k]) & (j < places[k]))
+                ordered[rank] = sizes[k]
+        cuda.syncthreads()
+        _write(finish(ordered, ordered, n, read(operands, row) + constants), row, results)
+
+    return search_short_rows
+
+
+@functools.cache
+def _sorted_rows_kernel(finish: Finish, read: Reader) -> Kernel:
+    def search_sorted_rows(
+        ordered: Array, sigmas: Array, first_row: int, operands: Operands, constants: Constants, results: Array
+    ) -> None:
+        own, n = cuda.blockIdx.x, ordered.shape[1]
+        row = first_row + own
+        if ordered[own, n - 1] < math.inf:  # NaN sorts last
+            _write(finish(ordered[own], sigmas[own], n, read(operands, row) + constants), row, results)
+        else:
+            _write((math.nan,), row, results)
+
+    return search_sorted_rows
+
+
+def _magnitudes(z: Array) -> Array:
+    sizes: Array = runtime.cupy().empty(z.shape)
+    loops.map_block(magnitude, z, (), (), sizes)
+    return sizes
+
+
+def sorted_pieces(z: Array) -> Iterator[Array]:
+    """Yield the magnitudes of each piece of a flat block, in order."""
+    length = max(SORTED_AT_ONCE, z.size // PIECES)
+    for start in range(0, z.size, length):
+        ordered = _magnitudes(z[start : start + length])
+        ordered.sort()
+        yield ordered
+
+
+def _search(
+    finish: Finish, z: Array, operands: Operands, constants: Constants, results: Array, sigmas: Array | None = None
+) -> None:
+    cupy = runtime.cupy()
+    rows, n = z.shape
+    read, operands = loops.served(operands, rows)
+    if n <= LONGEST_IN_SHARED and sigmas is None:
+        length = max(1 << (n - 1).bit_length(), OWN * WARP)
+        kernel = _short_rows_kernel(finish, read, length)
+        launch_blocks(kernel, (rows,), (length // OWN,), z, operands, constants, results)
+        return
+
+    step = max(max(SORTED_AT_ONCE, z.size // PIECES) // n, 1)
+    for first in range(0, rows, step):
+        ordered = beside = _magnitudes(z[first : first + step])
+        if sigmas is None:
+            ordered.sort(axis=1)
+        else:
+            order = ordered.argsort(axis=1)
+            ordered, beside = (cupy.take_along_axis(part, order, 1) for part in (ordered, sigmas[first : first + step]))
+        threads = THREADS if n > OWN * THREADS else WARP
+        kernel = _sorted_rows_kernel(finish, read)
+        launch_blocks(kernel, (len(ordered),), (threads,), ordered, beside, first, operands, constants, results)
+
+
+def best_thresholds(z: Array, operands: Operands, results: Array) -> None:
+    _search(_best_threshold, z, operands, (), results)
+
+
+def best_weighted_thresholds(z: Array, operands: Operands, results: Array) -> None:
+    _search(_best_weighted, z, operands[:2], (), results, sigmas=operands[2])
+
+
+def medians(z: Array, operands: Operands, results: Array) -> None:
+    _search(_median, z, (), (), results)
+
+
+def step_ups(z: Array, sigma: float | Array, cut_offs: Floats, results: Array) -> None:
+    _search(_step_up, z, (sigma,), (runtime.cupy().asarray(cut_offs),), results)
