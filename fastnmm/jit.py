@@ -7,21 +7,26 @@ value, these return NaN and never raise, since `prange` loses exceptions.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+from numba import types
+from numba.core.errors import TypingError
+from numba.np.numpy_support import as_dtype
 from numpy.typing import NDArray
 
-from fastnmm._for_numba import as_block, fill_with_normals, thresholding
-from fastnmm._kernels.compiler import helper, kernel
+from fastnmm._engine.blocks import working_dtype
+from fastnmm._kernels.compiler import Formula, Kernel, by_type, helper, kernel, named
 from fastnmm._kernels.cpu.loops import map_kernel, sum_kernel
 from fastnmm._kernels.cpu.means import sure
+from fastnmm._kernels.cpu.random.normals import normals
+from fastnmm._kernels.cpu.simd.operations import read_only
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.formulas import shrinkage, thresholds
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._means.threshold.sure import SureThreshold
 from fastnmm._random import streams
-from fastnmm._random.streams import Seed
 from fastnmm._types import Array
 
 __all__ = [
@@ -38,8 +43,87 @@ __all__ = [
 _IN_ONE_PIECE = 1 << 62  # the elements that a sum adds up at a time
 _LONGEST_SEARCH = (1 << 32) - 1  # the search counts in 32 bits
 
-_soft_thresholded = thresholding(thresholds.soft_threshold)
-_hard_thresholded = thresholding(thresholds.hard_threshold)
+
+def _float_type(kind: types.Type) -> type[np.floating]:
+    """Return the type of the estimates from data of this numba type."""
+    if not isinstance(kind, types.Boolean | types.Integer | types.Float):
+        raise TypingError(f"z must be real, not {kind}")
+    return working_dtype(as_dtype(types.unliteral(kind))).type
+
+
+def _compiled_only(choose: Callable[..., Kernel]) -> Kernel:
+    """Make a function for compiled code, whose body `choose` picks from the types of the arguments."""
+
+    def stub(*arguments: object) -> None:
+        raise NotImplementedError("only compiled code calls this")
+
+    by_type(stub)(choose)
+    return stub
+
+
+@_compiled_only
+def _as_block(z: types.Type) -> Kernel:
+    """Turn a vector into the one row of a block of floats, which the kernels take."""
+    if not isinstance(z, types.Array) or z.ndim != 1:
+        raise TypingError(f"z must be a 1-D array, not {z}")
+    float_type = _float_type(z.dtype)
+    if float_type == as_dtype(z.dtype):
+        return lambda z: read_only(np.ascontiguousarray(z).reshape(1, z.size))
+    return lambda z: read_only(z.astype(float_type).reshape(1, z.size))
+
+
+def _thresholding(formula: Formula) -> Kernel:
+    """Return a function that thresholds a number or a vector by a formula, and gives NaN for a bad threshold."""
+    apply = map_kernel(formula)
+
+    @named(formula, "_of_vector")
+    def of_vector(z: Array, threshold: float) -> Array:
+        block = _as_block(z)
+        out = np.empty(block.shape, block.dtype)
+        if threshold >= 0:
+            apply(block, (np.float64(threshold),), (), out, ALONE)
+        else:
+            out.fill(np.nan)
+        return out.reshape(block.size)
+
+    @_compiled_only
+    def thresholded(z: types.Type, threshold: types.Type) -> Kernel:
+        if isinstance(z, types.Array):
+            return of_vector
+        narrow = _float_type(z)
+
+        @named(formula, "_of_number")
+        def of_number(z: float, threshold: float) -> np.floating:
+            return narrow(formula(np.float64(z), np.float64(threshold)) if threshold >= 0 else np.nan)
+
+        return of_number
+
+    return thresholded
+
+
+@_compiled_only
+def _fill_with_normals(key: types.Type, start: types.Type, out: types.Type) -> Kernel:
+    """Fill `out` in C order, whatever its layout."""
+    if not (isinstance(key, types.Array) and key.dtype == types.uint64 and key.ndim == 1):
+        raise TypingError(f"key must come from jit.key, and not be {key}")
+    if not (isinstance(out, types.Array) and isinstance(out.dtype, types.Float) and out.mutable):
+        raise TypingError(f"out must be a writable array of floats, not {out}")
+    table = streams.quantile_table()  # numba copies it into the compiled code, so a key need not carry it
+
+    def in_place(key: Array, start: int, out: Array) -> None:
+        normals(key, start, 1.0, table, out.reshape(out.size))
+
+    def by_copying(key: Array, start: int, out: Array) -> None:
+        draws = np.empty(out.size, out.dtype)
+        normals(key, start, 1.0, table, draws)
+        for i in range(out.size):  # assigning a whole array would take seconds to compile
+            out.flat[i] = draws[i]
+
+    return in_place if out.layout == "C" else by_copying
+
+
+_soft_thresholded = _thresholding(thresholds.soft_threshold)
+_hard_thresholded = _thresholding(thresholds.hard_threshold)
 _add_sure_terms = sum_kernel(thresholds.sure_term)
 _add_squares = sum_kernel(shrinkage.squared_deviation)
 _blend = map_kernel(shrinkage.blend)
@@ -48,14 +132,6 @@ _blend = map_kernel(shrinkage.blend)
 @helper
 def _is_sigma(sigma: float) -> bool:
     return 0 <= sigma < math.inf
-
-
-@helper
-def _is_finite(z: Array) -> bool:
-    for value in z:  # noqa: SIM110  # numba has no `all`
-        if not math.isfinite(value):
-            return False
-    return True
 
 
 @kernel
@@ -131,7 +207,7 @@ def soft_sure(z: Array, threshold: float, sigma: float) -> float:
     """
     if not (threshold >= 0 and _is_sigma(sigma)):
         return math.nan
-    block = as_block(z)
+    block = _as_block(z)
     for unit in 1.0, SMALL_UNIT:  # the second if a square has overflowed
         total = np.zeros(1)
         _add_sure_terms(block, (np.float64(threshold), np.float64(sigma)), (unit,), total, _IN_ONE_PIECE, ALONE)
@@ -170,7 +246,7 @@ def sure_threshold(z: Array, sigma: float) -> SureThreshold:
     >>> sure_threshold(np.array([0.25, -0.5, 4.0, 0.125]), 1.0)
     SureThreshold(threshold=0.5, sure=-1.421875)
     """
-    return _search(as_block(z), sigma)
+    return _search(_as_block(z), sigma)
 
 
 @kernel
@@ -194,7 +270,7 @@ def sure_shrink(z: Array, sigma: float) -> Array:
     >>> sure_shrink(np.array([0.25, -0.5, 4.0, 0.125]), 1.0)
     array([0. , 0. , 3.5, 0. ])
     """
-    return _soft_thresholded(z, float(_search(as_block(z), sigma).threshold))  # type: ignore[no-any-return]
+    return _soft_thresholded(z, float(_search(_as_block(z), sigma).threshold))  # type: ignore[no-any-return]
 
 
 @kernel
@@ -218,11 +294,11 @@ def james_stein(z: Array, sigma: float) -> Array:
     >>> james_stein(np.array([2.0, -2.0, 0.0, 0.0]), 1.0)
     array([ 1.5, -1.5,  0. ,  0. ])
     """
-    block = as_block(z)
+    block = _as_block(z)
     distance = np.zeros(1)
     _add_squares(block, (0.0, 1 / max(np.float64(sigma), LEAST_NORMAL)), (), distance, _IN_ONE_PIECE, ALONE)
 
-    if not _is_sigma(sigma) or not (math.isfinite(distance[0]) or _is_finite(block[0])):
+    if not _is_sigma(sigma) or not (math.isfinite(distance[0]) or np.isfinite(block).all()):
         factor = math.nan
     else:
         factor = shrinkage.james_stein_factor(distance[0], block.size - 2.0, True) if sigma else 1.0
@@ -231,7 +307,7 @@ def james_stein(z: Array, sigma: float) -> Array:
     return out.reshape(block.size)
 
 
-def key(rng: Seed = None) -> NDArray[np.uint64]:
+def key(rng: streams.Seed = None) -> NDArray[np.uint64]:
     """Make the key of a random stream, for `normal`. Call this from Python, and pass the key to your compiled code.
 
     Parameters
@@ -281,7 +357,7 @@ def normal(key: NDArray[np.uint64], start: float, out: Array) -> Array:
     """
     # Floats are allowed, since numba makes one of the product of a `prange` index and a signed integer.
     if key.size == KEY_WORDS and 0 <= start <= END - out.size and start == np.int64(start):
-        fill_with_normals(key, np.int64(start), out)  # type: ignore[arg-type]
+        _fill_with_normals(key, np.int64(start), out)
     else:
         for i in range(out.size):
             out.flat[i] = math.nan

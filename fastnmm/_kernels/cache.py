@@ -21,7 +21,7 @@ from numba.core import caching, serialize
 from numba.core.compiler import CompileResult
 from numba.misc.appdirs import user_cache_dir
 
-KERNEL_SOURCES = "_kernels", "_for_numba.py", "jit.py"  # all that is compiled
+KERNEL_SOURCES = "_kernels", "jit.py"  # all that is compiled
 CHECKSUM_BYTES = 16
 
 
