@@ -7,13 +7,32 @@ from fastnmm._means.bayes.posterior import Posterior
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.experiments import ExperimentMeans, experiment_means, smoother_sigma
 from fastnmm._means.regression.fit import RegressionFit, basis_regression
-from fastnmm._means.shrinkage.adaptive import james_stein, james_stein_risk, james_stein_sure
-from fastnmm._means.shrinkage.linear import OracleFactor, linear_risk, linear_sure, oracle_factor
+from fastnmm._means.shrinkage import (
+    OracleFactor,
+    james_stein,
+    james_stein_risk,
+    james_stein_sure,
+    linear_risk,
+    linear_sure,
+    oracle_factor,
+)
 from fastnmm._means.stein import SureEstimate, sure
-from fastnmm._means.threshold.estimates import hard_threshold, soft_threshold, sure_shrink
-from fastnmm._means.threshold.risks import hard_risk, minimax_threshold, soft_risk
-from fastnmm._means.threshold.rules import estimate_sigma, fdr_threshold, universal_threshold
-from fastnmm._means.threshold.sure import SureCurve, SureThreshold, soft_sure, sure_curve, sure_threshold
+from fastnmm._means.threshold import (
+    SureCurve,
+    SureThreshold,
+    estimate_sigma,
+    fdr_threshold,
+    hard_risk,
+    hard_threshold,
+    minimax_threshold,
+    soft_risk,
+    soft_sure,
+    soft_threshold,
+    sure_curve,
+    sure_shrink,
+    sure_threshold,
+    universal_threshold,
+)
 from fastnmm._random.correlated import correlated_max
 from fastnmm._random.max_law import MaxDistribution
 from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution

@@ -25,7 +25,7 @@ from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.formulas import shrinkage, thresholds
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
-from fastnmm._means.threshold.sure import SureThreshold
+from fastnmm._means.threshold import SureThreshold
 from fastnmm._random import streams
 from fastnmm._types import Array
 
@@ -295,13 +295,14 @@ def james_stein(z: Array, sigma: float) -> Array:
     array([ 1.5, -1.5,  0. ,  0. ])
     """
     block = _as_block(z)
+    pull = shrinkage.james_stein_pull(block.size, False)
     distance = np.zeros(1)
     _add_squares(block, (0.0, 1 / max(np.float64(sigma), LEAST_NORMAL)), (), distance, _IN_ONE_PIECE, ALONE)
 
     if not _is_sigma(sigma) or not (math.isfinite(distance[0]) or np.isfinite(block).all()):
         factor = math.nan
     else:
-        factor = shrinkage.james_stein_factor(distance[0], block.size - 2.0, True) if sigma else 1.0
+        factor = shrinkage.james_stein_factor(distance[0], pull, True) if sigma else 1.0
     out = np.empty(block.shape, block.dtype)
     _blend(block, (factor, 0.0), (), out, ALONE)
     return out.reshape(block.size)

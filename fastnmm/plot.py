@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
+from fastnmm._means import threshold
 from fastnmm._means.bayes import pictures
 from fastnmm._means.bayes.posterior import Posterior
-from fastnmm._means.threshold import rules, sure
 from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
 from fastnmm._random.simulation import SimulatedRisk
 from fastnmm._random.streams import Seed
@@ -71,11 +71,11 @@ def sure_curve(z: ArrayLike, sigma: ArrayLike, *, ax: Axes | None = None) -> Axe
     >>> from fastnmm import normal, plot
     >>> ax = plot.sure_curve(normal(1000, sigma=1.5, rng=0), sigma=1)
     """
-    best = sure.sure_threshold(z, sigma)
+    best = threshold.sure_threshold(z, sigma)
     count = max(np.size(z), _LEAST_COUNT_FOR_CURVE)
-    universal = rules.universal_threshold(count, float(np.max(sigma)))
+    universal = threshold.universal_threshold(count, float(np.max(sigma)))
     thresholds = np.linspace(0, max(1.5 * float(best.threshold), float(universal)), _CURVE_POINTS)
-    curve = sure.sure_curve(z, sigma, np.union1d(thresholds, best.threshold))
+    curve = threshold.sure_curve(z, sigma, np.union1d(thresholds, best.threshold))
 
     ax = _axes(ax)
     ax.plot(curve.thresholds, curve.sure, label="SURE")

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._inputs.tensors import CUPY, JAX, TORCH, torch_view
 from fastnmm._types import Array
 
 Reader = Callable[[Any, str], Any]  # takes an argument and its name
 
 LABELLED = ("pandas.Series", "pandas.DataFrame", "xarray.DataArray")
+CUPY, TORCH, JAX = "cupy.ndarray", "torch.Tensor", "jaxlib.ArrayImpl"
 
 
 @functools.cache
@@ -132,12 +132,38 @@ def _read_as_it_is(array: Any, name: str) -> Any:
     return array
 
 
+@functools.cache
+def _tensor_memory(cupy: Any) -> type:
+    class TensorMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+        """The storage of a tensor. Results that are made beside it come from PyTorch's allocator, too."""
+
+        tensor: Any
+
+        def allocate(self, size: int) -> Any:
+            return _torch_view(self.tensor.new_empty(size, dtype=sys.modules["torch"].uint8)).data
+
+    return TensorMemory
+
+
+def _torch_view(tensor: Any) -> Array:
+    """Return CuPy's view of a tensor. DLPack makes our stream wait for the work that fills it."""
+    cupy = gpu.cupy()
+    view: Array = cupy.from_dlpack(tensor)
+    if not view.size:
+        return view
+    storage = tensor.untyped_storage()
+    memory = _tensor_memory(cupy)(storage.data_ptr(), storage.nbytes(), tensor, tensor.device.index)
+    memory.tensor = tensor
+    start = cupy.cuda.MemoryPointer(memory, tensor.data_ptr() - storage.data_ptr())
+    return cupy.ndarray(view.shape, view.dtype, start, view.strides)  # type: ignore[no-any-return]
+
+
 def _read_torch(tensor: Any, name: str) -> Any:
     """Return a view of a tensor, or a copy if its negation or conjugation is still to be carried out."""
     if tensor.requires_grad:
         raise ValueError(f"{name} needs gradients, which would be lost here: pass {name}.detach()")
     tensor = tensor.resolve_conj().resolve_neg()
-    return torch_view(tensor) if tensor.is_cuda else np.asarray(tensor)
+    return _torch_view(tensor) if tensor.is_cuda else np.asarray(tensor)
 
 
 def _read_jax(array: Any, name: str) -> Any:

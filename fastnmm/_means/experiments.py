@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled, pairwise
-from fastnmm._inputs.units import unit_of_largest
+from fastnmm._means.squares import unit_of_largest
 from fastnmm._types import Estimate, Floats
 
 # A smoother this close to the identity, in Frobenius norm, leaves residuals that are mostly rounding.

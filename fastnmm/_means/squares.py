@@ -1,4 +1,7 @@
-"""Sums of squares that are right at any scale, though the squares themselves may not fit in a float."""
+"""Sums of squares that are right at any scale, though the squares themselves may not fit in a float.
+
+The values are rescaled by a *unit*: a power of two, which costs no rounding.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,13 +11,25 @@ import numpy as np
 
 from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
-from fastnmm._inputs.units import unit_near
 from fastnmm._kernels.formulas.searches import LEAST_NORMAL as LEAST_NORMAL
 from fastnmm._kernels.formulas.shrinkage import squared_deviation
+from fastnmm._types import Array
 
-# Times this, any float can be squared and added up. It is a power of two, so it costs no rounding.
+# Times this, any float can be squared and added up.
 SMALL_UNIT = 2.0**-600
 HUGE = 2.0**400  # up to here, squares and their sums are safe as they are
+
+
+def unit_near(size: Any) -> Any:
+    """Return the greatest power of two that is at most `size`, which may be an array."""
+    _, exponent = np.frexp(size)
+    unit = np.ldexp(0.5, exponent)
+    return unit if unit.ndim else float(unit)
+
+
+def unit_of_largest(values: Array, axis: int | None = None) -> Array:
+    """Return the unit near the largest magnitude along `axis`, which is kept."""
+    return np.asarray(unit_near(np.abs(values).max(axis=axis, keepdims=True, initial=0)))
 
 
 def without_overflow(squares: Callable[[float], Any]) -> Any:

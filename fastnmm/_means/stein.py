@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.estimators import Estimator
-from fastnmm._inputs.units import unit_near
+from fastnmm._means.squares import unit_near
 from fastnmm._types import Array
 
 MOST_COORDINATES = 1000  # each takes two calls of the estimator

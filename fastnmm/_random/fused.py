@@ -9,8 +9,8 @@ from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT
 from fastnmm._inputs.estimators import unwrapped
 from fastnmm._kernels.compiler import Constants, Kernel
-from fastnmm._means.shrinkage.adaptive import james_stein
-from fastnmm._means.threshold.estimates import hard_threshold, soft_threshold, sure_shrink
+from fastnmm._means.shrinkage import james_stein
+from fastnmm._means.threshold import hard_threshold, soft_threshold, sure_shrink
 from fastnmm._random.replicates import Model
 from fastnmm._random.scorers import Scorer
 from fastnmm._types import Floats

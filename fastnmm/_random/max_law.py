@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
-from fastnmm._inputs.units import unit_near
+from fastnmm._means.squares import unit_near
 from fastnmm._random.streams import Seed, Size
 from fastnmm._types import Floats
 

@@ -17,8 +17,8 @@ from fastnmm._engine import gpu, tasks
 from fastnmm._engine.blocks import CONVERTED
 from fastnmm._inputs import checks, foreign, labels
 from fastnmm._inputs.estimators import Estimator, name_of
-from fastnmm._inputs.units import unit_near
 from fastnmm._kernels.formulas.generator import END
+from fastnmm._means.squares import unit_near
 from fastnmm._random import scoring, streams
 from fastnmm._random.replicates import Model, SharedCovariance
 from fastnmm._random.scorers import Loss, LossFunction, Scorer

@@ -9,9 +9,9 @@ from typing import Any, Literal, Self, TypeVar, cast
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._inputs import checks, foreign
+from fastnmm._inputs import checks, devices, foreign
 from fastnmm._inputs.foreign import is_labelled, kind_of
-from fastnmm._inputs.labels import devices, matching
+from fastnmm._inputs.labels import matching
 from fastnmm._inputs.labels.libraries import Labels, labels_of, require_one_order
 from fastnmm._inputs.labels.matching import Matcher, Positions, data_axes, permutation, reordered
 
@@ -235,7 +235,7 @@ def labelled_like_fit(method: Decorated) -> Decorated:
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
-        if self._labels is None or isinstance(self._labels, devices.Origin) or not is_labelled(x):
+        if self._labels is None or not is_labelled(x):
             return as_given(self, x, out=out, **options)
 
         labels = labels_of(x)

@@ -1,15 +1,18 @@
 """The labels of a pandas or xarray object, apart from its values."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from fastnmm._inputs.foreign import is_labelled, kind_of
 
-PandasIndex = Any  # which xarray uses too
+if TYPE_CHECKING:
+    from pandas import Index  # which xarray uses too
 
 AXIS_ROLES = ("index", "columns")
 
@@ -19,7 +22,7 @@ class Dimension:
     """The labels along one axis."""
 
     name: Hashable | None  # pandas' axes need not have one
-    index: PandasIndex | None  # xarray's need not have one
+    index: Index | None  # xarray's need not have one
     length: int
 
 
@@ -61,7 +64,7 @@ class Labels(ABC):
             raise ValueError(f"{argument} names {name!r}, which is not among the dimensions {self.names}")
         return number
 
-    def flat_index(self) -> PandasIndex:
+    def flat_index(self) -> Index:
         """Return a pandas index with a label for each element, in C order."""
         import pandas as pd
 
@@ -71,10 +74,6 @@ class Labels(ABC):
         if len(indexes) == 1:
             return indexes[0] if indexes[0].nlevels > 1 else indexes[0].rename(self.names[0])
         return pd.MultiIndex.from_product([index.to_flat_index() for index in indexes], names=self.names)
-
-    def suit(self, values: Any) -> bool:
-        """Say whether `wrap` can take these values, which may have more axes in front than the data."""
-        return bool(values.ndim == self.ndim)
 
     @abstractmethod
     def wrap(self, values: Any) -> Any:

@@ -6,14 +6,17 @@ if the data has none. An argument that has none passes through, to be matched by
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastnmm._inputs import foreign
 from fastnmm._inputs.foreign import is_labelled
-from fastnmm._inputs.labels.libraries import Dimension, Labels, PandasIndex, labels_of, require_one_order
+from fastnmm._inputs.labels.libraries import Dimension, Labels, labels_of, require_one_order
+
+if TYPE_CHECKING:
+    from pandas import Index
 
 Matcher = Callable[[Any, str, Labels | None], Any]
 Positions = NDArray[np.intp]
@@ -192,7 +195,7 @@ def _axis_with_labels(axis: Dimension, data: Labels, name: str) -> int:
     return candidates[0]
 
 
-def _comparable(wanted: PandasIndex, held: PandasIndex) -> PandasIndex:
+def _comparable(wanted: "Index", held: "Index") -> "Index":
     """Return the wanted labels in the terms of those held, which may be some of a MultiIndex's levels, in any order."""
     if wanted.nlevels == 1 or None in held.names or not set(held.names) <= set(wanted.names):
         return wanted

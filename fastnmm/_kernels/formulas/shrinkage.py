@@ -1,7 +1,7 @@
 """Linear shrinkage, the sums that it is fitted from, and the James–Stein factor."""
 
 from fastnmm._kernels.compiler import formula
-from fastnmm._kernels.formulas.primitives import maximum
+from fastnmm._kernels.formulas.primitives import maximum, where
 
 CLOSEST = 1e-280  # the least distance that is divided by, which keeps the factor finite
 
@@ -24,11 +24,16 @@ def squared_deviation(z: float, centre: float, weight: float) -> float:
 
 
 @formula
-def james_stein_factor(distance: float, pull: float, positive: bool) -> float:
-    """Return 1 − pull/distance, cut off at 0 if `positive`.
+def james_stein_pull(n: int, toward_mean: bool) -> float:
+    """Return n − 2, or n − 3 toward the mean. With fewer values nothing can be gained, and it is 0."""
+    return max(n - 2.0 - toward_mean, 0.0)
 
-    `distance` is the squared distance from the target. In units of σ², `pull` is n − 2. If it is not above 0 there is
-    nothing to gain, and the factor is 1.
+
+@formula
+def james_stein_factor(distance: float, pull: float, positive: bool) -> float:
+    """Return 1 − pull/distance, cut off at 0 if `positive`. `distance` is the squared distance from the target.
+
+    At the target itself the factor is 0, since a huge one would only magnify rounding.
     """
-    least = pull if positive and pull > 0 else CLOSEST
-    return 1.0 - max(pull, 0.0) / maximum(least, distance)
+    least = where(positive | (distance == 0), pull, 0.0)
+    return 1.0 - max(pull, 0.0) / maximum(maximum(least, CLOSEST), distance)

@@ -1,4 +1,4 @@
-"""Soft and hard thresholds, and Stein's unbiased risk estimate (SURE) for the soft one."""
+"""Soft and hard thresholds, their exact risk, and Stein's unbiased risk estimate (SURE) for the soft one."""
 
 import math
 import sys
@@ -8,6 +8,7 @@ from fastnmm._kernels.formulas.elementary import clip
 from fastnmm._kernels.formulas.primitives import magnitude, minimum, muladd, where
 
 GREATEST_FLOAT = sys.float_info.max  # no threshold exceeds it, so that infinities always pass
+FAR = 40.0  # standard deviations, beyond which the normal density is zero in float64
 
 
 @formula
@@ -40,3 +41,38 @@ def sure_term(z: float, threshold: float, sigma: float, unit: float) -> float:
     if_zeroed = (size * unit) * (size * unit) - variance
     if_kept = (threshold * unit) * (threshold * unit) + variance
     return muladd(size, 0.0, where(size <= threshold, if_zeroed, if_kept))
+
+
+@scalar_formula
+def _tail(x: float) -> float:
+    return math.erfc(x / math.sqrt(2)) / 2
+
+
+@scalar_formula
+def _density(x: float) -> float:
+    return math.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+@scalar_formula
+def _risk(mu: float, threshold: float, sigma: float, soft: bool) -> float:
+    """Return the risk for mu ≥ 0. The estimate is zero while the noise, in sigmas, lies between −far and near."""
+    if threshold - mu >= FAR * sigma:
+        return mu * mu
+    if mu - threshold >= FAR * sigma:
+        return sigma * sigma + soft * threshold * threshold
+
+    near = (threshold - mu) / sigma
+    far = min((threshold + mu) / sigma, FAR)
+    kept = _tail(near) + _tail(far)
+    bias = mu * mu * (_tail(-near) - _tail(far))
+    if soft:
+        edges = (threshold - mu) * _density(far) + (threshold + mu) * _density(near)
+        return bias + (sigma * sigma + threshold * threshold) * kept - sigma * edges
+    return bias + sigma * sigma * (kept + near * _density(near) + far * _density(far))
+
+
+@scalar_formula
+def threshold_risk(mu: float, threshold: float, sigma: float, soft: bool, unit: float) -> float:
+    """Return the risk with all three multiplied by `unit`, or NaN if the mean is not finite."""
+    mean = abs(mu) * unit
+    return _risk(mean, threshold * unit, sigma * unit, soft) + (mean - mean)

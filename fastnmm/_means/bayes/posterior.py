@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks, foreign
+from fastnmm._inputs.devices import Origin
 from fastnmm._inputs.labels import Labels, elementwise
 from fastnmm._kernels.formulas.bayes import CDF, LFSR, LOWER, MEAN, QUANTILE, SF, STD, UPPER
 from fastnmm._means.bayes.model import FittedModel
@@ -47,6 +48,7 @@ class Posterior:
     """
 
     _labels: Labels | None = None
+    _origin: Origin | None = None
 
     def __init__(self, model: FittedModel) -> None:
         self._model = model
@@ -58,7 +60,9 @@ class Posterior:
 
     def _labelled(self, values: Any, name: str | None = None) -> Estimate:
         """Return values with the data's labels if they have its shape. A `name` says that they are not in its units."""
-        if self._labels is not None and self._labels.suit(values):
+        if self._origin is not None:
+            values = self._origin.wrap(values)
+        elif self._labels is not None and values.ndim == self._labels.ndim:
             values = (self._labels if name is None else self._labels.renamed(name)).wrap(values)
         return values  # type: ignore[no-any-return]
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks, foreign
-from fastnmm._inputs.units import unit_of_largest
+from fastnmm._means.squares import unit_of_largest
 from fastnmm._types import Array, Floats, Integers
 
 KINDS_OF_TIME = {"M": "dates", "m": "durations"}

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import labelled
-from fastnmm._inputs.units import unit_of_largest
 from fastnmm._means.regression import ranks, rules, spline, uniform
 from fastnmm._means.regression.data import Abscissa, SortedData, read_x
 from fastnmm._means.regression.noise import NoiseLevel, estimate_noise, variance_factors, with_steps
+from fastnmm._means.squares import unit_of_largest
 from fastnmm._types import Floats
 
 DESIGNS = ("spline", "rank", "uniform")

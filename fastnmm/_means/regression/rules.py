@@ -7,8 +7,7 @@ import numpy as np
 import scipy
 
 from fastnmm._kernels.formulas.shrinkage import james_stein_factor
-from fastnmm._means.threshold.estimates import soft_threshold
-from fastnmm._means.threshold.sure import sure_threshold
+from fastnmm._means.threshold import soft_threshold, sure_threshold
 from fastnmm._types import Floats
 
 # Stands in for the weight of a coefficient of 0, relative to its variance, since isotonic regression needs one above 0.

@@ -1,1 +1,0 @@
-"""Linear and James–Stein shrinkage, with their SURE and their exact risk."""
