@@ -22,6 +22,8 @@ from scipy import optimize, special
 
 import fastnmm as nm
 from fastnmm._denoise.noise import score, weights
+from fastnmm._denoise.noise.score import MARGIN
+from fastnmm._denoise.statistics import ramp
 from scripts.noise_corpus import Case, corpus
 from tests.denoise.noise.simulated import HARM, gain
 
@@ -29,7 +31,7 @@ SHARES = np.array([0, 0.12, 0.35, 0.65, 1])
 # The model under which each score is tried, in the order of the fits. Each fit uses the latest weights of the others.
 MODELS = {"floor": "gaussian", "line": "auto", "spectrum": "auto"}
 CAUTION = {"floor": 20, "line": 6, "spectrum": 15}  # a decibel of harm counts this much more than one of gain
-RIDGE = 1e-4  # on the weights of standardised features
+RIDGE = 1e-4  # the penalty on the weights of standardised features, without which a score gives only 0 or 1
 LEAST_SPREAD = 0.2  # in standardising, or a feature that the corpus hardly varies could get any weight
 WORST_COSTS = 40, 100, 300  # dB: the most that one case counts for, in each of the convex fits that give a start
 
@@ -54,7 +56,6 @@ EMPHASIS = {
     "patterns": 3,
     "textures": 2,
     "spikes": 4,
-    "drifts, blurred noise": 2,
     "soft scenes, blurred noise": 4,
     "scenes, white noise": 14,
     "scenes, blurred noise": 12,
@@ -63,9 +64,10 @@ EMPHASIS = {
     "tinted scenes": 3,
     "cameras": 3,
     "microscopes": 4,
-    "voices, coloured noise": 2,
     "noise alone": 5,
     "photographs": 12,
+    "whole scenes, blurred noise": 12,
+    "scans, blurred noise": 3,
 }
 
 
@@ -118,10 +120,13 @@ def best_weights(trials: list[Trial], name: str) -> dict[str, float]:
         return loss, risked * special.expit(scores) - missed * special.expit(-scores)
 
     def as_decibels(scores: np.ndarray) -> tuple[float, np.ndarray]:
-        shares = special.expit(scores)
+        chance = special.expit(scores)
+        shares = ramp(chance, MARGIN, 1 - MARGIN)
         cases, step = np.arange(len(trials)), np.clip(np.searchsorted(SHARES, shares) - 1, 0, SHARES.size - 2)
         slopes = (np.diff(worth) / np.diff(SHARES))[cases, step]
-        return -np.sum(worth[cases, step] + slopes * (shares - SHARES[step])), -slopes * shares * (1 - shares)
+        return -np.sum(worth[cases, step] + slopes * (shares - SHARES[step])), -slopes * chance * (1 - chance) * (
+            abs(chance - 0.5) < 0.5 - MARGIN
+        ) / (1 - 2 * MARGIN)
 
     def with_ridge(found: np.ndarray, loss) -> tuple[float, np.ndarray]:
         value, slopes = loss(design @ found)
@@ -140,7 +145,7 @@ def best_weights(trials: list[Trial], name: str) -> dict[str, float]:
 def save(name: str, by_dimension: list[dict[str, float]]) -> None:
     rows = {feature: tuple(round(float(own[feature]), 2) for own in by_dimension) for feature in by_dimension[0]}
     weights.WEIGHTS[name] = rows
-    lines = [f'"""{weights.__doc__}"""', "", "WEIGHTS = {"]
+    lines = [f'"""{weights.__doc__}"""', "", "WEIGHTS: dict[str, dict[str, tuple[float, ...]]] = {"]
     for score_name, table in weights.WEIGHTS.items():
         lines += [f'    "{score_name}": {{', *(f'        "{key}": {row},' for key, row in table.items()), "    },"]
     Path(weights.__file__).write_text("\n".join([*lines, "}", ""]))
@@ -155,7 +160,7 @@ def in_parallel(function: Callable, cases: Iterable[Case]) -> list:
 def fit(folder: Path) -> None:
     for name in MODELS:
         by_dimension = []
-        for ndim in 1, 2, 3:
+        for ndim in (2, 3) if name == "spectrum" else (1, 2, 3):  # along one axis, a plateau takes its place
             cases = (case for case in corpus(folder, ndim, held_out=False) if name != "floor" or case.is_white)
             trials = list(filter(None, in_parallel(functools.partial(try_shares, name=name), cases)))
             by_dimension.append(best_weights(trials, name))

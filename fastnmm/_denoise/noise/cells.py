@@ -52,6 +52,10 @@ class Cells(NamedTuple):
         missing = (1 - self.present) * (self.present > 0)
         return np.asarray(np.minimum(missing.sum(axis=1) / (MOST_MISSING * missing.shape[1]), 1))
 
+    def false_floor(self) -> Array:
+        """Return the share of each cell's variance that may look like noise, since what fills a gap misses so much."""
+        return np.asarray(2 * (1 - self.present))
+
     def skewness(self) -> Array:
         """Return its size in each cell, which is 0 in a constant one."""
         second, third = self.moments.swapaxes(0, 1)

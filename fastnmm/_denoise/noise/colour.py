@@ -25,11 +25,16 @@ LEAST_SHARE = 0.05  # less counts as none, so that plain white noise is just tha
 TINY = 1e-12  # a power, in working units, so that every log exists
 
 
-def share(survey: Survey, evidence: White) -> Array:
-    """Return each signal's share. Where white noise accounts for the quiet cells, a spectrum has nothing to add."""
+def excess(survey: Survey, evidence: White) -> Array:
+    """Return from 0 to 1 how much of each signal's quiet cells white noise leaves unexplained."""
     level = evidence.level
     excess = ramp(np.log(level.texture / evidence.variance) - CONFIDENCE * level.error, *EXCESS[survey.ndim])
-    excess = excess.reshape(survey.unit.shape).max(axis=1)
+    return np.asarray(excess.reshape(survey.unit.shape).max(axis=1))
+
+
+def share(survey: Survey, evidence: White, excess: Array) -> Array:
+    """Return each picture's or volume's share, which is at most its `excess`."""
+    excess = excess.copy()
     (signals,) = np.nonzero(excess)
     if signals.size:
         coarse = evidence.bands[:, -1].reshape(survey.unit.shape)[signals]

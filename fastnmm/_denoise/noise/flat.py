@@ -1,4 +1,4 @@
-"""The spectrum of correlated noise, from the flattest cells of the data itself."""
+"""The spectrum of correlated noise, from the flattest cells of a picture or a volume."""
 
 import functools
 import math
@@ -17,8 +17,6 @@ from fastnmm._engine.tiles import Shape
 from fastnmm._types import Array
 
 SIDE = 16  # longer than the reach of demosaicing and JPEG, and short enough to fit between a scene's edges
-LONGEST_LINE = 256  # of a cell in one dimension, where noise may be correlated much further
-FEWEST_LINES = 48  # side by side in a signal, so that some fall between its features
 MOST_SAMPLES = 1 << 18  # about a thousand cells of an image, of which the flattest 200 are used
 OVERLAP = 2.1  # cells that overlap by an odd amount also fall at every offset from JPEG's grid
 
@@ -27,7 +25,7 @@ CELLS_IN_BIN = 300  # at least, for each brightness to have a level of its own. 
 WIDEST_RANGE = 4.0  # of a level over that of the quieter brightnesses; more than that is texture
 OUTLIER = 4.0  # times the median roughness: the half that chose this cell has missed an edge
 PEAK = 2.0  # times the median of the frequencies around; more is a tone, a grating or a straight edge
-AROUND = {1: 9, 2: 5, 3: 3}  # frequencies along each axis, by the number of axes
+AROUND = {2: 5, 3: 3}  # frequencies along each axis, by the number of axes
 
 # Rings of frequencies, and their ends in steps of π/16. The first holds a cell's mean and its slope.
 SLOPES, LOWEST, LOW, MIDDLE, HIGH, TOP = range(6)
@@ -44,8 +42,7 @@ class Flat(NamedTuple):
 
 
 def cell_shape(shape: Shape) -> Shape:
-    side = SIDE if dimensions(shape) > 1 else min(max(max(shape) // FEWEST_LINES, 2 * SIDE), LONGEST_LINE)
-    return tuple(min(side, length) for length in shape)
+    return tuple(min(SIDE, length) for length in shape)
 
 
 @functools.lru_cache(16)
@@ -56,11 +53,11 @@ def _radius(cell: Shape) -> Array:
 
 @functools.lru_cache(16)
 def rings(cell: Shape) -> Basis:
-    """Return the cosines of a cell, in rings. A line's are tapered, or a loud band would leak into an empty one."""
+    """Return the cosines of a cell, in rings."""
     matrices = []
     for side in cell:
         angles = np.pi * (np.arange(side) + 0.5) / side
-        matrix = np.cos(np.outer(np.arange(side), angles)) * (np.sin(angles) if dimensions(cell) == 1 else 1)
+        matrix = np.cos(np.outer(np.arange(side), angles))
         matrices.append(matrix / np.linalg.norm(matrix, axis=1, keepdims=True))
     radius = _radius(cell)
     numbers = np.where(radius > 1.2, LOWEST + np.searchsorted(RING_ENDS, radius * SIDE / max(cell)), SLOPES)
@@ -103,7 +100,7 @@ def fit(tiles: Sequence[Tile], shape: Shape, may_vary: bool, guides: Array | Non
     halves = np.indices(cell).sum(axis=0).ravel() % 2 == np.arange(2)[:, None]
     roughness = np.einsum("hk,rkn->hrn", for_roughness * halves, power)
 
-    bins = min(max(chosen.shape[1] // CELLS_IN_BIN, 1), KNOTS) if may_vary and dimensions(shape) > 1 else 1
+    bins = min(max(chosen.shape[1] // CELLS_IN_BIN, 1), KNOTS) if may_vary else 1
     members = cells.by_brightness(brightness, chosen, np.linspace(0, 1, bins + 1), chosen.shape[1] // bins)
     flattest = _flattest(roughness.sum(axis=0), members)
     knots = quantile(brightness[rows, flattest], 0.5)

@@ -12,6 +12,6 @@ MARGIN = 0.2  # a share this near 0 or 1 is taken as that: even a little of a lo
 def share(name: str, ndim: int, features: dict[str, Array]) -> Array:
     """Return the share for each row of the features. It is 0 where one of them could not be measured."""
     table = WEIGHTS[name]
-    weights = np.array([table[feature][ndim - 1] for feature in features])
-    total = np.vecdot(np.stack(list(features.values()), axis=1), weights) + table["constant"][ndim - 1]
+    weights = np.array([table[feature][ndim - 4] for feature in features])
+    total = np.vecdot(np.stack(list(features.values()), axis=1), weights) + table["constant"][ndim - 4]
     return ramp(1 / (1 + np.exp(-total)), MARGIN, 1 - MARGIN)

@@ -11,7 +11,7 @@ import numpy as np
 from fastnmm._denoise import records
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.channels import unit_mean
-from fastnmm._denoise.noise import cells, colour, flat, photons, sample, spectra, white
+from fastnmm._denoise.noise import cells, colour, flat, photons, plateau, sample, spectra, white
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
@@ -113,13 +113,7 @@ def _with_flat_cells(survey: Survey, noise: Noise, share: Array, forward: Array 
     some = survey.of_signals(signals)
     guides = None if forward is None else np.arange(some.unit.size) // some.channels * some.channels + some.channels - 1
     found = flat.fit(some.tiles, some.shape, some.takes_local_variance, guides)
-
-    def for_all(figures: Array) -> Array:
-        spread = np.zeros((survey.signals, survey.channels, *figures.shape[1:]))
-        spread[signals] = figures.reshape(signals.size, *spread.shape[1:])
-        return spread
-
-    spectrum, brightness, levels, middle = map(for_all, found)
+    spectrum, brightness, levels, middle = (_for_all(survey, signals, figures) for figures in found)
     mixed = _with_spectrum(survey, noise, spectrum, share)
     assert mixed.spectrum is not None
     # Each part brings its own g, in proportion to its variance.
@@ -135,6 +129,33 @@ def _with_flat_cells(survey: Survey, noise: Noise, share: Array, forward: Array 
         share=share,
         spectrum=np.maximum(mixed.spectrum, least[..., None, None, None]) * strength.reshape(-1, 1, 1, 1, 1),
     )
+
+
+def _of_plateau(survey: Survey, white: Array, spectrum: Array, share: Array) -> Noise:
+    """Return `white` variances plus a share of what the spectra have beyond them. All are by signal and channel."""
+    white, share = white[..., None, None, None], share[..., None, None, None]
+    spectrum = white + share * np.maximum(spectrum - white, 0)
+    variance = spectrum.mean((2, 3, 4))
+    colour = ramp(spectrum.max((2, 3, 4)) / variance, 1.05, 1.2).max(axis=1)  # a level plateau is white noise
+    return _with_spectrum(survey, _steady(survey, variance), spectrum, colour)
+
+
+def _unless_plateau(survey: Survey, noise: Noise, white: Array, most_white: Array, sought: Array) -> Noise:
+    """Return the noise, or a plateau's for the signals in which that is louder. It is `sought` from 0 to 1 in each."""
+    (signals,) = np.nonzero(sought)
+    if not signals.size:
+        return noise
+    found = plateau.find(survey.of_signals(signals), most_white.reshape(survey.unit.shape)[signals].ravel())
+    spectrum, trust = (_for_all(survey, signals, figures) for figures in found)
+    own = _of_plateau(survey, white.reshape(trust.shape), spectrum, trust * sought[:, None])
+    return records.chosen(np.asarray(((own.sigma > noise.sigma) & (trust > 0)).any(axis=1)), own, noise)
+
+
+def _for_all(survey: Survey, signals: Array, figures: Array) -> Array:
+    """Return the figures of some signals' rows by signal and channel, with zeros for the other signals."""
+    spread = np.zeros((survey.signals, survey.channels, *figures.shape[1:]))
+    spread[signals] = figures.reshape(signals.size, *spread.shape[1:])
+    return spread
 
 
 def _from_sample(survey: Survey, measured: sample.Sample, share: float) -> Noise:
@@ -194,6 +215,11 @@ def _fit_poisson_gaussian(survey: Survey) -> Noise:
 def _fit_correlated(survey: Survey) -> Noise:
     if survey.sample:
         return _from_sample(survey, sample.measure(survey.sample, survey.shape), 1)
+    if survey.ndim == 1:
+        evidence = white.examine(survey.tiles, survey.shape, survey.channels)
+        spectrum = _for_all(survey, np.arange(survey.signals), plateau.if_told(survey, evidence.most))
+        noise = _of_plateau(survey, evidence.variance.reshape(survey.unit.shape), spectrum, np.ones(survey.unit.shape))
+        return dataclasses.replace(noise, model=np.full(survey.signals, "correlated"))
     return _with_flat_cells(survey, _steady(survey, np.zeros(survey.unit.size)), np.ones(survey.signals))
 
 
@@ -208,7 +234,8 @@ def _fit_auto(survey: Survey) -> Noise:
     # A white sample is not the last word: a dark frame has none of the noise of the photons.
     evidence = white.examine(survey.tiles, survey.shape, survey.channels)
     noise = _from_sample(survey, measured, 0) if measured else _steady(survey, evidence.variance)
-    share = np.zeros(survey.signals) if measured else colour.share(survey, evidence)
+    excess = np.zeros(survey.signals) if measured else colour.excess(survey, evidence)
+    share = colour.share(survey, evidence, excess) if survey.ndim > 1 else 0 * excess
     trend = photons.trend(evidence)
     if trend.any():
         found = photons.fit(evidence, survey.ndim)
@@ -217,10 +244,12 @@ def _fit_auto(survey: Survey) -> Noise:
         if not survey.takes_local_variance:  # Anscombe's transform cannot be mixed with a spectrum
             clearest *= share < NAMING_SHARE
             share *= clearest < NAMING_SHARE
+        excess *= clearest < NAMING_SHARE
         share *= 1 - clearest  # photons are clear only where every brightness looks white
         if clearest.any():
             noise = _with_lines(survey, noise, found.lines, found.if_told * clearest.repeat(survey.channels))
-    return _unless_counts(survey, _with_flat_cells(survey, noise, share))
+    noise = _unless_plateau(survey, _with_flat_cells(survey, noise, share), evidence.variance, evidence.most, excess)
+    return _unless_counts(survey, noise)
 
 
 def _fine_over_channels(channels: Survey, measured: Cells, forward: Array) -> Array:
@@ -248,8 +277,14 @@ def _fit_components(channels: Survey, noise: Noise, components: Survey, forward:
     is_real = weights.any(axis=2)
     found = white.measure_cells(components.tiles, components.shape)
     seen = white.quiet_cells(found)[1].variance.reshape(is_real.shape)
+    has_line: Array = np.zeros(channels.signals, bool)
+    has_plateau = has_line
     if noise.gain is not None:
-        seen = np.where(noise.gain.any(axis=1, keepdims=True), _fine_over_channels(channels, found, forward), seen)
+        has_line = np.asarray(noise.gain.any(axis=1))
+    if noise.spectrum is not None:
+        has_plateau = np.asarray(noise.spectrum.any(axis=(1, 2, 3, 4)) & (noise.share is None or noise.share == 0))
+    if has_line.any() or has_plateau.any():
+        seen = np.where((has_line | has_plateau)[:, None], _fine_over_channels(channels, found, forward), seen)
     seen = np.where(np.isfinite(seen), seen, 1) * is_real * found.clear.any(axis=1).reshape(is_real.shape)
     if channels.given is not None:
         seen /= np.minimum(seen.sum(axis=1) / is_real.sum(axis=1), 1)[:, None]
@@ -266,7 +301,15 @@ def _fit_components(channels: Survey, noise: Noise, components: Survey, forward:
         origin = np.einsum("skc,sc->sk", guide, noise.local.origin)
         slope = guide.any(axis=2).astype(float)
         own = dataclasses.replace(own, local=Curves(origin, np.zeros_like(origin), slope, guide=guide))
-    return own if noise.share is None else _with_flat_cells(components, own, noise.share, forward)
+    if noise.spectrum is not None and has_plateau.any():
+        # A plateau's noise may be missing from the fine power, so only copies of channels show that it is shared.
+        copies = np.sum(is_real & (own.sigma == 0), axis=1, keepdims=True)
+        level = np.minimum(own.sigma**2, 1 + copies)
+        spectrum = np.einsum("skc,sk,sc...->sk...", weights, level, noise.spectrum)
+        own = _with_spectrum(components, own, spectrum, 1.0 * has_plateau)
+    if noise.share is None:
+        return own
+    return records.chosen(has_plateau, own, _with_flat_cells(components, own, noise.share, forward))
 
 
 _model = functools.partial(NoiseModel, fit_components=_fit_components)

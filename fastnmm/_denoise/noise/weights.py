@@ -1,6 +1,6 @@
-"""Each score's weights, for signals of one, two and three axes. `scripts/fit_noise_scores.py` writes this file."""
+"""Each score's weights, by the number of axes, ending with three. `scripts/fit_noise_scores.py` writes this file."""
 
-WEIGHTS = {
+WEIGHTS: dict[str, dict[str, tuple[float, ...]]] = {
     "floor": {
         "trend": (-2.17, -0.94, 0.67),
         "low": (-9.34, 3.31, 5.89),
@@ -27,20 +27,20 @@ WEIGHTS = {
         "constant": (0.57, -32.34, -30.01),
     },
     "spectrum": {
-        "slopes": (-4.08, -1.32, -1.22),
-        "first rise": (-6.55, -4.68, -2.54),
-        "second rise": (1.93, -7.19, -9.49),
-        "fall": (1.73, 4.24, 3.41),
-        "skewness": (-25.55, -18.64, -9.78),
-        "direction": (0.0, -8.33, -7.63),
-        "spread": (-2.23, -2.4, -13.16),
-        "shading": (1.22, 0.21, 2.31),
-        "shading, if near": (0.85, 7.99, 2.76),
-        "swing": (1.75, 2.77, 5.22),
-        "shading or bursts": (24.27, -22.72, 8.53),
-        "colour": (0.0, 0.74, 0.0),
-        "error": (-62.4, -28.25, -15.54),
-        "gaps": (-7.33, -6.79, -2.9),
-        "constant": (-15.72, -10.89, -18.52),
+        "slopes": (-0.28, -1.22),
+        "first rise": (-0.46, -2.54),
+        "second rise": (-3.6, -9.49),
+        "fall": (1.6, 3.41),
+        "skewness": (-6.73, -9.78),
+        "direction": (-4.15, -7.63),
+        "spread": (-2.97, -13.16),
+        "shading": (0.29, 2.31),
+        "shading, if near": (5.38, 2.76),
+        "swing": (1.04, 5.22),
+        "shading or bursts": (-23.39, 8.53),
+        "colour": (0.69, 0.0),
+        "error": (-16.43, -15.54),
+        "gaps": (-0.85, -2.9),
+        "constant": (1.84, -18.52),
     },
 }

@@ -9,7 +9,7 @@ import fastnmm as nm
 from tests.denoise.noise.simulated import gain
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing was removed")
-every_shape = pytest.mark.parametrize("shape", [(256, 256), (40, 40, 40)], ids=str)
+every_shape = pytest.mark.parametrize("shape", [(40_000,), (256, 256), (40, 40, 40)], ids=str)
 
 
 def light(shape, mean):

@@ -1,7 +1,11 @@
 """The fit of a score's weights, on trials whose best answer is known."""
 
 import numpy as np
+from numpy.testing import assert_allclose
+from scipy import special
 
+from fastnmm._denoise.noise.score import MARGIN
+from fastnmm._denoise.statistics import ramp
 from scripts.fit_noise_scores import SHARES, Trial, best_weights
 
 
@@ -16,5 +20,5 @@ def test_the_fit_parts_noise_from_texture_and_keeps_the_known_signs(rng):
     weights = best_weights(trials, "spectrum")
     scores = weights["fall"] * fall + weights["constant"]
     assert weights["skewness"] == 0
-    assert scores[is_noise].min() > 2
-    assert scores[~is_noise].max() < -2
+    shares = ramp(special.expit(scores), MARGIN, 1 - MARGIN)
+    assert_allclose(shares, is_noise, atol=1e-3)
