@@ -199,6 +199,34 @@ def test_a_bad_df_or_covariate_is_refused_with_its_place(run, option, message):
     assert message in run.fails(f"bayes in.csv out.csv {COLUMNS} {option} n")
 
 
+@pytest.mark.parametrize(
+    ("source", "labels", "option"),
+    [
+        ("in.csv", ["Leeds", "NA", "None"], "--covariate"),
+        ("in.csv", ["1", "2", "X"], "--category"),
+        ("in.parquet", ["Leeds", "York", "Hull"], "--covariate"),
+        ("in.parquet", [10, 20, 30], "--category"),
+        ("in.parquet", pd.Categorical([10, 20, 30]), "--covariate"),
+        ("in.parquet", pd.Categorical(["1", "2", "3"]), "--covariate"),
+    ],
+)
+def test_a_covariate_of_labels_is_a_category(run, rng, monkeypatch, source, labels, option):
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 2**12)
+    codes = np.sort(rng.integers(3, size=600))  # so that batches differ in their labels
+    truth = np.array([2, 9, 4])[codes]
+    frame = pd.DataFrame({"z": rng.normal(truth), "se": 1, "site": pd.Series(labels).array.take(codes)})
+    (frame.to_csv if source == "in.csv" else frame.to_parquet)(source)
+    figures = run(f"bayes {source} out.csv {COLUMNS} {option} site")
+    assert {slope["per"] for slope in figures["trend"]} == {f"site={label}" for label in labels}
+    assert_allclose(results(cells())[:, 0], truth, atol=0.6)
+
+
+def test_the_prior_follows_nothing_unasked(run, rng):
+    se = rng.lognormal(0, 0.7, 2000)
+    pd.DataFrame({"z": rng.normal(5 + 3 * np.log(se), se), "se": se}).to_csv("in.csv")
+    assert run(f"bayes in.csv out.csv {COLUMNS}")["trend"] is None
+
+
 def test_a_row_of_totals_is_no_estimate(run):
     save(CLEAN + "Total,1197.125,122\n")
     assert run(f"bayes in.csv out.csv {COLUMNS}")["total_row"] == 5
