@@ -71,11 +71,6 @@ def in_memory(*arrays: Any, workers: int | None) -> tuple[Any, ...]:
     return compute(*arrays, workers=workers) if any(map(is_chunked, arrays)) else tuple(map(gpu.to_host, arrays))
 
 
-def boxes_and_chunks(array: Data) -> list[tuple[Box, Any]]:
-    boxes = dask_array().core.slices_from_chunks(array.chunks)
-    return list(zip(boxes, array.to_delayed().ravel(), strict=True))
-
-
 def _serially(task: Callable[..., Any], *job: Any) -> Any:
     with tasks.serial():
         return task(*job, 1)
@@ -95,5 +90,6 @@ def _first_in_chunk(box: Box, chunk: Array, workers: int) -> tuple[int, ...] | N
 
 
 def first_not_finite(array: Data, workers: int | None) -> tuple[int, ...] | None:
-    found = evaluate(_first_in_chunk, boxes_and_chunks(array), workers)
+    boxes = dask_array().core.slices_from_chunks(array.chunks)
+    found = evaluate(_first_in_chunk, list(zip(boxes, array.to_delayed().ravel(), strict=True)), workers)
     return min((index for index in found if index is not None), default=None)

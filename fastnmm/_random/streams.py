@@ -14,7 +14,7 @@ from fastnmm._engine.blocks import CACHE_LINE, FLOAT32, FLOAT64, aligned
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.checks import Data
 from fastnmm._kernels.cpu.random import quantile
-from fastnmm._kernels.cpu.simd.tables import COLUMNS
+from fastnmm._kernels.cpu.simd.operations import COLUMNS
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._kernels.formulas.quantile import ROWS
 from fastnmm._types import Array, Floats

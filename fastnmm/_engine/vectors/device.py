@@ -8,8 +8,7 @@ import numpy as np
 from fastnmm._engine import gpu
 from fastnmm._engine.blocks import SHORT, Rows, Span, cut, rows_of, working_dtype
 from fastnmm._engine.operands import Operand, OperandBlocks, all_numbers
-from fastnmm._engine.vectors import plain
-from fastnmm._engine.vectors.memory import MemoryVectors, map_layout
+from fastnmm._engine.vectors.memory import MemoryVectors, as_operands, map_layout
 from fastnmm._engine.vectors.reductions import Block, Blocks, Reduction, Search, single_row
 from fastnmm._kernels import GPU
 from fastnmm._kernels.compiler import Constants, Formula
@@ -46,7 +45,7 @@ def on_host(blocks: Iterable[Block]) -> Iterator[Block]:
                 gpu.to_host(part[:, start : start + COPIED] if np.size(part) > 1 else part)
                 for part in (values, *operands)
             )
-            yield Block(single_row(piece), plain.as_operands(tuple(own)))
+            yield Block(single_row(piece), as_operands(tuple(own)))
 
 
 class DeviceVectors(MemoryVectors):

@@ -2,16 +2,21 @@
 
 Where kernels can take the arrays as they lie, a map or a sum is a few long calls, which the kernel shares among a team.
 Otherwise Python tasks convert a block at a time, and each calls the kernel alone.
+
+Most calls have a plain array: contiguous floats, as one vector, with operands that need no conversion. They go straight
+to the kernel, since a small one would spend longer on a plan than on its work.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from fastnmm._engine import blocks, gpu, tasks
 from fastnmm._engine.blocks import (
+    FLOAT32,
+    FLOAT64,
     SHORT,
     Rows,
     Span,
@@ -24,21 +29,51 @@ from fastnmm._engine.blocks import (
 )
 from fastnmm._engine.operands import Operand, OperandBlocks, all_numbers
 from fastnmm._engine.outputs import output
-from fastnmm._engine.vectors import plain, reductions
+from fastnmm._engine.vectors import reductions
 from fastnmm._engine.vectors.base import Vectors
-from fastnmm._engine.vectors.plain import LONGEST_CALL
 from fastnmm._engine.vectors.reductions import Block, Blocks, Reduction, Search, single_row
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._kernels.cpu.loops import RUN, map_kernel, sum_kernel
-from fastnmm._kernels.cpu.team import ALONE
+from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._types import Array
 
+WORTH_A_TEAM = 1 << 16  # elements, which take about as long as waking a thread
+LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
 MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
 NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
 SEARCH_COST = 4  # searching is about so many times as slow as adding, so it pays to share out less at a time
 TASKS_OF_A_SEARCH = 32  # times SEARCH_COST, where there is work for so many: enough that 16 threads finish together
 LONGEST_SHARED_PASS = 1 << 31  # elements, which a kernel can count in 32 bits
 VECTORS_A_THREAD = 4  # with so many, threads finish together though each takes whole vectors
+
+
+def _is_plain(array: Any) -> TypeGuard[Array]:
+    if type(array) is not np.ndarray or not 0 < array.size <= LONGEST_CALL:
+        return False
+    dtype = array.dtype
+    flags = array.flags
+    return (dtype is FLOAT64 or dtype is FLOAT32) and flags.c_contiguous and flags.aligned
+
+
+def _all_fit(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> bool:
+    """Say whether each operand is a number, or is plain with a float64 for each element."""
+    for operand in operands:
+        if type(operand) is float:
+            continue
+        if not _is_plain(operand) or operand.dtype is not FLOAT64 or operand.shape != shape:
+            return False
+    return True
+
+
+def as_operands(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    """Return operands that fit as kernels take them: all numbers, or all blocks."""
+    if all_numbers(operands):
+        return operands
+    return tuple([single_row(np.asarray(operand)) for operand in operands])
+
+
+def _team_for(size: int, workers: int | None) -> Team:
+    return ALONE if size < WORTH_A_TEAM else tasks.team(workers)
 
 
 def _calls(span: Span, width: int, cost: int = 1) -> list[Span]:
@@ -91,9 +126,6 @@ class MemoryVectors(Vectors):
     def _first_not_finite(self) -> tuple[int, ...] | None:
         return blocks.first_not_finite(self.array)
 
-    def _is_plain(self, operands: tuple[Operand, ...]) -> bool:
-        return plain.is_plain(self.array) and all_numbers(operands)
-
     def rows(self) -> Rows:
         """Return the array with a vector in each row."""
         array = self._vectors_last(self.array)
@@ -118,8 +150,11 @@ class MemoryVectors(Vectors):
     ) -> Any:
         kernel = map_kernel(formula)
         array = self.array
-        if out is None and dtype is None and cost == 1 and self._is_plain(operands):
-            return plain.mapped(kernel, array, operands, constants, self.workers)
+        if out is None and dtype is None and cost == 1 and _is_plain(array) and all_numbers(operands):
+            out = np.empty((1, array.size), array.dtype)
+            kernel(single_row(array), operands, constants, out, _team_for(array.size, self.workers))
+            out.resize(array.shape, refcheck=False)  # only the shape changes, and unlike a view it owns its memory
+            return out
 
         out, source, served, sink = map_layout(array, operands, out, dtype or working_dtype(array.dtype))
         if not array.size:
@@ -132,7 +167,7 @@ class MemoryVectors(Vectors):
                 sink.write(block, room)
 
         if source.direct and sink.direct and served.direct:
-            team = plain.team_for(array.size * cost, self.workers)
+            team = _team_for(array.size * cost, self.workers)
             for span in _calls((0, array.size), source.width, cost):
                 kernel(source.read(span), served.read(span), constants, sink.room(span), team)
         else:
@@ -143,11 +178,12 @@ class MemoryVectors(Vectors):
     def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
         """Add a row's runs in order within each task's length, and then those sums in order, on every path."""
         kernel = sum_kernel(formula)
-        if self.axis is None and self._is_plain(operands):
-            return np.array([plain.total(kernel, self.array, operands, constants, self.workers)])
-
         size = self.array.size
         totals = np.zeros(self.count)
+        if self.axis is None and _is_plain(self.array) and all_numbers(operands):
+            team = _team_for(size, self.workers)
+            kernel(single_row(self.array), operands, constants, totals, task_length(size), team)
+            return totals
         if not size:
             return totals
         source = self.rows()
@@ -167,7 +203,7 @@ class MemoryVectors(Vectors):
             totals[slice(*rows_of(span, width))] += partial
 
         if source.direct and served.direct:
-            team = plain.team_for(size, self.workers)
+            team = _team_for(size, self.workers)
             for span in _calls((0, size), width):
                 rest = totals[span[0] // width :]
                 kernel(source.read(span), served.read(span), constants, rest, task_length(width), team)
@@ -180,8 +216,8 @@ class MemoryVectors(Vectors):
         together = operands + alongside
         if search.whole is None or self.length > SHORT:
             self._search_in_passes(search, operands, alongside, results)
-        elif self.axis is None and plain.is_plain(self.array) and plain.all_fit(together, self.array.shape):
-            search.whole(Block(single_row(self.array), plain.as_operands(together)), results)
+        elif self.axis is None and _is_plain(self.array) and _all_fit(together, self.array.shape):
+            search.whole(Block(single_row(self.array), as_operands(together)), results)
         else:
             self._search_whole(search.whole, together, results, search.cost)
         return results

@@ -1,8 +1,8 @@
 """The kernels for maps and sums: a team of threads shares out the stretches of a block.
 
-`map_kernel` and `sum_kernel` build one from a formula. Where a formula has a much quicker form that works on many
-elements at once, `tuned_map` gives its own code for a stretch. That code must be marked `allocating` if
-it needs a work array.
+A stretch is the flat indices start:stop of one row. `mapped` and `summed` give the inner loop of a formula over one.
+`map_kernel` and `sum_kernel` build a kernel around it. Where a formula has a much quicker form that works on many
+elements at once, `tuned_map` gives its own code for a stretch, marked `allocating` if it needs a work array.
 """
 
 import functools
@@ -11,13 +11,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Constants, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
-from fastnmm._kernels.cpu import stretches
-from fastnmm._kernels.cpu.simd.operands import Operands
+from fastnmm._kernels.compiler import FORMULAS, Constants, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
+from fastnmm._kernels.cpu.simd.operands import (
+    AHEAD,
+    LANES,
+    Operands,
+    doubles,
+    in_double_precision,
+    numbers_at,
+    padded,
+    vectors_at,
+)
+from fastnmm._kernels.cpu.simd.operations import fence, prefetch, splat, store, store_past_cache, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._types import Array
 
+MapStretch = Callable[[Array, Operands, Constants, Array, int, int, int], None]
+SumStretch = Callable[[Array, Operands, Constants, int, int, int], float]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+PAST_CACHE = 1 << 25  # bytes of output that would not stay in the cache anyway
 
 # Sums restart this often, which bounds their rounding error. Blocks start at multiples of it, so it also makes the
 # result independent of how a row is cut into blocks.
@@ -28,7 +41,68 @@ RUN = 2048
 PARTS = 512
 SHORTEST_PART = 8 * RUN
 
-_TUNED_MAPS: dict[Formula, stretches.MapStretch] = {}
+_TUNED_MAPS: dict[Formula, MapStretch] = {}
+
+
+def mapped(formula: Formula) -> MapStretch:
+    """Return code that writes the formula of each element to `out`."""
+
+    def in_vectors(
+        z: Array, operands: Operands, constants: Constants, out: Array, row: int, start: int, stop: int
+    ) -> None:
+        # An output that is the input has just been read into the cache.
+        past_cache = out.size * out.itemsize > PAST_CACHE and out.ctypes.data != z.ctypes.data
+        unaligned = int(-(np.int64(out.ctypes.data) // out.itemsize + start) % LANES)
+        first = min(start + unaligned, stop)
+        last = stop - (stop - first) % LANES
+
+        for i in range(first, last, LANES):
+            prefetch(z, i + AHEAD)
+            value = formula(doubles(z, i, LANES), *vectors_at(operands, row, i, LANES), *constants)
+            if past_cache:
+                store_past_cache(out, i, value)
+            else:
+                store(out, i, value)
+        if past_cache:
+            fence()
+
+        for i, count in (start, first - start), (last, stop - last):
+            if count:
+                value = formula(doubles(z, i, count), *vectors_at(operands, row, i, count), *constants)
+                store_some(out, i, value, count)
+
+    def one_by_one(
+        z: Array, operands: Operands, constants: Constants, out: Array, row: int, start: int, stop: int
+    ) -> None:
+        for i in range(start, stop):
+            column = i - row * z.shape[1]
+            out[row, column] = formula(in_double_precision(z[row, column]), *numbers_at(operands, row, i), *constants)
+
+    return in_vectors if FORMULAS[formula] else one_by_one
+
+
+def summed(formula: Formula) -> SumStretch:
+    """Return code that adds up the formula of each element."""
+
+    def in_vectors(z: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
+        terms = splat(0.0, LANES)
+        rest = (stop - start) % LANES
+        last = stop - rest
+        for i in range(start, last, LANES):
+            prefetch(z, i + AHEAD)
+            terms = terms + formula(doubles(z, i, LANES), *vectors_at(operands, row, i, LANES), *constants)
+        if rest:
+            term = formula(doubles(z, last, rest), *vectors_at(operands, row, last, rest), *constants)
+            terms = terms + padded(term, rest, 0.0)
+        return float(total(terms))
+
+    def one_by_one(z: Array, operands: Operands, constants: Constants, row: int, start: int, stop: int) -> float:
+        terms = 0.0
+        for i in range(start, stop):
+            terms += formula(np.float64(z[row, i - row * z.shape[1]]), *numbers_at(operands, row, i), *constants)
+        return terms
+
+    return in_vectors if FORMULAS[formula] else one_by_one
 
 
 def tuned_map(formula: Formula) -> Callable[[Function], Function]:
@@ -63,7 +137,7 @@ def _part(z: Array, index: int) -> tuple[int, int, int]:
 @functools.cache
 def map_kernel(formula: Formula) -> Kernel:
     """Return the kernel that writes the formula of each element of a block to `out`."""
-    stretch = inline(_TUNED_MAPS.get(formula) or named(formula, "_mapped")(stretches.mapped(formula)))
+    stretch = inline(_TUNED_MAPS.get(formula) or named(formula, "_mapped")(mapped(formula)))
 
     @leaf_helper
     @named(formula, "_map_part")
@@ -103,7 +177,7 @@ def sum_kernel(formula: Formula) -> Kernel:
     It adds in pieces of `piece` elements, so that the order of the additions is the engine's to fix. The formula must
     not be finite where an element is not.
     """
-    stretch = inline(named(formula, "_summed")(stretches.summed(formula)))
+    stretch = inline(named(formula, "_summed")(summed(formula)))
 
     @leaf_helper
     @named(formula, "_sum_part")

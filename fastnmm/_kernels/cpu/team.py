@@ -5,24 +5,25 @@ their lives in `serve`. Each thread has a range of the indices, so that it strea
 that in its cache at the next call. When it has finished, it steals what is left of the others'. The caller returns
 once all who joined have finished, so a late worker costs it nothing. If the team is in use it works alone: the cores
 are busy.
+
+A word of the shared state is an int64 at `address`, plus eight bytes for each step of `field`. Every access to one is
+atomic and sequentially consistent.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from fastnmm._kernels.compiler import helper, kernel, leaf_helper
-from fastnmm._kernels.cpu.atomics import (
-    acquire,
-    add,
-    exchange,
-    make_call,
-    new_lock,
-    package_call,
-    read,
-    release,
-    replace,
-)
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from fastnmm._kernels.compiler import helper, inline, kernel, leaf_helper
+from fastnmm._kernels.cpu.simd.vectors import Emitter, intrinsic
 from fastnmm._types import Team as Team
+
+_WORD = ir.IntType(64)
+_ORDER = "seq_cst"
+_CALL = types.void(types.int64, types.int64)  # of the address of the arguments, and an index
 
 ALONE: Team = (0, 0)
 
@@ -44,6 +45,91 @@ WORDS = CLAIMED + LINE * (1 + MOST_WORKERS)
 
 # Polls that find no work before a worker goes to sleep: about 0.1 ms, enough to span the Python between two calls.
 SPINS = 1 << 18
+
+
+def _word(e: Emitter) -> Any:
+    return e.ir.gep(e.ir.inttoptr(e.scalar(0), _WORD.as_pointer()), [e.scalar(1)])
+
+
+@intrinsic
+def read(_: Any, address: Any, field: Any) -> Any:
+    return types.int64(address, field), lambda e: e.ir.load_atomic(_word(e), _ORDER, align=8)
+
+
+@intrinsic
+def exchange(_: Any, address: Any, field: Any, value: Any) -> Any:
+    """Write a word, and return what it held."""
+    return types.int64(address, field, value), lambda e: e.ir.atomic_rmw("xchg", _word(e), e.scalar(2), _ORDER)
+
+
+@intrinsic
+def add(_: Any, address: Any, field: Any, value: Any) -> Any:
+    """Add to a word, and return what it held."""
+    return types.int64(address, field, value), lambda e: e.ir.atomic_rmw("add", _word(e), e.scalar(2), _ORDER)
+
+
+@intrinsic
+def replace(_: Any, address: Any, field: Any, expected: Any, value: Any) -> Any:
+    """Write a word if it holds what is expected, and say whether it did."""
+
+    def emit(e: Emitter) -> Any:
+        return e.ir.extract_value(e.ir.cmpxchg(_word(e), e.scalar(2), e.scalar(3), _ORDER), 1)
+
+    return types.boolean(address, field, expected, value), emit
+
+
+# The interpreter's own locks are portable, and need no GIL. One thread may release what another acquired.
+new_lock = types.ExternalFunction("PyThread_allocate_lock", types.intp())
+release = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
+_acquire = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
+
+
+@inline
+def acquire(lock: int) -> None:
+    wait = 1
+    _acquire(lock, wait)
+
+
+def _call_type(e: Emitter) -> Any:
+    return e.context.call_conv.get_function_type(_CALL.return_type, _CALL.args)
+
+
+@intrinsic
+def package_call(typing: Any, body: Any, arguments: Any) -> Any:
+    """Return two addresses, with which `make_call` on any thread calls `body(arguments, index)`.
+
+    The arguments lie in the frame of the function that uses this, so it must outlast those calls.
+    """
+    signature = typing.resolve_function_type(body, (arguments, types.int64), {})
+
+    def emit(e: Emitter) -> Any:
+        slot = cgutils.alloca_once_value(e.ir, e.values[1])
+        entry = ir.Function(e.ir.module, _call_type(e), e.ir.module.get_unique_name("entry"))
+        entry.linkage = "internal"
+
+        builder = ir.IRBuilder(entry.append_basic_block())
+        address, index = e.context.call_conv.get_arguments(entry)
+        unpacked = builder.load(builder.inttoptr(address, slot.type))
+        e.context.get_function(body, signature)(builder, (unpacked, index))
+        e.context.call_conv.return_native_none(builder)
+
+        return e.context.make_tuple(e.ir, e.result, [e.ir.ptrtoint(pointer, _WORD) for pointer in (entry, slot)])
+
+    return types.UniTuple(types.int64, 2)(body, arguments), emit
+
+
+@intrinsic
+def make_call(_: Any, entry: Any, arguments: Any, index: Any) -> Any:
+    """Make a packaged call, and say whether it raised an exception."""
+
+    def emit(e: Emitter) -> Any:
+        function = e.ir.inttoptr(e.scalar(0), _call_type(e).as_pointer())
+        result = cgutils.alloca_once(e.ir, function.type.pointee.args[0].pointee)
+        exception = cgutils.alloca_once(e.ir, function.type.pointee.args[1].pointee)
+        code = e.ir.call(function, [result, exception, e.scalar(1), e.scalar(2)])
+        return e.context.call_conv._get_return_status(e.ir, code, e.ir.load(exception)).is_error
+
+    return types.boolean(entry, arguments, index), emit
 
 
 @leaf_helper

@@ -3,13 +3,12 @@
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, inline, kernel
-from fastnmm._kernels.cpu.atomics import add
 from fastnmm._kernels.cpu.loops import RUN
 from fastnmm._kernels.cpu.means import weighted, windows
 from fastnmm._kernels.cpu.means.windows import BATCH
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, doubles, magnitudes, padded
 from fastnmm._kernels.cpu.simd.operations import Vector, bits, count_bits, lowest_bit, prefetch, splat, store
-from fastnmm._kernels.cpu.team import share
+from fastnmm._kernels.cpu.team import add, share
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import where
 from fastnmm._kernels.formulas.searches import (

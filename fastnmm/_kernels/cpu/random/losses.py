@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnmm._kernels.compiler import Constants, Formula, Kernel, allocating, helper, kernel, leaf, named
-from fastnmm._kernels.cpu import stretches
+from fastnmm._kernels.cpu import loops
 from fastnmm._kernels.cpu.loops import RUN
 from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.random.normals import aligned_empty, continue_normals, new_workspace
@@ -133,12 +133,12 @@ def _simulation(score: Callable[[Floats, Replicates, Any, Floats], None]) -> Ker
     return simulate
 
 
-_deviations = leaf(named(deviation, "_summed")(stretches.summed(deviation)))
-_squared_deviations = leaf(named(squared_deviation, "_summed")(stretches.summed(squared_deviation)))
+_deviations = leaf(named(deviation, "_summed")(loops.summed(deviation)))
+_squared_deviations = leaf(named(squared_deviation, "_summed")(loops.summed(squared_deviation)))
 
 
 @leaf
-def _row_sum(add_up: stretches.SumStretch, z: Floats, row: int, centre: float, weight: float) -> float:
+def _row_sum(add_up: loops.SumStretch, z: Floats, row: int, centre: float, weight: float) -> float:
     stop = (row + 1) * z.shape[1]
     result = 0.0
     for start in range(row * z.shape[1], stop, RUN):

@@ -4,8 +4,17 @@ import numpy as np
 
 from fastnmm._kernels.compiler import kernel, leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operands import LANES
-from fastnmm._kernels.cpu.simd.operations import Vector, bits, least, load, lowest_bit, splat, store
-from fastnmm._kernels.cpu.simd.tables import COLUMNS, load_columns
+from fastnmm._kernels.cpu.simd.operations import (
+    COLUMNS,
+    Vector,
+    bits,
+    least,
+    load,
+    load_columns,
+    lowest_bit,
+    splat,
+    store,
+)
 from fastnmm._kernels.formulas.primitives import minimum, reinterpret
 from fastnmm._kernels.formulas.quantile import (
     BITS_IN_PIECE,

@@ -12,16 +12,26 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, intrinsic, lowering, suffix
+from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, intrinsic, suffix
 
 Vector = Any  # it exists only in compiled code, where it stands in for a float or an integer
+
+COLUMNS = 4  # of a table that `load_columns` reads
+ROWS_AT_ONCE = 8
+
+# Orders of the lanes of two vectors, which between them transpose a 4 × 4 block in each half. No lane leaves its half,
+# so a CPU with registers half as wide needs no more shuffles for each row.
+_EVEN_LANES = 0, 8, 2, 10, 4, 12, 6, 14
+_ODD_LANES = 1, 9, 3, 11, 5, 13, 7, 15
+_EVEN_PAIRS = 0, 1, 8, 9, 4, 5, 12, 13
+_ODD_PAIRS = 2, 3, 10, 11, 6, 7, 14, 15
 
 
 @intrinsic
 def lanes_in(_: Any, array: Any, size: Any) -> Any:
     """Return how many of an array's elements fit in `size` bytes, as a constant."""
     lanes = 8 * size.literal_value // array.dtype.bitwidth
-    return types.literal(lanes)(array, size), lowering(lambda e: e.context.get_constant(types.intp, lanes))
+    return types.literal(lanes)(array, size), lambda e: e.context.get_constant(types.intp, lanes)
 
 
 @intrinsic
@@ -32,22 +42,20 @@ def read_only(_: Any, array: Any) -> Any:
         e.context.nrt.incref(e.ir, array, e.values[0])
         return e.values[0]
 
-    return array.copy(readonly=True)(array), lowering(emit)
+    return array.copy(readonly=True)(array), emit
 
 
 @intrinsic
 def splat(_: Any, value: Any, lanes: Any) -> Any:
     """Return a vector with `value` in every lane."""
-    return VectorType(types.unliteral(value), lanes.literal_value)(value, lanes), lowering(
-        lambda e: e.vector(0, e.result)
-    )
+    return VectorType(types.unliteral(value), lanes.literal_value)(value, lanes), lambda e: e.vector(0, e.result)
 
 
 @intrinsic
 def lane_numbers(_: Any, lanes: Any) -> Any:
     """Return the vector 0.0, 1.0, 2.0, …"""
-    return VectorType(types.float64, lanes.literal_value)(lanes), lowering(
-        lambda e: e.llvm_type(e.result)([float(lane) for lane in range(e.result.lanes)])
+    return VectorType(types.float64, lanes.literal_value)(lanes), lambda e: e.llvm_type(e.result)(
+        [float(lane) for lane in range(e.result.lanes)]
     )
 
 
@@ -57,7 +65,7 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
         kind = e.llvm_type(e.result)
         return e.ir.load(e.address(kind), align=1, typ=kind)
 
-    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes), lowering(emit)
+    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes), emit
 
 
 @intrinsic
@@ -75,7 +83,7 @@ def load_some(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
                 e.ir.store(e.call(f"masked.load.{suffix(e.result)}.p0", kind, *arguments), result)
         return e.ir.load(result)
 
-    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), lowering(emit)
+    return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), emit
 
 
 def _stored(e: Emitter) -> Any:
@@ -90,7 +98,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         value = _stored(e)
         e.ir.store(value, e.address(value.type), align=1)
 
-    return types.void(array, index, vector), lowering(emit)
+    return types.void(array, index, vector), emit
 
 
 @intrinsic
@@ -107,7 +115,7 @@ def store_some(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
                 name = f"masked.store.{suffix(VectorType(array.dtype, vector.lanes))}.p0"
                 e.call(name, ir.VoidType(), value, address, INT32(1), e.first_lanes(count, vector.lanes))
 
-    return types.void(array, index, vector, count), lowering(emit)
+    return types.void(array, index, vector, count), emit
 
 
 @intrinsic
@@ -119,7 +127,7 @@ def store_past_cache(_: Any, array: Any, index: Any, vector: Any) -> Any:
         written = e.ir.store(value, e.address(value.type), align=vector.lanes * array.dtype.bitwidth // 8)
         written.set_metadata("nontemporal", e.ir.module.add_metadata([INT32(1)]))
 
-    return types.void(array, index, vector), lowering(emit)
+    return types.void(array, index, vector), emit
 
 
 @intrinsic
@@ -127,7 +135,7 @@ def fence(_: Any) -> Any:
     def emit(e: Emitter) -> None:
         e.ir.fence("seq_cst")
 
-    return types.void(), lowering(emit)
+    return types.void(), emit
 
 
 @intrinsic
@@ -137,7 +145,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     def emit(e: Emitter) -> None:
         e.call("prefetch.p0", ir.VoidType(), e.address(ir.IntType(8)), INT32(0), INT32(3), INT32(1))
 
-    return types.void(array, index), lowering(emit)
+    return types.void(array, index), emit
 
 
 def _converted(e: Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
@@ -156,8 +164,8 @@ def _converted(e: Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
 @intrinsic
 def convert(_: Any, vector: Any, dtype: Any) -> Any:
     """Change the element type: between floats, between unsigned integers, or from a float to a signed integer."""
-    return VectorType(dtype.dtype, vector.lanes)(vector, dtype), lowering(
-        lambda e: _converted(e, e.values[0], vector, dtype.dtype)
+    return VectorType(dtype.dtype, vector.lanes)(vector, dtype), lambda e: _converted(
+        e, e.values[0], vector, dtype.dtype
     )
 
 
@@ -168,7 +176,7 @@ def _reduction(vector: Any, combine: Callable[[Emitter, Any, Any], Any]) -> Any:
             value = combine(e, e.shuffle(value, value, range(half)), e.shuffle(value, value, range(half, 2 * half)))
         return e.ir.extract_element(value, INT32(0))
 
-    return vector.dtype(vector), lowering(emit)
+    return vector.dtype(vector), emit
 
 
 @intrinsic
@@ -188,7 +196,7 @@ def greatest(_: Any, vector: Any) -> Any:
 
 def _alternate_lanes(vector: Any, first: int) -> Any:
     order = range(first, vector.lanes, 2)
-    return VectorType(vector.dtype, len(order))(vector), lowering(lambda e: e.shuffle(e.values[0], e.values[0], order))
+    return VectorType(vector.dtype, len(order))(vector), lambda e: e.shuffle(e.values[0], e.values[0], order)
 
 
 @intrinsic
@@ -206,41 +214,63 @@ def odds(_: Any, vector: Any) -> Any:
 @intrinsic
 def twice(_: Any, vector: Any) -> Any:
     """Return a vector followed by itself."""
-    return VectorType(vector.dtype, 2 * vector.lanes)(vector), lowering(
-        lambda e: e.shuffle(e.values[0], e.values[0], range(2 * vector.lanes))
+    return VectorType(vector.dtype, 2 * vector.lanes)(vector), lambda e: e.shuffle(
+        e.values[0], e.values[0], range(2 * vector.lanes)
     )
 
 
 @intrinsic
 def interleave(_: Any, first: Any, second: Any) -> Any:
     order = [lane + half for lane in range(first.lanes) for half in (0, first.lanes)]
-    return VectorType(first.dtype, len(order))(first, second), lowering(
-        lambda e: e.shuffle(e.values[0], e.values[1], order)
-    )
+    return VectorType(first.dtype, len(order))(first, second), lambda e: e.shuffle(e.values[0], e.values[1], order)
 
 
 @intrinsic
 def bits(_: Any, mask: Any) -> Any:
     """Return a comparison's result as an integer, with lane 0 in the lowest bit."""
-    return types.int64(mask), lowering(
-        lambda e: e.ir.zext(e.ir.bitcast(e.values[0], ir.IntType(mask.lanes)), ir.IntType(64))
-    )
+    return types.int64(mask), lambda e: e.ir.zext(e.ir.bitcast(e.values[0], ir.IntType(mask.lanes)), ir.IntType(64))
 
 
 @intrinsic
 def count_bits(_: Any, word: Any) -> Any:
-    return types.int64(word), lowering(lambda e: e.ir.ctpop(e.scalar(0, types.int64)))
+    return types.int64(word), lambda e: e.ir.ctpop(e.scalar(0, types.int64))
 
 
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """Return the position of the lowest set bit of a non-zero integer."""
-    return types.int64(word), lowering(lambda e: e.ir.cttz(e.scalar(0, types.int64), cgutils.true_bit))
+    return types.int64(word), lambda e: e.ir.cttz(e.scalar(0, types.int64), cgutils.true_bit)
 
 
 @intrinsic
 def highest_bit(_: Any, word: Any) -> Any:
     """Return the position of the highest set bit of a non-zero integer."""
-    return types.int64(word), lowering(
-        lambda e: e.ir.sub(ir.IntType(64)(63), e.ir.ctlz(e.scalar(0, types.int64), cgutils.true_bit))
+    return types.int64(word), lambda e: e.ir.sub(
+        ir.IntType(64)(63), e.ir.ctlz(e.scalar(0, types.int64), cgutils.true_bit)
     )
+
+
+@intrinsic
+def load_columns(_: Any, table: Any, starts: Any, first: Any) -> Any:
+    """Return the four columns of the eight rows whose flat indices in `table` are starts[first:first + 8].
+
+    This takes a quarter of the loads of four gathers, and does not need the gather instruction, which many CPUs run
+    slowly. The indices come from memory, since loading one is quicker than taking it out of a vector.
+    """
+
+    def emit(e: Emitter) -> Any:
+        row_type = e.llvm_type(VectorType(table.dtype, COLUMNS))
+        indices = e.context.make_array(starts)(e.context, e.ir, e.values[1]).data
+        offset = e.scalar(2)
+        rows = []
+        for lane in range(ROWS_AT_ONCE):
+            index = e.ir.load(e.ir.gep(indices, [e.ir.add(offset, offset.type(lane))]))
+            rows.append(e.ir.load(e.address(row_type, index), align=1, typ=row_type))
+
+        joined = [e.shuffle(rows[lane], rows[lane + COLUMNS], range(ROWS_AT_ONCE)) for lane in range(COLUMNS)]
+        even = [e.shuffle(joined[at], joined[at + 1], _EVEN_LANES) for at in (0, 2)]
+        odd = [e.shuffle(joined[at], joined[at + 1], _ODD_LANES) for at in (0, 2)]
+        columns = [e.shuffle(top, bottom, order) for order in (_EVEN_PAIRS, _ODD_PAIRS) for top, bottom in (even, odd)]
+        return e.context.make_tuple(e.ir, e.result, columns)
+
+    return types.UniTuple(VectorType(table.dtype, ROWS_AT_ONCE), COLUMNS)(table, starts, first), emit

@@ -1,5 +1,9 @@
-"""A numba type for LLVM's vectors, its arithmetic operators, and what `simd` needs to emit the other operations."""
+"""A numba type for LLVM's vectors, with its arithmetic operators and the instructions for `formulas.primitives`.
 
+`Emitter` and `intrinsic` serve to write further operations.
+"""
+
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +13,23 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from fastnmm._kernels.formulas import primitives
+
 INT32 = ir.IntType(32)
 
 
 def intrinsic(typing: Callable[..., Any]) -> Callable[..., Any]:
-    """Make an intrinsic whose integer constants reach `typing` as literals, so that they can be numbers of lanes."""
-    operation: Callable[..., Any] = extending.intrinsic(prefer_literal=True)(typing)
+    """Make an operation from a function of types, which returns a signature and a function of an `Emitter`.
+
+    Integer constants reach `typing` as literals, so that they can be numbers of lanes.
+    """
+
+    @functools.wraps(typing)
+    def definition(*kinds: Any) -> tuple[Any, Callable[..., Any]]:
+        signature, emit = typing(*kinds)
+        return signature, lowering(emit)
+
+    operation: Callable[..., Any] = extending.intrinsic(prefer_literal=True)(definition)
     return operation
 
 
@@ -140,3 +155,64 @@ for _function, _on_floats, _on_integers in [
     (operator.ge, ">=", ">="),
 ]:
     _operator(_function, _on_floats, _on_integers)
+
+
+def _shared_type(*operands: Any) -> Any:
+    """Return the operands' vector type, or the widest of their types if all are numbers."""
+    if all(isinstance(kind, types.Number) for kind in operands):
+        return max(operands, key=lambda kind: (isinstance(kind, types.Float), kind.bitwidth))
+    return common(*operands)
+
+
+def _define(primitive: Callable[..., Any], result_type: Callable[..., Any], emit: Callable[[Emitter], Any]) -> None:
+    # numba reads the typer's parameters, and the primitive has the right ones.
+    typer = functools.wraps(primitive)(lambda *operands: result_type(*operands))
+    type_callable(primitive)(lambda context: typer)
+    lower_builtin(primitive, types.VarArg(types.Any))(lowering(emit))
+
+
+def _operands(e: Emitter, first: int = 0) -> list[Any]:
+    """Return the arguments from `first` on, as the type of the result."""
+    return [e.cast(position, e.result) for position in range(first, len(e.values))]
+
+
+def _call_llvm(name: str, e: Emitter) -> Any:
+    operands = _operands(e)
+    return e.call(f"{name}.{suffix(e.result)}", operands[0].type, *operands)
+
+
+def _where_type(condition: Any, chosen: Any, other: Any) -> Any:
+    kind = _shared_type(chosen, other)
+    if isinstance(condition, VectorType) and not isinstance(kind, VectorType):
+        return VectorType(types.float64, condition.lanes)
+    return kind
+
+
+def _reinterpreted_type(value: Any, dtype: Any) -> Any:
+    if isinstance(value, VectorType):
+        return VectorType(dtype.dtype, value.lanes * value.dtype.bitwidth // dtype.dtype.bitwidth)
+    return dtype.dtype
+
+
+def _anywhere(e: Emitter) -> Any:
+    lanes = ir.IntType(getattr(e.kinds[0], "lanes", 1))
+    return e.ir.icmp_unsigned("!=", e.ir.bitcast(e.values[0], lanes), lanes(0))
+
+
+_LLVM_NAMES: dict[Callable[..., Any], str] = {
+    primitives.magnitude: "fabs",
+    primitives.copysign: "copysign",
+    primitives.floor: "floor",
+    primitives.sqrt: "sqrt",
+    primitives.fma: "fma",
+    primitives.muladd: "fmuladd",
+}
+for _primitive, _name in _LLVM_NAMES.items():
+    _define(_primitive, _shared_type, functools.partial(_call_llvm, _name))
+
+_define(primitives.product, _shared_type, lambda e: e.ir.fmul(*_operands(e)))
+_define(primitives.minimum, _shared_type, lambda e: e.pick("<", element_type(e.result), *_operands(e)))
+_define(primitives.maximum, _shared_type, lambda e: e.pick(">", element_type(e.result), *_operands(e)))
+_define(primitives.where, _where_type, lambda e: e.ir.select(e.values[0], *_operands(e, first=1)))
+_define(primitives.reinterpret, _reinterpreted_type, lambda e: e.ir.bitcast(e.values[0], e.llvm_type(e.result)))
+_define(primitives.anywhere, lambda condition: types.boolean, _anywhere)
