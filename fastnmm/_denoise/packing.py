@@ -106,7 +106,7 @@ def is_mosaic(samples: Sequence[Sample]) -> bool:
         cores = [piece.values[(slice(None), *piece.core)] for piece in sample.pieces]
         found = _alternates(cores)
         votes.append(found & _alternates([core.swapaxes(2, 3) for core in cores]) if found.any() else found)
-    return bool(np.concatenate(votes).mean() > 0.5)
+    return 2 * sum(map(np.count_nonzero, votes)) > sum(map(len, votes))
 
 
 def _alternates(stacks: list[Array]) -> Mask:
@@ -120,13 +120,13 @@ def _alternates(stacks: list[Array]) -> Mask:
     step = height * len(stacks) // PROBED_LINES | 1  # odd, to see both kinds of line
     lines = np.concatenate([stack[:, 0, ::step].reshape(rows, -1) for stack in stacks], axis=1, dtype=float)
     with np.errstate(all="ignore"):
-        bends = np.diff(lines, 2)
-    signs = np.subtract(bends > 0, bends < 0, dtype=np.float32)  # 0 beside a gap
+        steps = lines[:, 1:] - lines[:, :-1]
+    signs = np.subtract(steps[:, 1:] > steps[:, :-1], steps[:, 1:] < steps[:, :-1], dtype=np.float32)  # 0 beside a gap
     count = signs.shape[1]
     least = count * max(LEAST_ALTERNATION, CHANCE / math.sqrt(count))
     found = np.ones(rows, bool)
     for lag in LAGS:
-        found &= np.einsum("rn,rn->r", signs[:, lag:], signs[:, :-lag]) * (-1) ** lag > least
+        found &= np.vecdot(signs[:, lag:], signs[:, :-lag]) * (-1) ** lag > least
         if not found.any():
             break
     return found

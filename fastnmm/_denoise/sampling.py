@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fastnmm._denoise import gaps, records
+from fastnmm._denoise import gaps, records, units
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.noise.model import HALO
 from fastnmm._denoise.transforms.wavelets import dimensions
@@ -39,7 +39,7 @@ MOST_SAMPLES = 2_500_000  # in all the tiles and channels, with their halos: it 
 COPIES = 5  # of the tiles, that a fit holds
 WORKSPACE = 48  # arrays that the kernels of a fit take, each about one row of a tile and half its halo
 MOSTLY_DEAD = 1 / 4  # the share of varying samples under which better tiles are looked for
-PROBED_LINES = 8  # of a tile, for that share
+PROBES = 256  # samples of each tile, for that share
 SEARCHED_AT_ONCE = 1 << 20  # samples
 SAMPLED_STACKS = 3  # whose tiles decide the layout of a batch
 
@@ -172,17 +172,22 @@ def _on_sample(
 ) -> Result | None:
     """Return what a step makes of some pieces, or None if better ones should be looked for."""
     sample = Sample(numbers, pieces[:-1], pieces[-1]) if plan.reads_whole else Sample(numbers, pieces, None)
-    if may_search and len(numbers) == 1:
-        lines = [_varies(_some_lines(piece)).reshape(plan.channels, -1) for piece in sample.pieces]
-        if np.concatenate(lines, axis=1).mean(axis=1).min() < MOSTLY_DEAD:
-            return None
+    if may_search and len(numbers) == 1 and _is_mostly_dead(sample.pieces):
+        return None
     return step(sample)
 
 
-def _some_lines(piece: Piece) -> Piece:
-    depth, height, width = piece.core
-    step = piece.shape[1] // PROBED_LINES | 1
-    return piece.converted(lambda array: array[:, depth, height, width][:, ::step, ::step])
+def _is_mostly_dead(pieces: list[Piece]) -> bool:
+    """Return whether few samples vary in some channel, judging by a lattice of them."""
+    values, masks = [], []
+    for piece in pieces:
+        lattice = units.lattice(piece.values.shape[1:], PROBES)
+        values.append(piece.values[lattice].reshape(len(piece.values), 1, 1, -1))
+        masks.append(
+            np.zeros(values[-1].shape, bool) if piece.mask is None else piece.mask[lattice].reshape(values[-1].shape)
+        )
+    probes = Piece(np.concatenate(values, axis=3), (), np.concatenate(masks, axis=3))
+    return bool(_varies(probes).mean(SPACE).min() < MOSTLY_DEAD)
 
 
 def _varies(piece: Piece) -> Mask:

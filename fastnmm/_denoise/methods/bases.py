@@ -107,18 +107,19 @@ class Bases(NamedTuple):
         """Return the sums for the wavelets, over the lines that each row is fitted on."""
         spacings = thinning.line_spacing(survey, inputs)
         terms = GATES * len(undecimated.group_sizes(self.transforms))
-
-        def sums_at(spacing: int) -> Moments:
+        parts = []
+        for spacing in set(spacings.tolist()):
             transforms = thinning.fitted_transforms(self.transforms, inputs, spacing)
             own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
             scale = inputs[0].scale * (spacings == spacing)
-
-            def sums(rows: GateInput) -> Moments:
-                return gating.moments(transforms, survey.shape, rows._replace(scale=scale), own, spacing)
-
-            return Moments.total(tasks.collect(sums, inputs, survey.workers)).padded(terms)
-
-        return Moments.total([sums_at(spacing) for spacing in set(spacings.tolist())])
+            chosen = [rows._replace(scale=scale) for rows in inputs]
+            sums = functools.partial(gating.moments, transforms, survey.shape, covariance=own, spacing=spacing)
+            if len(chosen) == 1:
+                total = sums(chosen[0], team=tasks.team(survey.workers))
+            else:
+                total = Moments.total(tasks.collect(sums, chosen, survey.workers))
+            parts.append(total.padded(terms))
+        return Moments.total(parts)
 
     def _with_cosines(
         self, gates: Gates, risk: Risk, inputs: Sequence[GateInput], noise: Noise, workers: int | None

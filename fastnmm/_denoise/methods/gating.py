@@ -12,14 +12,15 @@ from fastnmm._denoise.noise.model import Noise
 from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.placement import place
 from fastnmm._denoise.transforms.undecimated import Transforms
-from fastnmm._engine.tiles import Shape, box_shape, kernels_of
-from fastnmm._kernels.cpu.team import Team
+from fastnmm._engine.tiles import Shape, box_shape, kernels_of, pieces_needed
+from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._kernels.cpu.wavelet import for_gates, gates, workspaces
 from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Placement
 from fastnmm._types import Array, Floats, Mask
 
 LEAST_VARIANCE = 1e-12  # of a band, over the scale²: the gates divide by it
+SHORTEST_HALVED = 128  # samples along each side
 
 
 def covariances(transforms: Transforms, noise: Noise) -> Floats:
@@ -64,29 +65,37 @@ def workspace_bytes(transforms: Transforms, tile: Shape, dtype: np.dtype[Any]) -
     return _gated(transforms).place(tile, dtype, True).room * dtype.itemsize
 
 
-def moments(transforms: Transforms, shape: Shape, rows: GateInput, covariance: Floats, spacing: int) -> Moments:
+def moments(
+    transforms: Transforms, shape: Shape, rows: GateInput, covariance: Floats, spacing: int, team: Team = ALONE
+) -> Moments:
     """Return the sums of a fit, over the live samples in every `spacing`-th line of a tile of a signal of `shape`."""
     dtype = rows.values.dtype
     count, bands, _ = covariance.shape
-    placement = place(undecimated.expansion(transforms, spacing), box_shape(rows.core), dtype)
+    core = box_shape(rows.core)
+    # An image that is fitted as one tile is halved, for two threads. That must not depend on whether there are two.
+    parts = 2 if core == shape and core[0] == 1 and min(core[1:]) >= SHORTEST_HALVED else 1
+    height = core[1] if parts == 1 else spacing * pieces_needed(core[1], parts * spacing)
+    placement = place(undecimated.expansion(transforms, spacing), (core[0], height, core[2]), dtype)
+    lines = core[0], pieces_needed(core[1], spacing), core[2]
     if rows.dead is None:
         live = None
-        terms = _terms_when_all_live(transforms, spacing, box_shape(rows.core), dtype)
+        terms = _terms_when_all_live(transforms, spacing, placement.program.tile, lines, dtype)
     else:
         live = ~rows.crop(rows.dead)[:, :, ::spacing]
         terms = _terms(placement, live, spacing, dtype)
 
     sizes = undecimated.group_sizes(transforms)
-    products = np.zeros((count, len(sizes) * GATES, len(sizes) * GATES))
-    slopes = np.zeros((count, bands, GATES))
+    products = np.zeros((count, parts, len(sizes) * GATES, len(sizes) * GATES))
+    slopes = np.zeros((count, parts, bands, GATES))
     stack = for_gates(rows, covariance[..., 0])
-    with workspaces(1, placement.room, dtype) as (work,):
-        gates.add_moments(stack, placement.program, terms, covariance.astype(dtype, "C"), work, products, slopes)
+    with workspaces(min(1 + team[1], count * parts), placement.room, dtype) as work:
+        gates.add_moments(stack, placement.program, terms, covariance.astype(dtype, "C"), work, products, slopes, team)
 
-    by_band = slopes * undecimated.divergences(transforms, shape)[:, None]
+    products = products[:, 0] if parts == 1 else products[:, 0] + products[:, 1]
+    by_band = slopes.sum(axis=1) * undecimated.divergences(transforms, shape)[:, None]
     divergences = np.add.reduceat(by_band, sizes.cumsum() - sizes, axis=1).reshape(count, -1)
     fitted = rows.scale > 0
-    samples = fitted * (math.prod(placement.result_shape) if live is None else live.sum(SPACE))
+    samples = fitted * (math.prod(lines) if live is None else live.sum(SPACE))
     if rows.local_variance is None:
         return Moments(products, divergences, samples, samples)
     variance = rows.crop(rows.local_variance)[:, :, ::spacing].sum(SPACE, float, where=live is None or live)
@@ -95,6 +104,8 @@ def moments(transforms: Transforms, shape: Shape, rows: GateInput, covariance: F
 
 def _terms(placement: Placement, live: Mask, spacing: int, dtype: np.dtype[Any]) -> gates.Terms:
     """Return where the terms lie, with the samples that count as they lie in a slot and as they lie in a term."""
+    lines = placement.result_shape[1]
+    live = np.pad(live, [(0, 0), (0, 0), (0, -live.shape[2] % lines), (0, 0)]).reshape(-1, *placement.result_shape)
     program = placement.program
     depth, height, width = (slice(lead, lead + length) for lead, length in zip(program.lead, program.tile, strict=True))
     in_slot = np.zeros((len(live), program.slot), dtype)
@@ -107,7 +118,9 @@ def _terms(placement: Placement, live: Mask, spacing: int, dtype: np.dtype[Any])
 
 
 @functools.lru_cache(16)
-def _terms_when_all_live(transforms: Transforms, spacing: int, tile: Shape, dtype: np.dtype[Any]) -> gates.Terms:
+def _terms_when_all_live(
+    transforms: Transforms, spacing: int, tile: Shape, lines: Shape, dtype: np.dtype[Any]
+) -> gates.Terms:
     placement = place(undecimated.expansion(transforms, spacing), tile, dtype)
-    terms = _terms(placement, np.ones((1, *placement.result_shape), bool), spacing, dtype)
+    terms = _terms(placement, np.ones((1, *lines), bool), spacing, dtype)
     return terms._replace(kept=terms.kept[:0]) if terms.kept.all() else terms

@@ -51,7 +51,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def total(cls, parts: Sequence["Moments"]) -> "Moments":
-        return cls(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
+        return cls(*map(functools.partial(functools.reduce, np.add), zip(*parts, strict=True)))
 
     def padded(self, terms: int) -> "Moments":
         """Return the sums with zeros for more terms, whose mixes are then the prior's."""

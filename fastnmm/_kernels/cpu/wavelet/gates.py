@@ -8,7 +8,7 @@ from fastnmm._kernels.compiler import kernel, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.cpu.wavelet.filters import STRIP
-from fastnmm._kernels.cpu.wavelet.quadratic import add_gram
+from fastnmm._kernels.cpu.wavelet.quadratic import SUM, add_gram
 from fastnmm._kernels.cpu.wavelet.steps import LINE, add_squares, add_taps, read
 from fastnmm._kernels.formulas.gates import TINY, each_gate, gate_divergence, removed_share
 from fastnmm._kernels.formulas.primitives import maximum, muladd, where
@@ -72,7 +72,7 @@ def _gate_terms(
     Each of the `slopes` gains its term's derivative along the noise, over the coefficients that are centred on live
     samples. `covariance` is that of a coefficient's noise with itself, and then with its other neighbours'.
     """
-    lanes = lanes_in(work, LINE)
+    lanes = lanes_in(work, SUM)
     offsets = program.offsets
     first = step["first_tap"]
     centre, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
@@ -181,8 +181,39 @@ class Terms(NamedTuple):
 
     size: int  # of one term, whose lines are padded to whole vectors
     stride: int
-    live: Array  # (rows, slot): 1 at the samples that count, and otherwise 0; a single row serves all
-    kept: Array  # (rows, size): the same as they lie in a term; it is empty if all of a term counts
+    live: Array  # (rows × tiles, slot): 1 at the samples that count, and otherwise 0; one row's may serve all
+    kept: Array  # (rows × tiles, size): the same as they lie in a term; it is empty if all of a term counts
+
+
+@leaf_helper
+def _add_moments_of_tiles(arguments: tuple[Stack, Program, Terms, Array, Array, Array, Array], thread: int) -> None:
+    """Do one thread's share of the tiles, in its own row of the workspaces."""
+    stack, program, terms, covariance, workspaces, products, slopes = arguments
+    work = workspaces[thread]
+    lanes = lanes_in(work, LINE)
+    rows, tiles, count, _ = products.shape
+    for job in range(thread, rows * tiles, len(workspaces)):
+        row, tile = divmod(job, tiles)
+        if not stack.scale[row]:
+            continue
+        own = job % len(terms.live)
+        corner = stack.corner[0], stack.corner[1] + tile * program.tile[1], stack.corner[2]
+        for number in range(len(program.steps)):
+            step = program.steps[number]
+            if step["kind"] == GATE:
+                live, band = terms.live[own], step["band"]
+                _gate_terms(
+                    step, program, covariance[row, band], stack.varies[row], live, work, slopes[row, tile, band]
+                )
+            else:
+                _plain_step(step, stack, row, corner, program, work)
+
+        for term in range(count if terms.kept.size else 0):
+            start = program.result + term * terms.stride
+            for k in range(0, terms.size, lanes):
+                kept = load(terms.kept, own * terms.size + k, lanes) > 0.0
+                store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
+        add_gram(work, program.result, terms.stride, terms.size, products[row, tile])
 
 
 @kernel
@@ -194,25 +225,10 @@ def add_moments(
     work: Array,
     products: Array,
     slopes: Array,
+    team: Team,
 ) -> None:
-    """Add the Gram matrix of one tile's terms to products[row], and their derivatives to slopes[row, band]."""
-    lanes = lanes_in(work, LINE)
-    for row in range(len(products)):
-        if not stack.scale[row]:
-            continue
-        own = row % len(terms.live)
-        for number in range(len(program.steps)):
-            step = program.steps[number]
-            if step["kind"] == GATE:
-                live = terms.live[own]
-                band = step["band"]
-                _gate_terms(step, program, covariance[row, band], stack.varies[row], live, work, slopes[row, band])
-            else:
-                _plain_step(step, stack, row, stack.corner, program, work)
+    """Add the Gram matrix of each tile's terms to products[row, tile], and their derivatives to slopes[row, tile, band].
 
-        for term in range(products.shape[1] if terms.kept.size else 0):
-            start = program.result + term * terms.stride
-            for k in range(0, terms.size, lanes):
-                kept = load(terms.kept, own * terms.size + k, lanes) > 0.0
-                store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
-        add_gram(work, program.result, terms.stride, terms.size, products[row])
+    The tiles lie one under another, from the stack's corner.
+    """
+    share(team, len(work), _add_moments_of_tiles, (stack, program, terms, covariance, work, products, slopes))
