@@ -50,10 +50,10 @@ def picked(record: Record, signals: Integers) -> Record:
 
 def of_signals(record: Record, count: int, numbers: Integers) -> Record:
     """Return the part of a record of `count` signals that serves some numbered ones. That of one signal serves all."""
-    if len(numbers) > 1:
-        return picked(record, numbers % count)
     first = int(numbers[0]) % count
-    return record if count == 1 else cast(Record, _indexed(record, (slice(first, first + 1),)))
+    if first + len(numbers) > count or numbers[-1] - numbers[0] != len(numbers) - 1:
+        return picked(record, numbers % count)
+    return record if len(numbers) == count else cast(Record, _indexed(record, (slice(first, first + len(numbers)),)))
 
 
 def of_channel(record: Record, signal: int, channel: int) -> Record:

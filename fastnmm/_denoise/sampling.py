@@ -11,6 +11,7 @@ from fastnmm._denoise import gaps, records, units
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.noise.model import HALO
 from fastnmm._denoise.transforms.wavelets import dimensions
+from fastnmm._engine import tasks
 from fastnmm._engine.tiles import (
     Box,
     Piece,
@@ -135,13 +136,16 @@ def sample_tiles(tiles: Tiles, plan: TilePlan) -> list[Sample]:
 def each_stack(step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, in_hand: list[Sample]) -> Result:
     """Return one record of what a step makes of the sample of every stack. Those `in_hand` may be all of them."""
     numbers = [sample.numbers for sample in in_hand]
-    if sum(map(len, numbers)) == tiles.axes.signal_count:
-        found = tiles.axes.each_stack(step, in_hand, tiles.workers)
-    else:
+    if sum(map(len, numbers)) < tiles.axes.signal_count:
         numbers, found = map(list, zip(*_read(step, tiles, plan, None), strict=True))
+    elif tiles.axes.shares_stacks(len(in_hand), tiles.workers):
+        found = tasks.collect(step, in_hand, tiles.workers)
+    else:
+        found = list(map(step, in_hand))
     if len(found) == 1:
         return found[0]
-    return records.picked(records.joined(found, list(map(len, numbers))), np.argsort(np.concatenate(numbers)))
+    everything, order = records.joined(found, list(map(len, numbers))), np.argsort(np.concatenate(numbers))
+    return everything if (np.diff(order) > 0).all() else records.picked(everything, order)
 
 
 def _read(

@@ -42,8 +42,8 @@ class Gates:
 
     def reshaped(self, axes: int, shape: Shape) -> "Gates":
         """Return the gates with another shape in place of so many first axes: by row, or by signal and channel."""
-        fields = {name: field for name, field in vars(self).items() if field is not None}
-        return Gates(**{name: field.reshape(*shape, *field.shape[axes:]) for name, field in fields.items()})
+        fields = vars(self).values()
+        return Gates(*[field if field is None else field.reshape(shape + field.shape[axes:]) for field in fields])
 
 
 class Bases(NamedTuple):

@@ -61,14 +61,19 @@ def _local_variance(removed: Array, tile: Tile, noise: Noise) -> Array | None:
 
 def _levels(noise: Noise, block: Shape) -> Floats:
     """Return how much more than white noise each row's can move the mean of a box, by the doublings of its sides."""
-    counts = [doublings(side) + 1 for side in block]
-    levels = noise.variance_of_means(tuple(itertools.product(*([1 << k for k in range(n)] for n in counts))))
+    counts = [side.bit_length() for side in _powers_of_two(block)[-1]]
+    levels = noise.variance_of_means(_powers_of_two(block))
     if levels is None:
         return np.ones((noise.scale.size, *counts))
     levels = levels.reshape(-1, *counts)
     for axis in 1, 2, 3:  # an entry serves the shorter boxes too, in which a hum does not cancel
         levels = np.maximum.accumulate(levels, axis)
     return levels
+
+
+@functools.lru_cache(64)
+def _powers_of_two(block: Shape) -> tuple[Shape, ...]:
+    return tuple(itertools.product(*([1 << k for k in range(doublings(side) + 1)] for side in block)))
 
 
 @functools.lru_cache(64)

@@ -58,9 +58,8 @@ class Moments(NamedTuple):
         rows, own = self.divergences.shape
         if own == terms:
             return self
-        products = np.zeros((rows, terms, terms))
+        products, divergences = np.zeros((rows, terms, terms)), np.zeros((rows, terms))
         products[:, :own, :own] = self.products
-        divergences = np.zeros((rows, terms))
         divergences[:, :own] = self.divergences
         return self._replace(products=products, divergences=divergences)
 

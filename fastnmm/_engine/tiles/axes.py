@@ -1,10 +1,9 @@
 """Seeing an array as stacks of signals."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +11,7 @@ from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT
 from fastnmm._engine.tiles.geometry import Piece, Shape, Sliceable, whole_box
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-LARGEST_STACK = 1 << 17  # samples of small signals that are handled together: they stay in the second-level cache
+LARGEST_STACK = 1 << 18  # samples of small signals that are handled together: they stay in the cache
 SMALLEST_STACK = 1 << 16  # below this, Python costs more than the kernels
 STACKS_WANTED = 16  # so that every thread has some
 STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each
@@ -38,11 +34,11 @@ class SignalAxes:
     def batch_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.batch)
 
-    @property
+    @cached_property
     def signal_count(self) -> int:
         return math.prod(self.batch_shape)
 
-    @property
+    @cached_property
     def channels(self) -> int:
         return self.shape[self.channel[0]] if self.channel else 1
 
@@ -51,19 +47,24 @@ class SignalAxes:
         """Depth, height and width."""
         return (1,) * (3 - len(self.axes)) + tuple(self.shape[axis] for axis in self.axes)
 
-    @property
+    @cached_property
     def signal_size(self) -> int:
         """The samples in all the channels of one signal."""
         return self.channels * math.prod(self.signal_shape)
 
     def signals(self, array: Sliceable) -> Sliceable:
         """Return a view with the batch axes first, and then (channels, depth, height, width)."""
+        order, index = self._as_signals
+        return array.transpose(order)[index]
+
+    @cached_property
+    def _as_signals(self) -> tuple[Shape, tuple[Any, ...]]:
         used = self.batch + self.channel + self.axes
         unused = tuple(axis for axis in range(len(self.shape)) if axis not in used)
         index: list[Any] = [0] * len(unused) + [slice(None)] * len(self.batch)
         index.append(slice(None) if self.channel else None)
         index += [None] * (3 - len(self.axes))
-        return array.transpose(unused + used)[(*index, ...)]
+        return unused + used, (*index, ...)
 
     @cached_property
     def stack_length(self) -> int:
@@ -76,16 +77,15 @@ class SignalAxes:
         count = self.signal_count
         return [range(start, min(start + self.stack_length, count)) for start in range(0, count, self.stack_length)]
 
-    def each_stack(self, task: Callable[[Item], Result], stacks: Sequence[Item], workers: int | None) -> list[Result]:
-        """Return the task's result for each stack. Threads share out many or small stacks, and else their tiles."""
-        if len(stacks) > 1 and (
-            math.prod(self.signal_shape) < SHORT or len(stacks) >= STACKS_FOR_A_THREAD * tasks.thread_count(workers)
-        ):
-            return tasks.collect(task, stacks, workers)
-        return list(map(task, stacks))
+    def shares_stacks(self, count: int, workers: int | None) -> bool:
+        """Return whether threads should share out so many stacks, as they do many or small ones, or else their tiles."""
+        is_small = math.prod(self.signal_shape) < SHORT
+        return count > 1 and (is_small or count >= STACKS_FOR_A_THREAD * tasks.thread_count(workers))
 
     def index(self, group: range) -> tuple[Any, ...]:
-        """Return the index of a group in `signals`. It gives a view of one signal, or a copy of several."""
+        """Return the index of a group in `signals`. It gives a view, unless several signals span several axes."""
+        if len(self.batch) == 1 and len(group) > 1:
+            return (slice(group.start, group.stop),)
         if not self.batch:
             return ()
         return np.unravel_index(group[0] if len(group) == 1 else np.array(group), self.batch_shape)

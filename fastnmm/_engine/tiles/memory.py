@@ -11,9 +11,9 @@ import numpy as np
 
 from fastnmm._engine import outputs, tasks
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._engine.tiles.axes import SignalAxes
+from fastnmm._engine.tiles.axes import LARGEST_STACK, SignalAxes
 from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import Box, Piece, Shape, box_shape, grid, region, size_with_halo
+from fastnmm._engine.tiles.geometry import Box, Piece, Shape, box_shape, grid, region, size_with_halo, whole_box
 from fastnmm._types import Array, Integers, Mask
 
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
@@ -43,14 +43,15 @@ class MemoryTiles(Tiles):
     def dtype(self) -> np.dtype[Any]:
         return working_dtype(self.values.dtype)
 
-    @property
-    def _allowance(self) -> int:
-        others = tasks.thread_count(self.workers) - 1
-        return FIXED_ALLOWANCE + int(SAMPLE_ALLOWANCE * self.values.size) + WORKER_ALLOWANCE * others
+    def _affordable(self, each: int, shared: int) -> tuple[int, int]:
+        """Return how many threads may have `each` bytes beside those that they share, and the most that each may."""
+        threads = tasks.thread_count(self.workers)
+        room = FIXED_ALLOWANCE + int(SAMPLE_ALLOWANCE * self.values.size) + WORKER_ALLOWANCE * (threads - 1) - shared
+        threads = min(threads, max(room // max(each, 1), 1))
+        return threads, room // threads
 
     def within_memory(self, each: int, shared: int = 0) -> "MemoryTiles":
-        affordable = max((self._allowance - shared) // max(each, 1), 1)
-        return dataclasses.replace(self, workers=min(tasks.thread_count(self.workers), affordable))
+        return dataclasses.replace(self, workers=self._affordable(each, shared)[0])
 
     def check_out(self, out: Any) -> None:
         if out is not None:
@@ -67,7 +68,9 @@ class MemoryTiles(Tiles):
                 advance(len(group) * self.axes.signal_size)
                 return np.arange(group.start, group.stop), found
 
-            return self.axes.each_stack(scan_stack, self.axes.groups(), self.workers)
+            groups = self.axes.groups()
+            is_shared = self.axes.shares_stacks(len(groups), self.workers)
+            return tasks.collect(scan_stack, groups, self.workers) if is_shared else list(map(scan_stack, groups))
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Array:
         result = np.empty(self.axes.shape, self.dtype) if out is None else out
@@ -81,31 +84,30 @@ class MemoryTiles(Tiles):
         rows = self.axes.channels * self.axes.stack_length
         tile_bytes = rows * size_with_halo(self.axes.signal_shape, tiling.tile, tiling.halo) * self.dtype.itemsize
         tile_bytes = max(tile_bytes * tiling.copies, 1)
-        limited = self.within_memory(tile_bytes + tiling.workspace)
-        most_tiles = (self._allowance // tasks.thread_count(limited.workers) - tiling.workspace) // tile_bytes
+        workers, each = self._affordable(tile_bytes + tiling.workspace, 0)
+        most_tiles = (each - tiling.workspace) // tile_bytes
         results = self.axes.signals(out)
 
-        def map_tiles(group: range, stack: Piece, target: Array) -> None:
-            def map_box(box: Box) -> None:
-                function(np.arange(group.start, group.stop), stack.part(box, tiling.halo), target[(slice(None), *box)])
+        core = core or whole_box(self.axes.signal_shape)
+        boxes = _task_boxes(box_shape(core), self.axes.signal_count, rows, tiling.tile, most_tiles)
+        reads = [(group, box) for group in self.axes.groups() for box in boxes]
 
-            boxes = _task_boxes(stack.shape, len(target), tiling.tile, most_tiles)
-            tasks.run(map_box, boxes, limited.workers, lambda box, _: advance(len(target) * math.prod(box_shape(box))))
-
-        def map_stack(group: range) -> None:
-            stack = self._stack(group)
-            stack = stack._replace(core=core or stack.core, origin=origin)
-            index = self.axes.index(group)
-            if len(group) == 1:
-                map_tiles(group, stack, results[index])
-                return
-            # Several signals cannot be picked as a view, so their results are copied into place.
-            together = np.empty((len(stack.values), *stack.shape), self.dtype)
-            map_tiles(group, stack, together)
-            results[index] = together.reshape(len(group), -1, *stack.shape)
+        def map_box(read: tuple[range, Box]) -> None:
+            group, box = read
+            piece = self._stack(group)._replace(core=core, origin=origin).part(box, tiling.halo)
+            index = (*self.axes.index(group), ..., *box)
+            target = results[index].reshape(len(piece.values), *piece.shape)
+            function(np.arange(group.start, group.stop), piece, target)
+            if not np.may_share_memory(target, out):  # these signals could not be picked as a view
+                results[index] = target.reshape(len(group), -1, *piece.shape)
+            advance(target.size)
 
         with tasks.progress_bar(out.size, "samples", self.progress) as advance:
-            self.axes.each_stack(map_stack, self.axes.groups(), limited.workers)
+            if len(boxes) > 1 or self.axes.shares_stacks(len(reads), workers):
+                tasks.run(map_box, reads, workers)
+            else:
+                for read in reads:
+                    map_box(read)
 
     def _stack(self, group: range) -> Piece:
         operand = None if self.operand is None else np.broadcast_to(self.operand, self.axes.shape)
@@ -120,8 +122,8 @@ class MemoryTiles(Tiles):
 
 
 @functools.lru_cache(16)
-def _task_boxes(shape: Shape, rows: int, tile: Shape, most_tiles: int) -> list[Box]:
+def _task_boxes(shape: Shape, signals: int, rows: int, tile: Shape, most_tiles: int) -> list[Box]:
     """Return the boxes of whole tiles that the threads take one by one."""
     share = rows * math.prod(shape) // TASKS_WANTED
-    samples = min(share, max(share // 2, USUAL_TASK), LARGEST_TASK) // rows
+    samples = max(min(share, max(share // 2, USUAL_TASK), LARGEST_TASK), LARGEST_STACK * (signals > 1)) // rows
     return grid(shape, region(shape, tile, min(samples, most_tiles * math.prod(tile))))

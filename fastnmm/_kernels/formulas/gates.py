@@ -23,10 +23,15 @@ T0, T1, T2 = ((knee * SCALE) ** STEEPNESS for knee in KNEES)
 
 
 @formula
+def _power(energy: float) -> float:
+    held = maximum(minimum(energy, MOST_ENERGY), LEAST_ENERGY) * SCALE
+    return (held * held) * (held * held)
+
+
+@formula
 def removed_share(energy: float, mix0: float, mix1: float, mix2: float) -> float:
     """Return the share of a coefficient that a mix of the three gates removes."""
-    held = maximum(minimum(energy, MOST_ENERGY), LEAST_ENERGY) * SCALE
-    power = (held * held) * (held * held)
+    power = _power(energy)
 
     # The gates go over one denominator, since division is slow.
     quadratic = mix0 * T0 + mix1 * T1 + mix2 * T2
@@ -40,11 +45,10 @@ def removed_share(energy: float, mix0: float, mix1: float, mix2: float) -> float
 @formula
 def each_gate(energy: float) -> tuple[float, float, float]:
     """Return the share that each gate alone removes."""
-    return (
-        removed_share(energy, 1.0, 0.0, 0.0),
-        removed_share(energy, 0.0, 1.0, 0.0),
-        removed_share(energy, 0.0, 0.0, 1.0),
-    )
+    power = _power(energy)
+    first, second, third = power + T0, power + T1, power + T2
+    inverse = 1.0 / (first * second * third)
+    return T0 * second * third * inverse, T1 * first * third * inverse, T2 * first * second * inverse
 
 
 @formula
