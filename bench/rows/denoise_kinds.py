@@ -16,6 +16,7 @@ sound = functools.partial(
     figure, "denoising speech under noise of equal power, dB over the input", needs_real_data=True
 )
 simulated = functools.partial(figure, "denoising stacks, cubes and mosaics, dB")
+events = functools.partial(figure, "share of its height that a rare event of 15 standard errors keeps")
 
 
 def recording(folder, name):
@@ -70,3 +71,48 @@ def mosaics():
     truths = [mosaic(picture) for picture in (data.astronaut(), data.chelsea(), data.coffee(), data.rocket())]
     shots = [truth + nm.normal(truth.shape, sigma=15, rng=0) for truth in truths]
     return np.mean([decibels(x, nm.denoise(x), truth) for x, truth in zip(shots, truths, strict=True)])
+
+
+def heights_kept(truth, boxes, **options):
+    """Return the share of its height that each box keeps, in each of eight places, at 15 standard errors."""
+    rng = np.random.default_rng(0)
+    x = truth + rng.standard_normal(truth.shape)
+    denoiser = nm.fit_denoiser(x, **options)
+    shares = np.empty((len(boxes), 8))
+    for number, trial in np.ndindex(shares.shape):
+        starts = rng.integers(np.subtract(truth.shape, boxes[number]) + 1)
+        place = tuple(map(slice, starts, starts + boxes[number]))
+        height = 15 / np.sqrt(np.prod(boxes[number])) * (-1) ** trial
+        shot = x.copy()
+        shot[place] += height
+        shares[number, trial] = np.mean((denoiser(shot) - truth)[place]) / height
+    return shares
+
+
+def add_events(name, floor, make, boxes, **options):
+    shares = functools.cache(lambda: heights_kept(make(), boxes, **options))
+    events(f"{name}, mean", floor=0.75, goal=0.9)(lambda: shares().mean())
+    events(f"{name}, the worst shape", floor=floor, goal=0.9)(lambda: shares().mean(axis=1).min())
+
+
+add_events("pulses on a tone", 0.75, lambda: 5 * np.sin(0.3 * np.arange(70_000)), [(1,), (3,), (10,), (50,), (400,)])
+add_events(
+    "flashes in 64 frames of a still scene",
+    0.75,
+    lambda: np.repeat(pywt.data.camera()[None, 100:164, 200:264] / 10, 64, axis=0),
+    [(1, 1, 1), (1, 3, 3), (5, 8, 8), (20, 2, 2), (1, 64, 64)],
+)
+add_events(
+    "lines and bands in a spectral cube",
+    0.75,
+    lambda: 20 * cube(np.random.default_rng(0), 24, 100),
+    [(1, 1, 1), (3, 3, 1), (1, 1, 10), (1, 1, 30), (8, 8, 3)],
+    channel_axis=2,
+)
+# Where the gates keep two thirds of an event, the rest is under six standard errors, and is not given back.
+add_events(
+    "spots and streaks in a photograph",
+    0.6,
+    lambda: pywt.data.camera()[100:300, 150:350] / 25,
+    [(1, 1), (3, 3), (6, 6), (1, 20), (12, 20)],
+)

@@ -1,6 +1,7 @@
 """The speed and memory of the denoiser."""
 
 import functools
+import os
 
 import numpy as np
 import pywt
@@ -10,6 +11,8 @@ from skimage.restoration import cycle_spin, denoise_wavelet
 
 import fastnmm as nm
 from bench.table import MB, Race, row
+
+FIXED_MEMORY = 128 * MB + 64 * MB * (os.cpu_count() - 1)  # of the default method
 
 
 def scene(n, ndim, dtype=np.float32):
@@ -48,14 +51,14 @@ def sym8(x):
 @row("`denoise`, 128² float32", "scikit-image `denoise_wavelet`", 128**2, 0.5, 1, peer=denoise_wavelet)
 def denoise(n, peer, ndim=2):
     truth, x = scene(n, ndim)
-    return race(truth, x, peer, 128 * MB + x.size)
+    return race(truth, x, peer, FIXED_MEMORY + x.size)
 
 
 @row("`denoise`, 128 traces of 2048, float32", 'a loop of `denoise_wavelet(wavelet="sym8")`', 128 * 2048, 3, 10)
 def denoise_traces(n):
     truth = np.tile(600 * pywt.data.demo_signal("Doppler", 2048).astype(np.float32), (max(n // 2048, 2), 1))
     x = truth + nm.normal(truth.shape, sigma=25, rng=0, dtype=np.float32)
-    return race(truth, x, lambda traces: np.array([sym8(trace) for trace in traces]), 128 * MB + x.size, axes=1)
+    return race(truth, x, lambda traces: np.array([sym8(trace) for trace in traces]), FIXED_MEMORY + x.size, axes=1)
 
 
 @row("`denoise`, 512² float32 in colour", "scikit-image `denoise_wavelet`", 512**2, 1.5, 4)
@@ -63,7 +66,7 @@ def denoise_colour(n):
     side = round(n**0.5)
     truth = data.astronaut()[:side, :side].astype(np.float32)
     x = truth + nm.normal(truth.shape, sigma=25, rng=0, dtype=np.float32)
-    return race(truth, x, functools.partial(denoise_wavelet, channel_axis=-1), 128 * MB + x.size, channel_axis=-1)
+    return race(truth, x, functools.partial(denoise_wavelet, channel_axis=-1), FIXED_MEMORY + x.size, channel_axis=-1)
 
 
 @row(
@@ -77,7 +80,7 @@ def denoise_camera_noise(n):
     truth, _ = scene(n, 2)
     noise = gaussian_filter(nm.normal(truth.shape, rng=0, dtype=np.float32), 0.8)
     x = truth + noise / noise.std() * np.sqrt(2 * truth + 25)
-    return race(truth, x, denoise_wavelet, 128 * MB + x.size)
+    return race(truth, x, denoise_wavelet, FIXED_MEMORY + x.size)
 
 
 @row(
@@ -109,7 +112,7 @@ def denoise_batch(n):
     x = scene(n, 2)[1].ravel()[: n // 4096 * 4096].reshape(-1, 64, 64)
     return Race(
         *(functools.partial(nm.denoise, x, axes=(1, 2), workers=workers) for workers in (2, 1)),
-        memory=128 * MB + x.size,
+        memory=FIXED_MEMORY + x.size,
         into=lambda out: nm.denoise(x, axes=(1, 2), out=out, workers=2),
     )
 
@@ -124,7 +127,7 @@ def denoise_growth(n, method):
     def agree(ours, theirs):
         assert max(np.std(ours - truth), np.std(theirs - small_truth)) < 25 / 2
 
-    memory = 128 * MB + n if method == "surelet" else 64 * MB + 8 * n
+    memory = FIXED_MEMORY + n if method == "surelet" else 64 * MB + 8 * n
     return Race(
         lambda: nm.denoise(large, method=method),
         lambda: nm.denoise(small, method=method),

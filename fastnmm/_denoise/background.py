@@ -1,7 +1,8 @@
 """The still background of a stack of like frames.
 
 Wavelets average over a few frames only. So where the frames share a scene, their mean is denoised as an image, and the
-gates see only how each frame differs from it. What moves or flashes is in that difference.
+gates see only how each frame differs from it. What moves or flashes is in that difference. A change in the
+brightness of a whole frame is part of the background, since it can be clear though it is faint in every tile.
 """
 
 import functools
@@ -17,9 +18,11 @@ from fastnmm._denoise.fitting import Setup
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.packing import PLAIN
-from fastnmm._denoise.preparation import Preparation
+from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._denoise.sampling import Sample
-from fastnmm._engine.tiles import Piece, Read, Shape, Tiles, box_shape, even_tile, grid, region, whole_box
+from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._engine.tiles import Piece, Read, Shape, Tiles, box_shape, even_tile, grid, region, spread, whole_box
+from fastnmm._means.threshold import NORMAL_QUARTILE
 from fastnmm._types import Array, Floats, Integers, Mask
 
 FEWEST_FRAMES = 16  # the wavelets reach over half as many
@@ -28,6 +31,7 @@ STILL = 0.5  # of the change across a frame: the most that may happen between fr
 DETAIL = 3.0  # standard errors, beyond which a difference passes the gates
 SIMPLER = 0.75  # of the detail: where a drifting scene begins to gain from its background
 CHANCE = 0.05  # of the detail of noise alone
+FLICKER = 4.0, 5.0  # standard errors, between which a frame comes to count as brighter or darker than the rest
 PROBED_TILES = 4
 BOX = 32, 64  # the least that is read at once: frames, and samples along the other axes
 READ_AT_ONCE = 1 << 19  # samples, by one task
@@ -41,10 +45,14 @@ def frame_axis(setup: Setup, samples: list[Sample]) -> int | None:
         return None
     votes = []
     for sample in samples:
-        survey = fitting.survey_of(setup, sample._replace(pieces=sample.pieces[:PROBED_TILES]))
+        survey = fitting.survey_of(setup, sample._replace(pieces=_probed(sample)))
         votes.append(_still_axes(survey.tiles, survey.shape, survey.channels))
     shares = np.concatenate(votes).mean(axis=0)
     return int(shares.argmax()) if shares.max() > 0.5 else None
+
+
+def _probed(sample: Sample) -> list[Piece]:
+    return [sample.pieces[at] for at in spread(len(sample.pieces), PROBED_TILES)]
 
 
 def _still_axes(tiles: Sequence[Tile], shape: Shape, channels: int) -> Mask:
@@ -69,12 +77,9 @@ def noise_of_frames(setup: Setup, sample: Sample) -> Preparation:
     return Preparation(fitting.measure_noise(setup, fitting.survey_of(setup, sample)), None)
 
 
-def denoised_mean(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Array, Floats]:
-    """Return the background, and its squared error in each signal and channel over the noise's scale².
-
-    It is in working units, with shape (signals, channels, depth, height, width) and length 1 along the frames.
-    """
-    total, variance, count = _add_frames(tiles, preparation, axis)
+def denoised_mean(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Background, Floats]:
+    """Return the background, and its squared error in each signal and channel over the noise's scale²."""
+    (total, variance, count), of_lines = _add_frames(tiles, preparation, axis)
     count[count == 0] = np.nan
     mean, sigma = total / count, np.sqrt(np.maximum(variance, 0)) / count
 
@@ -92,7 +97,28 @@ def denoised_mean(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Ar
     scale = preparation.noise.scale
     rows = scene.reshape(-1, *scene.shape[2:])
     filling.fill(rows, np.isnan(rows), None, None)
-    return scene, np.maximum(left, 0) / np.where(scale > 0, scale, np.inf) ** 2
+    error = np.maximum(left, 0) / np.where(scale > 0, scale, np.inf) ** 2
+    return Background(scene, _flicker(*of_lines, axis)), error
+
+
+def _flicker(total: Floats, count: Floats, axis: int) -> Floats:
+    """Return how much brighter than usual each frame clearly is, from the sums over its lines.
+
+    A median over the lines leaves out what happens in one place. Lines with more gaps than usual take no part.
+    """
+    frames = 2 + axis
+    is_usual = (count > 0) & (count == count.max(frames, keepdims=True))
+    means = total / np.maximum(count, 1)
+    means -= (means * is_usual).sum(frames, keepdims=True) / np.maximum(is_usual.sum(frames, keepdims=True), 1)
+    lines = np.moveaxis(np.where(is_usual, means, np.nan), frames, 2).reshape(*total.shape[:2], total.shape[frames], -1)
+    middle = quantile(lines, 0.5)
+    scatter = (
+        quantile(np.abs(lines - middle[..., None]).reshape(*total.shape[:2], -1), 0.5)[..., None] / NORMAL_QUARTILE
+    )
+    with np.errstate(divide="ignore", invalid="ignore"):
+        clarity = np.abs(middle) * np.sqrt(2 / np.pi * np.isfinite(lines).sum(axis=3)) / scatter
+    shape = [length if other < 2 or other == frames else 1 for other, length in enumerate(total.shape)]
+    return np.reshape(np.nan_to_num(middle) * ramp(clarity, *FLICKER), shape)
 
 
 def simplifies(preparation: Preparation, axis: int, samples: list[Sample]) -> bool:
@@ -104,22 +130,27 @@ def simplifies(preparation: Preparation, axis: int, samples: list[Sample]) -> bo
     for sample in samples:
         own = records.of_signals(preparation, len(preparation.noise.sigma), sample.numbers)
         most = 2 * LAG * (DETAIL * own.noise.scale.reshape(-1, 1, 1, 1)) ** 2
-        for piece in sample.pieces[:PROBED_TILES]:
+        for piece in _probed(sample):
             tile = own.prepare(piece.part(whole_box(piece.shape), (0, 0, 0)))
             assert tile.background is not None
-            frames, scene = (np.moveaxis(stack, 1 + axis, 1) for stack in (tile.values, tile.background))
-            count = frames.shape[1] // LAG
-            runs = frames[:, : count * LAG].reshape(len(frames), count, LAG // 2, 2, *frames.shape[2:])
-            even, odd = np.moveaxis(runs.sum(axis=2), 2, 0)
-            for kind, sums in enumerate((even + odd, even + odd - LAG * scene, even - odd)):
+            frames, rest = (_runs(stack, axis) for stack in (tile.values, tile.values - tile.background))
+            alternating = frames[:, :, ::2].sum(axis=2) - frames[:, :, 1::2].sum(axis=2)
+            for kind, sums in enumerate((frames.sum(axis=2), rest.sum(axis=2), alternating)):
                 for steps in sums[:, :, 2:] - sums[:, :, :-2], sums[..., 2:] - sums[..., :-2]:
                     detail[kind] += np.minimum(steps * steps, most).sum()
     before, after, of_noise = detail
     return bool(after - of_noise <= SIMPLER * (before - of_noise) + CHANCE * of_noise)
 
 
-def _add_frames(tiles: Tiles, preparation: Preparation, axis: int) -> Floats:
-    """Return the sums of the values, of their variances and of ones, over the live samples along an axis."""
+def _runs(stack: Array, axis: int) -> Array:
+    """Return the frames as (rows, runs, LAG, height, width)."""
+    frames = np.moveaxis(stack, 1 + axis, 1)
+    count = frames.shape[1] // LAG
+    return frames[:, : count * LAG].reshape(len(frames), count, LAG, *frames.shape[2:])
+
+
+def _add_frames(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Floats, Floats]:
+    """Return sums of live samples: of values, variances and ones along an axis, and of values and ones along lines."""
     shape, channels = tiles.axes.signal_shape, tiles.axes.channels
     smallest = even_tile(shape, [BOX[other != axis] for other in range(3)])
     boxes = grid(shape, region(shape, smallest, READ_AT_ONCE // channels))
@@ -127,26 +158,31 @@ def _add_frames(tiles: Tiles, preparation: Preparation, axis: int) -> Floats:
     reads = [Read(group, [box]) for group in tiles.axes.groups() for box in boxes]
     at_once = max(READ_IN_A_PASS // (tiles.axes.stack_length * channels * math.prod(box_shape(boxes[0]))), 1)
 
-    frame = [1 if other == axis else length for other, length in enumerate(shape)]
-    sums = np.zeros((3, tiles.axes.signal_count, channels, *frame))
+    summed = axis, (1 if axis == 2 else 2)
+    sums = [
+        np.zeros((terms, tiles.axes.signal_count, channels, *shape[:along], 1, *shape[along + 1 :]))
+        for terms, along in zip((3, 2), summed, strict=True)
+    ]
     tiles = tiles.within_memory(COPIES * READ_AT_ONCE * tiles.dtype.itemsize)
     for start in range(0, len(reads), at_once):
         some = reads[start : start + at_once]
-        parts = tiles.read(functools.partial(_sums, preparation, axis), some, gaps.margin(shape))
-        for (group, (box,)), part in zip(some, parts, strict=True):
-            place = [slice(None) if other == axis else side for other, side in enumerate(box)]
-            sums[:, group.start : group.stop, :, *place] += part.reshape(3, len(group), channels, *part.shape[2:])
-    return sums
+        found = tiles.read(functools.partial(_sums, preparation, summed), some, gaps.margin(shape))
+        for (group, (box,)), parts in zip(some, found, strict=True):
+            for total, along, part in zip(sums, summed, parts, strict=True):
+                place = total[:, group.start : group.stop, :, *box[:along], :, *box[along + 1 :]]
+                place += part.reshape(place.shape)
+    return sums[0], sums[1]
 
 
-def _sums(preparation: Preparation, axis: int, numbers: Integers, pieces: list[Piece]) -> Floats:
+def _sums(preparation: Preparation, summed: Shape, numbers: Integers, pieces: list[Piece]) -> tuple[Floats, Floats]:
     preparation = records.of_signals(preparation, len(preparation.noise.sigma), numbers)
     tile = preparation.prepare(pieces[0])
     live = tile.live()
     local_variance = (
         preparation.noise.local_variance(tile.values) if tile.local_variance is None else tile.local_variance
     )
-    terms = live * tile.crop(tile.values), live if local_variance is None else live * tile.crop(local_variance), live
-    sums = np.stack([term.sum(1 + axis, float, keepdims=True) for term in terms])
-    sums[1] *= preparation.noise.scale.reshape(-1, 1, 1, 1) ** 2
-    return sums
+    values = tile.crop(tile.values) * live
+    variance = live if local_variance is None else live * tile.crop(local_variance)
+    of_frames = np.stack([term.sum(1 + summed[0], float) for term in (values, variance, live)])
+    of_frames[1] *= preparation.noise.scale.reshape(-1, 1, 1) ** 2
+    return of_frames, np.stack([term.sum(1 + summed[1], float) for term in (values, live)])

@@ -16,7 +16,7 @@ from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, NoiseModel, Survey
 from fastnmm._denoise.packing import Packing
-from fastnmm._denoise.preparation import Preparation
+from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._denoise.sampling import Sample
 from fastnmm._denoise.sigmas import GivenSigma
 from fastnmm._denoise.statistics import quantile
@@ -135,7 +135,7 @@ def _baseline(tiles: Sequence[Tile]) -> Floats:
 
 
 def apply_fit(
-    tiles: Tiles, method: AnyMethod, fitted: Fitted, background: Array | None = None, out: Any = None
+    tiles: Tiles, method: AnyMethod, fitted: Fitted, background: Background | None = None, out: Any = None
 ) -> Array:
     """Return the estimate of every signal, which is `out` if that is given."""
     shape = tiles.axes.signal_shape
@@ -147,7 +147,7 @@ def apply_fit(
 def _denoise_piece(
     method: AnyMethod,
     fitted: Fitted,
-    background: Array | None,
+    background: Background | None,
     shape: Shape,
     workers: int | None,
     numbers: Integers,
@@ -157,6 +157,6 @@ def _denoise_piece(
     own = records.of_signals(fitted, len(fitted.preparation.noise.sigma), numbers)
     preparation = own.preparation
     if background is not None:
-        under = records.of_signals(background, len(background), numbers)
+        under = records.of_signals(background, len(background.scene), numbers)
         preparation = dataclasses.replace(preparation, background=under)
     method.apply(own.method, preparation, shape, piece, out, workers)

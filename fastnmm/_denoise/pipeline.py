@@ -15,6 +15,7 @@ from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._denoise.packing import COMPLEX, MOSAIC, PLAIN, Packing, is_mosaic
+from fastnmm._denoise.preparation import Background
 from fastnmm._engine.tiles import Piece, Read, Sliceable, Tiles, grid, kernels_of, region
 from fastnmm._inputs import checks
 from fastnmm._types import Array, Floats, Integers, PerVector
@@ -34,7 +35,7 @@ class Pipeline:
     given: Floats | None = None  # (signals, channels): the user's sigmas
     sigma_map: Sliceable | None = None
     frame_axis: int | None = None  # of the three in a stack: the one along which there is a still background
-    background: Array | None = None  # of the data that was fitted, if no other will be denoised
+    background: Background | None = None  # of the data that was fitted, if no other will be denoised
 
     @property
     def noise(self) -> Noise | None:

@@ -14,12 +14,20 @@ LARGEST_RATIO = 1e6  # of a map's sigma to its typical one, so that squares stay
 
 
 @dataclass(frozen=True)
+class Background:
+    """What like frames share. Each field has the axes (signals, channels, depth, height, width), in working units."""
+
+    scene: Array  # with length 1 along the frames
+    flicker: Array  # how much brighter each whole frame is, with length 1 along the other two axes
+
+
+@dataclass(frozen=True)
 class Preparation:
     """What a fit has found out about the data, whatever the method."""
 
     noise: Noise
     baseline: Floats | None  # (signals, channels): a typical stabilised value, for gaps that are far from any data
-    background: Array | None = None  # (signals, channels, depth, height, width), with length 1 along the frames
+    background: Background | None = None
 
     def changes(self, piece: Piece) -> bool:
         """Return whether `prepare` does more to a piece without dead samples than bring it to working units."""
@@ -33,8 +41,11 @@ class Preparation:
         noise.stabilise(values)
         tile = gaps.filled_tile(values, piece.core, flaws, self.baseline, noise.scale)
         if self.background is not None:
-            under = _part_under(piece, self.background).astype(values.dtype, "C")
-            tile = tile._replace(background=kernels_of(values).table(under))
+            scene, flicker = (
+                _part_under(piece, part).astype(values.dtype, "C") for part in vars(self.background).values()
+            )
+            table = kernels_of(values).table
+            tile = tile._replace(background=table(scene) + table(flicker) if flicker.any() else table(scene))
         return tile if piece.operand is None else self._with_map(tile, piece.operand)
 
     def _with_map(self, tile: Tile, sigma: Array) -> Tile:

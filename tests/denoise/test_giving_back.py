@@ -71,6 +71,19 @@ def test_an_event_that_the_fit_never_saw_keeps_its_height(rng, name):
         assert 0.75 < (denoiser(shot) - truth)[place].mean() / height < 1.25
 
 
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_faint_flash_over_a_large_frame_stays_and_a_bright_spot_does_not_spread(rng, axis):
+    truth = np.repeat(CAMERA[None, :256, :256] / 10, 24, axis=0)
+    truth[5] += 15 / 256
+    truth[12, 100:110, 100:110] += 100
+    x = noisy(rng, truth, 1)
+    x[:, 7, 7] = x[20, 30:40] = np.nan
+    change = np.moveaxis(nm.denoise(np.moveaxis(x, 0, axis)), axis, 0)[:, 128:]
+    change = np.mean(change - change[0], axis=(1, 2)) / (15 / 256)
+    assert change[5] > 0.75
+    assert np.abs(np.delete(change, 5)).max() < 0.25
+
+
 def test_what_is_given_back_does_not_count_twice(rng):
     x = rng.standard_normal((256, 256))
     denoiser = nm.fit_denoiser(x)

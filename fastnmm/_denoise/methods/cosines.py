@@ -80,6 +80,7 @@ class _Frames:
         self.rows = rows
         self.hop = hop
         self.dtype = rows.values.dtype
+        self.kernels = kernels_of(rows.values)
         self.window = self._table(_window(hop))
 
         per_scale = np.divide(1, rows.scale, out=np.zeros_like(rows.scale), where=rows.scale > 0)
@@ -97,7 +98,7 @@ class _Frames:
 
     def _table(self, figures: Floats) -> Array:
         """Return fitted figures in the precision of the values, and where those lie."""
-        return kernels_of(self.rows.values).table(figures.astype(self.dtype))  # type: ignore[no-any-return]
+        return self.kernels.table(figures.astype(self.dtype))  # type: ignore[no-any-return]
 
     def _around_core(self, stack: Array) -> Array:
         """Return the samples under the frames, with mirrored edges."""

@@ -181,9 +181,10 @@ def _grid(shape: Shape, usual: Shape, block: Shape, reach: Shape, largest: int, 
     mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, reach, strict=True))
     depth, height, width = map(min, shape, shrunk_tile(mirrored, usual, _halo(shape, reach), largest))
     tile = depth, height, hop * pieces_needed(width, hop)
-    block = tuple(map(min, block, tile))
+    has_room = size_with_halo(shape, block, _halo(shape, reach)) <= largest
+    block = tuple(map(min, block, shape if has_room else tile))
     sides = zip(tile, block, shape, strict=True)
-    return tuple(side if side >= length else step * round(side / step) for side, step, length in sides), block
+    return tuple(side if side >= length else step * max(round(side / step), 1) for side, step, length in sides), block
 
 
 def _sure(risk: Risk, assumed: Floats, actual: Floats) -> Floats:

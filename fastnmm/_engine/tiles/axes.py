@@ -78,7 +78,7 @@ class SignalAxes:
         return [range(start, min(start + self.stack_length, count)) for start in range(0, count, self.stack_length)]
 
     def shares_stacks(self, count: int, workers: int | None) -> bool:
-        """Return whether threads should share out so many stacks, as they do many or small ones, or else their tiles."""
+        """Return whether threads should share out so many stacks, and not the tiles of each in turn."""
         is_small = math.prod(self.signal_shape) < SHORT
         return count > 1 and (is_small or count >= STACKS_FOR_A_THREAD * tasks.thread_count(workers))
 

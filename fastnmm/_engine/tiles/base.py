@@ -1,6 +1,5 @@
 """What can be done with the tiles of an array's signals, wherever it lies."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -40,8 +39,8 @@ class Tiling(NamedTuple):
 
 def kernels_of(array: Sliceable) -> ModuleType:
     """Return the operations on tiles for the processor that holds an array. Both modules have the same functions."""
-    processor = "cuda.wavelet" if gpu.is_on_gpu(array) else "cpu.wavelet"
-    return importlib.import_module(f"fastnmm._kernels.{processor}")
+    operations: ModuleType = gpu.kernels_for(array).wavelet
+    return operations
 
 
 class Tiles(ABC):

@@ -227,7 +227,7 @@ def add_moments(
     slopes: Array,
     team: Team,
 ) -> None:
-    """Add the Gram matrix of each tile's terms to products[row, tile], and their derivatives to slopes[row, tile, band].
+    """Add the Gram matrix of a tile's terms to products[row, tile], and their derivatives to slopes[row, tile].
 
     The tiles lie one under another, from the stack's corner.
     """
