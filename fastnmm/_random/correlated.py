@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, overload
@@ -15,6 +17,7 @@ from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Covariance
 from fastnmm._random import streams
 from fastnmm._random.stationary.choice import root_of
+from fastnmm._random.stationary.circulant import Circulant
 from fastnmm._random.streams import Seed, Size
 from fastnmm._types import Array, Floats
 
@@ -33,6 +36,7 @@ class _Sampler(NamedTuple):
     pieces: Callable[[Array], Iterable[Array]]  # which have a row for each draw, and between them all of its elements
     scale: float = 1.0  # by which the draws are still to be multiplied
     is_thread_safe: bool = True
+    uses_blas: bool = True
 
 
 def _rows_in_cache(*widths: int) -> int:
@@ -50,7 +54,7 @@ def _from_autocov(autocov: ArrayLike) -> _Sampler:
     root, sigma = root_of(autocov)
     width = max(root.normals, math.prod(root.shape))
     batch = max(_rows_in_cache(width), min(FFT_BATCH, MOST_VALUES // width))
-    return _Sampler(root.normals, batch, lambda white: [root.colour(white)], sigma)
+    return _Sampler(root.normals, batch, lambda white: [root.colour(white)], sigma, uses_blas=type(root) is not Circulant)
 
 
 def _dense_pieces(factor: Array, white: Array) -> Iterator[Array]:
@@ -102,14 +106,12 @@ def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
 
 
 def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
-    peaks = np.full(len(white), -math.inf)
+    """Return the greatest element of each row's draw, before it is scaled."""
+    extremes = []
     for piece in sampler.pieces(white):
         within_draw = tuple(range(1, piece.ndim))
-        peaks = np.maximum(peaks, gpu.to_host(piece.max(within_draw)))
-        if absolute:
-            peaks = np.maximum(peaks, np.abs(gpu.to_host(piece.min(within_draw))))
-    peaks *= sampler.scale
-    return peaks
+        extremes += [piece.max(within_draw), abs(piece.min(within_draw))] if absolute else [piece.max(within_draw)]
+    return functools.reduce(np.maximum, extremes)
 
 
 # fmt: off
@@ -232,12 +234,14 @@ def correlated_max(
         with tasks.borrowed(spare, lambda: gpu.empty(room_shape, np.float64, place)) as room:
             white = room[: count - first]
             streams.write_normals(key, 0, 1.0, first * sampler.normals, white.reshape(-1))
-            return _peaks(sampler, white, absolute)
+            return gpu.to_host(_peaks(sampler, white, absolute))
 
     def record(first: int, peaks: Floats) -> None:
         maxima[first : first + peaks.size] = peaks
         advance(peaks.size)
 
-    with tasks.progress_bar(count, "maxima", progress) as advance, blas.one_thread():
+    limit = blas.one_thread() if sampler.uses_blas else contextlib.nullcontext()
+    with tasks.progress_bar(count, "maxima", progress) as advance, limit:
         tasks.share_out(draw, range(0, count, sampler.batch), record, workers, client, place)
+    maxima *= sampler.scale
     return maxima.reshape(shape)[()]

@@ -119,7 +119,6 @@ def _improved(best: Attempt, attempts: Iterator[Attempt], tolerance: float) -> A
     return best
 
 
-@blas.one_thread()
 def root_of(autocov: ArrayLike) -> tuple[Root, float]:
     """Return a root of the correlations, and the standard deviation. Axes of length 1 are dropped."""
     autocovariance = np.atleast_1d(_checked(autocov).squeeze())
@@ -133,10 +132,15 @@ def root_of(autocov: ArrayLike) -> tuple[Root, float]:
     best = _improved(next(embeddings), embeddings, EXACT)
     if best.error <= EXACT:
         return best.root, sigma
-    if autocorrelation.size <= FEW_POINTS:
-        return _dense(autocovariance), sigma
-
     precision = float(np.finfo(working_dtype(np.asarray(autocov).dtype)).eps)
+    return _searched_root(autocovariance, autocorrelation, precision, best), sigma
+
+
+@blas.one_thread()
+def _searched_root(autocovariance: Floats, autocorrelation: Floats, precision: float, best: Attempt) -> Root:
+    """Return a root for what no direct embedding reproduces. `best` is the nearest of those."""
+    if autocorrelation.size <= FEW_POINTS:
+        return _dense(autocovariance)
     rounding = _rounding(autocorrelation, autocovariance, precision)
     _require_no_negative_wave(autocorrelation, rounding)
 
@@ -152,4 +156,4 @@ def root_of(autocov: ArrayLike) -> tuple[Root, float]:
             "autocov is no covariance, or reaches too far for a grid of this size: the nearest that was found is off "
             f"by {best.error:.2g} in a correlation. If it is valid, use a coarser grid, or give its matrix as cov"
         )
-    return best.root, sigma
+    return best.root

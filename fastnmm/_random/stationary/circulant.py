@@ -69,10 +69,18 @@ def _hartley(lines: Array, wanted: int) -> None:
             fourier = gpu.library_of(lines).fft.rfft(lines)
         else:
             fourier = np.fft.rfft(lines, out=room[: math.prod(shape)].reshape(shape))
-        direct = min(wanted, fourier.shape[-1])
-        np.subtract(fourier.real[..., :direct], fourier.imag[..., :direct], out=lines[..., :direct])
-        mirrored = fourier[..., period - direct : period - wanted : -1]
-        np.add(mirrored.real, mirrored.imag, out=lines[..., direct:wanted])
+        real, imag = fourier.real, fourier.imag
+        direct = min(wanted, shape[-1])
+        mirrored = ..., slice(period - direct, period - wanted, -1)
+        np.subtract(real[..., :direct], imag[..., :direct], out=lines[..., :direct])
+        np.add(real[mirrored], imag[mirrored], out=lines[..., direct:wanted])
+
+
+def _slabs(lines: Array) -> list[Array]:
+    if lines.size <= SLAB:
+        return [lines]
+    longest = int(np.argmax(lines.shape[:-1]))
+    return np.array_split(lines, min(-(-lines.size // SLAB), lines.shape[longest]), longest)
 
 
 @dataclass(frozen=True)
@@ -94,20 +102,20 @@ class Circulant:
         values = white.reshape(len(white), *self.amplitudes.shape)
         values *= gpu.beside(white, self.amplitudes)
         for axis in range(len(self.shape), 0, -1):
-            lines = np.moveaxis(values, axis, -1)
+            lines = values.swapaxes(axis, -1)
             wanted = self.shape[axis - 1]
-            longest = int(np.argmax(lines.shape[:-1]))
-            slabs = min(-(-lines.size // SLAB), lines.shape[longest])
-            for slab in np.array_split(lines, slabs, longest):
+            for slab in _slabs(lines):
                 _hartley(slab, wanted)
-            values = np.moveaxis(lines[..., :wanted], -1, axis)
+            values = lines[..., :wanted].swapaxes(axis, -1)
         return values
 
 
 def clipped(half: Floats, autocorrelation: Floats) -> Attempt:
     """Return the embedding with this half, less the negative part of its spectrum."""
-    spectrum = np.maximum(spectrum_of(half), 0)
-    achieved = covariance_of(spectrum)
+    spectrum, achieved = spectrum_of(half), half
+    if spectrum.min() < 0:
+        spectrum = np.maximum(spectrum, 0)
+        achieved = covariance_of(spectrum)
     mirror = [(0, max(wanted - length, 0)) for wanted, length in zip(autocorrelation.shape, half.shape, strict=True)]
     achieved = np.pad(achieved, mirror, mode="reflect")[corner(autocorrelation.shape)]
     return Attempt(Circulant(spectrum, autocorrelation.shape), float(np.abs(achieved - autocorrelation).max()))
