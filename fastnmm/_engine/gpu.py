@@ -104,6 +104,11 @@ def to_gpu(array: Array) -> Array:
     return cupy().asarray(array)  # type: ignore[no-any-return]
 
 
+def to_device(array: Array, device: Device) -> Array:
+    """Return a NumPy array on a device, which must be the current one."""
+    return array if device is None else to_gpu(array)
+
+
 def beside(data: Array, value: Any) -> Any:
     """Return a NumPy array on the data's GPU, if it has one, and anything else as it is."""
     if not (isinstance(value, np.ndarray) and is_on_gpu(data)):

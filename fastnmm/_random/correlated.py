@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._engine import blas, gpu, tasks
-from fastnmm._engine.blocks import SHORT
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Covariance
 from fastnmm._random import streams
@@ -25,7 +25,6 @@ from fastnmm._types import Array, Floats
 DENSE_BATCH = 32  # a dense factor is read once for each batch, so with fewer, memory would set the pace
 FFT_BATCH = 8  # which share the FFT's set-up and the lanes of its vectors
 MOST_VALUES = 1 << 21
-VALUES_ON_GPU = 1 << 23  # in a batch
 
 
 class _Sampler(NamedTuple):
@@ -39,30 +38,36 @@ class _Sampler(NamedTuple):
     uses_blas: bool = True
 
 
-def _rows_in_cache(*widths: int) -> int:
-    return max(SHORT // max(widths), 1)
+def _rows_at_once(device: gpu.Device, *widths: int) -> int:
+    return int(max(gpu.kernels_on(device).stream.DRAWN_AT_ONCE // max(widths), 1))
 
 
-def _from_matrix(cov: ArrayLike, device: gpu.Device) -> _Sampler:
-    noise = Covariance.checked(cov)._replace(matrix=None)  # which a cluster need not be sent
-    if device is not None:
-        return _from_factor(noise.root, device)  # which is copied over once
-    return _Sampler(noise.sigma.size, _rows_in_cache(noise.sigma.size), lambda white: [noise.colour(white)])
+def _on_device(part: Any, device: gpu.Device) -> Any:
+    """Return a root, or a part of one, with its arrays on a device."""
+    if isinstance(part, np.ndarray):
+        return gpu.to_device(part, device)
+    if isinstance(part, list):
+        return [_on_device(each, device) for each in part]
+    if not dataclasses.is_dataclass(part):
+        return part
+    values = [getattr(part, field.name) for field in dataclasses.fields(part)]
+    return type(part)(*_on_device(values, device))
 
 
-def _from_autocov(autocov: ArrayLike) -> _Sampler:
+def _from_autocov(autocov: ArrayLike, device: gpu.Device) -> _Sampler:
     root, sigma = root_of(autocov)
+    root = _on_device(root, device)
     width = max(root.normals, math.prod(root.shape))
-    batch = max(_rows_in_cache(width), min(FFT_BATCH, MOST_VALUES // width))
-    return _Sampler(root.normals, batch, lambda white: [root.colour(white)], sigma, uses_blas=type(root) is not Circulant)
+    batch = max(_rows_at_once(device, width), min(FFT_BATCH, MOST_VALUES // width))
+    return _Sampler(
+        root.normals, batch, lambda white: [root.colour(white)], sigma, uses_blas=type(root) is not Circulant
+    )
 
 
-def _dense_pieces(factor: Array, white: Array) -> Iterator[Array]:
-    step = _rows_in_cache(*white.shape) if factor.dtype != white.dtype else _rows_in_cache(len(white))
-    if gpu.is_on_gpu(factor):
-        step = max(VALUES_ON_GPU // len(white), 1)
+def _dense_pieces(factor: Array, white: Array, device: gpu.Device) -> Iterator[Array]:
+    step = _rows_at_once(device, *white.shape) if factor.dtype != white.dtype else _rows_at_once(device, len(white))
     for start in range(0, len(factor), step):
-        yield blas.product(white, factor[start : start + step].T)
+        yield blas.product(white, gpu.widened(factor[start : start + step]).T)
 
 
 def _operator_pieces(factor: Any, white: Array) -> list[Array]:
@@ -84,7 +89,7 @@ def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
     if len(factor.shape) != 2 or not all(factor.shape):
         raise ValueError(f"factor must be an n × k matrix that is not empty, not of shape {factor.shape}")
     n, k = factor.shape
-    batch = _rows_in_cache(n, k)
+    batch = _rows_at_once(device, n, k)
 
     if isinstance(factor, LinearOperator):
         return _Sampler(k, batch, lambda white: _operator_pieces(factor, white), is_thread_safe=False)
@@ -98,11 +103,9 @@ def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
         return _Sampler(k, batch, lambda white: [(factor @ white.T).T])
 
     checks.require_finite(factor, "factor")
-    if device is not None:
-        with gpu.using(device):
-            factor = gpu.cupy().asarray(factor, np.float64)
+    factor = gpu.to_device(factor, device)
     batch = max(batch, min(DENSE_BATCH, MOST_VALUES // k))
-    return _Sampler(k, batch, lambda white: _dense_pieces(factor, white))
+    return _Sampler(k, batch, lambda white: _dense_pieces(factor, white, device))
 
 
 def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
@@ -213,14 +216,11 @@ def correlated_max(
     shape = checks.shape(size)
     tasks.check_workers(workers)
     place = gpu.chosen(device, cov, factor, autocov)
-    if cov is not None:
-        sampler = _from_matrix(cov, place)
-    elif autocov is not None:
-        sampler = _from_autocov(autocov)
-    else:
-        sampler = _from_factor(factor, place)
-    if place is not None:
-        sampler = sampler._replace(batch=max(VALUES_ON_GPU // sampler.normals, 1))
+    with gpu.using(place):
+        if autocov is not None:
+            sampler = _from_autocov(autocov, place)
+        else:
+            sampler = _from_factor(factor if cov is None else Covariance.checked(cov).root, place)
     if workers is None and not sampler.is_thread_safe:
         workers = 1
 

@@ -30,7 +30,8 @@ class FusedKernel(NamedTuple):
     @property
     def rows(self) -> int:
         """Return how many replicates make a task."""
-        return int(self.model.kernels.task_rows(self.model.mu.size))
+        kernels = self.model.kernels.losses
+        return int(min(max(kernels.TASK // self.model.mu.size, 1), kernels.TASK_ROWS))
 
     def run(self, numbers: range, out: Floats, advance: Callable[[int], object], workers: int | None) -> None:
         """Write the squared errors of these replicates, which have the bits of a `Scorer`'s on the CPU."""
@@ -46,8 +47,8 @@ def _is_number(value: object, least: float) -> bool:
 
 def _choose(model: Model, function: Callable[..., Any], bound: Mapping[str, Any]) -> FusedKernel | None:
     """Return the kernel for a function with these keywords bound. Others, bad ones too, are left to the function."""
-    kernels = model.kernels
-    if function is sure_shrink and not bound and model.mu.size <= kernels.LONGEST_SEARCHED:
+    kernels = model.kernels.losses
+    if function is sure_shrink and not bound:
         return FusedKernel(model, kernels.simulate_sure_shrink, ())
 
     if (function is soft_threshold or function is hard_threshold) and bound.keys() == {"threshold"}:

@@ -16,8 +16,8 @@ from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.estimators import parameters_of
 from fastnmm._inputs.foreign import is_labelled
 from fastnmm._inputs.labels import Labels, elementwise, labels_of, matching, pairwise
-from fastnmm._kernels.cpu.random import losses
-from fastnmm._kernels.cuda import losses as cuda_losses
+from fastnmm._kernels import Kernels
+from fastnmm._kernels.formulas.generator import Replicates
 from fastnmm._random import streams
 from fastnmm._types import Array, Floats
 
@@ -28,8 +28,6 @@ BLOCK_VALUES = 1 << 18  # in a block of replicates, at most, unless it has just 
 # The first blocks end at these numbers, so that a short study has short blocks. The rest are as long as the greatest of
 # them that fits. They are round, so that most studies end where a block does.
 BLOCK_ENDS = 8, 20, 40, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000
-
-BATCH_ON_GPU = 1 << 23  # values, at most
 
 
 def block_of(number: int, most_rows: int) -> range:
@@ -215,7 +213,7 @@ class Model:
         if not self.mu.size:
             raise ValueError("mu is empty")
         self.device: gpu.Device = None
-        self.block_rows = self.batch_rows = max(BLOCK_VALUES // self.mu.size, 1)  # for the functions, and for the rest
+        self.block_rows = max(BLOCK_VALUES // self.mu.size, 1)  # at most, for the user's functions
 
         if cov is not None:
             correlated = cov.aligned(self.labels, self.mu.size)
@@ -256,19 +254,23 @@ class Model:
         return self.covariance_root is not None or any(each.takes_replicates for each in self.functions.values())
 
     @property
-    def kernels(self) -> Any:
-        return losses if self.device is None else cuda_losses
+    def kernels(self) -> Kernels:
+        return gpu.kernels_on(self.device)
+
+    @property
+    def batch_rows(self) -> int:
+        """Return the most replicates that are drawn for one call of an estimator."""
+        return int(max(self.kernels.stream.DRAWN_AT_ONCE // self.mu.size, 1))
 
     def on(self, device: int) -> Self:
         """Return the model whose replicates lie on a GPU. The user's functions still get and return NumPy arrays."""
         model = copy.copy(self)
         model.device = device
-        model.batch_rows = max(BATCH_ON_GPU // self.mu.size, 1)
         return model
 
-    def for_kernels(self, first: int) -> losses.Replicates:
+    def for_kernels(self, first: int) -> Replicates:
         """Return what a kernel needs to draw the replicates of a plain model, from the one numbered `first` on."""
-        return losses.Replicates(self.key, streams.quantile_table(), self.mu, self.sigma, first)
+        return Replicates(self.key, streams.quantile_table(), self.mu, self.sigma, first)
 
     def empty(self, numbers: range) -> DrawnBatch:
         """Return room for these replicates, with whatever is not random already in place."""
@@ -298,7 +300,7 @@ class Model:
                 part.z[:] = blas.product(part.padded(block).z, self.covariance_root.T)[rows_of(piece, block)]
         elif not is_scaled:
             z *= sigma
-        self.kernels.add_means(z, mu)
+        self.kernels.losses.add_means(z, mu)
         return batch
 
     def _call_functions(self, block: range, batch: DrawnBatch) -> None:

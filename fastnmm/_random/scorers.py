@@ -106,7 +106,7 @@ class Scorer:
             for row, estimate in self._results(batch, self.estimator.estimate, is_wanted, options):
                 batch.z[row] = estimate
 
-        self.model.kernels.squared_errors(batch.z, batch.mu, scores[0])
+        self.model.kernels.losses.squared_errors(batch.z, batch.mu, scores[0])
         if not np.isfinite(scores).all():
             require_finite_rows(gpu.to_host(batch.z), self.estimator.name, batch.numbers)
         return scores

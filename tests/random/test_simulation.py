@@ -103,7 +103,7 @@ def test_compiled_simulations_have_the_bits_of_the_public_functions(rng, n, repl
 
 def test_our_estimators_are_compiled_whole_and_split_into_tasks_anywhere(monkeypatch):
     expected = nm.simulate_risk(FUSED, MU, 1, rng=0).losses
-    monkeypatch.setattr("fastnmm._kernels.cpu.random.losses.TASK", 100)
+    monkeypatch.setattr("fastnmm._kernels.cpu.losses.TASK", 100)
     monkeypatch.delattr("fastnmm._random.scorers.Scorer.score")
     np.testing.assert_equal(nm.simulate_risk(FUSED, MU, 1, rng=0).losses, expected)
 

@@ -66,6 +66,7 @@ def test_runs_that_adjoin_are_one_long_run(model, monkeypatch):
 
 def test_a_study_of_many_rounds_starts_anywhere(monkeypatch):
     monkeypatch.setattr("fastnmm._random.replicates.BLOCK_VALUES", 25 * N)
+    monkeypatch.setattr("fastnmm._kernels.cpu.stream.DRAWN_AT_ONCE", 25 * N)
     run = partial(nm.simulate_risk, ESTIMATORS, rng=3, **MODELS["blocks"])
     whole = run(replicates=333, start=10**12).losses
     monkeypatch.setattr("fastnmm._random.scoring.KEPT", 50 * N)

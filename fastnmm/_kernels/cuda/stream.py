@@ -1,17 +1,14 @@
-"""Draws, their maxima, and sums over simulated replicates. Each thread runs one generator of the stream."""
+"""Draws and their maxima. Each thread runs one generator of the stream."""
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.compiler import Formula, Kernel
-from fastnmm._kernels.cuda import loops, runtime
-from fastnmm._kernels.cuda.loops import Operands, Reader
+from fastnmm._kernels.compiler import Kernel
+from fastnmm._kernels.cuda import runtime
 from fastnmm._kernels.cuda.runtime import cuda, launch
 from fastnmm._kernels.formulas.generator import BLOCK, FIRST_COUNT, LANES, Word, seeded, sfc64
-from fastnmm._kernels.formulas.primitives import product
 from fastnmm._kernels.formulas.quantile import (
     HIGHEST,
     PIECE_BITS,
@@ -24,14 +21,15 @@ from fastnmm._kernels.formulas.quantile import (
     tail_probability,
     with_sign_of,
 )
-from fastnmm._kernels.formulas.shrinkage import squared_deviation
-from fastnmm._types import Array, Floats
+from fastnmm._types import Array
 
 State = tuple[Word, Word, Word, Word]
 
 # What one call of `maxima` should be given. So many draws take a tenth of a second, and then Ctrl-C has its chance.
 FEWEST_DRAWS = 1 << 37
 MOST_MAXIMA = 1 << 23
+
+DRAWN_AT_ONCE = 1 << 23  # values in a batch that Python then works on
 
 STEPS = BLOCK // LANES  # that each generator takes
 UNROLLED = 16  # steps
@@ -162,43 +160,3 @@ def maxima(key: Array, start: int, n: int, absolute: bool, table: Array, out: Ar
     threads = generators(start, n * out.size)
     launch(_maxima_kernel(absolute), threads, tuple(key), start, n, resident(table), heights, peaks)
     out[...] = peaks.get()
-
-
-@functools.cache
-def _replicate_kernel(formula: Formula, read: Reader, scored: bool) -> Kernel:
-    def add_replicates(
-        key: Array, table: Array, mu: Array, sigma: float, start: int, operands: Operands, sums: Array
-    ) -> None:
-        n = mu.size
-        state, index, stop = seek(key, start, n * sums.shape[0])
-        while index < stop:
-            replicate = index // n
-            first = replicate * n
-            values = read(operands, replicate)
-            terms = 0.0
-            while index < min(first + n, stop):
-                state, word = advance(state)
-                term = formula(product(sigma, quantile(word, table)) + mu[index - first], *values)
-                terms += squared_deviation(term, mu[index - first], 1.0) if scored else term
-                index += LANES
-            # Each generator that a replicate draws on has a place of its own, so no sum depends on timing.
-            sums[replicate, cuda.grid(1) - (start % BLOCK + first) // BLOCK * LANES] = terms
-
-    return add_replicates
-
-
-def replicate_sums(
-    replicates: Any, count: int, formula: Formula, *operands: float | Floats, scored: bool = False
-) -> Floats:
-    """Return the sum of a formula over each of so many replicates, which are drawn as it goes and never stored.
-
-    An operand is a number, or has one for each replicate. If `scored`, the formula is an estimate, and its squared
-    errors are added.
-    """
-    key, table, mu, sigma, first = replicates
-    start = first * mu.size
-    read, served = loops.served(operands, count)
-    sums = runtime.cupy().zeros((count, generators(BLOCK - 1, mu.size)))
-    kernel = _replicate_kernel(formula, read, scored)
-    launch(kernel, generators(start, count * mu.size), tuple(key), resident(table), mu, sigma, start, served, sums)
-    return np.asarray(sums.sum(axis=1).get())

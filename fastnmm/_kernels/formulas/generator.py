@@ -4,10 +4,12 @@ The stream is cut into blocks. Each block interleaves LANES SFC64 generators, so
 words. A generator's number is its block's times LANES, plus its lane.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fastnmm._kernels.compiler import formula
-from fastnmm._types import Array
+from fastnmm._types import Array, Floats
 
 Word = np.uint64
 
@@ -20,6 +22,16 @@ GOLDEN_GAMMA = Word(0x9E3779B97F4A7C15)  # SplitMix64's increment
 
 FIRST_COUNT = Word(DISCARDED + 1)  # SFC64's counter at the first word of a block
 END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels look a little ahead
+
+
+class Replicates(NamedTuple):
+    """The replicates of mu + sigma·noise that a stream gives, from the one numbered `first` on."""
+
+    key: Array
+    table: Floats  # of the normal quantile
+    mu: Floats
+    sigma: float
+    first: int
 
 
 @formula

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastnmm._engine import gpu, tasks
+from fastnmm._engine import gpu
 from fastnmm._random.stationary.roots import EXACT, Attempt
 from fastnmm._types import Array, Floats
 
@@ -23,8 +23,6 @@ LARGEST_TORUS = 1 << 26  # values, which take 512 MB
 ROUNDS = 1000  # for each period
 MOST_WORK = 1 << 28  # values times rounds, for each period: some ten seconds
 ROUNDS_TO_HALVE = 150  # the error, or else this period is given up
-
-_ROOMS: list[Array] = []  # for the FFT's results. They are kept, since fresh pages cost a tenth of a call.
 
 
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:
@@ -63,17 +61,12 @@ def _hartley(lines: Array, wanted: int) -> None:
     With amplitudes that are even, this real transform gives the covariance that the Fourier transform does.
     """
     period = lines.shape[-1]
-    shape = *lines.shape[:-1], period // 2 + 1
-    with tasks.borrowed(_ROOMS, lambda: np.empty(SLAB, complex)) as room:
-        if gpu.is_on_gpu(lines) or math.prod(shape) > room.size:
-            fourier = gpu.library_of(lines).fft.rfft(lines)
-        else:
-            fourier = np.fft.rfft(lines, out=room[: math.prod(shape)].reshape(shape))
-        real, imag = fourier.real, fourier.imag
-        direct = min(wanted, shape[-1])
-        mirrored = ..., slice(period - direct, period - wanted, -1)
-        np.subtract(real[..., :direct], imag[..., :direct], out=lines[..., :direct])
-        np.add(real[mirrored], imag[mirrored], out=lines[..., direct:wanted])
+    fourier = gpu.library_of(lines).fft.rfft(lines)
+    real, imag = fourier.real, fourier.imag
+    direct = min(wanted, fourier.shape[-1])
+    mirrored = ..., slice(period - direct, period - wanted, -1)
+    np.subtract(real[..., :direct], imag[..., :direct], out=lines[..., :direct])
+    np.add(real[mirrored], imag[mirrored], out=lines[..., direct:wanted])
 
 
 def _slabs(lines: Array) -> list[Array]:
@@ -100,7 +93,7 @@ class Circulant:
 
     def colour(self, white: Floats) -> Floats:
         values = white.reshape(len(white), *self.amplitudes.shape)
-        values *= gpu.beside(white, self.amplitudes)
+        values *= self.amplitudes
         for axis in range(len(self.shape), 0, -1):
             lines = values.swapaxes(axis, -1)
             wanted = self.shape[axis - 1]

@@ -98,10 +98,12 @@ class Product:
         return tuple(factor.shape[0] for factor in self.factors)
 
     def colour(self, white: Floats) -> Floats:
-        values = self.sigma * white.reshape(len(white), *(factor.normals for factor in self.factors))
+        values = white.reshape(len(white), *(factor.normals for factor in self.factors))
+        values *= self.sigma
         for factor in reversed(self.factors):  # each axis is coloured when it is last, and then moves to the front
-            lines = factor.colour(values.reshape(-1, factor.normals))
-            values = np.moveaxis(lines.reshape(values.shape[:-1] + factor.shape), -1, 1)
+            coloured_shape = values.shape[:-1] + factor.shape
+            values = values.reshape(-1, factor.normals)  # a copy, after which the original is freed
+            values = np.moveaxis(factor.colour(values).reshape(coloured_shape), -1, 1)
         return values
 
 

@@ -6,7 +6,7 @@ first-level cache, and no estimate is stored. Sums run in the order of the publi
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fastnmm._kernels.cpu.random.words import seek
 from fastnmm._kernels.cpu.simd.operands import LANES, doubles, padded
 from fastnmm._kernels.cpu.simd.operations import read_only, splat, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
+from fastnmm._kernels.formulas.generator import Replicates
 from fastnmm._kernels.formulas.shrinkage import blend, deviation, james_stein_factor, squared_deviation
 from fastnmm._kernels.formulas.thresholds import hard_threshold, soft_threshold
 from fastnmm._types import Array, Floats
@@ -26,22 +27,7 @@ from fastnmm._types import Array, Floats
 BATCH = 1 << 10  # values drawn at a time
 PART = 1 << 17  # values that a thread claims: enough that seeking the first costs a fiftieth of the time
 TASK = 1 << 26  # values in a call: a fraction of a second on one thread, so that Ctrl-C and the progress bar keep up
-LONGEST_SEARCHED = math.inf  # of the vectors that `simulate_sure_shrink` takes
-
-
-def task_rows(n: int) -> int:
-    """Return how many replicates of n values one call of a simulation should take."""
-    return max(TASK // n, 1)
-
-
-class Replicates(NamedTuple):
-    """The replicates of mu + sigma·noise that a stream gives, from the one numbered `first` on."""
-
-    key: Array
-    table: Floats  # of the normal quantile
-    mu: Floats
-    sigma: float
-    first: int
+TASK_ROWS = TASK  # replicates in a call, at most
 
 
 @leaf
