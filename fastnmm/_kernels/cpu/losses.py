@@ -20,7 +20,13 @@ from fastnmm._kernels.cpu.simd.operands import LANES, doubles, padded
 from fastnmm._kernels.cpu.simd.operations import read_only, splat, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.formulas.generator import Replicates
-from fastnmm._kernels.formulas.shrinkage import blend, deviation, james_stein_factor, squared_deviation
+from fastnmm._kernels.formulas.shrinkage import (
+    blend,
+    deviation,
+    james_stein_factor,
+    james_stein_pull,
+    squared_deviation,
+)
 from fastnmm._kernels.formulas.thresholds import hard_threshold, soft_threshold
 from fastnmm._types import Array, Floats
 
@@ -137,11 +143,11 @@ def simulate_james_stein(z: Floats, replicates: Replicates, options: tuple[float
     """Score James–Stein. The options are the target, whether each row's mean replaces it, and `positive`."""
     target, toward_mean, positive = options
     rows, n = z.shape
-    pull = n - 2.0 - toward_mean
+    pull = james_stein_pull(n, toward_mean)
     for row in range(rows):
         centre = _row_sum(_deviations, z, row, 0.0, 1.0) / n if toward_mean else target
         distance = _row_sum(_squared_deviations, z, row, centre, 1 / replicates.sigma)
-        factor = james_stein_factor(distance, pull, positive) if distance else 1.0
+        factor = james_stein_factor(distance, pull, positive)
         losses[row] = _squared_error(blend, (factor, centre), z, row, replicates.mu, 0)
 
 

@@ -15,7 +15,13 @@ from fastnmm._kernels.cuda.runtime import cuda, launch
 from fastnmm._kernels.cuda.stream import BUSY_ROWS, COLUMNS, advance, draw, generators, load_busy_rows, seek
 from fastnmm._kernels.formulas.generator import BLOCK, LANES, Replicates
 from fastnmm._kernels.formulas.primitives import product
-from fastnmm._kernels.formulas.shrinkage import blend, deviation, james_stein_factor, squared_deviation
+from fastnmm._kernels.formulas.shrinkage import (
+    blend,
+    deviation,
+    james_stein_factor,
+    james_stein_pull,
+    squared_deviation,
+)
 from fastnmm._kernels.formulas.thresholds import hard_threshold, soft_threshold
 from fastnmm._types import Array, Floats
 
@@ -82,10 +88,6 @@ def _divided(total: float, divisor: float) -> float:
     return total / divisor
 
 
-def _factor(distance: float, pull: float, positive: bool) -> float:
-    return james_stein_factor(distance, pull, positive) if distance else 1.0
-
-
 def _sums(
     replicates: Replicates,
     count: int,
@@ -113,9 +115,10 @@ def simulate_james_stein(
     """Score James–Stein. The options are the target, whether each row's mean replaces it, and `positive`."""
     target, toward_mean, positive = options
     n = replicates.mu.size
+    pull = james_stein_pull(n, toward_mean)
     sums = functools.partial(_sums, replicates._replace(mu=runtime.cupy().asarray(replicates.mu)), losses.size)
     centre = sums(deviation, (0.0, 1.0), _divided, (float(n),)) if toward_mean else target
-    factor = sums(squared_deviation, (centre, 1 / replicates.sigma), _factor, (n - 2.0 - toward_mean, positive))
+    factor = sums(squared_deviation, (centre, 1 / replicates.sigma), james_stein_factor, (pull, positive))
     _fetch(sums(blend, (factor, centre)), losses)
 
 
