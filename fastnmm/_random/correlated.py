@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -48,10 +47,8 @@ def _on_device(part: Any, device: gpu.Device) -> Any:
         return gpu.to_device(part, device)
     if isinstance(part, list):
         return [_on_device(each, device) for each in part]
-    if not dataclasses.is_dataclass(part):
-        return part
-    values = [getattr(part, field.name) for field in dataclasses.fields(part)]
-    return type(part)(*_on_device(values, device))
+    fields = getattr(part, "__dataclass_fields__", ())
+    return type(part)(*[_on_device(getattr(part, name), device) for name in fields]) if fields else part
 
 
 def _from_autocov(autocov: ArrayLike, device: gpu.Device) -> _Sampler:
@@ -110,7 +107,7 @@ def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
 
 def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
     """Return the greatest element of each row's draw, before it is scaled."""
-    extremes = []
+    extremes: list[Array] = []
     for piece in sampler.pieces(white):
         within_draw = tuple(range(1, piece.ndim))
         extremes += [piece.max(within_draw), abs(piece.min(within_draw))] if absolute else [piece.max(within_draw)]
@@ -234,7 +231,7 @@ def correlated_max(
         with tasks.borrowed(spare, lambda: gpu.empty(room_shape, np.float64, place)) as room:
             white = room[: count - first]
             streams.write_normals(key, 0, 1.0, first * sampler.normals, white.reshape(-1))
-            return gpu.to_host(_peaks(sampler, white, absolute))
+            return np.asarray(gpu.to_host(_peaks(sampler, white, absolute)))
 
     def record(first: int, peaks: Floats) -> None:
         maxima[first : first + peaks.size] = peaks
