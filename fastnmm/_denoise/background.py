@@ -98,7 +98,7 @@ def denoised_mean(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Ba
     rows = scene.reshape(-1, *scene.shape[2:])
     filling.fill(rows, np.isnan(rows), None, None)
     error = np.maximum(left, 0) / np.where(scale > 0, scale, np.inf) ** 2
-    return Background(scene, _flicker(*of_lines, axis)), error
+    return Background(scene, _flicker(of_lines[0], of_lines[1], axis)), error
 
 
 def _flicker(total: Floats, count: Floats, axis: int) -> Floats:

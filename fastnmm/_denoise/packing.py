@@ -15,7 +15,6 @@ import numpy as np
 
 from fastnmm._denoise.sampling import Sample
 from fastnmm._engine.tiles import (
-    Box,
     Piece,
     Read,
     ReadFunction,
@@ -157,23 +156,17 @@ class UnpackedTiles(Tiles):
         self.packed.check_out(out)
 
     def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
-        reads = [Read(group, self._packed_boxes(boxes)) for group, boxes in reads]
-        return self.packed.read(functools.partial(_on_parts, self.packing, function), reads, self.packing.scaled(halo))
+        def packed_side(side: slice, step: int, length: int) -> slice:
+            return slice(side.start * step, min(side.stop * step, length))
 
-    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
-        on_packed = functools.partial(_on_parts, self.packing, function)
-        return self.packed.scan(on_packed, self._packed_boxes(boxes), self.packing.scaled(halo))
+        sizes = self.packing.cell, self.packed.axes.signal_shape
+        reads = [Read(group, [tuple(map(packed_side, box, *sizes)) for box in boxes]) for group, boxes in reads]
+        return self.packed.read(functools.partial(_on_parts, self.packing, function), reads, self.packing.scaled(halo))
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         tile, halo = self.packing.scaled(tiling.tile), self.packing.scaled(tiling.halo)
         on_packed = functools.partial(_map_piece, self.packing, self.dtype, function)
         return self.packed.map(on_packed, tiling._replace(tile=tile, halo=halo, copies=tiling.copies + 2), out)
-
-    def _packed_boxes(self, boxes: list[Box]) -> list[Box]:
-        def packed_side(side: slice, step: int, length: int) -> slice:
-            return slice(side.start * step, min(side.stop * step, length))
-
-        return [tuple(map(packed_side, box, self.packing.cell, self.packed.axes.signal_shape)) for box in boxes]
 
 
 def _on_parts(packing: Packing, function: ReadFunction[Result], numbers: Integers, pieces: list[Piece]) -> Result:

@@ -51,7 +51,7 @@ def picked(record: Record, signals: Integers) -> Record:
 def of_signals(record: Record, count: int, numbers: Integers) -> Record:
     """Return the part of a record of `count` signals that serves some numbered ones. That of one signal serves all."""
     first = int(numbers[0]) % count
-    if first + len(numbers) > count or numbers[-1] - numbers[0] != len(numbers) - 1:
+    if first + len(numbers) > count or numbers[-1] - numbers[0] >= len(numbers):
         return picked(record, numbers % count)
     return record if len(numbers) == count else cast(Record, _indexed(record, (slice(first, first + len(numbers)),)))
 

@@ -129,46 +129,33 @@ def plan(shape: Shape, channels: int, reach: Shape) -> TilePlan:
 def sample_tiles(tiles: Tiles, plan: TilePlan) -> list[Sample]:
     """Return the samples of a few stacks, or of all if they are few."""
     groups = tiles.axes.groups()
-    some = None if len(groups) <= SAMPLED_STACKS else [groups[at] for at in spread(len(groups), SAMPLED_STACKS)]
-    return [sample for _, sample in _read(lambda sample: sample, tiles, plan, some)]
+    return _read(lambda sample: sample, tiles, plan, [groups[at] for at in spread(len(groups), SAMPLED_STACKS)])
 
 
 def each_stack(step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, in_hand: list[Sample]) -> Result:
     """Return one record of what a step makes of the sample of every stack. Those `in_hand` may be all of them."""
-    numbers = [sample.numbers for sample in in_hand]
-    if sum(map(len, numbers)) < tiles.axes.signal_count:
-        numbers, found = map(list, zip(*_read(step, tiles, plan, None), strict=True))
-    elif tiles.axes.shares_stacks(len(in_hand), tiles.workers):
+    groups = tiles.axes.groups()
+    if len(in_hand) < len(groups):
+        found = _read(step, tiles, plan, groups)
+    elif tiles.axes.shares_stacks(len(groups), tiles.workers):
         found = tasks.collect(step, in_hand, tiles.workers)
     else:
         found = list(map(step, in_hand))
-    if len(found) == 1:
-        return found[0]
-    everything, order = records.joined(found, list(map(len, numbers))), np.argsort(np.concatenate(numbers))
-    return everything if (np.diff(order) > 0).all() else records.picked(everything, order)
+    return records.joined(found, list(map(len, groups)))
 
 
-def _read(
-    step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, groups: list[range] | None
-) -> list[tuple[Integers, Result]]:
-    """Return what a step makes of the samples of some stacks, or of all.
-
-    A large signal whose usual tiles are mostly gaps or padding is searched for better ones.
-    """
+def _read(step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, groups: list[range]) -> list[Result]:
+    """Return what a step makes of each stack's sample. One that is mostly gaps or padding is replaced by a better."""
     on_usual = functools.partial(_on_sample, step, plan, plan.wanted < plan.tile_count)
-    if groups is None:
-        found = tiles.scan(on_usual, plan.boxes(), plan.halo)
-    else:
-        results = tiles.read(on_usual, [Read(group, plan.boxes()) for group in groups], plan.halo)
-        found = list(zip(map(np.array, groups), results, strict=True))
-
-    done = [(numbers, result) for numbers, result in found if result is not None]
-    dead = [range(numbers[0], numbers[0] + 1) for numbers, result in found if result is None]
+    usual = plan.boxes()
+    found = dict(zip(groups, tiles.read(on_usual, [Read(group, usual) for group in groups], plan.halo), strict=True))
+    dead = [group for group in groups if found[group] is None]
     if dead:
         reads = list(map(Read, dead, map(plan.boxes, _find_live_tiles(tiles, plan, dead))))
-        results = tiles.read(functools.partial(_on_sample, step, plan, False), reads, plan.halo)
-        done += [(np.array(group), result) for group, result in zip(dead, results, strict=True) if result is not None]
-    return done
+        found.update(
+            zip(dead, tiles.read(functools.partial(_on_sample, step, plan, False), reads, plan.halo), strict=True)
+        )
+    return [result for result in found.values() if result is not None]
 
 
 def _on_sample(

@@ -42,8 +42,8 @@ class Gates:
 
     def reshaped(self, axes: int, shape: Shape) -> "Gates":
         """Return the gates with another shape in place of so many first axes: by row, or by signal and channel."""
-        fields = vars(self).values()
-        return Gates(*[field if field is None else field.reshape(shape + field.shape[axes:]) for field in fields])
+        fields = vars(self).items()
+        return Gates(**{name: own.reshape(shape + own.shape[axes:]) for name, own in fields if own is not None})
 
 
 class Bases(NamedTuple):

@@ -68,9 +68,5 @@ class Tiles(ABC):
         """Return `function` of the pieces of each read. The reads share one pass over a store."""
 
     @abstractmethod
-    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
-        """Read the same boxes of every stack, and return the numbers of its signals with what `function` found."""
-
-    @abstractmethod
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         """Return the result of `function` on every tile. It is lazy if the array is."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from fastnmm._engine import gpu, tasks
 from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable, grid, region, size_with_halo
+from fastnmm._engine.tiles.geometry import Piece, Shape, Sliceable, grid, region, size_with_halo
 from fastnmm._engine.tiles.memory import MemoryTiles
 from fastnmm._types import Array, Integers
 
@@ -56,10 +56,6 @@ class DeviceTiles(MemoryTiles):
     def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
         with gpu.using(gpu.device_of(self.values)):
             return MemoryTiles.read(dataclasses.replace(self, workers=1), function, reads, halo)
-
-    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
-        with gpu.using(gpu.device_of(self.values)):
-            return MemoryTiles.scan(dataclasses.replace(self, workers=1), function, boxes, halo)
 
     def _pieces(self, read: Read, halo: Shape) -> list[Piece]:
         return [piece.converted(gpu.to_host) for piece in super()._pieces(read, halo)]
@@ -119,9 +115,6 @@ class StreamedTiles(Tiles):
 
     def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
         return self.on_host.read(function, reads, halo)
-
-    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
-        return self.on_host.scan(function, boxes, halo)
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         if not tiling.runs_on_gpu:

@@ -5,8 +5,9 @@ Chunks are cut along the tiles, so a result has the bits of the in-memory one.
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,32 +44,26 @@ class ChunkedTiles(Tiles):
             raise ValueError(outputs.NO_OUT_WHEN_LAZY)
 
     def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
-        shape = self.axes.signal_shape
-        arrays = [self.axes.signals(self._as_dask(array)).reshape(-1, *shape) for array in self._arrays()]
-        signals = Piece(arrays[0], whole_box(shape), operand=arrays[1] if len(arrays) > 1 else None)
+        import dask
+
+        shape, channels = self.axes.signal_shape, self.axes.channels
+        arrays = [self.axes.signals(self._as_dask(array)).reshape(-1, channels, *shape) for array in self._arrays()]
         calls = []
-        for group, boxes in reads:
-            stack = signals.rows(slice(group.start * self.axes.channels, group.stop * self.axes.channels))
-            calls.append(
-                (functools.partial(_read, function, np.array(group)), [stack.part(box, halo) for box in boxes])
-            )
-        return self._compute(calls)
-
-    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
         if self.axes.signal_size > BLOCK:
-            groups = self.axes.groups()
-            found = self.read(function, [Read(group, boxes) for group in groups], halo)
-            return list(zip(map(np.array, groups), found, strict=True))
-
-        # A task for each stack would cost Dask more than the work, so each takes a block of whole signals.
-        da = chunked.dask_array()
-        chunks = self._chunks(self.axes.signal_shape)
-        blocks = [self._as_dask(array).rechunk(chunks).to_delayed().ravel() for array in self._arrays()]
-        calls = [
-            (functools.partial(_scan_block, function, boxes, halo, self.axes, box), arrays)
-            for box, *arrays in zip(da.core.slices_from_chunks(chunks), *blocks, strict=True)
-        ]
-        return [stack for block in self._compute(calls) for stack in block]
+            values, *operand = (array.reshape(-1, *shape) for array in arrays)
+            everything = Piece(values, whole_box(shape), None, *operand)
+            for group, boxes in reads:
+                stack = everything.rows(slice(group.start * channels, group.stop * channels))
+                task = functools.partial(_read_pieces, function, np.array(group))
+                calls.append(dask.delayed(task)([stack.part(box, halo) for box in boxes]))
+        else:
+            # A task for each read would cost Dask more than the work, so each takes a block of whole stacks.
+            length = self.axes.stack_length * max(BLOCK // (self.axes.stack_length * self.axes.signal_size), 1)
+            blocks = [array.rechunk((length, -1, -1, -1, -1)).to_delayed().ravel() for array in arrays]
+            for number, own in itertools.groupby(reads, lambda read: read.group.start // length):
+                task = functools.partial(_read_block, function, list(own), halo, number * length)
+                calls.append(dask.delayed(task)([each[number] for each in blocks]))
+        return [result for results in chunked.compute(*calls, workers=self.workers) for result in results]
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         da = chunked.dask_array()
@@ -111,13 +106,6 @@ class ChunkedTiles(Tiles):
         chunk = tuple(lengths.get(axis, 1) for axis in range(len(self.axes.shape)))
         return tuple(da.core.normalize_chunks(chunk, self.axes.shape))
 
-    def _compute(self, calls: Sequence[tuple[Callable[[Any], Result], Any]]) -> list[Result]:
-        """Return each function of its argument, with the Dask objects in that computed."""
-        import dask
-
-        results = [dask.delayed(function)(argument) for function, argument in calls]
-        return list(chunked.compute(*results, workers=self.workers))
-
 
 def _long_enough(chunks: tuple[Shape, ...], halo: Sequence[int]) -> tuple[Shape, ...]:
     """Return the chunks, with a last one that is shorter than the halo joined to the one before, which needs it."""
@@ -131,10 +119,20 @@ def _mask_of(block: Array) -> Mask | None:
     return np.ma.getmaskarray(block) if np.ma.is_masked(block) else None
 
 
-def _read(function: ReadFunction[Result], numbers: Integers, pieces: list[Piece]) -> Result:
+def _read_pieces(function: ReadFunction[Result], numbers: Integers, pieces: list[Piece]) -> list[Result]:
     plain = [piece._replace(values=np.asarray(piece.values), mask=_mask_of(piece.values)) for piece in pieces]
     with tasks.serial():
-        return function(numbers, plain)
+        return [function(numbers, plain)]
+
+
+def _read_block(
+    function: ReadFunction[Result], reads: list[Read], halo: Shape, first: int, blocks: list[Array]
+) -> list[Result]:
+    """Make some reads of a block that holds the signals from `first` on."""
+    tiles = _in_memory(SignalAxes(blocks[0].shape, (2, 3, 4), (1,)), blocks)
+    reads = [Read(range(group.start - first, group.stop - first), boxes) for group, boxes in reads]
+    with tasks.serial():
+        return tiles.read(lambda numbers, pieces: function(first + numbers, pieces), reads, halo)
 
 
 def _in_memory(axes: SignalAxes, blocks: Sequence[Array]) -> MemoryTiles:
@@ -148,15 +146,6 @@ def _signal_numbers(axes: SignalAxes, box: Box) -> Integers:
     """Return the numbers of the signals that a box of the array has parts of."""
     ranges = np.ix_(*(np.arange(box[axis].start, box[axis].stop) for axis in axes.batch))
     return np.ravel(np.ravel_multi_index(ranges, axes.batch_shape) if axes.batch else 0)
-
-
-def _scan_block(
-    function: ReadFunction[Result], boxes: list[Box], halo: Shape, axes: SignalAxes, box: Box, blocks: list[Array]
-) -> list[tuple[Integers, Result]]:
-    numbers = _signal_numbers(axes, box)
-    with tasks.serial():
-        stacks = _in_memory(axes, blocks).scan(lambda within, pieces: function(numbers[within], pieces), boxes, halo)
-    return [(numbers[within], found) for within, found in stacks]
 
 
 class _Mapping(NamedTuple):

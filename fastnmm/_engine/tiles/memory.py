@@ -14,7 +14,7 @@ from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles.axes import LARGEST_STACK, SignalAxes
 from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
 from fastnmm._engine.tiles.geometry import Box, Piece, Shape, box_shape, grid, region, size_with_halo, whole_box
-from fastnmm._types import Array, Integers, Mask
+from fastnmm._types import Array, Mask
 
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
 USUAL_TASK = 1 << 20  # samples
@@ -58,19 +58,15 @@ class MemoryTiles(Tiles):
             outputs.output(out, self.axes.shape, self.dtype, self.values, self.operand, in_place=False)
 
     def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
-        return tasks.collect(functools.partial(self._read, function, halo), reads, self.workers)
+        def read_one(read: Read) -> Result:
+            found = function(np.arange(read.group.start, read.group.stop), self._pieces(read, halo))
+            advance(1)
+            return found
 
-    def scan(self, function: ReadFunction[Result], boxes: list[Box], halo: Shape) -> list[tuple[Integers, Result]]:
-        with tasks.progress_bar(self.values.size, "samples fitted", self.progress) as advance:
-
-            def scan_stack(group: range) -> tuple[Integers, Result]:
-                found = function(np.arange(group.start, group.stop), self._pieces(Read(group, boxes), halo))
-                advance(len(group) * self.axes.signal_size)
-                return np.arange(group.start, group.stop), found
-
-            groups = self.axes.groups()
-            is_shared = self.axes.shares_stacks(len(groups), self.workers)
-            return tasks.collect(scan_stack, groups, self.workers) if is_shared else list(map(scan_stack, groups))
+        with tasks.progress_bar(len(reads), "parts fitted", self.progress) as advance:
+            if all(len(read.boxes) == 1 for read in reads) or self.axes.shares_stacks(len(reads), self.workers):
+                return tasks.collect(read_one, reads, self.workers)
+            return list(map(read_one, reads))
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Array:
         result = np.empty(self.axes.shape, self.dtype) if out is None else out
@@ -116,9 +112,6 @@ class MemoryTiles(Tiles):
     def _pieces(self, read: Read, halo: Shape) -> list[Piece]:
         stack = self._stack(read.group)
         return [stack.part(box, halo) for box in read.boxes]
-
-    def _read(self, function: ReadFunction[Result], halo: Shape, read: Read) -> Result:
-        return function(np.array(read.group), self._pieces(read, halo))
 
 
 @functools.lru_cache(16)
