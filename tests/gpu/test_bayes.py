@@ -1,18 +1,23 @@
 """Empirical Bayes gives the CPU's figures on a GPU, to a thousandth of sigma."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine.vectors import vectors_of
+from fastnmm._engine.vectors import Block, vectors_of
+from fastnmm._engine.vectors.reductions import single_row
 from fastnmm._kernels.cuda import bayes
 from fastnmm._kernels.formulas import bayes as formulas
+from fastnmm._kernels.formulas.bayes_cells import ROWS, locate
+from fastnmm._means.bayes import summary
 from tests.conftest import sparse
-from tests.gpu.conftest import size
+from tests.gpu.conftest import only_simulated, size
 
+TINY = {"TALLIED": 80, "SHARED_SLOTS": 8, "SLOTS": 256}
 N = size(130, 3_000_000)
 # The simulator takes a millisecond for each element and component, so most tests fit only a few.
 FEW = size({"prior": "point_normal"}, {})
@@ -50,14 +55,45 @@ def test_degrees_of_freedom_and_covariates(cp, rng):
     z, sigma = 3 * x + sparse(rng, N), np.sqrt(rng.chisquare(6, N) / 6)
     assert_same_means(cp, z, sigma=sigma, df=6, prior="normal")
     assert_same_means(cp, z, sigma=sigma, covariates=x, prior="normal")
+    assert_same_means(cp, z, sigma=sigma, covariates={"x": x, "side": np.where(x > 0, "up", "down")}, prior="normal")
 
 
-def test_cells_that_are_too_many_or_too_far_out(cp, rng):
-    far = sparse(rng, N)
-    far[0] = 1e15
-    assert bayes.tally(cp.asarray(far), 1.0, False, -np.inf, 1.0) is None
-    assert bayes.tally(cp.asarray(np.arange(bayes.SLOTS * 0.6)), 1.0, False, -np.inf, 1.0) is None
-    assert_same_means(cp, far, sigma=1, prior="normal")
+def test_cells_that_are_too_many_or_far_out_are_the_cpus(cp, rng):
+    z = np.r_[rng.uniform(0, bayes.SLOTS, bayes.SLOTS), 0.0, 2.0**50, -1e15, -1e15, 9.97e36][None]
+    sigma = np.ones(z.shape)
+    sigma[0, :100] += rng.random(100)
+    assert len(list(bayes.cells_of(cp.asarray(z), cp.asarray(sigma), True, -np.inf, 1.0))) > 1
+    sigma.setflags(write=False)
+    blocks = Block(cp.asarray(z), (cp.asarray(sigma),)), Block(single_row(z), (sigma,))
+    ours, theirs = (summary.tallied(summary.Summary(), block, True, -np.inf, 1.0).cells for block in blocks)
+    ours, theirs = (cells[np.lexsort(cells[:, -2:].T)] for cells in (ours, theirs))
+    assert_allclose(ours, theirs, rtol=1e-8, atol=1e-6)
+
+
+@only_simulated
+@pytest.mark.parametrize("has_a_sigma_each", [False, True])
+def test_the_traffic_does_not_grow_with_the_data(traffic, rng, has_a_sigma_each):
+    sigma = 0.5 + np.abs(rng.standard_normal(10**6)) if has_a_sigma_each else np.ones(1)
+    unit = 2 * np.frexp(sigma.min())[0]
+    rows, columns, across, _ = locate(sigma * rng.standard_normal(10**6), sigma, unit)
+    cells, first, counts = np.unique(columns.astype(int) * ROWS + rows, return_index=True, return_counts=True)
+
+    def least_sigmas(_, least):
+        least[:] = sigma.min()
+
+    def tally(z, operands, grid, keys, sums, log):
+        log[: bayes.FIRST_SLOT + len(cells)] = len(cells), 0, *range(len(cells))
+        keys[: len(cells)] = cells
+        sums[: len(cells), :4] = (counts * z.size / 10**6 * bayes.ONE)[:, None] * across[first, None] ** np.arange(4)
+
+    for n in 10**8, 10**9:
+        z, given = traffic.cp.empty(n), traffic.cp.empty(n) if has_a_sigma_each else 1.0
+        used = traffic(partial(nm.posterior_mean, z, given), tally=tally, _least_sigmas=least_sigmas)
+        assert used.launches == 2 + has_a_sigma_each
+        assert used.library_calls <= 6
+        assert used.reads <= 4
+        assert used.bytes_read < (1e6 if has_a_sigma_each else 1e4)
+        assert used.bytes_sent < (3e6 if has_a_sigma_each else 2e4)
 
 
 def test_statistics_from_the_table(cp, rng):
@@ -75,7 +111,15 @@ def test_statistics_from_the_table(cp, rng):
 def test_every_statistic(cp, rng):
     z = sparse(rng, size(12, N)) * 2
     ours, theirs = nm.empirical_bayes(cp.asarray(z), 1, **FEW), nm.empirical_bayes(z, 1, **FEW)
-    for name, *arguments in ("std",), ("lfsr",), ("ppf", 0.3), ("cdf", 1), ("sf", [[0], [1]]), ("rvs", 2, 0):
+    for name, *arguments in (
+        ("std",),
+        ("lfsr",),
+        ("svalue",),
+        ("ppf", 0.3),
+        ("cdf", 1),
+        ("sf", [[0], [1]]),
+        ("rvs", 2, 0),
+    ):
         assert_allclose(getattr(ours, name)(*arguments).get(), getattr(theirs, name)(*arguments), rtol=0, atol=1e-3)
     assert_allclose(ours.log_likelihood, theirs.log_likelihood, rtol=1e-6)
     assert_allclose(ours.to_frame(), theirs.to_frame(), rtol=0, atol=1e-3)

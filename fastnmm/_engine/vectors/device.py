@@ -37,7 +37,7 @@ def _read(operands: OperandBlocks, span: Span) -> tuple[Operand, ...]:
     return tuple(given if type(given) is float else block for given, block in zip(operands.given, blocks, strict=True))
 
 
-def on_host(blocks: Iterable[Block]) -> Iterator[Block]:
+def _on_host(blocks: Iterable[Block]) -> Iterator[Block]:
     """Yield copies of blocks that lie on a GPU, in pieces, and in the forms that the CPU's kernels take."""
     for values, operands in blocks:
         for start in range(0, values.size, COPIED):
@@ -100,12 +100,10 @@ class DeviceVectors(MemoryVectors):
         return totals
 
     def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
-        if search.dtype is object and self.length <= SHORT:
-            copied = MemoryVectors(gpu.to_host(self.array), self.axis, self.workers, self.name)
-            return copied._results(search, tuple(map(gpu.to_host, operands)), tuple(map(gpu.to_host, alongside)))
         results: Array = np.empty((self.count, search.results), search.dtype)
         with gpu.using(gpu.device_of(self.array)):
-            if search.whole is None or self.length > min(SHORT, self.count * SEARCHED_IN_A_PASS):
+            to_host = search.short_on_host and self.length <= SHORT
+            if not to_host and (search.whole is None or self.length > min(SHORT, self.count * SEARCHED_IN_A_PASS)):
                 on_host = tuple(map(gpu.to_host, operands))
                 search_vector = self._searcher(search, on_host, self._uploaded(alongside), results)
                 for row in range(self.count):
@@ -114,6 +112,13 @@ class DeviceVectors(MemoryVectors):
 
             source = self.rows()
             served = self.operands(self._uploaded(operands + alongside))
+            if to_host:
+                for span in cut((0, self.array.size), source.width, COPIED, source.width):
+                    values, *own = map(gpu.to_host, (source.read(span), *_read(served, span)))
+                    copied = MemoryVectors(values, 1, self.workers, self.name)
+                    found = copied._results(search, tuple(own[: len(operands)]), tuple(own[len(operands) :]))
+                    results[slice(*rows_of(span, source.width))] = found
+                return results
             for span in spans_on_gpu((0, self.array.size), source, served, whole_rows=True):
                 rows = results[slice(*rows_of(span, source.width))]
                 found = gpu.cupy().empty(rows.shape)
@@ -128,8 +133,6 @@ class DeviceVectors(MemoryVectors):
     def run_pass(self, reduction: Reduction, source: Rows, operands: OperandBlocks, span: Span) -> Any:
         start, stop = span
         read = (Block(source.read(part), _read(operands, part)) for part in spans_on_gpu(span, source, operands))
-        if hasattr(reduction, "summarise_on_gpu"):
-            return reduction.summarise_on_gpu(read)
-        if ".bayes." in type(reduction).__module__:
-            return reduction.summarise(Blocks(on_host(read), stop - start))
+        if getattr(reduction, "needs_host", False):
+            return reduction.summarise(Blocks(_on_host(read), stop - start))
         return reduction.summarise(Blocks(read, stop - start, GPU))

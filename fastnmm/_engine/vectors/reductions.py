@@ -54,7 +54,8 @@ class Reduction(Protocol):
     """One pass over a vector. It is pickled to run on a cluster.
 
     If it has a true attribute `shares_out`, its kernels take a team, and it gets as much of the vector as it can at
-    once. Otherwise threads each summarise a stretch.
+    once. Otherwise threads each summarise a stretch. If it has a true `needs_host`, blocks on a GPU are copied to the
+    host for it, which docs/gpu.md must say.
     """
 
     def summarise(self, blocks: Blocks) -> Any:
@@ -81,6 +82,7 @@ class Search(NamedTuple):
     results: int = 1
     dtype: type = float  # results that are objects are not tested for NaN
     cost: int = 1  # of `whole`, in searches for a threshold; a costly one is shared out in shorter tasks
+    short_on_host: bool = False  # whether short vectors on a GPU are copied, since the work on them is the host's
 
 
 def capacity(nbytes: int) -> int:

@@ -100,9 +100,10 @@ class ElementSample(NamedTuple):
     valid: bool
 
 
-@dataclass(frozen=True)
 class Extremes:
     """The reduction of a vector to minus the least of each covariate, and the greatest. See `Sampling`."""
+
+    needs_host = True
 
     def summarise(self, blocks: Iterable[Block]) -> Floats:
         found = []
@@ -136,6 +137,7 @@ class Sampling:
     # Of each column, as it is hashed. They follow the data's own units, so that the sample does not depend on those.
     origins: Floats
     units: Floats
+    needs_host = True
 
     def summarise(self, blocks: Iterable[Block]) -> ElementSample:
         sample = ElementSample(np.empty(0, np.uint64), np.empty((0, len(self.units))), np.empty(0), True)

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import gpu
 from fastnmm._engine.vectors import Block, Passes, Reduction, Search, Vectors, vectors_of
-from fastnmm._engine.vectors.device import on_host
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.bayes import families
 from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, POINT_FIELDS, SIGMA, SPREAD, Z, unit_of
@@ -112,8 +110,7 @@ class _Tally:
         for block in blocks:
             if self.is_plain:
                 floor = _TIED_SIGMA * self.variances.sigma or -math.inf
-                tallied = summary.tallied_on_gpu if gpu.is_on_gpu(block.values) else summary.tallied
-                whole = tallied(whole, block, self.sigma_varies, floor, self.unit)
+                whole = summary.tallied(whole, block, self.sigma_varies, floor, self.unit)
                 continue
             for given, _ in elements.pieces_of(block):
                 points, covariates = _as_points(given, 1.0, self.variances)
@@ -121,8 +118,9 @@ class _Tally:
                 whole = summary.with_points(whole, residuals, self.unit)
         return whole
 
-    def summarise_on_gpu(self, blocks: Iterable[Block]) -> Summary:
-        return self.summarise(blocks if self.is_plain else on_host(blocks))
+    @property
+    def needs_host(self) -> bool:
+        return not self.is_plain
 
     def merge(self, first: Summary, second: Summary) -> Summary:
         return summary.merged(first, second)
@@ -192,7 +190,8 @@ class _Fitting:
         """Return the fit of each vector, in C order. Short ones may be fitted many `at_once`."""
         if not vectors.array.size:
             return [self._fitted(Summary(), _Tally(1.0, False, True, VariancePrior(), None))] * vectors.count
-        search = Search(fit_short_vectors if at_once else None, self.passes, dtype=object, cost=_FIT_COST)
+        whole = fit_short_vectors if at_once else None
+        search = Search(whole, self.passes, dtype=object, cost=_FIT_COST, short_on_host=True)
         one_sigma = -math.inf if checks.varies_along(sigma, vectors.axis) else sigma
         family = FAMILIES[self.prior] if isinstance(self.prior, str) else -1
         if type(sigma) is float:  # one array makes every operand one, and the kernels are compiled for that kind only

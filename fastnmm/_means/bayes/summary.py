@@ -4,21 +4,27 @@ If the cells are too many, all of them move to the next of a fixed series of coa
 of the last one's, so the final grid is the first on which the whole vector fits, in whatever order it was read.
 """
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from fastnmm._engine.vectors import Block
-from fastnmm._engine.vectors.device import on_host
 from fastnmm._kernels.cpu.bayes import cells as kernels
-from fastnmm._kernels.cpu.bayes.cells import CELL_FIELDS, COLUMN, COUNT, INVERSE_DF, POINT_FIELDS, ROW, SIGMA, ZERO, Z
-from fastnmm._kernels.cuda import bayes as cuda
+from fastnmm._kernels.cpu.bayes.cells import (
+    CELL_FIELDS,
+    COLUMN,
+    COUNT,
+    INVERSE_DF,
+    MOST_CELLS,
+    POINT_FIELDS,
+    ROW,
+    SIGMA,
+    ZERO,
+    Z,
+)
 from fastnmm._kernels.formulas.bayes_cells import COLUMNS_PER_SIGMA, ROWS, locate
 from fastnmm._types import Array, Floats
-
-MOST_CELLS = 1 << 14  # during the pass; their sums then fit a core's own cache
 
 # The time of a fit, and the size of its likelihood matrix, grow in step with its cells.
 CELLS_FOR_ONE_SIGMA = 1536
@@ -59,10 +65,7 @@ class LeastSigma:
     """The reduction of a vector to the least of its sigmas above 0, which are the one operand."""
 
     def summarise(self, blocks: Iterable[Block]) -> float:
-        return min((kernels.least_sigma(block.operands[0]) for block in blocks), default=math.inf)
-
-    def summarise_on_gpu(self, blocks: Iterable[Block]) -> float:
-        return min(cuda.least_sigma(block.operands[0]) for block in blocks)
+        return min(block.kernels.bayes.least_sigma(block.operands[0]) for block in blocks)  # type: ignore[no-any-return]
 
     def merge(self, first: float, second: float) -> float:
         return min(first, second)
@@ -88,29 +91,10 @@ def merged(first: Summary, second: Summary) -> Summary:
 
 def tallied(summary: Summary, block: Block, sigma_varies: bool, floor: float, unit: float) -> Summary:
     """Return the summary with a block's elements added."""
-    z, (sigma, *_) = block
-    start = 0
-    while start < z.size:
-        cells = np.empty((min(z.size - start, MOST_CELLS), CELL_FIELDS))
-        count, start, valid = kernels.tally(z, sigma, sigma_varies, floor, unit, start, cells)
-        part = Summary(cells[:count], 0, valid and summary.valid)
-        summary = merged(summary, part) if len(summary.cells) else part
+    for cells, valid in block.kernels.bayes.cells_of(block.values, block.operands[0], sigma_varies, floor, unit):
+        part = Summary(cells, 0, valid and summary.valid)
+        summary = merged(summary, part) if len(summary.cells) or len(cells) > MOST_CELLS else part
     return summary
-
-
-def tallied_on_gpu(summary: Summary, block: Block, sigma_varies: bool, floor: float, unit: float) -> Summary:
-    """Return what `tallied` does, for a block on a GPU. One with too many cells for its table goes to the host."""
-    found = cuda.tally(block.values, block.operands[0], sigma_varies, floor, unit)
-    if found is None:
-        for piece in on_host([block]):
-            summary = tallied(summary, piece, sigma_varies, floor, unit)
-        return summary
-
-    cells = np.empty((len(found.sums), CELL_FIELDS))
-    cells[:, ROW] = found.rows
-    cells[:, COLUMN] = found.columns
-    kernels.finish_cells(cells, found.sums, unit)
-    return merged(summary, Summary(cells, 0, found.valid))
 
 
 def with_points(summary: Summary, points: Floats, unit: float) -> Summary:

@@ -1,6 +1,7 @@
 """Summarising data as cells, each with the count and the moments of its elements, and turning cells into points."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -33,6 +34,7 @@ POINT_FIELDS = 6
 Z_THIRD_MOMENT, COVARIANCE, LOG_SIGMA_VARIANCE, ROW, COLUMN = range(6, 11)
 CELL_FIELDS = 11
 
+MOST_CELLS = 1 << 14  # during a pass; their sums then fit a core's own cache
 BATCH = 256  # elements that are located at a time, before the scalar loop that visits their cells
 
 # While a cell fills, it holds these sums over its elements, with u for z and v for log σ, from some origin in the cell.
@@ -186,6 +188,15 @@ def tally(
 
     finish_cells(cells[:used], sums, unit)
     return used, start, invalid == 0
+
+
+def cells_of(z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float) -> Iterator[tuple[Array, bool]]:
+    """Yield the cells of each stretch of a one-row block, and whether its elements are valid."""
+    start = 0
+    while start < z.size:
+        cells = np.empty((min(z.size - start, MOST_CELLS), CELL_FIELDS))
+        count, start, valid = tally(z, sigma, sigma_varies, floor, unit, start, cells)
+        yield cells[:count], valid
 
 
 @leaf
