@@ -17,9 +17,9 @@ METHODS = _names("""
     ravel real repeat reshape shape size sort squeeze strides sum swapaxes take tolist transpose view
 """)
 FUNCTIONS = _names("""
-    abs arange argsort array_split ascontiguousarray atleast_1d broadcast_to clip concatenate copyto count_nonzero cumsum diff
-    einsum empty empty_like expand_dims flatnonzero full isfinite isnan matmul max maximum minimum
-    moveaxis ndim nonzero ones ones_like pad reshape searchsorted shape size sort split sqrt square stack sum take
+    abs arange argsort array_split ascontiguousarray atleast_1d broadcast_to clip concatenate copyto count_nonzero
+    cumsum diff einsum empty empty_like expand_dims flatnonzero full isfinite isnan matmul max maximum minimum moveaxis
+    ndim nonzero ones ones_like pad reshape searchsorted shape size sort split sqrt square stack sum take
     take_along_axis tensordot transpose where zeros zeros_like
 """)
 

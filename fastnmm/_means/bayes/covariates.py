@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnmm._engine.operands import Operand
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.labels import Labels, elementwise, labels_of
 from fastnmm._types import Array
@@ -98,7 +99,7 @@ def _numbers_and_levels(given: Any) -> tuple[checks.Data, list[str]]:
     return checks.masked_as_nan(given, "covariates"), []
 
 
-def checked_covariates(covariates: Any, z: checks.Data) -> tuple[dict[str, checks.Parameter], dict[str, list[str]]]:
+def checked_covariates(covariates: Any, z: checks.Data) -> tuple[dict[str, Operand], dict[str, list[str]]]:
     """Return each covariate's numbers, and the names of its levels, of which a numeric one has none."""
     if covariates is None:
         return {}, {}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Block, Passes, Reduction, Search, Vectors, vectors_of
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.bayes import families
@@ -186,7 +187,7 @@ class _Fitting:
             points[:, SIGMA] = sigma
         return fit_points(points, self.prior, self.for_signs)[0]
 
-    def fits(self, vectors: Vectors, sigma: checks.Parameter, *others: checks.Parameter, at_once: bool) -> list[Any]:
+    def fits(self, vectors: Vectors, sigma: Operand, *others: Operand, at_once: bool) -> list[Any]:
         """Return the fit of each vector, in C order. Short ones may be fitted many `at_once`."""
         if not vectors.array.size:
             return [self._fitted(Summary(), _Tally(1.0, False, True, VariancePrior(), None))] * vectors.count
@@ -194,7 +195,9 @@ class _Fitting:
         search = Search(whole, self.passes, dtype=object, cost=_FIT_COST, short_on_host=True)
         one_sigma = -math.inf if checks.varies_along(sigma, vectors.axis) else sigma
         family = FAMILIES[self.prior] if isinstance(self.prior, str) else -1
-        if type(sigma) is float:  # one array makes every operand one, and the kernels are compiled for that kind only
+        if isinstance(
+            sigma, float
+        ):  # one array makes every operand one, and the kernels are compiled for that kind only
             sigma = np.array(sigma, ndmin=vectors.array.ndim)
         (found,) = vectors.search(search, one_sigma, float(family), float(self.for_signs), alongside=(sigma, *others))
         return [found] if vectors.axis is None else list(found.flat)
@@ -213,8 +216,8 @@ def fit_short_vectors(rows: Block, results: Array) -> None:
     row = 0
     while row < len(z):
         own_sigma = sigma[row:] if len(sigma) > 1 else sigma
-        rows = families.fit_rows(z[row:], own_sigma, *options, most_cells, out, figures[row:])
-        counts = figures[row : row + rows, LAST].astype(int).tolist()
+        done = families.fit_rows(z[row:], own_sigma, *options, most_cells, out, figures[row:])
+        counts = figures[row : row + done, LAST].astype(int).tolist()
         components = out[: sum(counts)].copy()
         start = 0
         for count in counts:
@@ -248,14 +251,14 @@ def _refuse(observed: Observations) -> None:
 def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> FittedModel:
     """Return the model of the data. It has the sceptic's priors only if it is `for_signs`."""
     z, sigma, df, covariates, levels = observed
-    if type(df) is not float and df.size and (least_df := float(z.computed(df.min()))) == z.computed(df.max()):
+    if not isinstance(df, float) and df.size and (least_df := float(z.computed(df.min()))) == z.computed(df.max()):
         df = least_df  # one number is much quicker, since it lets statistics be tabulated
         observed = observed._replace(df=df)
 
     # A given prior is the same for every vector, so they can share one summary and one table.
     groups = vectors_of(z.array, None, z.workers) if isinstance(prior, Prior) and not observed.has_df else z
     counts = [len(names) for names in levels.values()]
-    fitting = _Fitting(prior, for_signs, df if type(df) is float else None, counts, groups.count)
+    fitting = _Fitting(prior, for_signs, df if isinstance(df, float) else None, counts, groups.count)
     others = [df, *covariates.values()] if fitting.needs_sample else []
     at_once = isinstance(prior, str) and not others and z.length < tables.SHORTEST_VECTOR
     fits = fitting.fits(groups, sigma, *others, at_once=at_once)

@@ -1,16 +1,17 @@
 """Data with its fitted priors, and the passes that give each element's statistics."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastnmm._engine.blocks import CONVERTED, working_dtype
+from fastnmm._engine.blocks import working_dtype
+from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Block, Vectors, vectors_of
 from fastnmm._inputs import checks
-from fastnmm._inputs.checks import Data, Parameter
+from fastnmm._inputs.checks import Data
 from fastnmm._kernels.cpu.bayes.families import RESOLVED_SD
 from fastnmm._kernels.formulas import bayes as formulas
 from fastnmm._kernels.formulas.bayes import LOG_DENSITY, MEAN, QUANTILE, STD, Request, posterior_statistic, with_effect
@@ -23,21 +24,21 @@ from fastnmm._types import Array, Floats
 _VAGUE = 1e30  # times a prior's reach: a sigma with which an element moves its posterior by less than rounding
 _TABLE_COST, _DIRECT_COST = 4, 64  # of a statistic, in thresholds
 _QUANTILE_COST = 8  # in other statistics
-_SLAB = 1 << 19  # elements whose places on a trend are held at a time
+_SLAB = 1 << 19  # elements whose places on a trend, or whose log densities, are held at a time
 
 
 class Observations(NamedTuple):
     """The checked arguments that describe the elements."""
 
     z: Vectors
-    sigma: Parameter
-    df: Parameter  # infinity if sigma is known
-    covariates: dict[str, Parameter]
+    sigma: Operand
+    df: Operand  # infinity if sigma is known
+    covariates: dict[str, Operand]
     levels: dict[str, list[str]]  # the names of each covariate's, of which a numeric one has none
 
     @property
     def has_df(self) -> bool:
-        return type(self.df) is not float or self.df < math.inf
+        return not isinstance(self.df, float) or self.df < math.inf
 
 
 class VectorFit(NamedTuple):
@@ -94,6 +95,16 @@ def _tables_of_effects(fits: Sequence[VectorFit]) -> list[Floats]:
     return joined
 
 
+def _slabs(array: Array, operands: Sequence[Operand]) -> Iterator[tuple[tuple[slice, ...], Array, list[Operand]]]:
+    """Cut an array across its longest axis, and yield each slab's place, its values and its operands."""
+    axis = int(np.argmax(array.shape))
+    step = max(_SLAB * array.shape[axis] // array.size, 1)
+    for start in range(0, array.shape[axis], step):
+        slab = (slice(None),) * axis + (slice(start, start + step),)
+        own = [part if isinstance(part, float) or part.shape[axis] == 1 else part[slab] for part in operands]
+        yield slab, array[slab], own
+
+
 @dataclass(frozen=True)
 class _Statistic:
     """A statistic of each element, whose operands are sigma, df, x, its fit's number, its grid's unit and covariates.
@@ -104,11 +115,11 @@ class _Statistic:
     request: Request
     effects: Sequence[Floats] = ()
 
-    def of(self, z: Vectors, operands: Sequence[Parameter], out: Any = None) -> Data:
+    def of(self, z: Vectors, operands: Sequence[Operand], out: Any = None) -> Data:
         sigma, df, x, numbers, units, *covariates = operands
         totals = []
         for effect in formulas.ON_CENTRE, formulas.ON_LOG_SPREAD, formulas.ON_VARIANCE:
-            total: Parameter = 0.0
+            total: Operand = 0.0
             for values, table in zip(covariates, self.effects, strict=True):
                 if table[:, effect].any():
                     total = z.map(with_effect, total, values, numbers, constants=(table, effect), dtype=np.dtype(float))
@@ -121,29 +132,19 @@ class _Statistic:
             posterior_statistic, sigma, df, x, numbers, units, *totals, constants=(request,), out=out, cost=cost
         )
 
-    def in_slabs(self, z: Vectors, operands: Sequence[Parameter], out: Any) -> Data:
+    def in_slabs(self, z: Vectors, operands: Sequence[Operand], out: Any) -> Data:
         """Do what `of` does a slab at a time, so that the covariates' effects take little memory."""
         array = z.array
         dtype = working_dtype(array.dtype)
         out = np.empty_like(array, dtype) if out is None else out
         target = checks.output(out, array.shape, dtype, array, *operands)
-        axis = int(np.argmax(array.shape))
-        step = max(_SLAB * array.shape[axis] // array.size, 1)
-        for start in range(0, array.shape[axis], step):
-            slab = (slice(None),) * axis + (slice(start, start + step),)
-            own = [values[slab] if checks.varies_along(values, axis) else values for values in operands]
-            self.of(vectors_of(array[slab], None, z.workers), own, target[slab])
+        for slab, own, own_operands in _slabs(array, operands):
+            self.of(vectors_of(own, None, z.workers), own_operands, target[slab])
         return out
 
     def summarise(self, blocks: Iterable[Block]) -> float:
-        total = 0.0
-        for values, operands in blocks:
-            for start in range(0, values.size, CONVERTED):
-                z, *own = (
-                    part[:, start : start + CONVERTED] if part.size > 1 else part for part in (values, *operands)
-                )
-                total += self.of(vectors_of(z.astype(float), None, 1), own).sum()
-        return total
+        slabs = (slab for block in blocks for slab in _slabs(*block))
+        return sum(float(self.of(vectors_of(z.astype(float), None, 1), own).sum()) for _, z, own in slabs)
 
     def merge(self, first: float, second: float) -> float:
         return first + second
@@ -157,7 +158,7 @@ class FittedModel:
     prior: str | Prior  # as it was asked for
     fits: Sequence[VectorFit]
     numbers: Array  # of each element's fit
-    units: Parameter  # of its grid
+    units: Array  # of its grid
     request: Request
     resolved: Floats  # the request's components, as spreads, intervals and tails take them
     effects: list[Floats]  # a table for each covariate
@@ -187,8 +188,8 @@ class FittedModel:
         """Return the model of other elements, which are `change` of each array once it has the data's shape."""
         z, sigma, df, covariates, levels = self.observed
 
-        def changed(values: Parameter) -> Parameter:
-            return values if type(values) is float else change(np.broadcast_to(values, z.array.shape))
+        def changed(values: Operand) -> Operand:
+            return values if isinstance(values, float) else change(np.broadcast_to(values, z.array.shape))
 
         observed = Observations(
             vectors_of(changed(z.array), None, z.workers),
@@ -198,14 +199,18 @@ class FittedModel:
             levels,
         )
         return replace(
-            self, observed=observed, numbers=changed(self.numbers), units=1.0, busy_cells=self.busy_cells[:0]
+            self,
+            observed=observed,
+            numbers=change(np.broadcast_to(self.numbers, z.array.shape)),
+            units=np.ones((1,) * observed.z.array.ndim),
+            busy_cells=self.busy_cells[:0],
         )
 
-    def _operands(self, x: Parameter) -> list[Parameter]:
+    def _operands(self, x: Operand) -> list[Operand]:
         _, sigma, df, covariates, _ = self.observed
         return [sigma, df, x, self.numbers, self.units, *covariates.values()]
 
-    def statistic(self, statistic: int, x: Parameter = 0.0, out: Any = None) -> Data:
+    def statistic(self, statistic: int, x: Operand = 0.0, out: Any = None) -> Data:
         """Return a statistic of each element. `x` is a quantile's probability, or where a tail starts."""
         z = self.observed.z
         request = self.request._replace(statistic=statistic)
@@ -216,7 +221,7 @@ class FittedModel:
             operands = sigma, self.observed.df, x, numbers, 1.0
             return _Statistic(request).of(vectors_of(nodes, None, z.workers), operands)  # type: ignore[no-any-return]
 
-        if len(self.busy_cells) and type(x) is float and statistic != LOG_DENSITY:
+        if len(self.busy_cells) and isinstance(x, float) and statistic != LOG_DENSITY:
             is_probability = formulas.is_probability(statistic)
             request = request._replace(
                 table=tables.tabulate(exact, self.busy_cells, self.units.ravel(), self.sigma_varies, is_probability)

@@ -29,10 +29,13 @@ def moderated(sigma, df):
 
 
 def resolved(prior, n, sigma=1.0):
-    """The prior with (1.7σ)²/√m added to the variance of all but the atom, for m elements within a sigma."""
+    """The prior, with each component but the atom as wide as half the rms distance of those within a sigma of it,
+    and with (1.7σ)²/√m added to its variance, for the m elements there."""
     law = stats.norm(prior.means, np.maximum(prior.sds, 1e-300))
-    near = n * (law.cdf(prior.means[:, None] + sigma) - law.cdf(prior.means[:, None] - sigma)) @ prior.weights
-    sds = np.hypot(prior.sds, 1.7 * sigma / np.maximum(near, 1) ** 0.25)
+    near = n * (law.cdf(prior.means[:, None] + sigma) - law.cdf(prior.means[:, None] - sigma)) * prior.weights
+    m = np.maximum(near.sum(axis=1), 1)
+    squares = np.minimum((prior.means[:, None] - prior.means) ** 2, sigma**2) * (prior.sds > 0)
+    sds = np.hypot(np.maximum(prior.sds, np.sqrt((near * squares).sum(axis=1) / m) / 2), 1.7 * sigma / m**0.25)
     return nm.Prior(prior.weights, prior.means, np.where(prior.sds > 0, sds, 0))
 
 

@@ -108,9 +108,10 @@ def test_faint_effects_keep_their_intervals_and_their_likelier_sign(rng):
     assert posterior.sf(0)[z > 2].mean() > 0.5
 
 
-def test_a_narrow_cluster_beside_an_outlier_is_not_taken_for_an_atom(rng):
-    for _ in range(30):
-        mu, z, sigma = cluster_and_outlier(rng, 2000)
+@pytest.mark.parametrize(("n", "data_sets"), [(2000, 30), (300_000, 4)])
+def test_a_narrow_cluster_beside_an_outlier_is_not_taken_for_atoms(rng, n, data_sets):
+    for _ in range(data_sets):
+        mu, z, sigma = cluster_and_outlier(rng, n)
         assert coverage(nm.empirical_bayes(z, sigma), mu) > 0.88
 
 

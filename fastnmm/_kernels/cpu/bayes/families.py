@@ -536,19 +536,24 @@ def _fit_sceptic(given: Points, doubt: float, out: Array, figures: Array) -> int
 
 @helper
 def _widen_to_resolution(points: Points, mixture: Array) -> None:
-    """Widen each component but the atom by the variance that the elements within a sigma of it could not show."""
+    """Widen each component but the atom by the variance that the elements within a sigma of it could not show.
+
+    Nor can any amount of data tell close atoms from a smooth bump, so each is widened to half its neighbours' distance.
+    """
     n = 0.0
     for i in range(len(points.z)):
         n += points.weight[i] / max(points.variance[i], 1.0) ** 2
     first = 0 if points.raw[0] == points.z[0] else 1  # under a trend, the atom lies beside no component in particular
     for k in range(1, len(mixture)):
-        share = 0.0
+        share = squares = 0.0
         for other in range(first, len(mixture)):
             distance = mixture[other, MEAN] - mixture[k, MEAN]
             width = math.sqrt(2) * max(mixture[other, SD], 1 / _RANGE)
-            share += mixture[other, WEIGHT] * (math.erf((distance + 1) / width) - math.erf((distance - 1) / width)) / 2
+            near = mixture[other, WEIGHT] * (math.erf((distance + 1) / width) - math.erf((distance - 1) / width)) / 2
+            share += near
+            squares += near * min(distance * distance, 1.0) if other else 0.0
         unresolved = UNRESOLVED_VARIANCE / math.sqrt(max(n * share, 1.0))
-        mixture[k, RESOLVED_SD] = math.sqrt(mixture[k, SD] ** 2 + unresolved)
+        mixture[k, RESOLVED_SD] = math.sqrt(max(mixture[k, SD] ** 2, squares / max(share, 1 / n) / 4) + unresolved)
 
 
 @kernel
