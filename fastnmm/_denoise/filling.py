@@ -18,7 +18,7 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None, scale: Floats | Non
     The mean has little noise, but misses where the signal is steep. So if the `scale` of each row's noise is known, a
     straight line across the gap takes its place where the two are clearly apart.
     """
-    count = max(AT_ONCE // values[0].size, 1)
+    count = max(kernels_of(values).at_once(AT_ONCE) // values[0].size, 1)
     for start in range(0, len(values), count):
         some = slice(start, start + count)
         own_baseline, own_scale = (

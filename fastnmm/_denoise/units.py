@@ -19,9 +19,7 @@ PROBES = 512  # pairs of neighbours in each row, over all the pieces
 
 def multiply(stack: Array, factors: Floats, out: Array) -> None:
     """Write each row times its factor, in the stack's working precision. What overflows is then a gap."""
-    dtype = working_dtype(stack.dtype)
-    with np.errstate(over="ignore"):
-        np.multiply(stack, kernels_of(stack).table(factors.astype(dtype).reshape(-1, 1, 1, 1)), out=out, dtype=dtype)
+    kernels_of(stack).multiply(stack, factors.astype(working_dtype(stack.dtype)).ravel(), out)
 
 
 @functools.lru_cache(64)

@@ -20,7 +20,7 @@ FUNCTIONS = _names("""
     abs arange argsort array_split ascontiguousarray atleast_1d broadcast_to clip concatenate copyto count_nonzero
     cumsum diff einsum empty empty_like expand_dims flatnonzero full isfinite isnan matmul max maximum minimum moveaxis
     ndim nonzero ones ones_like pad reshape searchsorted shape size sort split sqrt square stack sum take
-    take_along_axis tensordot transpose where zeros zeros_like
+    may_share_memory take_along_axis tensordot transpose where zeros zeros_like
 """)
 
 DEVICES = 2
@@ -50,8 +50,8 @@ class Traffic:
 
 traffic = Traffic()
 NEED_NO_KERNEL = _names("""
-    array_split atleast_1d broadcast_to empty empty_like expand_dims moveaxis ndim ravel reshape shape size split
-    squeeze swapaxes transpose
+    array_split atleast_1d broadcast_to empty empty_like expand_dims may_share_memory moveaxis ndim ravel reshape shape
+    size split squeeze swapaxes transpose
 """)
 
 
@@ -121,7 +121,7 @@ class ndarray(NDArrayOperatorsMixin):
             base = base.base
         return SimpleNamespace(ptr=self.memory.ctypes.data, mem=getattr(base, "owner", None))
 
-    def get(self, out=None, blocking=True):
+    def get(self, stream=None, out=None, blocking=True):
         if out is None:
             return _read(self.memory).copy()
         assert (out.shape, out.dtype, out.flags.c_contiguous) == (self.shape, self.dtype, True)
@@ -218,6 +218,12 @@ class Stream(contextlib.ExitStack):
     def synchronize(self):
         self.waits += 1
 
+    def record(self):
+        return self
+
+    def wait_event(self, event):
+        assert isinstance(event, Stream)
+
 
 NULL_STREAM = Stream()
 
@@ -231,16 +237,22 @@ class UnownedMemory:
         self.ptr, self.size = ptr, size
 
 
+def get_default_memory_pool():
+    return SimpleNamespace(free_bytes=lambda: 0)
+
+
 cuda = SimpleNamespace(
     UnownedMemory=UnownedMemory,
     MemoryPointer=lambda memory, offset: SimpleNamespace(mem=memory, ptr=memory.ptr + offset),
     Device=lambda number: _current("device", number),
     Stream=Stream,
+    alloc_pinned_memory=bytearray,
     get_current_stream=current_stream,
     runtime=SimpleNamespace(
         getDeviceCount=lambda: DEVICES,
         cudaDevAttrMultiProcessorCount=16,
         deviceGetAttribute=lambda *_: multiprocessors,
+        memGetInfo=lambda: (min(free_bytes, 80 << 30), 80 << 30),
         getDevice=lambda: current.device,
         CUDARuntimeError=RuntimeError,
     ),

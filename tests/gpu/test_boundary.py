@@ -161,6 +161,13 @@ def test_autograd_sees_that_out_has_changed(cp, torch, write):
         loss.backward()
 
 
+def test_pytorch_owns_a_denoised_result(cp, torch, rng):
+    x = torch.from_dlpack(cp.asarray(rng.standard_normal(10**6 if HAS_GPU else 20)))
+    before = torch.cuda.memory_allocated() if HAS_GPU else None
+    estimate = nm.denoise(x, 1, levels=1)
+    assert torch.cuda.memory_allocated() >= before + 8e6 if HAS_GPU else estimate.is_allocated
+
+
 def test_pytorch_owns_its_results(cp, torch):
     z = torch.from_dlpack(cp.ones((1000, 1000) if HAS_GPU else (2, 3)).T)
     before = torch.cuda.memory_allocated() if HAS_GPU else None

@@ -6,13 +6,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
 from fastnmm import _cli
-from fastnmm._denoise.methods import cosines, surelet
+from fastnmm._denoise.methods import cosines, giving_back, surelet
 from fastnmm._engine.tiles import device
+from fastnmm._kernels import CPU, GPU
+from fastnmm._kernels.cpu.team import ALONE
 from tests.denoise.noise.simulated import blurred_noise
-from tests.gpu.conftest import size
+from tests.gpu.conftest import only_real, only_simulated, size
 
 SIDE = size(18, 1500)
-FEW_LEVELS = size({"levels": 1}, {})  # the simulator takes a millisecond for each place of each step
+FEW_LEVELS = size({"levels": 1}, {})  # the simulator takes a millisecond for each place of each level
 
 
 def scene(rng, *shape, dtype=np.float32):
@@ -40,6 +42,72 @@ def test_signals_in_a_strided_batch(cp, rng):
 
 def test_a_volume(cp, rng):
     assert_agree(cp, scene(rng, *size((5, 5, 6), (70, 80, 200))), **FEW_LEVELS)
+
+
+@pytest.mark.parametrize(
+    ("shape", "wavelet", "levels"),
+    [
+        ((2, 2, 16), "haar", 2),
+        ((40,), None, 3),
+        ((4, 16), "db2", 2),
+        pytest.param((2, 2, 16), "db2", 1, marks=only_real),
+    ],
+    ids=["axes that drop out", "two wavelets", "a longer wavelet", "three passes"],
+)
+def test_other_transforms_with_uneven_noise(cp, rng, shape, wavelet, levels):
+    sigma = 0.8 + 0.4 * rng.random(size(shape, [length * 20 for length in shape]))
+    x = scene(rng, *sigma.shape)
+    assert_agree(cp, x, sigma, axes=tuple(range(x.ndim)), wavelet=wavelet, levels=levels)
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"), [((1, 1, 150), (1, 1, 99)), ((1, 12, 21), (1, 9, 16)), ((5, 6, 9), (4, 6, 7))]
+)
+@pytest.mark.parametrize("varies", [False, True])
+def test_giving_back(cp, rng, shape, block, varies):
+    variance = rng.uniform(0.5, 2, (3, *shape)) if varies else None
+    removed = rng.standard_normal((3, *shape))
+    removed[:, :2, :3, 2:5] += 6
+    removed[:, -1, -1, -2:] -= 9
+    removed[0, 0, 0, 6] = 30
+    levels = rng.uniform(1, 1.2, (3, 8, 8, 8)) * np.reshape([1, 0, 1], (3, 1, 1, 1))
+    theirs, ours = removed.copy(), cp.asarray(removed)
+    CPU.wavelet.give_back(theirs, variance, levels, giving_back._seeds(block), block, ALONE)
+    GPU.wavelet.give_back(
+        ours, cp.asarray(variance) if varies else None, levels, giving_back._seeds(block), block, ALONE
+    )
+    assert_allclose(ours.get(), theirs, rtol=0, atol=1e-9)
+    assert np.sum((theirs - removed) ** 2) > 30**2
+
+
+def test_little_memory_cuts_the_work_and_changes_nothing(cp, rng, monkeypatch):
+    x = scene(rng, 2, SIDE // 3, SIDE)
+    monkeypatch.setattr(GPU.wavelet, "MOST_MEMORY", size(7000, 10**7))
+    assert_agree(cp, x, channel_axis=0, **FEW_LEVELS)
+
+
+def test_a_batch_along_two_axes(cp, rng):
+    x = scene(rng, 2, 2 * SIDE, 3)
+    assert_agree(cp, x, axes=1, **FEW_LEVELS)
+    ours = nm.denoise(x, 1, axes=1, device="cuda", **FEW_LEVELS)
+    assert_allclose(ours, nm.denoise(x, 1, axes=1, **FEW_LEVELS), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("has_map", [False, True])
+def test_float32_values_below_the_normal_range(cp, rng, has_map):
+    x = scene(rng, 3 * SIDE) * np.float32(1e-39)
+    sigma = np.float32(1e-39) * (np.ones_like(x) if has_map else 1)
+    theirs = nm.denoise(x, sigma, **FEW_LEVELS)
+    assert_allclose(nm.denoise(cp.asarray(x), sigma, **FEW_LEVELS).get(), theirs, rtol=0, atol=1e-42)
+    assert np.std(theirs.astype(float) - x) > 2e-40
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8"])
+def test_big_endian_arrays_pass_through(cp, rng, dtype):
+    x = scene(rng, 3 * SIDE).astype(">f4")
+    out = np.empty(x.shape, dtype)
+    nm.denoise(x, 1, out=out, device="cuda", **FEW_LEVELS)
+    assert_allclose(out, nm.denoise(x, 1, **FEW_LEVELS), rtol=0, atol=1e-3)
 
 
 def test_colours(cp, rng):
@@ -95,7 +163,7 @@ def test_a_fit_with_cosines(cp, rng):
 
 
 def test_a_file_passes_through_in_pieces(cp, rng, tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "FIXED_ALLOWANCE", size(1, 10**7))
+    monkeypatch.setattr(device, "PASSED_AT_ONCE", size(1, 10**6))
     monkeypatch.setitem(surelet.TILE, 2, size((1, 9, 18), surelet.TILE[2]))
     np.save(tmp_path / "x.npy", scene(rng, SIDE, SIDE))
     x = np.load(tmp_path / "x.npy", mmap_mode="r")
@@ -134,3 +202,63 @@ def test_the_command(cp, rng, tmp_path):
         files = str(tmp_path / "x.npy"), str(tmp_path / f"{name}.npy")
         assert not _cli.main(["denoise", *files, "--sigma", "1", "--device", name])
     assert_allclose(np.load(tmp_path / "cuda.npy"), np.load(tmp_path / "cpu.npy"), atol=1e-3)
+
+
+def fitted_on(rng, ndim, tone=0):
+    shape = {1: (200_000,), 2: (512, 512), 3: (32, 32, 64)}[ndim]
+    return nm.fit_denoiser(scene(rng, *shape) + tone * np.sin(np.arange(shape[-1], dtype="f4") / 3), 1)
+
+
+@only_simulated
+@pytest.mark.parametrize(
+    ("shape", "ndim", "launches", "library_calls"),
+    [((4096, 4096), 2, 30, 12), ((64, 512, 512), 2, 30, 12), ((256, 256, 256), 3, 30, 12), ((2**24,), 1, 180, 600)],
+)
+def test_the_traffic_of_a_fitted_denoiser(traffic, rng, shape, ndim, launches, library_calls):
+    denoiser = fitted_on(rng, ndim)
+    counts = traffic(lambda: denoiser(traffic.cp.zeros(shape, np.float32)))
+    assert 0 < counts.launches <= launches
+    assert counts.reads <= 2
+    assert counts.bytes_read + counts.bytes_sent < 10**6
+    assert counts.library_calls <= library_calls  # along one axis, nearly all are for the cosines
+
+
+@only_simulated
+def test_cosines_take_a_long_signal_in_a_few_pieces(traffic, rng):
+    denoiser = fitted_on(rng, 1, tone=3)
+    assert denoiser._pipeline.fitted.method.gates.cosine_mixes.any()
+    short, long = (traffic(lambda n=n: denoiser(traffic.cp.zeros(n, np.float32))) for n in (2**18, 2**21))
+    assert long.library_calls == short.library_calls
+
+
+@only_simulated
+@pytest.mark.parametrize(("shape", "most_bytes"), [((4096, 4096), 4 * 10**6), ((16, 128, 128), 2 * 10**6)])
+def test_a_fit_reads_its_sample_in_one_copy(traffic, rng, shape, most_bytes):
+    x = traffic.cp.asarray(rng.standard_normal(shape, np.float32))
+    counts = traffic(lambda: nm.fit_denoiser(x, 1, axes=(-2, -1)))
+    assert 0 < counts.reads <= 2  # a few signals of a batch are looked at first
+    assert counts.bytes_read < most_bytes
+
+
+@only_simulated
+@pytest.mark.parametrize("shape", [(4096, 4096), (1024, 128, 128)])
+def test_data_on_the_host_passes_through_once(traffic, rng, shape):
+    denoiser = fitted_on(rng, 2)
+    x = np.zeros(shape, np.float32)
+    counts = traffic(lambda: denoiser(x, device="cuda", workers=1))
+    pieces = x.nbytes // device.PASSED_AT_ONCE
+    assert x.nbytes <= counts.bytes_sent < 1.2 * x.nbytes  # pieces have halos
+    assert x.nbytes <= counts.bytes_read < 1.001 * x.nbytes
+    assert counts.reads == 2 * pieces
+    assert counts.launches <= 15 * pieces
+
+
+@only_simulated
+@pytest.mark.parametrize(("free", "most"), [(80 * 10**9, 2 * 10**9), (10**9, 25 * 10**7)])
+def test_the_workspace_keeps_to_the_limit_of_memory(traffic, rng, monkeypatch, free, most):
+    denoiser = fitted_on(rng, 2)
+    monkeypatch.setattr(traffic.cp, "free_bytes", free)
+    sizes = []
+    x = traffic.cp.zeros((4096, 8192), np.float32)
+    traffic(lambda: denoiser(x), read=lambda work, _, __, values, *rest: sizes.append(work.nbytes + 9 * values.nbytes))
+    assert most / 4 < max(sizes) <= most

@@ -158,15 +158,16 @@ class _Frames:
 
 def _in_frames(rows: GateInput, centre: Floats, hop: int) -> Iterator[tuple[slice, _Frames]]:
     """Yield the frames of a few rows at a time, since the work on them takes many copies."""
-    count = max(AT_ONCE // box_shape(rows.core)[2], 1)
+    count = max(kernels_of(rows.values).at_once(AT_ONCE) // box_shape(rows.core)[2], 1)
     for start in range(0, len(centre), count):
         some = slice(start, start + count)
         yield some, _Frames(rows.rows(some), centre[some], hop)
 
 
 def removed(rows: GateInput, centre: Floats, hop: int, variance: Floats, mixes: Floats, tile_width: int) -> Array:
-    """Return what mixes[row, band] remove from the core of some rows. It is found a tile at a time."""
+    """Return what mixes[row, band] remove from the core of some rows. A CPU finds it a tile at a time."""
     core = rows.core[2]
+    tile_width *= max(kernels_of(rows.values).at_once(AT_ONCE) // AT_ONCE, 1)
     out = np.empty_like(rows.crop(rows.values))
     for start in range(core.start, core.stop, tile_width):
         tile = rows._replace(core=(*rows.core[:2], slice(start, min(start + tile_width, core.stop))))

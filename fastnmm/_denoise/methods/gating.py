@@ -12,11 +12,12 @@ from fastnmm._denoise.noise.model import Noise
 from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.placement import place
 from fastnmm._denoise.transforms.undecimated import Transforms
+from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
 from fastnmm._engine.tiles import Shape, box_shape, kernels_of, pieces_needed
 from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._kernels.cpu.wavelet import for_gates, gates, workspaces
 from fastnmm._kernels.formulas.gates import GATES
-from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Placement
+from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Level, Placement
 from fastnmm._types import Array, Floats, Mask
 
 LEAST_VARIANCE = 1e-12  # of a band, over the scale²: the gates divide by it
@@ -56,13 +57,17 @@ def removed(
 
 @functools.lru_cache(64)
 def _gated(transforms: Transforms) -> GatedTransform:
-    wavelets = tuple(transform.wavelet for transform in transforms)
-    return GatedTransform(wavelets, transforms[0].depth, functools.partial(place, undecimated.removal(transforms)))
+    def level_of(transform: Transform, level: int) -> Level:
+        filters = tuple(map(tuple, filter_pair(transform.wavelet)))
+        return Level(filters, tuple(transform.split_axes(level)), transform.neighbourhood(level))
+
+    levels = tuple(tuple(level_of(own, level) for level in range(own.levels)) for own in transforms)
+    return GatedTransform(levels, transforms[-1].reach, functools.partial(place, undecimated.removal(transforms)))
 
 
 def workspace_bytes(transforms: Transforms, tile: Shape, dtype: np.dtype[Any]) -> int:
     """Return the memory that `removed` takes on each thread."""
-    return _gated(transforms).place(tile, dtype, True).room * dtype.itemsize
+    return _gated(transforms).place(tile, dtype).room * dtype.itemsize
 
 
 def moments(

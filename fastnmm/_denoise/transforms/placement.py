@@ -31,20 +31,18 @@ class _Tables(NamedTuple):
     middles: Integers  # places
 
 
-def _share_slots(recipe: Recipe, packed: list[Step], in_place: bool) -> tuple[dict[Step, int], int]:
+def _share_slots(recipe: Recipe, packed: list[Step]) -> tuple[dict[Step, int], int]:
     """Return each step's slot, and how many there are. A step gets the one freed last, which is still in the cache.
 
-    `in_place` lets a step overwrite what it reads. That is safe on a CPU, which works forward, since no tap lies behind
-    the place that is written. On a GPU it would be a race.
+    A step may overwrite what it reads, since the kernels work forward and no tap lies behind the place that is written.
     """
     last_reader = {tap.source: step for step in recipe.steps for tap in step.reads()}
     free: dict[int, list[int]] = {step.parts: [] for step in recipe.steps}
     slots: dict[Step, int] = {}
     count = 0
-    for before, step in zip([None, *recipe.steps], recipe.steps, strict=False):
-        finished = step if in_place else before
-        for source in dict.fromkeys(tap.source for tap in reversed(finished.reads() if finished else ())):
-            if last_reader[source] is finished:
+    for step in recipe.steps:
+        for source in dict.fromkeys(tap.source for tap in reversed(step.reads())):
+            if last_reader[source] is step:
                 free[source.parts].append(slots[source])
         if step in packed:
             slots[step] = 0
@@ -64,9 +62,9 @@ def _padded_taps(step: Step) -> Sum:
 
 
 @functools.lru_cache(64)
-def _tabulate(recipe: Recipe, in_place: bool) -> _Tables:
+def _tabulate(recipe: Recipe) -> _Tables:
     packed = recipe.results if len(recipe.results) > 1 else []
-    slots, count = _share_slots(recipe, packed, in_place)
+    slots, count = _share_slots(recipe, packed)
     taps = {step: _padded_taps(step) for step in recipe.steps}
 
     def address(step: Step, tap: Tap) -> list[int]:
@@ -92,9 +90,9 @@ def _tabulate(recipe: Recipe, in_place: bool) -> _Tables:
 
 
 @functools.lru_cache(64)
-def place(recipe: Recipe, tile: Shape, dtype: np.dtype[Any], in_place: bool = True) -> Placement:
+def place(recipe: Recipe, tile: Shape, dtype: np.dtype[Any]) -> Placement:
     """Return the layout for one shape of tile. Several results are packed, with no room around them."""
-    tables = _tabulate(recipe, in_place)
+    tables = _tabulate(recipe)
     boxes = tables.margins + tile
     depth, height, width = boxes.max(axis=0).tolist()
     line = _odd_lines(width + VECTOR)  # so that no vector, or strip of two, reaches the next line

@@ -1,6 +1,6 @@
 """Recipes for undecimated transforms: which arrays are computed from which, for tiles of any shape.
 
-A recipe says nothing of where the arrays lie in memory. That is up to `placement.py`, and differs between processors.
+A recipe says nothing of where the arrays lie in memory. That is up to `placement.py`.
 """
 
 import math

@@ -72,10 +72,10 @@ class SignalAxes:
         samples = min(max(self.signal_count * self.signal_size // STACKS_WANTED, SMALLEST_STACK), LARGEST_STACK)
         return max(min(samples // self.signal_size, self.signal_count), 1)
 
-    def groups(self) -> list[range]:
-        """Return the numbers of the signals that go in each stack."""
-        count = self.signal_count
-        return [range(start, min(start + self.stack_length, count)) for start in range(0, count, self.stack_length)]
+    def groups(self, length: int = 0) -> list[range]:
+        """Return the numbers of the signals that go in each stack, of this length or the usual one."""
+        count, length = self.signal_count, length or self.stack_length
+        return [range(start, min(start + length, count)) for start in range(0, count, length)]
 
     def shares_stacks(self, count: int, workers: int | None) -> bool:
         """Return whether threads should share out so many stacks, and not the tiles of each in turn."""

@@ -35,6 +35,7 @@ class Tiling(NamedTuple):
     copies: int = 0  # of its piece
     workspace: int = 0  # bytes
     runs_on_gpu: bool = False  # whether it takes a piece that lies on one
+    at_once: int = 0  # samples in a piece, if that is for a GPU, where each call costs far more than its samples
 
 
 def kernels_of(array: Sliceable) -> ModuleType:

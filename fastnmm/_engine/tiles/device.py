@@ -5,7 +5,6 @@ Reads are made on the host, on copies of their pieces.
 
 import dataclasses
 import functools
-import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,80 +14,107 @@ import numpy as np
 
 from fastnmm._engine import gpu, tasks
 from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import Piece, Shape, Sliceable, grid, region, size_with_halo
+from fastnmm._engine.tiles.geometry import Piece, Shape, Sliceable, box_shape, size_with_halo
 from fastnmm._engine.tiles.memory import MemoryTiles
+from fastnmm._kernels import GPU
 from fastnmm._types import Array, Integers
 
-# What a call may hold on a GPU: a little under the documented limit.
-FIXED_ALLOWANCE = 200_000_000  # bytes
-SHARE_OF_INPUT = 0.2
+READ_AT_ONCE = 1 << 27  # bytes that one copy takes to the host
+PASSED_AT_ONCE = 1 << 23  # bytes in a piece that passes through: enough to hide Python's cost for it
+MOST_IN_FLIGHT = 8  # of those pieces
 
-_one_piece_at_a_time = threading.Lock()  # so that many threads do not multiply that
-
-
-def _tiles_at_once(piece: Piece, tiling: Tiling, itemsize: int, allowance: float) -> int:
-    """Return how many tiles of a piece, with all their rows, fit in so many bytes."""
-    samples = size_with_halo(piece.values.shape[1:], tiling.tile, tiling.halo)
-    return max(int(allowance) // (len(piece.values) * (samples * itemsize * tiling.copies + tiling.workspace)), 1)
+_in_flight = threading.Semaphore(MOST_IN_FLIGHT)
+_one_piece_at_a_time = threading.Lock()  # is worked on, so that many threads do not multiply its memory
+_spare_streams: dict[int, list[Any]] = {}  # by device. They are kept, since CuPy keeps freed memory for each stream.
 
 
-def _map_on_gpu(
-    function: TileFunction, tiling: Tiling, device: int, allowance: float, numbers: Integers, piece: Piece, out: Array
+def _pinned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Return an array in the host's memory that the GPU copies several times as fast, and while it works."""
+    memory = gpu.cupy().cuda.alloc_pinned_memory(int(np.prod(shape)) * dtype.itemsize)
+    return np.ndarray(shape, dtype.newbyteorder("="), memory)
+
+
+def _on_host(arrays: list[Array]) -> list[Array]:
+    """Return copies of some arrays of one dtype, which wait for the GPU only once."""
+    joined = np.concatenate([array.ravel() for array in arrays])
+    copy = joined.get(out=_pinned(joined.shape, joined.dtype))  # type: ignore[attr-defined]
+    parts = np.split(copy, np.cumsum([array.size for array in arrays[:-1]], dtype=int))
+    return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+
+def _on_gpu(array: Array) -> Array:
+    if gpu.is_on_gpu(array):
+        return array
+    staged = _pinned(array.shape, array.dtype)
+    staged[...] = array
+    copy = gpu.cupy().empty(staged.shape, staged.dtype)
+    copy.set(staged)
+    gpu.finish()
+    return copy  # type: ignore[no-any-return]
+
+
+def _piece_on_gpu(piece: Piece) -> Piece:
+    """Return a piece with all its arrays on the GPU. CuPy would take a float32 operand below 10⁻³⁸ for 0."""
+    piece = piece.converted(_on_gpu)
+    return piece if piece.operand is None else piece._replace(operand=gpu.widened(piece.operand))
+
+
+def _pass_through(
+    function: TileFunction, device: int, dtype: np.dtype[Any], numbers: Integers, piece: Piece, out: Array
 ) -> None:
-    """Do what `function` does, on a GPU and on as many tiles at a time as the allowance holds."""
+    """Do what `function` does, on a GPU. The copies have a stream of their own, to overlap other pieces' kernels."""
     cupy = gpu.cupy()
-    samples = _tiles_at_once(piece, tiling, out.itemsize, allowance) * math.prod(tiling.tile)
-    with _one_piece_at_a_time, gpu.using(device):
-        for box in grid(piece.shape, region(piece.shape, tiling.tile, samples)):
-            target = out[(slice(None), *box)]
-            room = target if gpu.is_on_gpu(out) else cupy.empty(target.shape, out.dtype)
-            function(numbers, piece.part(box, tiling.halo).converted(gpu.to_gpu), room)
-            if room is not target:
-                target[...] = gpu.to_host(room)
+    new_stream = functools.partial(cupy.cuda.Stream, non_blocking=True)
+    with _in_flight, gpu.using(device), tasks.borrowed(_spare_streams.setdefault(device, []), new_stream) as copying:
+        with copying:
+            piece = _piece_on_gpu(piece)
+            result = cupy.empty(out.shape, dtype)
+            gpu.finish()
+        with _one_piece_at_a_time:
+            function(numbers, piece, result)
+            copying.wait_event(cupy.cuda.get_current_stream().record())
+        out[...] = result.get(copying, out=_pinned(out.shape, dtype))
 
 
 @dataclass(frozen=True)
 class DeviceTiles(MemoryTiles):
-    """The signals of an array that lies on a GPU."""
-
-    # One thread makes the reads, so that every copy is on the caller's stream.
+    """The signals of an array that lies on a GPU. Only the caller's thread uses that, so all is on its stream."""
 
     def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
-        with gpu.using(gpu.device_of(self.values)):
-            return MemoryTiles.read(dataclasses.replace(self, workers=1), function, reads, halo)
-
-    def _pieces(self, read: Read, halo: Shape) -> list[Piece]:
-        return [piece.converted(gpu.to_host) for piece in super()._pieces(read, halo)]
+        group, boxes = reads[0]
+        samples = sum(size_with_halo(self.axes.signal_shape, box_shape(box), halo) for box in boxes)
+        count = max(READ_AT_ONCE // (samples * len(group) * self.axes.channels * self.values.itemsize), 1)
+        results: list[Result] = []
+        with (
+            gpu.using(gpu.device_of(self.values)),
+            tasks.progress_bar(len(reads), "parts fitted", self.progress) as advance,
+        ):
+            for start in range(0, len(reads), count):
+                stacks = [(read.group, self._pieces(read, halo)) for read in reads[start : start + count]]
+                copies = iter(_on_host([piece.values for _, pieces in stacks for piece in pieces]))
+                calls = [
+                    (np.array(group), [piece._replace(values=next(copies)) for piece in pieces])
+                    for group, pieces in stacks
+                ]
+                results += tasks.collect(lambda call: function(*call), calls, self.workers)
+                advance(len(calls))
+        return results
 
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Array:
-        device = gpu.device_of(self.values)
-        assert device is not None
-        with gpu.using(device):
-            result: Array = gpu.empty(self.axes.shape, self.dtype, device) if out is None else out
+        def on_gpu(numbers: Integers, piece: Piece, target: Array) -> None:
+            function(numbers, _piece_on_gpu(piece), target)
+
+        with gpu.using(gpu.device_of(self.values)):
+            result: Array = gpu.new_result(self.values, self.axes.shape, self.dtype) if out is None else out
             if tiling.runs_on_gpu:
-                self._map_stacks(function, tiling, device, result)
+                at_once = GPU.wavelet.half_of_memory() // (tiling.copies * self.dtype.itemsize)
+                dataclasses.replace(self, workers=1).map_core(on_gpu, tiling._replace(at_once=max(at_once, 1)), result)
             else:
                 on_host = MemoryTiles(
                     self.axes, gpu.to_host(self.values), None, self.operand, self.workers, self.progress
                 )
                 result[...] = gpu.to_gpu(on_host.map(function, tiling))
         return result
-
-    def _map_stacks(self, function: TileFunction, tiling: Tiling, device: int, out: Array) -> None:
-        """Fill `out`. Small signals go in far larger stacks than on a CPU, since each kernel costs a launch."""
-        allowance = FIXED_ALLOWANCE + SHARE_OF_INPUT * self.values.nbytes
-        one = self._stack(range(1))
-        length = max(_tiles_at_once(one, tiling, out.itemsize, allowance) // len(grid(one.shape, tiling.tile)), 1)
-        results = self.axes.signals(out)
-        with tasks.progress_bar(out.size, "samples", self.progress) as advance:
-            for start in range(0, self.axes.signal_count, length):
-                group = range(start, min(start + length, self.axes.signal_count))
-                stack = self._stack(group)
-                target = results[self.axes.index(group)].reshape(stack.values.shape)  # a copy, if there are several
-                _map_on_gpu(function, tiling, device, allowance, np.array(group), stack, target)
-                if len(group) > 1:
-                    results[self.axes.index(group)] = target.reshape(len(group), -1, *stack.shape)
-                advance(target.size)
 
 
 @dataclass
@@ -119,5 +145,8 @@ class StreamedTiles(Tiles):
     def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
         if not tiling.runs_on_gpu:
             raise ValueError("only the default method runs on a GPU; leave out device, or choose method='surelet'")
-        on_gpu = functools.partial(_map_on_gpu, function, tiling, self.device, FIXED_ALLOWANCE)
-        return self.on_host.map(on_gpu, tiling, out)
+        with gpu.using(self.device):
+            affordable = GPU.wavelet.half_of_memory() // (tiling.copies + 2 * MOST_IN_FLIGHT)
+        at_once = max(min(affordable, PASSED_AT_ONCE) // self.dtype.itemsize, 1)
+        on_gpu = functools.partial(_pass_through, function, self.device, self.dtype)
+        return self.on_host.map(on_gpu, tiling._replace(at_once=at_once), out)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,8 +86,14 @@ class MemoryTiles(Tiles):
         results = self.axes.signals(out)
 
         core = core or whole_box(self.axes.signal_shape)
-        boxes = _task_boxes(box_shape(core), self.axes.signal_count, rows, tiling.tile, most_tiles)
-        reads = [(group, box) for group in self.axes.groups() for box in boxes]
+        if tiling.at_once:
+            groups = self.axes.groups(max(tiling.at_once // self.axes.signal_size, 1))
+            boxes = grid(box_shape(core), region(box_shape(core), tiling.tile, tiling.at_once // self.axes.channels))
+            boxes = boxes if len(groups[0]) == 1 else [whole_box(box_shape(core))]
+        else:
+            groups = self.axes.groups()
+            boxes = _task_boxes(box_shape(core), self.axes.signal_count, rows, tiling.tile, most_tiles)
+        reads = list(itertools.product(groups, boxes))
 
         def map_box(read: tuple[range, Box]) -> None:
             group, box = read
@@ -99,7 +106,7 @@ class MemoryTiles(Tiles):
             advance(target.size)
 
         with tasks.progress_bar(out.size, "samples", self.progress) as advance:
-            if len(boxes) > 1 or self.axes.shares_stacks(len(reads), workers):
+            if len(boxes) > 1 or tiling.at_once or self.axes.shares_stacks(len(reads), workers):
                 tasks.run(map_box, reads, workers)
             else:
                 for read in reads:

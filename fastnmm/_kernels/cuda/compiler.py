@@ -105,7 +105,9 @@ def to_ptx(kernel: Kernel, kinds: object, threads: int, capability: str) -> str:
         # Left to ask the driver, it would open a context of its own.
         with mock.patch.object(dispatcher, "get_current_device", return_value=device):
             signature = tuple(_numba_type(kinds))
-            ptx, _ = compile_ptx(_translated(kernel), signature, cc=device.compute_capability, launch_bounds=threads)
+            # A kernel may ask to leave registers for several blocks on each multiprocessor.
+            bounds = (threads, kernel.blocks_at_once) if hasattr(kernel, "blocks_at_once") else threads
+            ptx, _ = compile_ptx(_translated(kernel), signature, cc=device.compute_capability, launch_bounds=bounds)
     return str(ptx)
 
 

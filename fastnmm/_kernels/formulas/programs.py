@@ -62,12 +62,20 @@ class Placement(NamedTuple):
     packed_stride: int
 
 
+class Level(NamedTuple):
+    """One level of an undecimated transform. Its band number b is high-pass along its k-th axis if bit k is set."""
+
+    filters: tuple[tuple[float, ...], ...]  # low-pass and high-pass, in the order in which they meet the samples
+    axes: Shape  # that it splits
+    neighbourhood: range  # the offsets, along each of those, of the coefficients whose mean square drives a gate
+
+
 class GatedTransform(NamedTuple):
     """An undecimated transform with gated bands, as `find_removed` takes it."""
 
-    wavelets: tuple[tuple[float, ...], ...]  # their low-pass filters; the bands of all are numbered in one run
-    depth: Shape  # how many levels split each axis
-    place: Callable[[Shape, np.dtype[Any], bool], Placement]  # for a tile, a dtype, and whether steps work in place
+    levels: tuple[tuple[Level, ...], ...]  # of each wavelet, finest first; the bands of all are numbered in one run
+    reach: Shape
+    place: Callable[[Shape, np.dtype[Any]], Placement]  # the same as a CPU's steps, for a tile and a dtype
 
 
 class GateInput(NamedTuple):

@@ -1,4 +1,4 @@
-"""The denoiser's operations on tiles, on a CPU. `cuda/wavelet.py` has the same for a GPU.
+"""The denoiser's operations on tiles, on a CPU. `cuda/wavelet` has the same for a GPU.
 
 A *stack* has shape (rows, depth, height, width), is contiguous, and lies on the processor. Fitted figures come as
 NumPy arrays. Each operation is one compiled call, and a result does not depend on how the stack was cut.
@@ -33,6 +33,17 @@ def on_host(array: Any) -> Any:
     return array
 
 
+def at_once(on_a_cpu: int) -> int:
+    """Return how many samples a step that holds many copies should take, from the number that suits a CPU."""
+    return on_a_cpu
+
+
+def multiply(stack: Array, factors: Array, out: Array) -> None:
+    """Write each row of a stack in any layout times its factor, in the precision of the factors."""
+    with np.errstate(over="ignore"):
+        np.multiply(stack, factors.reshape(-1, 1, 1, 1), out=out, dtype=factors.dtype)
+
+
 def mix(matrices: Floats, stack: Array) -> Array:
     """Return the product of each signal's matrix and channels."""
     by_signal = (*matrices.shape[:2], -1)
@@ -57,7 +68,7 @@ def find_removed(
     out[rows.scale == 0] = 0
     tile = _even_shares(out.shape[1:], tile, -(-(1 + team[1]) // len(out)))
     places = blocks(out.shape[1:], tile)[:, 0].copy()
-    placement = transform.place(tile, dtype, True)
+    placement = transform.place(tile, dtype)
     with workspaces(min(1 + team[1], len(out) * len(places)), placement.room, dtype) as work:
         gates.find_removed(for_gates(rows, band_variance), placement.program, mixes.copy(), places, work, out, team)
     return out

@@ -1,0 +1,158 @@
+"""Giving back the boxes that are clearly not noise. `formulas/boxes.py` has the rule.
+
+A block of threads takes each block of samples. They share its running sums and its seeds, and the thread that finds the
+clearest seed follows it up.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastnmm._kernels.cuda import runtime
+from fastnmm._kernels.cuda.collective import ALL_LANES, WARP, block_max, block_min, block_sum
+from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
+from fastnmm._kernels.cuda.wavelet.gates import divided
+from fastnmm._kernels.formulas import programs
+from fastnmm._kernels.formulas.boxes import (
+    MOST_BOXES,
+    ROUNDING,
+    SEED,
+    box_samples,
+    box_sum,
+    clarity,
+    doublings,
+    mean_to_give_back,
+    price,
+)
+from fastnmm._kernels.formulas.gates import TINY
+from fastnmm._kernels.formulas.programs import Corner, Shape
+from fastnmm._types import Array, Floats, Integers
+
+
+def _place(number: int, counts: Corner) -> Corner:
+    line, k = divided(number, counts[2])
+    i, j = divided(line, counts[1])
+    return i, j, k
+
+
+def _box(front: int, depth: int, top: int, height: int, left: int, width: int) -> Any:
+    """Return a box that cannot be negative, so that numba does not test each index for that."""
+    index = np.uint32
+    return index(front), index(front + depth), index(top), index(top + height), index(left), index(left + width)
+
+
+def _add_up(values: Array, corner: Corner, size: Corner, table: Array) -> None:
+    """Fill a table with the running sums of a block. Its first plane, line and column hold zeros already."""
+    depth, height, width = size
+    for line in range(cuda.threadIdx.x // WARP, depth * height, THREADS // WARP):
+        i, j = divided(line, height)
+        before = table[0, 0, 0]
+        for start in range(0, width, WARP):
+            k = start + cuda.laneid
+            running = values[corner[0] + i, corner[1] + j, corner[2] + min(k, width - 1)]
+            distance = 1
+            while distance < WARP:
+                earlier = cuda.shfl_up_sync(ALL_LANES, running, distance)
+                if cuda.laneid >= distance:
+                    running += earlier
+                distance *= 2
+            if k < width:
+                table[i + 1, j + 1, k + 1] = before + running
+            before += cuda.shfl_sync(ALL_LANES, running, WARP - 1)
+    cuda.syncthreads()
+
+    for column in range(cuda.threadIdx.x, depth * width, THREADS):
+        i, k = divided(column, width)
+        for j in range(1, height):
+            table[i + 1, j + 1, k + 1] += table[i + 1, j, k + 1]
+    cuda.syncthreads()
+    for column in range(cuda.threadIdx.x, height * width, THREADS):
+        j, k = divided(column, width)
+        for i in range(1, depth):
+            table[i + 1, j + 1, k + 1] += table[i, j + 1, k + 1]
+    cuda.syncthreads()
+
+
+def _finds_seed(
+    sums: Array, variances: Array, least: float, levels: Array, seeds: Array, size: Corner, found: Array
+) -> bool:
+    """Return whether this thread has the clearest seed, and that is worth following up. It then writes it."""
+    best = SEED**2
+    best_box = _box(0, 0, 0, 0, 0, 0)
+    order = math.inf
+    for seed in range(seeds.shape[0]):
+        depth, height, width = min(seeds[seed, 0], size[0]), min(seeds[seed, 1], size[1]), min(seeds[seed, 2], size[2])
+        level = levels[doublings(depth), doublings(height), doublings(width)]
+        back, down = max(depth // 2, 1), max(height // 2, 1)
+        lines = (size[1] - height) // down + 1
+        for line in range(cuda.threadIdx.x // WARP, ((size[0] - depth) // back + 1) * lines, THREADS // WARP):
+            i, j = divided(line, lines)
+            for k in range(cuda.laneid, size[2] - width + 1, WARP):
+                box = _box(i * back, depth, j * down, height, k, width)
+                weight = box_sum(variances, box) if least else depth * height * width
+                if box_sum(sums, box) ** 2 > best * level * weight:
+                    own = clarity(sums, variances, least, levels, box)
+                    if own > best:
+                        best, best_box, order = own, box, float(seed * sums.size + line * size[2] + k)
+
+    first = block_min(order if best == block_max(best) else math.inf)  # a CPU keeps the first of equals too
+    if order != first or order == math.inf:
+        return False
+    for face in range(6):
+        found[face] = best_box[face]
+    return True
+
+
+def _give_back(
+    removed: Array, variance: Array, varies: bool, levels: Array, seeds: Array, blocks: Array, tables: Array
+) -> None:
+    box = cuda.shared.array(6, np.int64)
+    job = cuda.blockIdx.x
+    row, block = divided(job, blocks.shape[0])
+    if not levels[row, 0, 0, 0]:
+        return
+    corner = blocks[block, 0, 0], blocks[block, 0, 1], blocks[block, 0, 2]
+    size = blocks[block, 1, 0], blocks[block, 1, 1], blocks[block, 1, 2]
+    sums, variances = tables[0, job], tables[tables.shape[0] - 1, job]
+    weight = float(size[0] * size[1] * size[2])
+    least = given = 0.0
+    if varies:
+        _add_up(variance[row], corner, size, variances)
+        weight = variances[size] + TINY
+        least = ROUNDING * weight
+
+    for _ in range(MOST_BOXES):
+        _add_up(removed[row], corner, size, sums)
+        mean = 0.0
+        if _finds_seed(sums, variances, least, levels[row], seeds, size, box):
+            mean = mean_to_give_back(sums, variances, least, levels[row], blocks[block, 1], box)
+        mean = block_sum(mean)
+        if not mean:
+            break
+        given += mean * box_samples(box)
+        for number in range(cuda.threadIdx.x, box_samples(box), THREADS):
+            i, j, k = _place(number, (box[1] - box[0], box[3] - box[2], box[5] - box[4]))
+            removed[row, corner[0] + box[0] + i, corner[1] + box[2] + j, corner[2] + box[4] + k] -= mean
+        cuda.syncthreads()
+
+    if given:
+        each = price(given, weight, levels[row, 0, 0, 0])
+        for number in range(cuda.threadIdx.x, size[0] * size[1] * size[2], THREADS):
+            i, j, k = _place(number, size)
+            index = row, corner[0] + i, corner[1] + j, corner[2] + k
+            removed[index] += each * variance[index] if varies else each
+
+
+_give_back.blocks_at_once = 4  # type: ignore[attr-defined]
+
+
+def give_back(
+    removed: Array, variance: Array | None, levels: Floats, seeds: Integers, block: Shape, team: object
+) -> None:
+    blocks = programs.blocks(removed.shape[1:], block)
+    jobs = len(removed) * len(blocks)
+    varies = variance is not None
+    tables = runtime.cupy().zeros((1 + varies, jobs, *(blocks[0, 1] + 1).tolist()), removed.dtype)
+    arguments = removed, variance if varies else removed, varies, levels, seeds, blocks, tables
+    launch_blocks(_give_back, (jobs,), (THREADS,), *arguments)
