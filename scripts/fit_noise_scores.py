@@ -23,7 +23,7 @@ from scipy import optimize, special
 import fastnmm as nm
 from fastnmm._denoise.noise import score, weights
 from fastnmm._denoise.noise.score import MARGIN
-from fastnmm._denoise.statistics import ramp
+from fastnmm._kernels.cpu.wavelet.views import ramp
 from scripts.noise_corpus import Case, corpus
 from tests.denoise.noise.simulated import HARM, gain
 
@@ -46,7 +46,15 @@ SIGNS = {
         "neighbours": -1,
         "gaps": -1,
     },
-    "line": {"roughness": -1, "significance": 1, "range": 1, "error": -1, "photons": 1, "shading": 1},
+    "line": {
+        "roughness": -1,
+        "significance": 1,
+        "range": 1,
+        "error": -1,
+        "photons": 1,
+        "shading": 1,
+        "shading, in errors": 1,
+    },
     "spectrum": {"first rise": -1, "skewness": -1, "direction": -1, "spread": -1, "swing": 1, "error": -1, "gaps": -1},
 }
 BOUNDS = {-1: (None, 0), 0: (None, None), 1: (0, None)}
@@ -68,6 +76,7 @@ EMPHASIS = {
     "photographs": 12,
     "whole scenes, blurred noise": 12,
     "scans, blurred noise": 3,
+    "frames, amplified photons": 2,
 }
 
 
@@ -86,11 +95,11 @@ def try_shares(case: Case, name: str) -> Trial | None:
     """Return the case's gains, or None if the score has no say in it."""
     fitted, seen, gains = score.share, {}, []
 
-    def forced(which: str, ndim: int, features: dict[str, np.ndarray]) -> np.ndarray:
+    def forced(which: str, ndim: int, features: np.ndarray) -> np.ndarray:
         if which != name:
             return fitted(which, ndim, features)
-        seen.update({feature: float(values.mean()) for feature, values in features.items()})
-        return np.full(len(next(iter(features.values()))), SHARES[len(gains)])
+        seen.update(zip(weights.WEIGHTS[name], features.mean(axis=0).tolist(), strict=False))
+        return np.full(len(features), SHARES[len(gains)])
 
     with mock.patch.object(score, "share", forced):
         while len(gains) < SHARES.size:

@@ -263,6 +263,11 @@ def volumes(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Ca
         yield Case("still textures", truth + 10 ** rng.uniform(-2, 0) * rng.standard_normal(truth.shape), truth)
         truth = simulated.stars(rng, int(10 ** rng.uniform(2, 4)), rng.uniform(0.7, 1.6), (40, 48, 48))
         yield Case("beads", truth + 0.3 * rng.standard_normal(truth.shape), truth)
+    for picture in [picture for picture in pictures if picture.ndim == 2][::3]:
+        (scene,) = crop(rng, 96, ndimage.gaussian_filter(picture, rng.uniform(0, 3)) + rng.uniform(0, 200))
+        truth = np.tile(10 ** rng.uniform(-0.7, 0.5) * scene / scene.mean(), (rng.choice([8, 20]), 1, 1))
+        noisy = simulated.amplified_photons(rng, truth, rng.choice([1, 2, 4]), rng.choice([0.02, 0.1, 0.3]))
+        yield Case("frames, amplified photons", noisy, truth)
 
 
 def corpus(folder: Path, ndim: int, held_out: bool) -> Iterator[Case]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fastnmm._kernels.cpu.wavelet.views import ramp as ramp
 from fastnmm._types import Array
 
 
@@ -19,17 +20,3 @@ def marchenko_pastur(size: float, samples: Array | float) -> tuple[Array, Array]
     """Return the least and the greatest eigenvalue that chance gives the sample covariance of unit white noise."""
     spread = np.sqrt(size / np.maximum(samples, 1))
     return np.maximum(1 - spread, 0) ** 2, (1 + spread) ** 2
-
-
-def chi_square_quantile(freedom: float, score: float) -> float:
-    """Return the quantile of χ²/freedom at a normal score, by Wilson and Hilferty's cube."""
-    spread = 2 / (9 * freedom)
-    return float(1 - spread + score * spread**0.5) ** 3
-
-
-def ramp(values: Array, zero: float, one: float) -> Array:
-    """Return 0 at `zero` and 1 at `one`, straight between them and level beyond. NaN gives 0.
-
-    It stands wherever a test would, so that no small change in the data makes a large one in the result.
-    """
-    return np.asarray(np.fmin(np.fmax((values - zero) / (one - zero), 0), 1))

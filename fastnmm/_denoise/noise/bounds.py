@@ -1,7 +1,6 @@
-"""Views of the data, each of which bounds the variance of its white noise from above and from below.
+"""The views of white noise that are made with NumPy, and the excerpt that the compiled ones see.
 
-A signal only adds power, so any level that a view sees is an upper bound. A signal's power also falls with frequency,
-so a level that stays the same from coarse to fine is a floor of noise, and that is a lower bound.
+`_kernels/cpu/wavelet/views.py` says what a view is.
 """
 
 import functools
@@ -15,24 +14,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.cells import sample_count
-from fastnmm._denoise.statistics import marchenko_pastur, quantile, ramp
+from fastnmm._denoise.statistics import marchenko_pastur, quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.tiles import Shape, spread
+from fastnmm._kernels.cpu.wavelet.views import CONFIDENCE, TOLERANCE, floor, quantile_error, ramp, weigh_views
 from fastnmm._types import Array
-
-CONFIDENCE = 2.5  # standard errors, for every bound
-TOLERANCE = 1.4  # on a bound from a low quantile: Student's t with 4 degrees of freedom lowers one so much
 
 LONGEST_LINE = 1 << 14  # samples in the excerpt of a signal with one axis
 PLANE_SIDE = 64  # other excerpts have as many samples as such a square
 LARGELY_DEAD = 0.25  # of an excerpt's samples
 KAISER_BETA = 14.0  # its leakage is 10⁻⁵ of a tone's amplitude
 BANDS = 4  # of a periodogram, with equal numbers of frequencies
-COARSER, FINER = np.triu_indices(BANDS, 1)
-
-EXPONENTIAL_QUARTILE = -math.log(3 / 4)
-SQUARE_OCTILE = 0.157311**2  # of a standard normal
-WINSORISED_SQUARE = 0.6786  # the mean of such squares, once the greatest fifth are lowered to the rest
+WINSORISED_SQUARE = 0.6786  # the mean of squares of a standard normal, once the greatest fifth are lowered to the rest
 
 WINDOW_SIDE = {1: 24, 2: 5, 3: 3}  # by the number of dimensions: room to cancel some six tones
 PREDICTED = 256  # samples along an axis, at most, that the window slides over
@@ -48,20 +41,6 @@ class View(NamedTuple):
     upper: Array
     level: Array  # what the view would take for the noise
     lower: Array  # the part of that level which is surely a floor
-
-
-def floor(coarse: Array, fine: Array, error: Array | float, least_fall: Array | float) -> Array:
-    """Return the white noise beneath two powers, given the least ratio that a signal alone would have between them.
-
-    `error` is the relative standard error of their ratio. A fine power above the coarse one is no floor either.
-    """
-    return np.asarray(fine - (np.abs(coarse - fine) + CONFIDENCE * error * fine) / (least_fall - 1))
-
-
-def _quantile_error(below: Array | float) -> Array:
-    """Return the relative standard error of a low quantile with so many independent values below it."""
-    below = np.maximum(below, 0.5)
-    return np.asarray(1 / np.sqrt(below) + 1 / below)  # its lower tail is long when they are few
 
 
 class Excerpt(NamedTuple):
@@ -113,7 +92,7 @@ class _Window(NamedTuple):
     squares: Array  # over the number of planes
     bands: Array  # (BANDS, n): flat indices of the periodograms, from coarse to fine
     error: float  # of a band's quartile
-    lowest: Array  # those of the lowest frequencies
+    lowest: Array  # those of the frequencies under about π/6 in a line, or π/4 in a plane
     flicker: Array  # the power of a 1/f spectrum in each band
 
 
@@ -126,71 +105,35 @@ def _window(planes: int, height: int, width: int) -> _Window:
     frequency = np.hypot(*np.ix_(np.sin(np.pi * np.fft.fftfreq(height)), np.sin(np.pi * np.fft.rfftfreq(width))))
     frequency = np.tile(frequency.ravel(), planes)
     bands = np.argsort(frequency, kind="stable")[frequency.size % BANDS :].reshape(BANDS, -1)
-    error = float(_quantile_error(bands.shape[1] / 4 / math.sqrt(smear)))
+    error = quantile_error(bands.shape[1] / 4 / math.sqrt(smear))
     lowest = bands[0, : max(bands.shape[1] * 2 // 3 if height == 1 else bands.shape[1] // 4, 1)]
     return _Window(weights, weights**2 / planes, bands, error, lowest, 1 / quantile(frequency[bands], 0.5))
 
 
-def band_levels(excerpt: Excerpt) -> Array:
-    """Return the variance of white noise whose periodogram would have the same lower quartile.
-
-    There is a column for each band, and a last one for the frequencies under about π/6 in a line, or π/4 in a plane.
-    """
-    window = _window(*excerpt.values.shape[1:])
-    centred = excerpt.values - excerpt.values.sum(axis=(2, 3), keepdims=True) / window.weights.size
-    transform = np.fft.rfft(centred * window.weights.astype(centred.dtype))
+def weigh(excerpt: Excerpt, others: Sequence[View], found: Array) -> Array:
+    """Add what the excerpt and all the views together show to what the cells have `found`. Return the views by row."""
+    rows, *shape = excerpt.values.shape
+    window = _window(*shape)
+    lines = np.array(excerpt.values, order="C")
+    centred = lines - lines.sum(axis=(2, 3), keepdims=True) / window.weights.size
+    transform = np.fft.rfft(np.multiply(centred, window.weights, out=centred, dtype=centred.dtype))
     if transform.shape[2] > 1:
-        transform = np.fft.fft(transform, axis=2)
-    power = (transform.real**2 + transform.imag**2).reshape(len(centred), -1)
-    quartiles = [quantile(power.take(some, axis=1), 1 / 4) for some in (window.bands, window.lowest[None])]
-    levels = np.concatenate(quartiles, axis=1, dtype=float) / EXPONENTIAL_QUARTILE
-    if excerpt.dead is not None:
+        np.fft.fft(transform, axis=2, out=transform)
+
+    flaws = np.full((rows, 2), (1.0, 0.0))
+    if excerpt.dead is not None and excerpt.gaps is not None:
         present = excerpt.mean(~excerpt.dead)
-        levels /= np.where(present > 1 / 4, present, np.nan)[:, None]
-    return levels
-
-
-def by_frequency(excerpt: Excerpt, levels: Array) -> View:
-    """Return the view of the `band_levels`. Tones, gratings and repeats leave most frequencies empty."""
-    window = _window(*excerpt.values.shape[1:])
-    least = levels[:, :BANDS].min(axis=1)
-    upper = least * (TOLERANCE * math.exp(CONFIDENCE * window.error))
-    falls = window.flicker[COARSER] / window.flicker[FINER]
-    floors = floor(levels[:, COARSER], levels[:, FINER], math.sqrt(2) * window.error, falls)
-    lower = least * (floors / levels[:, FINER]).max(axis=1, where=levels[:, FINER] < upper[:, None], initial=0)
-    if excerpt.gaps is not None:
+        flaws[:, 0] = np.where(present > 1 / 4, present, np.nan)
         # What fills a gap misses by up to the signal's own swing, and at the gap's edges that lays a false floor.
         edges = excerpt.mean(excerpt.gaps != np.roll(excerpt.gaps, 1, axis=3))
-        lower -= edges / (1 - excerpt.mean(excerpt.gaps)) ** 2 * excerpt.values.var(SPACE)
-    return View(upper, least, lower)
-
-
-def by_neighbours(excerpt: Excerpt, broadband: Array) -> View:
-    """Return the view of the least differences between neighbours, which spikes and steps leave alone.
-
-    The third differences are blind to a slope. Noise gives them the same level as the first, and a walk 3/5 of it.
-    That is a floor only where it lies far below the `broadband` level, as flicker would pass for one too.
-    """
-    values = excerpt.values if excerpt.dead is None else np.where(excerpt.dead, np.nan, excerpt.values)
-    if values.shape[-1] < 4:
-        return View(*np.full((3, len(values)), np.nan))
-    first = values[..., 1:] - values[..., :-1]
-    second = first[..., 1:] - first[..., :-1]
-    squares = np.empty((len(values), 2, *first[0, ..., 2:].shape), values.dtype)
-    squares[:, 0] = first[..., 1:-1]
-    np.subtract(second[..., 1:], second[..., :-1], out=squares[:, 1])
-    squares = np.square(squares, out=squares).reshape(len(values), 2, -1)
-    is_usable = squares > 0  # ties come from rounding
-    counts = np.full(squares.shape[:2], squares.shape[2])
-    if not is_usable.all():
-        squares[~is_usable] = np.nan
-        counts = is_usable.sum(axis=2)
-    levels = quantile(squares, 1 / 8) / (SQUARE_OCTILE * np.array([2, 20]))
-    errors = 2 * _quantile_error(counts / 8)  # squaring doubles a relative error
-    upper = TOLERANCE * np.fmin.reduce(levels * np.exp(CONFIDENCE * errors), axis=1)
-    least = levels.min(axis=1)
-    lower = floor(levels.max(axis=1), least, np.hypot(*errors.T), 5 / 3)
-    return View(upper, least, lower * ramp(broadband / upper, 1, 2))
+        flaws[:, 1] = edges / (1 - excerpt.mean(excerpt.gaps)) ** 2 * lines.var(SPACE)
+        lines[excerpt.dead] = np.nan
+    views = np.empty((rows, 2 + len(others), 3))
+    for number, view in enumerate(others, 2):
+        views[:, number] = np.transpose(view)
+    tables = window.bands, window.lowest, window.flicker, window.error
+    weigh_views(lines.reshape(rows, -1, shape[2]), transform.reshape(rows, -1), *tables, flaws, views, found)
+    return views
 
 
 def by_prediction(tile: Tile, shape: Shape) -> View:
@@ -240,7 +183,7 @@ def by_lags(tiles: Sequence[Tile], shape: Shape, most_tiles: int) -> View:
         nugget = near * np.minimum(near / far, 1)  # the level continued to the lag 0, where the signal adds nothing
         fall = np.fmax.reduce(np.fmax.accumulate(levels, axis=1) / uppers, axis=1)
         views.append([np.fmin.reduce(uppers, axis=1), nugget, lower * ramp(fall, 1.2, 1)])
-    by_axis = np.array(views)
+    by_axis: Array = np.array(views)
     best = np.argmin(np.nan_to_num(by_axis[:, 0], nan=np.inf), axis=0)
     return View(*by_axis[best, :, np.arange(best.size)].T)
 
@@ -254,9 +197,10 @@ def _lag_level(lines: list[Array], lag: int) -> Array:
     return np.stack([total / count / (2 * WINSORISED_SQUARE), count])
 
 
-def by_channels(tiles: Sequence[Tile], channels: int) -> View:
+def by_channels(tiles: Sequence[Tile], channels: int, fine_power: Array) -> tuple[View, Array]:
     """Return the view of what other channels cannot predict of each, which is its noise unless they share that.
 
+    Also return what is left of one tile, or zeros unless most channels follow closely from the others.
     The channels are dealt into groups that are small beside the number of samples.
     """
     signals = len(tiles[0].values) // channels
@@ -265,7 +209,7 @@ def by_channels(tiles: Sequence[Tile], channels: int) -> View:
     size = -(-channels // group_count)
     groups = np.arange(group_count * size).reshape(size, group_count).T % channels
     scatter, count = np.zeros((signals, group_count, size, size)), np.zeros((signals, 1, 1))
-    for tile in tiles:
+    for tile in sorted(tiles, key=lambda tile: tile.live().sum()):  # the last is kept
         values = tile.crop(tile.values).reshape(signals, channels, -1).astype(float)
         live = tile.live().reshape(values.shape) > 0
         has_data = live.any(axis=2, keepdims=True)
@@ -279,11 +223,37 @@ def by_channels(tiles: Sequence[Tile], channels: int) -> View:
     diagonal = np.einsum("sgii->sgi", scatter)
     diagonal += 1e-12 * diagonal + (diagonal == 0)  # which lets copies and empty channels be inverted
     freedom = np.maximum(count - size + 1, 1)
-    level = 1 / (np.einsum("sgii->sgi", np.linalg.inv(scatter)) * freedom)
+    inverse = np.linalg.inv(scatter)
+    precision = np.einsum("sgii->sgi", inverse)
+    level = 1 / (precision * freedom)
     # In units of those levels, white noise leaves the middle eigenvalue under 1, and shared noise lifts it.
     weights = 1 / np.sqrt(level * np.maximum(count, 1))
     eigenvalues = np.linalg.eigvalsh(scatter * weights[..., None, :] * weights[..., None])
     is_white = ramp(quantile(eigenvalues, 0.5)[..., None], 1.5, 1.1)
     error = np.sqrt(2 / freedom)
-    view = level * np.exp(error) / is_white**2, level, level * is_white * np.exp(-CONFIDENCE * error)
-    return View(*(field.swapaxes(1, 2).reshape(signals, -1)[:, :channels].ravel() for field in view))
+
+    is_redundant = ramp(quantile(level * count / diagonal, 0.5)[..., None], 0.2, 0.1)
+
+    def in_order(by_group: Array) -> Array:
+        return by_group.swapaxes(1, 2).reshape(signals, -1, *by_group.shape[3:])[:, :channels]
+
+    left = in_order(np.sqrt(is_redundant[..., None]) * (inverse @ values) / precision[..., None])
+    upper, lower = (
+        in_order(level * np.exp(error) / is_white**2),
+        in_order(level * is_white * np.exp(-CONFIDENCE * error)),
+    )
+    level = in_order(level)
+    # A channel that is a sum of others shares their noise. It stands out among channels whose fine power is their own.
+    own_part = level / fine_power.reshape(level.shape)
+    upper = upper / (1 - ramp(own_part, 0.1, 0.03) * ramp(quantile(own_part, 0.75), 0.3, 0.6)[:, None])
+    return View(upper.ravel(), level.ravel(), lower.ravel()), left.reshape(tile.crop(tile.values).shape)
+
+
+def streaks(stack: Array) -> Array:
+    """Return each row's variance if it is white along one axis and smooth along another, as a scanner's noise is."""
+    stack = np.where(stack == 0, np.nan, stack)[:, :PREDICTED, :PREDICTED, :PREDICTED]  # zeros stand for gaps
+    lines = [np.moveaxis(stack, axis, -1) for axis in SPACE if stack.shape[axis] > LAGS[2]]
+    if len(lines) < 2:
+        return np.zeros(len(stack))
+    near, far = (np.array([_lag_level([own], lag)[0] for own in lines]) for lag in (1, LAGS[2]))
+    return np.asarray((near * ramp(near / far, 0.6, 0.85) * ramp(near / near.min(axis=0), 1.3, 2)).max(axis=0))

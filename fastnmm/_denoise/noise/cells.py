@@ -36,9 +36,9 @@ class Basis(NamedTuple):
 class Cells(NamedTuple):
     """Each array's first axis is the row of the stack, and its last the cell."""
 
+    figures: Array  # as `cell_powers` writes them; the next four fields are parts of it
     power: Array  # (rows, groups, cells): the mean square of each group of coefficients
     mean: Array
-    least: Array
     greatest: Array
     moments: Array  # (rows, 2, cells): the second and the third, about the mean
     complete: Array  # whether the cell varies, and has no gaps or, where such cells are rare, the fewest
@@ -53,8 +53,8 @@ class Cells(NamedTuple):
         return np.asarray(np.minimum(missing.sum(axis=1) / (MOST_MISSING * missing.shape[1]), 1))
 
     def false_floor(self) -> Array:
-        """Return the share of each cell's variance that may look like noise, since what fills a gap misses so much."""
-        return np.asarray(2 * (1 - self.present))
+        """Return the power that may look like noise, since what fills a gap misses by up to the cell's swing."""
+        return np.asarray(2 * (1 - self.present) * self.moments[:, 0])
 
     def skewness(self) -> Array:
         """Return its size in each cell, which is 0 in a constant one."""
@@ -121,7 +121,8 @@ def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap
         cell_powers(tile.values.reshape(rows, -1), starts, offsets, shape, matrices, basis.groups, figures, at)
         at += starts.size
 
-    power = figures[:, :-MOMENTS] / basis.sizes[:, None]
+    power = figures[:, :-MOMENTS]
+    power /= basis.sizes[:, None].astype(dtype)
     mean, least, greatest = figures[:, -5].astype(float), figures[:, -4], figures[:, -3]
     complete = clear = greatest > least
     present = np.ones(mean.shape)
@@ -133,7 +134,7 @@ def measure(tiles: Sequence[Tile], basis: Basis, most_samples: int, most_overlap
         enough = np.sort(np.where(clear, missing, 1))[:, :ENOUGH_CELLS].max(axis=1, keepdims=True)
         complete = complete & (missing <= np.minimum(enough, MOST_MISSING))
     independent = min(samples / (count * basis.groups.size), 1.0)
-    return Cells(power, mean, least, greatest, figures[:, -2:], complete, present, clear, basis, independent)
+    return Cells(figures, power, mean, greatest, figures[:, -2:], complete, present, clear, basis, independent)
 
 
 def by_brightness(brightness: Array, usable: Array, ends: Array, size: int) -> Array:

@@ -6,13 +6,13 @@ import numpy as np
 
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise import cells, flat, score
-from fastnmm._denoise.noise.bounds import CONFIDENCE
 from fastnmm._denoise.noise.cells import Basis
 from fastnmm._denoise.noise.flat import HIGH, LOW, LOWEST, TOP
 from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.noise.white import White
-from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._denoise.statistics import quantile
 from fastnmm._engine.tiles import Shape
+from fastnmm._kernels.cpu.wavelet.views import ramp
 from fastnmm._types import Array
 
 MOST_SAMPLES = 1 << 17  # half as many as the spectrum takes, since a feature pools a whole ring
@@ -27,8 +27,7 @@ TINY = 1e-12  # a power, in working units, so that every log exists
 
 def excess(survey: Survey, evidence: White) -> Array:
     """Return from 0 to 1 how much of each signal's quiet cells white noise leaves unexplained."""
-    level = evidence.level
-    excess = ramp(np.log(level.texture / evidence.variance) - CONFIDENCE * level.error, *EXCESS[survey.ndim])
+    excess = ramp(evidence.excess, *EXCESS[survey.ndim])
     return np.asarray(excess.reshape(survey.unit.shape).max(axis=1))
 
 
@@ -37,13 +36,13 @@ def share(survey: Survey, evidence: White, excess: Array) -> Array:
     excess = excess.copy()
     (signals,) = np.nonzero(excess)
     if signals.size:
-        coarse = evidence.bands[:, -1].reshape(survey.unit.shape)[signals]
+        coarse = evidence.coarse.reshape(survey.unit.shape)[signals]
         features, peak = _features(survey.of_signals(signals), coarse)
         # Noise has its greatest power at the lowest frequencies, so the periodogram there bounds its spectrum.
         excess[signals] *= ramp(peak - SLICING * survey.ndim, *REFUTED)
         if excess.any():
-            excess[signals] *= score.share("spectrum", survey.ndim, features)
-    return ramp(excess, LEAST_SHARE, 1)
+            excess[signals] *= score.share("spectrum", survey.ndim, score.table("spectrum", features))
+    return np.asarray(ramp(excess, LEAST_SHARE, 1))
 
 
 @functools.lru_cache(16)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise.noise import cells, score, white
-from fastnmm._denoise.noise.bounds import CONFIDENCE
+from fastnmm._denoise.noise import cells, score
 from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.noise.white import White
-from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._denoise.statistics import quantile
+from fastnmm._kernels.cpu.wavelet import views
+from fastnmm._kernels.cpu.wavelet.views import CONFIDENCE, ramp
 from fastnmm._types import Array
 
 # The share of the cells that are darker than each bin's end. The bright end is rare, but holds most of the noise.
@@ -51,22 +52,7 @@ def whole_counts(survey: Survey) -> tuple[Array, Array]:
     return np.where(is_counts, photon[:, 0], 0), np.where(is_counts, zero[:, 0], 0)
 
 
-def trend(evidence: White) -> Array:
-    """Return from 0 to 1 how clearly each row's fine power rises with the mean, in the cells that look white.
-
-    It is quick, and where it is 0 no line need be fitted.
-    """
-    measured = evidence.cells
-    fine = white.pooled(measured.power, measured.basis.sizes, white.HIGH)
-    looks_white = measured.complete & (white.pooled(measured.power, measured.basis.sizes, white.LOW) < 1.5 * fine)
-    count = looks_white.sum(axis=1)
-    pairs = np.where(looks_white, [measured.mean, np.log(fine)], 0)
-    pairs -= looks_white * (pairs.sum(axis=2) / count)[..., None]
-    products = np.einsum("irn,jrn->ijr", pairs, pairs)
-    return ramp(products[0, 1] * np.sqrt(count * measured.independent / (products[0, 0] * products[1, 1])), 3, 4)
-
-
-class Fit(NamedTuple):
+class FittedLines(NamedTuple):
     """Each row's line, and the share of it to take."""
 
     lines: Lines
@@ -74,7 +60,7 @@ class Fit(NamedTuple):
     unasked: Array
 
 
-def fit(evidence: White, ndim: int) -> Fit:
+def fit(evidence: White, ndim: int) -> FittedLines:
     """Return the regression of the level of the quiet cells on their mean, over bins of brightness."""
     measured = evidence.cells
     sizes = measured.basis.sizes
@@ -83,16 +69,21 @@ def fit(evidence: White, ndim: int) -> Fit:
     count = usable.sum(axis=1)
     members = cells.by_brightness(measured.mean, usable, BIN_ENDS, -(-usable.shape[1] // 8))
     rows = np.arange(len(members))[:, None, None]
-    power = np.moveaxis(measured.power[rows, :, members], -1, 1)
-    level = white.quiet_level(power, sizes, count[:, None] * measured.independent * np.diff(BIN_ENDS))
+    power = np.ascontiguousarray(measured.power[rows, :, members].swapaxes(2, 3), float).reshape(
+        -1, sizes.size, members.shape[2]
+    )
+    counts = count[:, None] * measured.independent * np.diff(BIN_ENDS)
+    weights, found = np.empty(members.shape), np.empty((*counts.shape, 3))
+    views.quiet_levels(power, sizes, counts.ravel(), weights.reshape(counts.size, -1), found.reshape(-1, 3))
+    variance, error, texture = np.moveaxis(found, 2, 0)
     brightness = measured.mean.sum(axis=1, where=usable) / count
-    offsets = (level.weights * measured.mean[rows, members]).sum(axis=2) - brightness[:, None]
+    offsets = (weights * measured.mean[rows, members]).sum(axis=2) - brightness[:, None]
 
     # Texture leaks into the fine power, so a bin counts for less the more it has.
-    roughness = level.texture / level.variance
+    roughness = texture / variance
     usual_roughness = quantile(roughness, 0.5)
-    errors = level.error**2 + LINE_ERROR**2 + (LEAK * np.maximum(roughness - 1, 0)) ** 2
-    gain, typical, gain_error = _regress(offsets, level.variance, errors)
+    errors = error**2 + LINE_ERROR**2 + (LEAK * np.maximum(roughness - 1, 0)) ** 2
+    gain, typical, gain_error = _regress(offsets, variance, errors)
     darkest, brightest = np.maximum(typical + gain * offsets[:, [0, -1]].T, 0)
 
     # A swelling tone grows with brightness too, but leaves the spectrum emptier than such noise would.
@@ -100,20 +91,21 @@ def fit(evidence: White, ndim: int) -> Fit:
     allowed = 1 - ramp((expected - ONE_PHOTON * gain**2) / evidence.broadband, 1, 2)
     allowed *= (typical > 0) * ramp(brightest / darkest, 1.05, 1.1)
 
-    texture = measured.power[:, white.LOW].sum(axis=1, where=usable) / measured.basis.groups.size
-    shading = ((measured.mean - brightness[:, None]) ** 2).sum(axis=1, where=usable) / texture
+    low = measured.power[:, views.LOW].sum(axis=1, where=usable) / measured.basis.groups.size
+    shading = ((measured.mean - brightness[:, None]) ** 2).sum(axis=1, where=usable) / low
     features = {
         "roughness": np.log(usual_roughness).clip(0, 1.5),  # a texture may grow with brightness too, but is not white
         "significance": np.log(np.maximum(gain / gain_error, 1)).clip(0, 3),
         "range": np.log(brightest / darkest).clip(0, 0.7),
-        "error": np.minimum(quantile(level.error, 0.5), 1),
+        "error": np.minimum(quantile(error, 0.5), 1),
         # Scattered spikes make bright cells rough too. Photons are many, or else show a scene.
         "photons": np.log(brightest / gain**2).clip(-1, 3),
         "shading": np.log(shading).clip(0, 3),
+        "shading, in errors": (np.log(shading) * np.sqrt(count * measured.independent / 2) / 8).clip(0, 1),
     }
-    clear = score.share("line", ndim, features)
+    clear = score.share("line", ndim, score.table("line", features))
     lines = Lines(*np.nan_to_num([gain, brightness, typical, darkest]))
-    return Fit(lines, allowed * np.maximum(clear, ramp(usual_roughness, 2, 1.5)), allowed * clear)
+    return FittedLines(lines, allowed * np.maximum(clear, ramp(usual_roughness, 2, 1.5)), allowed * clear)
 
 
 def _regress(offsets: Array, variance: Array, errors: Array) -> tuple[Array, Array, Array]:

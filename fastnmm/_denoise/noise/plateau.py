@@ -13,7 +13,8 @@ import numpy as np
 from fastnmm._denoise.noise import cells, flat
 from fastnmm._denoise.noise.cells import Basis
 from fastnmm._denoise.noise.model import Survey
-from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._denoise.statistics import quantile
+from fastnmm._kernels.cpu.wavelet.views import ramp
 from fastnmm._types import Array
 
 FRAMES = 48  # side by side in a signal of one axis, so that some fall between its features
@@ -107,7 +108,9 @@ def _measure(survey: Survey, axis: int, count: int) -> Spectrum:
         * ramp(np.maximum(logs - raw, 0) @ mean, 0.25, 0.12)  # it has no dips, as there are between tones
         * ramp((high - low) @ mean, 0.35, 0.15)  # it is alike from frame to frame
         * ramp(error, 0.6, 0.45)  # a few frames may look so by chance
-        * ramp(quantile(loudness * frames.false_floor(), QUIET)[:, None] / np.exp(logs @ mean), 0.5, 0.25)
+        * ramp(
+            quantile(np.where(usable, frames.false_floor(), np.nan), QUIET)[:, None] / np.exp(logs @ mean), 0.5, 0.25
+        )
     )
     weights = usable / usable.sum(axis=1, keepdims=True)
     offsets = frames.mean - np.vecdot(frames.mean, weights)[:, None]

@@ -9,9 +9,10 @@ import numpy as np
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise import cells, spectra
-from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.tiles import Shape
+from fastnmm._kernels.cpu.wavelet.views import ramp
 from fastnmm._types import Array
 
 CELL_SIDE = {1: 2048, 2: 32, 3: 16}  # by the number of dimensions: the support of the coarse bands

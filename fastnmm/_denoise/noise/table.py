@@ -12,12 +12,15 @@ from fastnmm._denoise import records
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.channels import unit_mean
 from fastnmm._denoise.noise import cells, colour, flat, photons, plateau, sample, spectra, white
+from fastnmm._denoise.noise.bounds import FEWEST_CHANNELS
 from fastnmm._denoise.noise.cells import Cells
 from fastnmm._denoise.noise.counts import Counts
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.noise.photons import Lines
-from fastnmm._denoise.statistics import marchenko_pastur, quantile, ramp
+from fastnmm._denoise.statistics import marchenko_pastur, quantile
+from fastnmm._kernels.cpu.wavelet import views
+from fastnmm._kernels.cpu.wavelet.views import ramp
 from fastnmm._types import Array
 
 NOISE_FREE = 0.05  # data is clean if no more than this share of its live samples are clear of constant patches
@@ -147,6 +150,8 @@ def _unless_plateau(survey: Survey, noise: Noise, white: Array, most_white: Arra
         return noise
     found = plateau.find(survey.of_signals(signals), most_white.reshape(survey.unit.shape)[signals].ravel())
     spectrum, trust = (_for_all(survey, signals, figures) for figures in found)
+    if not trust.any():
+        return noise
     own = _of_plateau(survey, white.reshape(trust.shape), spectrum, trust * sought[:, None])
     return records.chosen(np.asarray(((own.sigma > noise.sigma) & (trust > 0)).any(axis=1)), own, noise)
 
@@ -236,7 +241,7 @@ def _fit_auto(survey: Survey) -> Noise:
     noise = _from_sample(survey, measured, 0) if measured else _steady(survey, evidence.variance)
     excess = np.zeros(survey.signals) if measured else colour.excess(survey, evidence)
     share = colour.share(survey, evidence, excess) if survey.ndim > 1 else 0 * excess
-    trend = photons.trend(evidence)
+    trend = ramp(evidence.rise, 3, 4)  # where it is 0, no line need be fitted
     if trend.any():
         found = photons.fit(evidence, survey.ndim)
         # One clear channel is enough, since they share a detector.
@@ -248,16 +253,20 @@ def _fit_auto(survey: Survey) -> Noise:
         share *= 1 - clearest  # photons are clear only where every brightness looks white
         if clearest.any():
             noise = _with_lines(survey, noise, found.lines, found.if_told * clearest.repeat(survey.channels))
+    if survey.ndim > 1:  # a cliff would show in the finest rings of the cells
+        excess *= ramp(evidence.last_step, 0.3, 0.5).reshape(survey.unit.shape).max(axis=1)
     noise = _unless_plateau(survey, _with_flat_cells(survey, noise, share), evidence.variance, evidence.most, excess)
     return _unless_counts(survey, noise)
 
 
 def _fine_over_channels(channels: Survey, measured: Cells, forward: Array) -> Array:
     """Return the median ratio of each component's fine power to the sum of its channels', cell by cell."""
-    sizes = measured.basis.sizes
-    parts = white.pooled(white.measure_cells(channels.tiles, channels.shape).power, sizes, white.HIGH)
+    sizes = measured.basis.sizes[views.HIGH :]
+    parts, fine = (
+        sizes @ own.power[:, views.HIGH :] for own in (white.measure_cells(channels.tiles, channels.shape), measured)
+    )
     expected = np.einsum("skc,scn->skn", forward**2, parts.reshape(*channels.unit.shape, -1))
-    fine = np.where(measured.complete, white.pooled(measured.power, sizes, white.HIGH), np.nan)
+    fine = np.where(measured.complete, fine, np.nan)
     return quantile(fine.reshape(expected.shape) / expected, 0.5)
 
 
@@ -276,7 +285,10 @@ def _fit_components(channels: Survey, noise: Noise, components: Survey, forward:
     weights = (forward * noise.scale[:, None]) ** 2  # (signals, components, channels), each adding up to 1 or 0
     is_real = weights.any(axis=2)
     found = white.measure_cells(components.tiles, components.shape)
-    seen = white.quiet_cells(found)[1].variance.reshape(is_real.shape)
+    seen = white.view_cells(found)[:, views.VARIANCE].reshape(is_real.shape)
+    if channels.channels >= FEWEST_CHANNELS:  # streaks have less fine power than their variance
+        fine = white.view_cells(white.measure_cells(channels.tiles, channels.shape))[:, views.VARIANCE]
+        seen /= np.einsum("skc,sc->sk", weights, np.fmin(fine.reshape(is_real.shape) / noise.scale**2, 1))
     has_line: Array = np.zeros(channels.signals, bool)
     has_plateau = has_line
     if noise.gain is not None:

@@ -56,6 +56,11 @@ def detector(rng, truth, photon_value, read_noise=0.0):
     return photon_value * rng.poisson(truth / photon_value) + read_noise * rng.standard_normal(truth.shape)
 
 
+def amplified_photons(rng, light, evenness, read_noise):
+    """Return photons that each have a gain of their own, from a gamma distribution with the mean 1."""
+    return rng.gamma(evenness * rng.poisson(light)) / evenness + read_noise * rng.standard_normal(light.shape)
+
+
 def _develop(raw):
     """Keep the colours of a Bayer mosaic, fill in green and then the differences from it, and apply the gamma."""
     seen = np.zeros(raw.shape)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import fft, ndimage, signal
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import bounds, cells, sample, spectra, white
+from fastnmm._denoise.noise import cells, sample, spectra
 from fastnmm._denoise.noise.curves import Curves
 from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms import wavelets
@@ -36,7 +36,7 @@ def test_cells_have_the_powers_of_their_cosine_transforms(rng, dtype, cell, coun
     for order in 2, 3:
         moment = np.mean((samples - samples.mean(axis=1, keepdims=True)) ** order, axis=1)
         assert_allclose(measured.moments[:, order - 2], np.hstack([moment, (-1) ** order * moment]), atol=rounding)
-    assert_allclose(measured.least, np.hstack([samples.min(axis=1), -samples.max(axis=1)]))
+    assert_allclose(measured.figures[:, -4], np.hstack([samples.min(axis=1), -samples.max(axis=1)]))
     assert_allclose(measured.greatest, np.hstack([samples.max(axis=1), -samples.min(axis=1)]))
 
 
@@ -87,22 +87,3 @@ def test_equal_bands_average_a_spectrum():
 def test_a_quantile_leaves_out_gaps():
     values = np.array([[[4, np.nan, 1, 3, np.inf, 2], [np.nan] * 6]])
     assert_allclose(quantile(values, 0.5), [[3, np.nan]])
-
-
-@pytest.mark.parametrize("shape", [(1, 1, 64), (1, 1, 4000), (1, 12, 12), (1, 64, 64), (16, 16, 16)], ids=str)
-def test_every_view_bounds_white_noise_at_any_size(rng, shape):
-    tile = whole(rng.standard_normal((200, *shape)))
-    excerpt = bounds.Excerpt.of([tile], shape)
-    with np.errstate(all="ignore"):
-        frequency = bounds.by_frequency(excerpt, bounds.band_levels(excerpt))
-        views = [
-            frequency,
-            bounds.by_neighbours(excerpt, frequency.level),
-            bounds.by_prediction(tile, shape),
-            bounds.by_lags([tile], shape, 1),
-        ]
-        variance = white.examine([tile], shape, 1).variance
-    for view in views:
-        assert np.median(view.upper) > 0.8
-        assert np.mean(view.lower > 1) < 0.05
-    assert np.median(variance) == pytest.approx(1, abs=0.2)

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from fastnmm._denoise.noise.score import MARGIN
-from fastnmm._denoise.statistics import ramp
+from fastnmm._kernels.cpu.wavelet.views import ramp
 from scripts.fit_noise_scores import SHARES, Trial, best_weights
 
 

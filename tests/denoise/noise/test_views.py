@@ -1,0 +1,147 @@
+"""The compiled views of white noise against plain NumPy, and the view from other channels."""
+
+import numpy as np
+import pytest
+import pywt
+from numpy.testing import assert_allclose
+from scipy import ndimage
+
+import fastnmm as nm
+from fastnmm._denoise.noise import bounds, white
+from fastnmm._kernels.cpu.wavelet import views
+from fastnmm._kernels.cpu.wavelet.views import CONFIDENCE, TOLERANCE
+from tests.denoise.noise.simulated import amplified_photons, blurred_noise, gain, simulate
+from tests.denoise.noise.test_cells import whole
+from tests.denoise.scenes import cube
+
+every_case = pytest.mark.parametrize(
+    ("kind", "shape"), [("walk", (1, 1, 3000)), ("spikes", (1, 1, 700)), ("steps", (1, 70, 90)), ("tone", (20, 20, 20))]
+)
+every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+def quantile(values, share):
+    return np.sort(values, axis=None)[int(share * values.size)]
+
+
+def chi_square(freedom, score):
+    return (1 - 2 / (9 * freedom) + score * np.sqrt(2 / (9 * freedom))) ** 3
+
+
+def plain_cells(cells):
+    """Return the columns that the cells of the first row give."""
+    power, sizes, mean = cells.power[0].astype(float), cells.basis.sizes, cells.mean[0]
+    least, greatest = cells.figures[0, -4:-2]
+    inside = (least > least.min()) & (greatest < greatest.max())
+    usable = inside if inside.sum() >= 32 else np.ones_like(inside)
+    texture, fine = (np.average(power[ring : ring + 2], 0, sizes[ring : ring + 2]) for ring in (1, 3))
+    quartile, count = quantile(texture[usable], 0.25), usable.sum() * cells.independent
+    most = quantile(fine[usable & (texture <= quartile)], 0.5) / chi_square(sizes[3:].sum(), 0) * (1 + 4 / count**0.5)
+    quiet = usable & (texture <= max(quartile, most)) & (fine <= most * chi_square(sizes[3:].sum(), 4))
+    variance, error = fine[quiet].mean(), np.sqrt(2 / sizes[3:].sum() / (quiet.sum() * cells.independent))
+    looks_white = texture < 1.5 * fine
+    rise = (
+        np.corrcoef(mean[looks_white], np.log(fine[looks_white]))[0, 1] * (looks_white.sum() * cells.independent) ** 0.5
+    )
+
+    low, middle = (quantile(power[ring, usable], 0.25) / chi_square(sizes[ring], -0.6745) for ring in (1, 2))
+    shading, skewness = np.log(mean.var() * sizes.sum() / low).clip(0, 6), cells.skewness()[0]
+    features = [
+        np.log(quantile(power[0, usable], 0.25) / variance).clip(-1, 4),
+        *np.minimum(np.abs(np.log([low, low, middle] / variance)), [4, 1, 1]),
+        min(abs(np.log(power[3, quiet].sum() / power[4, quiet].sum())), 3),
+        shading,
+        min(skewness.mean(), 0.6),
+        skewness[quiet].mean(),
+        error,
+        error * shading,
+    ]
+    return [variance, error, quartile / chi_square(sizes[1:3].sum(), -0.6745), rise], features
+
+
+def plain_uppers(lines):
+    """Return the upper bounds from the periodogram of some planes, and from their neighbours."""
+    window = bounds._window(*lines.shape)
+    power = np.abs(np.fft.rfft2((lines - lines.mean(axis=(1, 2), keepdims=True)) * window.weights)).ravel() ** 2
+    least = min(quantile(power[band], 0.25) for band in window.bands) / -np.log(0.75)
+    first, third = np.diff(lines)[..., 1:-1], np.diff(lines, 3)
+    level = min(quantile(first**2, 1 / 8) / 2, quantile(third**2, 1 / 8) / 20) / 0.157311**2
+    error = 2 * ((third.size / 8) ** -0.5 + 8 / third.size)
+    return TOLERANCE * least * np.exp(CONFIDENCE * window.error), TOLERANCE * level * np.exp(CONFIDENCE * error)
+
+
+@every_case
+@every_dtype
+def test_the_compiled_views_match_plain_numpy(rng, kind, shape, dtype):
+    x = simulate(rng, kind, shape, "normal", 0.3)[0].astype(dtype)
+    tiles = [whole(x[None])]
+    cells, excerpt = white.measure_cells(tiles, shape), bounds.Excerpt.of(tiles, shape)
+    found = white.view_cells(cells)
+    bounds.weigh(excerpt, [], found)
+
+    level, features = plain_cells(cells)
+    assert_allclose(found[0, :4], level, rtol=1e-4, atol=1e-5)
+    assert_allclose(found[0, views.FEATURES : views.FEATURES + 10], features, rtol=1e-4, atol=1e-5)
+    uppers = plain_uppers(excerpt.values[0].astype(float))
+    assert found[0, views.BROADBAND] == pytest.approx(uppers[0], rel=1e-3)
+    assert found[0, views.UPPER] == pytest.approx(min(*uppers, level[0] * np.exp(CONFIDENCE * level[1])), rel=1e-3)
+
+
+def test_a_compiled_quantile_leaves_out_gaps(rng):
+    powers = np.float32([*rng.lognormal(0, 9, 101), 0, 0, np.nan, -np.nan, np.inf])
+    for share in 0, 0.125, 0.5, 0.99:
+        assert views._quantile(powers, share) == quantile(powers[:-3], share)
+    assert np.isnan(views._quantile(powers[-3:], 0.5))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 64), (1, 1, 4000), (1, 12, 12), (1, 64, 64), (16, 16, 16)], ids=str)
+def test_every_view_bounds_white_noise_at_any_size(rng, shape):
+    tile = whole(rng.standard_normal((200, *shape)))
+    with np.errstate(all="ignore"):
+        others = [bounds.by_prediction(tile, shape), bounds.by_lags([tile], shape, 1)]
+        found = white.view_cells(white.measure_cells([tile], shape))
+        every_view = bounds.weigh(bounds.Excerpt.of([tile], shape), others, found)
+        variance = white.examine([tile], shape, 1).variance
+    for upper, _, lower in every_view.transpose(1, 2, 0):
+        assert np.median(upper) > 0.8
+        assert np.mean(lower > 1) < 0.05
+    assert np.median(variance) == pytest.approx(1, abs=0.2)
+
+
+def test_a_copy_of_noise_is_still_noise(rng):
+    """Four of an electrocardiogram's twelve leads are sums of the first two, rounded."""
+    heart = ndimage.gaussian_filter1d(np.tile(pywt.data.ecg(), 8), 3, output=float)
+    beats = np.column_stack([np.roll(heart, 4 * shift) for shift in range(4)])
+    sums = np.hstack([np.eye(8), np.vstack([[[-1, -0.5, 1, -0.5], [1, -0.5, -0.5, 1]], np.zeros((6, 4))])])
+    truth = beats @ rng.uniform(-4, 4, (4, 8)) @ sums
+    x = np.round(truth + 25 * rng.standard_normal((len(truth), 8)) @ sums)
+    denoiser = nm.fit_denoiser(x, channel_axis=1)
+    assert_allclose(denoiser.sigma, (x - truth).std(axis=0), rtol=0.12)
+    assert gain(x, denoiser(x), truth) > gain(x, nm.denoise(x, axes=0), truth) - 0.3 > 5
+
+
+def test_other_bands_show_noise_that_is_correlated_along_the_scan(rng):
+    truth = cube(rng, 64, 100)
+    noise = 0.02 * rng.standard_normal(truth.shape)
+    noise[..., :10] = 0.2 * blurred_noise(rng, (64, 64, 10), (0, 2, 0))
+    denoiser = nm.fit_denoiser(truth + noise, channel_axis=-1)
+    assert_allclose(denoiser.sigma, noise.std(axis=(0, 1)), rtol=0.15)
+    assert gain(truth + noise, denoiser(truth + noise), truth) > 4
+
+
+def test_a_feature_that_only_one_band_has_is_not_its_noise(rng):
+    truth = 5 * cube(rng, 64, 100, blur=2).astype(float)
+    truth[..., 40] += blurred_noise(rng, (64, 64), 2)
+    x = truth + 0.02 * rng.standard_normal(truth.shape)
+    denoiser = nm.fit_denoiser(x, channel_axis=-1)
+    assert denoiser.sigma[40] < 0.04
+    assert gain(x[..., 40], denoiser(x)[..., 40], truth[..., 40]) > 0
+
+
+@pytest.mark.parametrize("read_noise", [0.02, 0.1, 0.3])
+@pytest.mark.parametrize("glow", [0])
+def test_frames_of_amplified_photons_show_their_noise(rng, glow, read_noise):
+    scene = glow + ndimage.gaussian_filter(pywt.data.camera()[100:228, 200:328], 3, output=float)
+    truth = np.tile(0.6 * scene / scene.mean(), (20, 1, 1))
+    x = amplified_photons(rng, truth, 1, read_noise)
+    assert gain(x, nm.denoise(x), truth) > 13
