@@ -41,7 +41,7 @@ def _maps_and_sums(dtype: FloatType) -> None:
 def _searches(dtype: FloatType) -> None:
     for length in 100, LONG:
         z = _sparse((2, length), dtype)
-        unequal = 1 + np.abs(z)
+        unequal = np.random.default_rng(0).uniform(0.5, 1.5, z.shape).astype(dtype)
         nm.estimate_sigma(z)
         nm.sure_threshold(z, unequal)
         nm.sure_curve(z, 1)

@@ -63,6 +63,11 @@ def call_the_rest(rng):
         long = sparse(rng, 700_000).astype(dtype)
         call_on_means(long.reshape(2, -1))
         nm.posterior_mean(rng.standard_cauchy(long.size).astype(dtype), 10 ** rng.uniform(-3, 3, long.size))
+        some = long[:3000]
+        covariates = {f"x{number}": rng.random(3000) for number in range(5)} | {"site": rng.choice(list("abc"), 3000)}
+        for options in {"covariates": covariates}, {"df": 4}, {"df": rng.integers(2, 9, 3000)}:
+            posterior = nm.empirical_bayes(some + 5 * covariates["x0"].astype(dtype), 1 + abs(some[::-1]), **options)
+            np.asarray([posterior.mean(), posterior.svalue(), *posterior.interval(), posterior.cdf(0)])
         for sigma in 1, 1 + abs(long):
             nm.sure_curve(long, sigma)
             nm.soft_sure(long, 1, sigma)
@@ -87,6 +92,9 @@ def call_the_rest(rng):
         nm.simulate_risk(estimator, [0, 1, 2, 3], 1, replicates=3, rng=0)
     for noise in {"sigma": [1, 2, 3]}, {"cov": np.eye(3)}, {"sigma": 1, "noise": lambda rng, n: rng.laplace(size=n)}:
         nm.simulate_risk(nm.sure_shrink, lambda rng: rng.random(3), **noise, replicates=3, rng=0)
+    nm.simulate_risk(
+        nm.james_stein, lambda rng, replicates: rng.random((replicates, 4)), 1, replicates=3, start=5, rng=0
+    )
     nm.sure(nm.james_stein, sparse(rng, 9), 1)
     nm.minimax_threshold(100, 1)
     for shrink in "monotone", "soft", "james_stein":
