@@ -30,9 +30,9 @@ SPARK = b"org.apache.spark.sql.parquet.row.metadata"
 OUTDATED = (b"ARROW:schema", b"parquet.avro.schema", b"avro.schema")  # lists of the columns that readers can do without
 # What types hold whose stored numbers or bytes mean nothing by themselves, by Parquet's or Arrow's name for them.
 NOT_FOR_TEXT = {
-    "INTERVAL": "intervals of months, days and milliseconds",
-    "GEOMETRY": "Geometry values",
-    "GEOGRAPHY": "Geography values",
+    "Interval": "intervals of months, days and milliseconds",
+    "Geometry": "Geometry values",
+    "Geography": "Geography values",
     "geoarrow.wkb": "Geometry values",
     "arrow.parquet.variant": "Variant values",
     "pandas.period": "pandas' periods",
@@ -136,7 +136,7 @@ def is_categorical(table: Table, column: int) -> bool:
 def _not_for_text(file: pq.ParquetFile) -> dict[str, str]:
     """Return what each column holds that text cannot, by the column's name."""
     types = [(field.name, kind) for field in file.schema_arrow for kind in _extension_names(field)]
-    types += [(leaf.path, leaf.logical_type.type) for leaf in file.schema]
+    types += [(leaf.path, _logical_type(leaf)) for leaf in file.schema]
     special = [(path, NOT_FOR_TEXT[kind]) for path, kind in types if kind in NOT_FOR_TEXT]
     return {name: contents for path, contents in special for name in _columns_with(file, [path])}
 
@@ -201,7 +201,7 @@ def write_parquet(table: Table, added: Mapping[str, Estimate], path: Path) -> No
 
 def _options_that_keep(path: Path, file: pq.ParquetFile, schema: pa.Schema) -> dict[str, Any]:
     """Return the writer's options that keep a file's types and compression, or refuse a type that would be lost."""
-    decimals = {leaf.physical_type for leaf in file.schema if leaf.logical_type.type == "DECIMAL"}
+    decimals = {leaf.physical_type for leaf in file.schema if _logical_type(leaf) == "Decimal"}
     options: dict[str, Any] = {
         "use_deprecated_int96_timestamps": any(leaf.physical_type == "INT96" for leaf in file.schema),
         "store_decimal_as_integer": bool(decimals & {"INT32", "INT64"}),
@@ -223,10 +223,14 @@ def _options_that_keep(path: Path, file: pq.ParquetFile, schema: pa.Schema) -> d
 
 def _logical_types(file: pq.ParquetFile) -> set[str]:
     """Return the types that a file's columns are marked with. PyArrow shows those of groups only in print."""
-    types = set(re.findall(r" \((\w+)(?:\(\d+\))?\) \{$", str(file.schema), re.MULTILINE))
-    for mark in (leaf.logical_type for leaf in file.schema):
-        types.add(mark.type.title() + (" in UTC" if "isAdjustedToUTC=true" in str(mark) else ""))
-    return types - {"None", "Int"}  # plain integers need no mark
+    of_groups = re.findall(r" \((\w+)(?:\(\d+\))?\) \{$", str(file.schema), re.MULTILINE)
+    return {*of_groups, *map(_logical_type, file.schema)} - {"None", "Int"}  # plain integers need no mark
+
+
+def _logical_type(leaf: pq.ColumnSchema) -> str:
+    """Return the name of a leaf's type as it is printed, since some releases of PyArrow have no other for Geometry."""
+    name, _, parameters = str(leaf.logical_type).partition("(")
+    return f"{name} in UTC" if "isAdjustedToUTC=true" in parameters else name
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
