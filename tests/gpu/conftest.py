@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import math
 import pkgutil
+import re
 import sys
 import threading
 from types import SimpleNamespace
@@ -37,6 +38,7 @@ TINY |= {"SHARE": 70, "SHARED_BINS": 8, "BINNING_THREADS": 4, "GATHERED": 32, "L
 TINY_BLOCKS = {"LONGEST_CALL": 250, "COPIED": 110, "SEARCHED_IN_A_PASS": 16, "SHORT": 100}
 
 launches = []  # since the module's first test
+variants = {}  # that are still to be compiled, with the threads of a block and the bytes of each argument
 one_kernel_at_a_time = threading.Lock()
 
 
@@ -62,6 +64,8 @@ def stand_in_for_cupy(run, as_array):
 
     def loaded(kernel, kinds, threads, device):
         def launch(grid, block, words, shared_bytes):
+            sizes = tuple(8 if isinstance(word, simulated_cupy.ndarray) else np.asarray(word).nbytes for word in words)
+            variants[kernel, kinds] = threads, sizes
             launches.append(SimpleNamespace(kernel=kernel, kinds=kinds, stream=simulated_cupy.current_stream()))
             simulated_cupy.traffic.launches += 1
             with one_kernel_at_a_time:
@@ -78,15 +82,20 @@ def stand_in_for_cupy(run, as_array):
     runtime.cupy.cache_clear()
 
 
-def check_compiled(kernel, kinds):
+def check_compiled(kernel, kinds, threads, sizes):
     """Compile a kernel for an H100. The PTX is cached beside the CPU's kernels, until their sources change."""
-    name, key = f"ptx.{kernel.__name__}", (compiler._identity(kernel), kinds)
+    name, key = f"ptx.{kernel.__name__}", (compiler._identity(kernel), kinds, threads)
     if found := cache.load(name, key):
         ptx = found[1].decode()
     else:
-        ptx = compiler.to_ptx(kernel, kinds, 1024, "90")
+        ptx = compiler.to_ptx(kernel, kinds, threads, "90")
+        compiler._assembled(ptx, "90")
         cache.save(name, key, ptx.encode())
-    assert ".entry" in ptx
+
+    parameters = re.search(r"\.entry[^(]*\(([^)]*)\)", ptx)[1]
+    assert tuple(int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)) == sizes
+    shared = sum(map(int, re.findall(r"\.shared [^;\[]*\[(\d+)\];", ptx)))
+    assert shared + runtime.SCRATCH_BYTES <= 48 * 1024
     assert not any(f"{atomic}.add.f" in ptx for atomic in ("atom", "global", "shared")), "sums must repeat"
     if kernel.__module__.endswith(".stream"):
         assert "mul.rn.f64" in ptx, "the far quantile's product must not be fused, which no simulator shows"
@@ -94,13 +103,19 @@ def check_compiled(kernel, kinds):
 
 @pytest.fixture(scope="module")
 def real_constants():
-    """Each constant that the simulator's tests replace, with its module and its real value."""
-    return []
+    """Each constant that the simulator's tests replace, with its module and its real value.
+
+    Once they are all back in place, the kernels that were launched are compiled.
+    """
+    pytest.importorskip("numba_cuda")
+    yield []
+    while variants:
+        (kernel, kinds), (threads, sizes) = variants.popitem()
+        check_compiled(kernel, kinds, threads, sizes)
 
 
 @pytest.fixture(scope="module")
 def cp(request, real_constants):
-    pytest.importorskip("numba_cuda")
     if HAS_GPU:
         yield importlib.import_module("cupy")
         return
@@ -115,8 +130,6 @@ def cp(request, real_constants):
             real_constants.append((module, name, getattr(module, name)))
             patch.setattr(module, name, value)
         yield simulated_cupy
-    for kernel, kinds in {(launch.kernel, launch.kinds): None for launch in launches}:
-        check_compiled(kernel, kinds)
 
 
 @pytest.fixture

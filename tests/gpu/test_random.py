@@ -86,6 +86,7 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*on one vector")  # which cannot run on a GPU, and so is named in a warning
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_simulations(cp, model):
     options = {"replicates": size(9, 20_000), "rng": 0, **model}
