@@ -89,30 +89,26 @@ def heights_kept(truth, boxes, **options):
     return shares
 
 
-def add_events(name, floor, make, boxes, **options):
+def add_events(name, make, boxes, **options):
     shares = functools.cache(lambda: heights_kept(make(), boxes, **options))
     events(f"{name}, mean", floor=0.75, goal=0.9)(lambda: shares().mean())
-    events(f"{name}, the worst shape", floor=floor, goal=0.9)(lambda: shares().mean(axis=1).min())
+    events(f"{name}, the worst shape", floor=0.75, goal=0.9)(lambda: shares().mean(axis=1).min())
 
 
-add_events("pulses on a tone", 0.75, lambda: 5 * np.sin(0.3 * np.arange(70_000)), [(1,), (3,), (10,), (50,), (400,)])
+add_events("pulses on a tone", lambda: 5 * np.sin(0.3 * np.arange(70_000)), [(1,), (3,), (10,), (50,), (400,)])
 add_events(
     "flashes in 64 frames of a still scene",
-    0.75,
     lambda: np.repeat(pywt.data.camera()[None, 100:164, 200:264] / 10, 64, axis=0),
     [(1, 1, 1), (1, 3, 3), (5, 8, 8), (20, 2, 2), (1, 64, 64)],
 )
 add_events(
     "lines and bands in a spectral cube",
-    0.75,
     lambda: 20 * cube(np.random.default_rng(0), 24, 100),
     [(1, 1, 1), (3, 3, 1), (1, 1, 10), (1, 1, 30), (8, 8, 3)],
     channel_axis=2,
 )
-# Where the gates keep two thirds of an event, the rest is under six standard errors, and is not given back.
 add_events(
     "spots and streaks in a photograph",
-    0.6,
     lambda: pywt.data.camera()[100:300, 150:350] / 25,
     [(1, 1), (3, 3), (6, 6), (1, 20), (12, 20)],
 )

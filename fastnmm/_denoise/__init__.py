@@ -1,8 +1,8 @@
 """Denoising signals, images and volumes.
 
 A *noise model* (`noise/`) fits itself on sample tiles, and says how noisy each coefficient is. A *method* (`methods/`)
-is fitted on the same tiles, and then applied to all. Adding either is one class, and one line in the `table.py` of its
-folder. `pipeline.py` has the steps of a call.
+is fitted on the same tiles, and then applied to all. Adding either is one class, and one line in a table: `MODELS` in
+`noise/table.py`, or `METHODS` in `arguments.py`. `pipeline.py` has the steps of a call.
 """
 
 from fastnmm._denoise.denoiser import Denoiser, denoise, fit_denoiser

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnmm._denoise.layout import Layout
+from fastnmm._denoise.methods.classic import BayesShrink, SureShrink, VisuShrink
 from fastnmm._denoise.methods.method import AnyMethod
-from fastnmm._denoise.methods.table import METHODS
+from fastnmm._denoise.methods.surelet import SureLet
 from fastnmm._denoise.noise.model import NoiseModel
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.transforms import wavelets
@@ -16,6 +17,14 @@ from fastnmm._engine import gpu
 from fastnmm._engine.tiles import Shape, SignalAxes, Sliceable, Tiles, source, tiles_of
 from fastnmm._inputs import checks
 from fastnmm._types import Array, Mask
+
+# The values of the `method` argument. The first is the default.
+METHODS: dict[str, type[AnyMethod]] = {
+    "surelet": SureLet,
+    "sure": SureShrink,
+    "universal": VisuShrink,
+    "bayes": BayesShrink,
+}
 
 MOST_SAMPLES = 1 << 42  # Dask's graph for them has a million tasks
 MOST_BROADCAST = 1 << 32  # such a view takes no memory, so nothing else bounds the time of a call

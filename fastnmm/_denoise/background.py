@@ -21,6 +21,7 @@ from fastnmm._denoise.packing import PLAIN
 from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._denoise.sampling import Sample
 from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Piece, Read, Shape, Tiles, box_shape, even_tile, grid, region, spread, whole_box
 from fastnmm._means.threshold import NORMAL_QUARTILE
 from fastnmm._types import Array, Floats, Integers, Mask
@@ -121,24 +122,24 @@ def _flicker(total: Floats, count: Floats, axis: int) -> Floats:
     return np.reshape(np.nan_to_num(middle) * ramp(clarity, *FLICKER), shape)
 
 
-def simplifies(preparation: Preparation, axis: int, samples: list[Sample]) -> bool:
+def simplifies(preparation: Preparation, axis: int, samples: list[Sample], workers: int | None) -> bool:
     """Return whether the sampled frames have clearly less detail without their background, as drifting ones do not.
 
     Detail is about what the gates leave as error: the squared differences within a sum of a few frames, up to a limit.
     """
-    detail = np.zeros(3)
-    for sample in samples:
-        own = records.of_signals(preparation, len(preparation.noise.sigma), sample.numbers)
-        most = 2 * LAG * (DETAIL * own.noise.scale.reshape(-1, 1, 1, 1)) ** 2
-        for piece in _probed(sample):
-            tile = own.prepare(piece.part(whole_box(piece.shape), (0, 0, 0)))
-            assert tile.background is not None
-            frames, rest = (_runs(stack, axis) for stack in (tile.values, tile.values - tile.background))
-            alternating = frames[:, :, ::2].sum(axis=2) - frames[:, :, 1::2].sum(axis=2)
-            for kind, sums in enumerate((frames.sum(axis=2), rest.sum(axis=2), alternating)):
-                for steps in sums[:, :, 2:] - sums[:, :, :-2], sums[..., 2:] - sums[..., :-2]:
-                    detail[kind] += np.minimum(steps * steps, most).sum()
-    before, after, of_noise = detail
+
+    def detail_of(probe: tuple[Integers, Piece]) -> Floats:
+        numbers, piece = probe
+        own = records.of_signals(preparation, len(preparation.noise.sigma), numbers)
+        most = (2 * LAG * (DETAIL * own.noise.scale.reshape(-1, 1, 1, 1)) ** 2).astype(np.float32)
+        tile = own.prepare(piece.part(whole_box(piece.shape), (0, 0, 0)))
+        frames, rest = _runs(tile.values, axis), _runs(tile.values - tile.background, axis)
+        sums = np.stack([frames.sum(2), rest.sum(2), frames[:, :, ::2].sum(2) - frames[:, :, 1::2].sum(2)])
+        steps = sums[..., 2:, :] - sums[..., :-2, :], sums[..., 2:] - sums[..., :-2]
+        return np.asarray(sum(np.minimum(step * step, most).sum((1, 2, 3, 4), float) for step in steps))
+
+    probes = [(sample.numbers, piece) for sample in samples for piece in _probed(sample)]
+    before, after, of_noise = np.sum(tasks.collect(detail_of, probes, workers), axis=0)
     return bool(after - of_noise <= SIMPLER * (before - of_noise) + CHANCE * of_noise)
 
 

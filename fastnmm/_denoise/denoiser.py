@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnmm._denoise import pipeline
+from fastnmm._denoise import arguments, pipeline
 from fastnmm._denoise.arguments import Data, Options
-from fastnmm._denoise.methods import table as method_table
 from fastnmm._denoise.noise import report
 from fastnmm._denoise.noise import table as noise_table
 from fastnmm._denoise.noise.report import FittedNoise
@@ -21,7 +20,7 @@ from fastnmm._engine import gpu
 from fastnmm._inputs.labels import Labels, labelled, labelled_like_fit, sample
 from fastnmm._types import Estimate, PerVector
 
-METHODS = tuple(method_table.METHODS)
+METHODS = tuple(arguments.METHODS)
 NOISES = tuple(noise_table.MODELS)
 
 # Why nothing was removed.

@@ -24,10 +24,9 @@ from fastnmm._engine.tiles import (
     TileFunction,
     Tiles,
     Tiling,
-    box_shape,
     kernels_of,
-    pieces_needed,
 )
+from fastnmm._engine.tiles.geometry import box_shape, pieces_needed
 from fastnmm._types import Array, Integers, Mask
 
 Result = TypeVar("Result")

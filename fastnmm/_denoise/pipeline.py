@@ -15,7 +15,7 @@ from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._denoise.packing import COMPLEX, MOSAIC, PLAIN, Packing, is_mosaic
-from fastnmm._denoise.preparation import Background
+from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._engine.tiles import Piece, Read, Sliceable, Tiles, grid, kernels_of, region
 from fastnmm._inputs import checks
 from fastnmm._types import Array, Floats, Integers, PerVector
@@ -82,9 +82,9 @@ def fit(data: Data, options: Options, *, to_keep: bool, out: Any = None) -> Pipe
         measure = functools.partial(background.noise_of_frames, setup)
         plain = sampling.each_stack(measure, tiles, setup.plan, samples)
         scene, error = background.denoised_mean(tiles, plain, frame_axis)
-        setup = setup._replace(measured=dataclasses.replace(plain, background=scene))
-        if not background.simplifies(dataclasses.replace(plain, background=scene), frame_axis, samples):
-            setup, frame_axis, scene = setup._replace(measured=plain), None, None
+        if not background.simplifies(Preparation(plain.noise, None, scene), frame_axis, samples, tiles.workers):
+            frame_axis = scene = None
+        setup = setup._replace(measured=Preparation(plain.noise, None, scene))
 
     fitted = sampling.each_stack(functools.partial(fitting.fit_stack, setup), tiles, setup.plan, samples)
     if scene is not None:  # SURE took it to be fixed. Its divergence is about its error, and counts twice.

@@ -12,12 +12,8 @@ from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.noise.model import HALO
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine import tasks
-from fastnmm._engine.tiles import (
-    Box,
-    Piece,
-    Read,
-    Shape,
-    Tiles,
+from fastnmm._engine.tiles import Box, Piece, Read, Shape, Tiles
+from fastnmm._engine.tiles.geometry import (
     even_tile,
     grid,
     pieces_needed,

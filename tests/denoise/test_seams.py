@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import uniform_filter
 
 import fastnmm as nm
+from fastnmm._denoise.arguments import METHODS
 from fastnmm._denoise.methods.method import Method
-from fastnmm._denoise.methods.table import METHODS
 from fastnmm._denoise.noise import table
 from fastnmm._denoise.noise.model import BandNoise, Noise, NoiseModel
 from fastnmm._engine.tiles import Tiling

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastnmm._denoise import units
 from fastnmm._denoise.boxes import SPACE
-from fastnmm._denoise.methods import cosines, gating, mixes, thinning
+from fastnmm._denoise.methods import cosines, gating, mixes
 from fastnmm._denoise.methods.mixes import Moments, Risk
 from fastnmm._denoise.noise.model import Noise, Survey
 from fastnmm._denoise.transforms import undecimated
@@ -105,11 +105,11 @@ class Bases(NamedTuple):
 
     def _moments(self, survey: Survey, inputs: Sequence[GateInput], covariance: Floats) -> Moments:
         """Return the sums for the wavelets, over the lines that each row is fitted on."""
-        spacings = thinning.line_spacing(survey, inputs)
+        spacings = gating.line_spacing(survey, inputs)
         terms = GATES * len(undecimated.group_sizes(self.transforms))
         parts = []
         for spacing in set(spacings.tolist()):
-            transforms = thinning.fitted_transforms(self.transforms, inputs, spacing)
+            transforms = gating.fitted_transforms(self.transforms, inputs, spacing)
             own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
             scale = inputs[0].scale * (spacings == spacing)
             chosen = [rows._replace(scale=scale) for rows in inputs]

@@ -11,18 +11,8 @@ import numpy as np
 
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
 from fastnmm._engine import tasks
-from fastnmm._engine.tiles import (
-    Box,
-    Corner,
-    Shape,
-    box_corner,
-    box_shape,
-    box_size,
-    even_tile,
-    grid,
-    pieces_needed,
-    region,
-)
+from fastnmm._engine.tiles import Box, Corner, Shape
+from fastnmm._engine.tiles.geometry import box_corner, box_shape, box_size, even_tile, grid, pieces_needed, region
 from fastnmm._kernels.cpu.wavelet import decimated
 from fastnmm._types import Array
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, gpu, tasks
-from fastnmm._engine.tiles.axes import SignalAxes as SignalAxes
 from fastnmm._engine.tiles.base import Read as Read
 from fastnmm._engine.tiles.base import ReadFunction as ReadFunction
 from fastnmm._engine.tiles.base import TileFunction as TileFunction
@@ -18,6 +17,7 @@ from fastnmm._engine.tiles.geometry import Box as Box
 from fastnmm._engine.tiles.geometry import Corner as Corner
 from fastnmm._engine.tiles.geometry import Piece as Piece
 from fastnmm._engine.tiles.geometry import Shape as Shape
+from fastnmm._engine.tiles.geometry import SignalAxes as SignalAxes
 from fastnmm._engine.tiles.geometry import Sliceable as Sliceable
 from fastnmm._engine.tiles.geometry import box_corner as box_corner
 from fastnmm._engine.tiles.geometry import box_shape as box_shape

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._engine.tiles.axes import SignalAxes
-from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable
+from fastnmm._engine.tiles.geometry import Box, Piece, Shape, SignalAxes, Sliceable
 from fastnmm._types import Array, Integers
 
 Result = TypeVar("Result")

@@ -15,9 +15,8 @@ import numpy as np
 
 from fastnmm._engine import chunked, outputs, tasks
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._engine.tiles.axes import SignalAxes
 from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import Box, Piece, Shape, Sliceable, box_shape, region, whole_box
+from fastnmm._engine.tiles.geometry import Box, Piece, Shape, SignalAxes, Sliceable, box_shape, region, whole_box
 from fastnmm._engine.tiles.memory import MemoryTiles
 from fastnmm._types import Array, Integers, Mask
 

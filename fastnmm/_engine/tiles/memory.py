@@ -12,9 +12,19 @@ import numpy as np
 
 from fastnmm._engine import outputs, tasks
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._engine.tiles.axes import LARGEST_STACK, SignalAxes
 from fastnmm._engine.tiles.base import Read, ReadFunction, Result, TileFunction, Tiles, Tiling
-from fastnmm._engine.tiles.geometry import Box, Piece, Shape, box_shape, grid, region, size_with_halo, whole_box
+from fastnmm._engine.tiles.geometry import (
+    LARGEST_STACK,
+    Box,
+    Piece,
+    Shape,
+    SignalAxes,
+    box_shape,
+    grid,
+    region,
+    size_with_halo,
+    whole_box,
+)
 from fastnmm._types import Array, Mask
 
 TASKS_WANTED = 16  # of each signal, so that the threads finish together
@@ -79,10 +89,9 @@ class MemoryTiles(Tiles):
     ) -> None:
         """Write the result for a `core` of each signal. The array may be the part of a larger one from `origin` on."""
         rows = self.axes.channels * self.axes.stack_length
-        tile_bytes = rows * size_with_halo(self.axes.signal_shape, tiling.tile, tiling.halo) * self.dtype.itemsize
-        tile_bytes = max(tile_bytes * tiling.copies, 1)
-        workers, each = self._affordable(tile_bytes + tiling.workspace, 0)
-        most_tiles = (each - tiling.workspace) // tile_bytes
+        sample_bytes = max(rows * self.dtype.itemsize * tiling.copies, 1)
+        smallest = size_with_halo(self.axes.signal_shape, tiling.tile, tiling.halo)
+        workers, each = self._affordable(smallest * sample_bytes + tiling.workspace, 0)
         results = self.axes.signals(out)
 
         core = core or whole_box(self.axes.signal_shape)
@@ -92,7 +101,8 @@ class MemoryTiles(Tiles):
             boxes = boxes if len(groups[0]) == 1 else [whole_box(box_shape(core))]
         else:
             groups = self.axes.groups()
-            boxes = _task_boxes(box_shape(core), self.axes.signal_count, rows, tiling.tile, most_tiles)
+            most = (each - tiling.workspace) // sample_bytes
+            boxes = _task_boxes(box_shape(core), self.axes.signal_count, rows, tiling, most)
         reads = list(itertools.product(groups, boxes))
 
         def map_box(read: tuple[range, Box]) -> None:
@@ -122,8 +132,10 @@ class MemoryTiles(Tiles):
 
 
 @functools.lru_cache(16)
-def _task_boxes(shape: Shape, signals: int, rows: int, tile: Shape, most_tiles: int) -> list[Box]:
-    """Return the boxes of whole tiles that the threads take one by one."""
+def _task_boxes(shape: Shape, signals: int, rows: int, tiling: Tiling, most: int) -> list[Box]:
+    """Return the boxes of whole tiles that the threads take, of at `most` so many samples with a halo."""
     share = rows * math.prod(shape) // TASKS_WANTED
     samples = max(min(share, max(share // 2, USUAL_TASK), LARGEST_TASK), LARGEST_STACK * (signals > 1)) // rows
-    return grid(shape, region(shape, tile, min(samples, most_tiles * math.prod(tile))))
+    while samples and size_with_halo(shape, region(shape, tiling.tile, samples), tiling.halo) > most:
+        samples //= 2
+    return grid(shape, region(shape, tiling.tile, samples))

@@ -8,16 +8,8 @@ from fastnmm._kernels.compiler import helper, kernel, leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, lowest_bit, store
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.cpu.wavelet.steps import LINE
-from fastnmm._kernels.formulas.boxes import (
-    MOST_BOXES,
-    ROUNDING,
-    SEED,
-    box_samples,
-    clarity,
-    doublings,
-    mean_to_give_back,
-    price,
-)
+from fastnmm._kernels.formulas import boxes as rule
+from fastnmm._kernels.formulas.boxes import SEED, clarity, doublings
 from fastnmm._kernels.formulas.gates import TINY
 from fastnmm._kernels.formulas.primitives import maximum, muladd
 from fastnmm._kernels.formulas.programs import Corner
@@ -158,23 +150,23 @@ def _give_back_in_blocks(arguments: tuple[Array, Array, Array, Array, Array, int
         if variance.size:
             _add_up(variance[row], corner, size, variances)
             weight = variances[size[0], size[1], size[2]] + TINY
-            least = ROUNDING * weight
+            least = rule.ROUNDING * weight
         _add_up(removed[row], corner, size, sums)
         _set(box, 0, size[0], 0, size[1], 0, size[2])
-        for _ in range(MOST_BOXES):
+        for _ in range(rule.MOST_BOXES):
             if not _find_seed(sums, variances, least, levels[row], seeds, size, lines, boxes):
                 break
-            mean = mean_to_give_back(sums, variances, least, levels[row], size, box)
+            mean = rule.mean_to_give_back(sums, variances, least, levels[row], size, box)
             if not mean:
                 break
             _take_from_sums(sums, size, box, mean, ramp)
-            given += mean * box_samples(box)
+            given += mean * rule.box_samples(box)
             for i in range(corner[0] + box[0], corner[0] + box[1]):
                 for j in range(corner[1] + box[2], corner[1] + box[3]):
                     for k in range(corner[2] + box[4], corner[2] + box[5]):
                         removed[row, i, j, k] -= mean
         if given:
-            each = price(given, weight, levels[row, 0, 0, 0])
+            each = rule.price(given, weight, levels[row, 0, 0, 0])
             for i in range(corner[0], corner[0] + size[0]):
                 for j in range(corner[1], corner[1] + size[1]):
                     for k in range(corner[2], corner[2] + size[2]):

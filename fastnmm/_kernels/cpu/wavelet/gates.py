@@ -10,18 +10,10 @@ from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.cpu.wavelet.filters import STRIP
 from fastnmm._kernels.cpu.wavelet.quadratic import SUM, add_gram
 from fastnmm._kernels.cpu.wavelet.steps import LINE, add_squares, add_taps, read
+from fastnmm._kernels.formulas import programs
 from fastnmm._kernels.formulas.gates import TINY, each_gate, gate_divergence, removed_share
 from fastnmm._kernels.formulas.primitives import maximum, muladd, where
-from fastnmm._kernels.formulas.programs import (
-    FILTER,
-    FILTER_VARIANCE,
-    GATE,
-    READ_SAMPLES,
-    READ_VARIANCE,
-    SQUARES,
-    Corner,
-    Program,
-)
+from fastnmm._kernels.formulas.programs import Corner, Program
 from fastnmm._types import Array
 
 
@@ -122,14 +114,14 @@ def _gate_terms(
 def _plain_step(step: Array, stack: Stack, row: int, corner: Corner, program: Program, work: Array) -> None:
     """Run any step but a gate, for the tile at `corner`."""
     kind = step["kind"]
-    if kind == FILTER or (kind == FILTER_VARIANCE and stack.varies[row]):
+    if kind == programs.FILTER or (kind == programs.FILTER_VARIANCE and stack.varies[row]):
         add_taps(step, program.offsets, program.weights, program.plane, work)
-    elif kind == SQUARES:
+    elif kind == programs.SQUARES:
         add_squares(step, program.offsets, program.plane, work)
-    elif kind == READ_SAMPLES or (kind == READ_VARIANCE and stack.varies[row]):
+    elif kind == programs.READ_SAMPLES or (kind == programs.READ_VARIANCE and stack.varies[row]):
         first = corner[0] - program.lead[0], corner[1] - program.lead[1], corner[2] - program.lead[2]
         values, offset, scale = stack.values[row], 0.0, 1.0
-        if kind == READ_SAMPLES:
+        if kind == programs.READ_SAMPLES:
             offset = stack.offset[row]
             scale = 1 / stack.scale[row]
         else:
@@ -153,7 +145,7 @@ def _remove_in_tiles(arguments: tuple[Stack, Program, Array, Array, Array, Array
         corner = stack.corner[0] + z, stack.corner[1] + y, stack.corner[2] + x
         for number in range(len(program.steps)):
             step = program.steps[number]
-            if step["kind"] == GATE:
+            if step["kind"] == programs.GATE:
                 variance, mix = stack.band_variance[row, step["band"]], mixes[row, step["band"]]
                 _gate(step, program.offsets, program.plane, program.line, variance, stack.varies[row], mix, work)
             else:
@@ -200,7 +192,7 @@ def _add_moments_of_tiles(arguments: tuple[Stack, Program, Terms, Array, Array, 
         corner = stack.corner[0], stack.corner[1] + tile * program.tile[1], stack.corner[2]
         for number in range(len(program.steps)):
             step = program.steps[number]
-            if step["kind"] == GATE:
+            if step["kind"] == programs.GATE:
                 live, band = terms.live[own], step["band"]
                 _gate_terms(
                     step, program, covariance[row, band], stack.varies[row], live, work, slopes[row, tile, band]

@@ -1,7 +1,7 @@
 """The steps that every undecimated transform here is made of.
 
 A tile lies flat in a *slot* of a workspace, so a filter along any axis is a sum of shifted copies. A step fills a box
-of one slot from others. Python plans the steps (`_denoise/transforms/placement.py`), which leaves little to compile.
+of one slot from others. Python plans the steps (`_denoise/transforms/recipes.py`), which leaves little to compile.
 Loops run past the end of a line by up to a strip: what they write there is never used.
 """
 
