@@ -24,7 +24,7 @@ test: $(VENV)/has-test compile
 test-slow: $(VENV)/has-test compile
 	$(PYTEST) -m slow --ignore tests/gpu
 
-# On a GPU if CuPy finds one, and otherwise in numba's simulator.
+# On a GPU if CuPy finds one, and otherwise in a simulator.
 test-gpu: $(VENV)/has-dev compile
 	$(PYTEST) tests/gpu
 
