@@ -5,7 +5,6 @@ from that file, and measures nothing.
 """
 
 import functools
-import itertools
 import json
 import re
 from pathlib import Path
@@ -59,15 +58,31 @@ SPEED = ["work", "time", "peer", "ratio"]
 TARGETS = ["floor", "goal", "reached"]
 
 
-def _quality_tables(quality, with_targets):
-    tables = []
-    for title, entries in itertools.groupby(quality, lambda entry: entry[0].table):
-        lines = []
-        for figure, value in entries:
-            targets = _target_cells(figure, functools.partial(figure.reaches, value))
-            lines.append([figure.name, _number(value), *(targets if with_targets else [])])
-        tables.append(pages.markdown([title, "value", *(TARGETS if with_targets else [])], lines))
-    return "\n\n".join(tables)
+def _by_table(quality):
+    tables = {}
+    for figure, value in quality:
+        tables.setdefault(figure.table, []).append((figure, value))
+    return tables.items()
+
+
+def _judged_table(title, entries):
+    lines = [
+        [figure.name, _number(value), *_target_cells(figure, functools.partial(figure.reaches, value))]
+        for figure, value in entries
+    ]
+    return pages.markdown([title, "value", *TARGETS], lines)
+
+
+def _summary_table(title, entries):
+    """Give figures that are named "X, mean", "X, the worst" and "X, percent harmed" one row, with a column each."""
+    cells = {}
+    for figure, value in entries:
+        named = re.fullmatch(r"(.*), (?:(mean|percent harmed)|the (worst)(?: shape)?)", figure.name)
+        subject, column = (named[1], named[2] or named[3]) if named else (figure.name, "value")
+        cells.setdefault(subject, {})[column] = _number(value)
+    columns = [name for name in ("value", "mean", "worst", "percent harmed") if any(name in c for c in cells.values())]
+    lines = [[subject, *(own.get(name, "") for name in columns)] for subject, own in cells.items()]
+    return pages.markdown([title, *columns], lines)
 
 
 def for_terminal(results):
@@ -76,7 +91,7 @@ def for_terminal(results):
         memory = "" if figures["memory"] is None else f"{figures['memory']:.0%}"
         lines.append([*_speed_cells(row, figures), memory, *_target_cells(row, figures["ratio"].__ge__)])
     parts = [machine(), pages.markdown([*SPEED, "memory", *TARGETS], lines)] if lines else []
-    return "\n\n".join([*parts, _quality_tables(results.quality, with_targets=True)])
+    return "\n\n".join([*parts, *(_judged_table(*table) for table in _by_table(results.quality))])
 
 
 def _ratio(entry):
@@ -138,7 +153,7 @@ def _write_speed(speed):
 
 
 def _write_quality(quality):
-    pages.write(pages.PERFORMANCE, "quality", _quality_tables(quality, with_targets=False))
+    pages.write(pages.PERFORMANCE, "quality", "\n\n".join(_summary_table(*table) for table in _by_table(quality)))
     values = {figure.key: _number(value) for figure, value in quality}
     lines = [[name, *(values.get(key, "not measured") for key in keys)] for name, keys in QUALITY_HEADLINES.items()]
     pages.write(README, "quality", pages.markdown(["with default arguments", "mean", "worst case"], lines))
