@@ -252,7 +252,7 @@ def denoise(
         Whether to show a progress bar.
     device : str, optional
         "cpu", "cuda", or a numbered GPU such as "cuda:1". By default it is where `x` lies. Data that is not on the GPU
-        passes through it a few tiles at a time, and comes back as the kind of array that it was.
+        passes through it in pieces, and comes back as the kind of array that it was.
 
     Returns
     -------

@@ -34,6 +34,7 @@ class _Current(threading.local):
 current = _Current()
 free_bytes = float("inf")
 poisons_new_arrays = True
+flushes_subnormals = False  # as CuPy's arithmetic does in float32; it is slow to imitate
 multiprocessors = 1
 
 
@@ -84,6 +85,13 @@ def _wrapped(value, device=None):
     if isinstance(value, np.ndarray | np.generic):
         return _array(np.asarray(value), device)
     return type(value)(_wrapped(item, device) for item in value) if type(value) in (list, tuple) else value
+
+
+def _flushed(value):
+    if not (flushes_subnormals and isinstance(value, ndarray) and value.dtype == np.float32):
+        return value
+    is_subnormal = np.abs(value.memory) < np.finfo(np.float32).tiny
+    return _array(np.where(is_subnormal, np.float32(0), value.memory), value.device.id)
 
 
 def _on_gpu(function):
@@ -151,7 +159,10 @@ class ndarray(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc, method, *arguments, **options):
         assert "where" not in options
-        return _on_gpu(getattr(ufunc, method))(*arguments, **options)
+        result = _on_gpu(getattr(ufunc, method))(*map(_flushed, arguments), **options)
+        if flushes_subnormals:
+            result.memory[...] = _flushed(result).memory
+        return result
 
     def __array_function__(self, function, types, arguments, options):
         return (

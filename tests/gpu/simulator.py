@@ -100,7 +100,6 @@ class Block:
     def run(self, kernel, arguments):
         cuda.shared = SimpleNamespace(array=self.shared_array)
         cuda.syncthreads = cuda.syncthreads_or = self.any_in_block
-        cuda.shfl_sync = self.shuffle(lambda lane, source: source)
         cuda.shfl_xor_sync = self.shuffle(lambda lane, distance: lane ^ distance)
         cuda.shfl_up_sync = self.shuffle(lambda lane, distance: lane - distance)
         cuda.shfl_down_sync = self.shuffle(lambda lane, distance: lane + distance)

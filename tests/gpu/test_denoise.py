@@ -11,6 +11,7 @@ from fastnmm._engine.tiles import device
 from fastnmm._kernels import CPU, GPU
 from fastnmm._kernels.cpu.team import ALONE
 from tests.denoise.noise.simulated import blurred_noise
+from tests.gpu import simulated_cupy
 from tests.gpu.conftest import only_real, only_simulated, size
 
 SIDE = size(18, 1500)
@@ -94,7 +95,8 @@ def test_a_batch_along_two_axes(cp, rng):
 
 
 @pytest.mark.parametrize("has_map", [False, True])
-def test_float32_values_below_the_normal_range(cp, rng, has_map):
+def test_float32_values_below_the_normal_range(cp, rng, has_map, monkeypatch):
+    monkeypatch.setattr(simulated_cupy, "flushes_subnormals", True)
     x = scene(rng, 3 * SIDE) * np.float32(1e-39)
     sigma = np.float32(1e-39) * (np.ones_like(x) if has_map else 1)
     theirs = nm.denoise(x, sigma, **FEW_LEVELS)
@@ -262,3 +264,21 @@ def test_the_workspace_keeps_to_the_limit_of_memory(traffic, rng, monkeypatch, f
     x = traffic.cp.zeros((4096, 8192), np.float32)
     traffic(lambda: denoiser(x), read=lambda work, _, __, values, *rest: sizes.append(work.nbytes + 9 * values.nbytes))
     assert most / 4 < max(sizes) <= most
+
+
+@only_simulated
+def test_counts_are_kept_from_being_negative_in_all_tiles_at_once(traffic, rng):
+    denoiser = nm.fit_denoiser(rng.poisson(np.maximum(scene(rng, 512, 512).round(-1), 0.3)), noise="poisson")
+
+    def write(work, shape, corner, bank, scales, out):
+        out[...] = 0
+        out[..., ::64, ::64] = 10**3
+
+    def multiply(stack, factors, out):
+        out[...] = stack * factors[0]
+
+    small, large = (
+        traffic(lambda side=side: denoiser(traffic.cp.ones((side, side), np.float32)), write=write, _multiply=multiply)
+        for side in (512, 1024)
+    )
+    assert 3 < small.reads == large.reads

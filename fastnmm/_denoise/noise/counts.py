@@ -4,13 +4,12 @@ Anscombe's transform gives them about unit noise, and they come back through its
 """
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from fastnmm._engine.tiles import Shape, grid
+from fastnmm._engine.tiles import Shape, pieces_needed
 from fastnmm._kernels.cpu.wavelet import counts
 from fastnmm._types import Array
 
@@ -65,16 +64,22 @@ class Counts:
             counts.restore(own, *_corrections())
             own *= float(self.photon.flat[row])
             own += float(self.zero.flat[row])
-        if self.can_refuse:
-            for box, own in itertools.product(grid(estimate.shape[1:], tile), estimate):
-                _lift_negatives(own[box])
+        if self.can_refuse and (estimate < 0).any():
+            _lift_negatives(estimate, tile)
 
 
-def _lift_negatives(values: Array) -> None:
-    """Move to the nearest values that are not negative and have the same sum, by Michelot's method.
+def _lift_negatives(estimate: Array, tile: Shape) -> None:
+    """Move each tile to the nearest values that are not negative and have the same sum, by Michelot's method.
 
     Merely clipping the ripples around stars would add to their flux.
     """
-    while (owed := -float(np.fmin(values, 0).sum(dtype=float))) > 0:
+    along = list(map(pieces_needed, estimate.shape[1:], tile))
+    padded = np.pad(estimate, [(0, -length % side) for length, side in zip(estimate.shape, (1, *tile), strict=True)])
+    by_tile = padded.reshape(-1, along[0], tile[0], along[1], tile[1], along[2], tile[2]).transpose(0, 1, 3, 5, 2, 4, 6)
+    values = by_tile.reshape(-1, math.prod(tile))
+    while (owed := np.fmin(values, 0).sum(1, float, keepdims=True)).any():
         np.maximum(values, 0, out=values)
-        values -= (values > 0) * (owed / max(int(np.count_nonzero(values)), 1))
+        pays = values > 0
+        values += pays * (owed / np.maximum(pays.sum(1, keepdims=True), 1)).astype(values.dtype)
+    by_tile[...] = values.reshape(by_tile.shape)
+    estimate[...] = padded[tuple(map(slice, estimate.shape))]

@@ -37,7 +37,8 @@ def _pinned(shape: Shape, dtype: np.dtype[Any]) -> Array:
 def _on_host(arrays: list[Array]) -> list[Array]:
     """Return copies of some arrays of one dtype, which wait for the GPU only once."""
     joined = np.concatenate([array.ravel() for array in arrays])
-    copy = joined.get(out=_pinned(joined.shape, joined.dtype))  # type: ignore[attr-defined]
+    room = _pinned(joined.shape, joined.dtype) if joined.nbytes <= READ_AT_ONCE else None  # CuPy would keep it
+    copy = joined.get(out=room)  # type: ignore[attr-defined]
     parts = np.split(copy, np.cumsum([array.size for array in arrays[:-1]], dtype=int))
     return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 

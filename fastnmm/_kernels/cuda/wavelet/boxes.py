@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._kernels.cuda import runtime
-from fastnmm._kernels.cuda.collective import ALL_LANES, WARP, block_max, block_min, block_sum
+from fastnmm._kernels.cuda.collective import WARP, block_max, block_min, block_sum
 from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
 from fastnmm._kernels.cuda.wavelet.gates import divided
 from fastnmm._kernels.formulas import programs
@@ -45,23 +45,13 @@ def _box(front: int, depth: int, top: int, height: int, left: int, width: int) -
 def _add_up(values: Array, corner: Corner, size: Corner, table: Array) -> None:
     """Fill a table with the running sums of a block. Its first plane, line and column hold zeros already."""
     depth, height, width = size
-    for line in range(cuda.threadIdx.x // WARP, depth * height, THREADS // WARP):
+    for line in range(cuda.threadIdx.x, depth * height, THREADS):
         i, j = divided(line, height)
-        before = table[0, 0, 0]
-        for start in range(0, width, WARP):
-            k = start + cuda.laneid
-            running = values[corner[0] + i, corner[1] + j, corner[2] + min(k, width - 1)]
-            distance = 1
-            while distance < WARP:
-                earlier = cuda.shfl_up_sync(ALL_LANES, running, distance)
-                if cuda.laneid >= distance:
-                    running += earlier
-                distance *= 2
-            if k < width:
-                table[i + 1, j + 1, k + 1] = before + running
-            before += cuda.shfl_sync(ALL_LANES, running, WARP - 1)
+        running = table[0, 0, 0]
+        for k in range(width):
+            running += values[corner[0] + i, corner[1] + j, corner[2] + k]
+            table[i + 1, j + 1, k + 1] = running
     cuda.syncthreads()
-
     for column in range(cuda.threadIdx.x, depth * width, THREADS):
         i, k = divided(column, width)
         for j in range(1, height):

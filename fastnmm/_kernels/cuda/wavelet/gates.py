@@ -43,7 +43,7 @@ class Gating(NamedTuple):
 
 def divided(number: int, divisor: int) -> tuple[int, int]:
     """Return `divmod` of two counts. A GPU divides 32 bits far faster than 64, and a region has fewer samples."""
-    quotient = int(np.uint32(number) // np.uint32(divisor))
+    quotient = int(np.int64(np.uint32(number) // np.uint32(divisor)))
     return quotient, number - quotient * divisor
 
 
@@ -90,10 +90,8 @@ def read(work: Array, shape: Shape, target: int, values: Array, first: Shape, un
     row, i, j, k = own_index(shape)
     if row < shape[0]:
         _, depth, height, width = values.shape
-        value = values[
-            row, mirrored(first[0] + i, depth), mirrored(first[1] + j, height), mirrored(first[2] + k, width)
-        ]
-        work[target + cuda.grid(1)] = clip((value - units[row, 0]) * units[row, 1], LOUDEST)
+        i, j, k = mirrored(first[0] + i, depth), mirrored(first[1] + j, height), mirrored(first[2] + k, width)
+        work[target + cuda.grid(1)] = clip((values[row, i, j, k] - units[row, 0]) * units[row, 1], LOUDEST)
 
 
 def add_taps(work: Array, count: int, bank: Bank, target: int) -> None:
