@@ -9,8 +9,8 @@ import numpy as np
 
 from fastnmm._engine import gpu
 from fastnmm._engine.blocks import FLOAT64
+from fastnmm._engine.operands import Operand
 from fastnmm._inputs import checks
-from fastnmm._inputs.checks import Parameter
 from fastnmm._types import Array
 
 # The parameters of our own estimators that may have a value for each element.
@@ -60,13 +60,13 @@ class Estimator:
         self.works_in_place = self.is_ours and "out" in free and (self.takes_axis or "threshold" in self.bound)
         self.takes_rows = self.takes_axis or self.works_in_place
 
-    def __call__(self, z: Array, sigma: Parameter, /, **options: Any) -> Any:
+    def __call__(self, z: Array, sigma: Operand, /, **options: Any) -> Any:
         """Return whatever the function does."""
         if self.takes_sigma:
-            options["sigma"] = sigma if type(sigma) is float else sigma.copy()
+            options["sigma"] = sigma if isinstance(sigma, float) else sigma.copy()
         return self.function(z, **options)
 
-    def estimate(self, z: Array, sigma: Parameter, /, **options: Any) -> Array:
+    def estimate(self, z: Array, sigma: Operand, /, **options: Any) -> Array:
         """Return the estimate as an array of the shape of `z`. It may not be finite."""
         shape = z.shape
         estimate: Array = self(z, sigma, **options)
@@ -79,7 +79,7 @@ class Estimator:
             raise ValueError(f"{self.name} returned shape {estimate.shape} for data of shape {shape}")
         return estimate
 
-    def estimate_rows(self, z: Array, sigma: Parameter, /, **options: Any) -> Array:
+    def estimate_rows(self, z: Array, sigma: Operand, /, **options: Any) -> Array:
         """Return the estimate of every row, from one call of a function that `takes_rows`."""
         if self.takes_axis:
             options["axis"] = -1

@@ -11,8 +11,7 @@ import itertools
 import numbers
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -25,11 +24,13 @@ from fastnmm._kernels.compiler import Constants, by_type, inline, shielded
 from fastnmm._kernels.cpu.losses import add_means, squared_errors
 from fastnmm._kernels.cpu.random.normals import normals
 from fastnmm._kernels.formulas.generator import Replicates
-from fastnmm._random.replicates import DrawnBatch, by_blocks, rows_of
-from fastnmm._random.scorers import IsWanted, Scorer
+from fastnmm._random.replicates import DrawnBatch, in_pieces, rows_of
+from fastnmm._random.scorers import TASKS_A_THREAD, IsWanted, Scorer
 from fastnmm._types import Array, Floats
 
 BLOCK = 1 << 14  # values drawn at a time: they stay in the second-level cache, and seeking the first costs little
+TASK_VALUES = 1 << 23  # at most, where the loop draws them: then Python's share is under 1%
+TASK_ROWS = 1 << 16  # at most, since a task holds their losses
 
 # Functions that call these routines of numba's stay out of the loop.
 UNSAFE_ROUTINES = (
@@ -70,7 +71,6 @@ def _read_only(value: Any) -> Any:
 
 _CALLERS: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}  # for each function: its caller, and the code in that
 _COPIES = itertools.count()
-_INLINED = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def _caller_of(function: Any) -> Callable[..., Any]:
@@ -78,10 +78,12 @@ def _caller_of(function: Any) -> Callable[..., Any]:
 
     numba links code by name, and closures from one factory that were cached in separate runs can have the same name.
     """
-    caller, copied = _CALLERS.get(function, (None, []))
-    if caller is not None and all(function.overloads.get(code.signature.args) is code for code in copied):
-        return caller
-    copied = []
+    if function in _CALLERS:
+        caller, code_in_it = _CALLERS[function]
+        if all(function.overloads.get(code.signature.args) is code for code in code_in_it):
+            return caller
+        _CALLERS.pop(function, None)
+    copied: list[Any] = []
 
     @intrinsic  # type: ignore[untyped-decorator]
     def call(typing: Any, arguments: Any) -> Any:
@@ -98,8 +100,10 @@ def _caller_of(function: Any) -> Callable[..., Any]:
 
         return signature.return_type(arguments), emit
 
-    _CALLERS[function] = numba.njit(lambda arguments: call(arguments), **_INLINED), copied
-    return _CALLERS[function][0]
+    caller = numba.njit(
+        lambda arguments: call(arguments), forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+    )
+    return _CALLERS.setdefault(function, (caller, copied))[0]  # another thread may have been first
 
 
 def _link_copy(code: Any, library: Any) -> Any:
@@ -222,14 +226,15 @@ def _loop(
 ) -> int:
     """Score the rows of `data`, or else replicates that are drawn from `source` into it. Return how many.
 
-    It returns early when the clock ticks, so that Python can attend to Ctrl-C however slow the estimator is.
+    `scores` has a row for each. The loop returns early when the clock ticks, so that Python can attend to Ctrl-C
+    however slow the estimator is.
 
     The estimator comes in one of three ways, and numba drops the branches of those that are None: alone, with the sigma
     for a block of rows if it takes `axis`, or with the user's losses.
     """
     data, estimates, scores = _borrowed(data), _borrowed(estimates), _borrowed(scores)
     mu, sigma = _borrowed(mu), _borrowed(sigma)
-    count: int = scores.shape[1]
+    count = len(scores)
     began = _clock(0)
     for start in range(0, count, len(data)):
         z = data[: count - start]
@@ -247,13 +252,13 @@ def _loop(
                 if with_losses is not None:
                     estimator, losses = with_losses
                     result = _make(estimator, z[row], _row_of(sigma, row))
-                    _score(losses, result, mu[min(row, len(mu) - 1)], scores[:, start + row])
+                    _score(losses, result, mu[min(row, len(mu) - 1)], scores[start + row])
                 if _clock(0) != began:
                     done = row + 1
                     break
 
         if with_losses is None:
-            squared_errors(estimates[:done], mu, scores[0, start:])
+            squared_errors(estimates[:done], mu, scores[start:].reshape(-1))
         if _clock(0) != began or done < len(z):
             return start + done
     return count
@@ -270,88 +275,84 @@ def _compiles(signature: tuple[Any, ...]) -> bool:
     return not any(routine in code for routine in UNSAFE_ROUTINES)
 
 
-@dataclass(frozen=True)
-class CompiledScorer:
+def compiled(plain: Scorer) -> Scorer:
+    """Return the compiled form of a scorer, or the scorer itself if it has none."""
+    if plain.estimator.takes_rng or plain.model.device is not None:
+        return plain
+    try:
+        scorer = CompiledScorer(plain)
+        signature = tuple(map(numba.typeof, scorer.arguments(plain.model.empty(range(1)), 0, np.empty((1, 1)))))
+    except (TypeError, ValueError):
+        return plain
+    return scorer if _compiles(signature) else plain
+
+
+class CompiledScorer(Scorer):
     """A `Scorer` whose user's functions are all compiled. It gives the same losses and the same errors."""
 
-    plain: Scorer
-    estimator: Call | None  # None for one of ours, which estimates a whole batch first
-    losses: tuple[Call, ...]
-
-    @classmethod
-    def of(cls, plain: Scorer) -> Self | None:
-        """Return the compiled form of a scorer, or None if it has none."""
-        estimator, model = plain.estimator, plain.model
-        if estimator.takes_rng or model.device is not None:
-            return None
+    def __init__(self, plain: Scorer) -> None:
+        super().__init__(plain.model, plain.estimator, plain.losses)
+        self.plain = plain
+        self.python_functions = []
+        self.shares_out_rows = False
+        estimator = plain.estimator
         keywords = {"sigma": _SECOND} if estimator.takes_sigma else {}
         if estimator.takes_axis:
             keywords["axis"] = -1
-        try:
-            losses = tuple(_lay_out(loss.function, _FIRST, _SECOND) for loss in plain.losses)
-            call = None if estimator.works_in_place and losses else _lay_out(estimator.function, _FIRST, **keywords)
-            scorer = cls(plain, call, losses)
-            source = model.for_kernels(0) if scorer.draws else None
-            signature = tuple(map(numba.typeof, scorer._arguments(source, model.empty(range(1)), 1)))
-        except (TypeError, ValueError):
-            return None
-        return scorer if _compiles(signature) else None
+        self.loss_calls = tuple(_lay_out(loss.function, _FIRST, _SECOND) for loss in self.losses)
+        # One of our estimators is not called in the loop, but on a whole batch before it.
+        self.call = (
+            None if estimator.works_in_place and self.losses else _lay_out(estimator.function, _FIRST, **keywords)
+        )
+        self.draws_in_loop = self.model.is_plain and self.call is not None and not self.takes_blocks
 
-    @property
-    def draws(self) -> bool:
-        """Return whether the loop makes the draws itself."""
-        return self.plain.model.is_plain and self.estimator is not None and not self.plain.takes_blocks
+    def pieces(self, numbers: range, threads: int) -> list[range]:
+        if self.takes_blocks:
+            return super().pieces(numbers, threads)
+        rows = max(TASK_VALUES // self.model.mu.size, 1) if self.draws_in_loop else self.model.batch_rows
+        return in_pieces(numbers, min(rows, TASK_ROWS), TASKS_A_THREAD * threads)
 
     def simulate(self, numbers: range, is_wanted: IsWanted) -> Floats:
-        """Draw these replicates, inside the loop if it can, and return their losses."""
-        model = self.plain.model
-        if not self.draws:
-            return self.score(model.draw(numbers), is_wanted)
-        room = model.empty(numbers[: max(BLOCK // model.mu.size, 1)])
-        scores = self._run(numbers, lambda rest: (model.for_kernels(rest.start), room), is_wanted)
-        return self._checked(scores, numbers, is_wanted)
+        if not self.draws_in_loop:
+            return super().simulate(numbers, is_wanted)
+        room = self.model.empty(numbers[: max(BLOCK // self.model.mu.size, 1)])
+        return self._checked(self._run(room, numbers, is_wanted), numbers, is_wanted)
 
-    def score(self, batch: DrawnBatch, is_wanted: IsWanted) -> Floats:
-        """Return the losses on replicates that have been drawn. Their data may be overwritten."""
-        if self.estimator is None:
-            self.plain.estimator.estimate_rows(batch.z, batch.sigma)
-        whole = self.plain.whole(batch)
-        scores = self._run(whole.numbers, lambda rest: (None, whole.part(rest)), is_wanted)
-        return self._checked(scores[:, rows_of(batch.numbers, whole.numbers)], batch.numbers, is_wanted)
+    def score(self, batch: DrawnBatch, is_wanted: IsWanted, **options: Any) -> Floats:
+        if self.call is None:
+            self.estimator.estimate_rows(batch.z, batch.sigma)
+        whole = self.whole(batch)
+        scores = self._run(whole, whole.numbers, is_wanted)[:, rows_of(batch.numbers, whole.numbers)]
+        return self._checked(scores, batch.numbers, is_wanted)
 
-    def _arguments(self, source: Replicates | None, batch: DrawnBatch, count: int) -> tuple[Any, ...]:
-        sigma = np.atleast_2d(batch.sigma)
-        if sigma.shape[1] == 1:
-            sigma = sigma.reshape(-1)
-        by_row = None if self.losses or self.plain.takes_batches else self.estimator
-        by_block = (self.estimator, batch.sigma) if self.plain.takes_batches else None
-        with_losses = (self.estimator, self.losses) if self.losses else None
-        scores = np.empty((len(self.losses) or 1, count))
-        return source, batch.z, np.empty_like(batch.z), batch.mu, sigma, by_row, by_block, with_losses, scores
+    def arguments(self, batch: DrawnBatch, first: int, scores: Floats) -> tuple[Any, ...]:
+        """Return the loop's arguments for the replicates from `first` on. If it draws them, `batch` is only room."""
+        source = self.model.for_kernels(first) if self.draws_in_loop else None
+        _, z, mu, sigma = batch if source else batch.part(range(first, batch.numbers.stop))
+        sigmas = np.atleast_2d(sigma)
+        if sigmas.shape[1] == 1:
+            sigmas = sigmas.reshape(-1)
+        by_row = None if self.losses or self.takes_batches else self.call
+        by_block = (self.call, sigma) if self.takes_batches else None
+        with_losses = (self.call, self.loss_calls) if self.losses else None
+        return source, z, np.empty_like(z), mu, sigmas, by_row, by_block, with_losses, scores
 
-    def _run(
-        self, numbers: range, data_of: Callable[[range], tuple[Replicates | None, DrawnBatch]], is_wanted: IsWanted
-    ) -> Floats:
+    def _run(self, batch: DrawnBatch, numbers: range, is_wanted: IsWanted) -> Floats:
         """Call the loop on what is left of the replicates, until all have their losses."""
-        scores = np.zeros((len(self.losses) or 1, len(numbers)))
+        scores = np.zeros((len(numbers), len(self.losses) or 1))
         done = 0
         while done < len(numbers) and is_wanted():
-            *arguments, rest = self._arguments(*data_of(numbers[done:]), len(numbers) - done)
-            count = _loop(*arguments, rest)
-            scores[:, done : done + count] = rest[:, :count]
-            done += count
-        return scores
+            done += _loop(*self.arguments(batch, numbers[done], scores[done:]))
+        return scores.T
 
     def _checked(self, scores: Floats, numbers: range, is_wanted: IsWanted) -> Floats:
         """Return the losses, or have the plain path say what is wrong with those that are not finite."""
         if np.isfinite(scores).all():
             return scores
-        for _, piece in by_blocks(numbers, self.plain.model.batch_rows):
+        for piece in self.model.batches(numbers):
             finite = np.isfinite(scores[:, rows_of(piece, numbers)])
             # If the plain path finds nothing, a square has overflowed or the functions are random.
             if not finite.all() and (finite != np.isfinite(self.plain.simulate(piece, is_wanted))).any():
-                name = self.plain.estimator.name
-                raise ValueError(
-                    f"{name} or its loss returned a wrong shape, a NaN or an infinity, but not when run again"
-                )
+                fault = "a wrong shape, a NaN or an infinity"
+                raise ValueError(f"{self.estimator.name} or its loss returned {fault}, but not when run again")
         return scores

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastnmm._engine import blas, gpu
+from fastnmm._engine.operands import Operand
 from fastnmm._inputs import checks
-from fastnmm._inputs.checks import Parameter
 from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.estimators import parameters_of
 from fastnmm._inputs.foreign import is_labelled
@@ -50,6 +50,12 @@ def by_blocks(numbers: range, most_rows: int) -> Iterator[tuple[range, range]]:
         numbers = numbers[len(piece) :]
 
 
+def in_pieces(numbers: range, rows: int, fewest: int = 1) -> list[range]:
+    """Cut replicates into even pieces of at most so many rows. Their number is a multiple of `fewest`, if it can be."""
+    length = math.ceil(len(numbers) / fewest / math.ceil(len(numbers) / fewest / rows))
+    return [numbers[first : first + length] for first in range(0, len(numbers), length)]
+
+
 def rows_of(numbers: range, among: range) -> slice:
     """Return where some replicates lie in an array that has a row for each of `among`."""
     return slice(numbers.start - among.start, numbers.stop - among.start)
@@ -61,10 +67,12 @@ class DrawnBatch(NamedTuple):
     numbers: range
     z: Floats
     mu: Floats
-    sigma: Parameter  # a float if it is one number for all, and one column if it is a number for each
+    sigma: Operand  # a float if it is one number for all, and one column if it is a number for each
 
     def _taken(self, numbers: range, rows: slice | Array) -> Self:
-        mu, sigma = (each if type(each) is float or len(each) == 1 else each[rows] for each in (self.mu, self.sigma))
+        mu, sigma = (
+            each if isinstance(each, float) or len(each) == 1 else each[rows] for each in (self.mu, self.sigma)
+        )
         return type(self)(numbers, self.z[rows], mu, sigma)
 
     def part(self, numbers: range) -> Self:
@@ -81,9 +89,9 @@ class DrawnBatch(NamedTuple):
         rows = np.arange(len(block)) - (self.numbers.start - block.start)
         return self._taken(block, gpu.beside(self.z, rows.clip(0, len(self.numbers) - 1)))
 
-    def sigmas(self) -> list[Parameter]:
+    def sigmas(self) -> list[Operand]:
         """Return each replicate's sigma, as a float or a vector."""
-        if type(self.sigma) is float:
+        if isinstance(self.sigma, float):
             return [self.sigma] * len(self.z)
         rows = self.sigma[:, 0].tolist() if self.sigma.shape[1] == 1 else list(self.sigma)
         return rows * (len(self.z) if len(rows) == 1 else 1)
@@ -113,7 +121,7 @@ class DrawingFunction:
         self.takes_shape_second = name == "noise" and wanted[:1] != ["replicates"]
         self.takes_shape_by_name = name == "noise" and not self.takes_shape_second and "shape" in wanted
 
-    def call(self, number: int, count: int, other: Parameter) -> Any:
+    def call(self, number: int, count: int, other: Operand) -> Any:
         """Return the result for a replicate, or for a block of `count`, given the `other` of mu and sigma for it."""
         keywords: dict[str, Any] = {"replicates": count} if self.takes_replicates else {}
         if self.depends_on:
@@ -123,7 +131,7 @@ class DrawingFunction:
         rng = generator(self.key, self.name, number)
         return self.function(rng, self.shape, **keywords) if self.takes_shape_second else self.function(rng, **keywords)
 
-    def example(self, other: Parameter) -> Any:
+    def example(self, other: Operand) -> Any:
         """Return one replicate's result, which shows the shape and the labels of them all."""
         if not self.takes_replicates:
             return self.call(0, 1, other)
@@ -133,7 +141,7 @@ class DrawingFunction:
             raise ValueError(f"{self.name} returned shape {np.shape(block)} for {count} replicates, not a row for each")
         return getattr(block, "iloc", block)[0]
 
-    def rows(self, numbers: range, block: range, others: Parameter, labels: Labels | None) -> Floats:
+    def rows(self, numbers: range, block: range, others: Operand, labels: Labels | None) -> Floats:
         """Return a row for each of some replicates of a block. `others` has one for each too, or is one number."""
         if self.takes_replicates:
             rows = self._values(self.call(block.start, len(block), others), labels)
@@ -168,7 +176,7 @@ class DrawingFunction:
             raise ValueError(f"{self.name} returned shape {shape} for {where}, and not {wanted}")
 
 
-def _as_rows(value: Parameter, count: int) -> Parameter:
+def _as_rows(value: Operand, count: int) -> Operand:
     """Return an array as so many rows, and a float as it is."""
     return np.broadcast_to(value, (count, *value.shape)) if isinstance(value, np.ndarray) else value
 
@@ -226,10 +234,10 @@ class Model:
 
         for name, function in self.functions.items():
             function.shape = self.mu.shape
-            if name == "sigma" and type(self.sigma) is float:
+            if name == "sigma" and isinstance(self.sigma, float):
                 function.shape = np.shape(sigma) if function.takes_replicates else ()
 
-    def _sigma_before_mu(self, sigma: Any, cov: SharedCovariance | None) -> Parameter:
+    def _sigma_before_mu(self, sigma: Any, cov: SharedCovariance | None) -> Operand:
         """Return a sigma for the example of a `mu` that takes one. It cannot yet be checked against the means."""
         draw_mu = self.functions["mu"]
         if draw_mu.depends_on is None:
@@ -246,7 +254,7 @@ class Model:
     @property
     def is_plain(self) -> bool:
         """Return whether the means are fixed, and the noise is independent and normal with one fixed sigma."""
-        return type(self.sigma) is float and self.covariance_root is None and not self.functions
+        return isinstance(self.sigma, float) and self.covariance_root is None and not self.functions
 
     @property
     def draws_blocks(self) -> bool:
@@ -262,6 +270,10 @@ class Model:
         """Return the most replicates that are drawn for one call of an estimator."""
         return int(max(self.kernels.stream.DRAWN_AT_ONCE // self.mu.size, 1))
 
+    def batches(self, numbers: range) -> list[range]:
+        """Return the replicates, cut wherever a block of up to `batch_rows` ends."""
+        return [piece for _, piece in by_blocks(numbers, self.batch_rows)]
+
     def on(self, device: int) -> Self:
         """Return the model whose replicates lie on a GPU. The user's functions still get and return NumPy arrays."""
         model = copy.copy(self)
@@ -276,10 +288,10 @@ class Model:
         """Return room for these replicates, with whatever is not random already in place."""
         z = gpu.empty((len(numbers), self.mu.size), np.float64, self.device)
 
-        def room(name: str, example: Parameter) -> Parameter:
+        def room(name: str, example: Operand) -> Operand:
             if name in self.functions:
                 return gpu.empty((len(z), np.size(example)), np.float64, self.device)
-            return example if type(example) is float else gpu.beside(z, example[np.newaxis])
+            return example if isinstance(example, float) else gpu.beside(z, example[np.newaxis])
 
         return DrawnBatch(numbers, z, room("mu", self.mu), room("sigma", self.sigma))
 
@@ -287,7 +299,7 @@ class Model:
         """Return these replicates, in their part of `room` if that is given."""
         batch = self.empty(numbers) if room is None else room.part(numbers)
         _, z, mu, sigma = batch
-        is_scaled = type(sigma) is float and self.covariance_root is None and "noise" not in self.functions
+        is_scaled = isinstance(sigma, float) and self.covariance_root is None and "noise" not in self.functions
         if "noise" not in self.functions:
             streams.write_normals(self.key, numbers.start * z.shape[1], sigma if is_scaled else 1.0, 0, z.reshape(-1))
         if self.functions:

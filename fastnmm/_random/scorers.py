@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numba
@@ -13,8 +12,11 @@ import numpy as np
 from fastnmm._engine import gpu
 from fastnmm._inputs.estimators import Estimator
 from fastnmm._means.bayes.calls import posterior_mean
-from fastnmm._random.replicates import DrawnBatch, Model, block_of, generator, require_finite_rows, rows_of
+from fastnmm._random.replicates import DrawnBatch, Model, block_of, generator, in_pieces, require_finite_rows, rows_of
 from fastnmm._types import Floats
+
+TASKS_A_THREAD = 2  # at least, so that the threads finish together in a small study too
+PYTHON_ROWS = 128  # in a task that calls Python for each replicate, so that the progress bar keeps up
 
 LossFunction = Callable[[Any, Floats], Any]
 IsWanted = Callable[[], bool]  # false once a task's losses will not be used, as after Ctrl-C, so that it may stop
@@ -49,35 +51,27 @@ def _copy_of(result: Any) -> Any:
     return result
 
 
-@dataclass(frozen=True)
 class Scorer:
     """An estimator and its losses, on a model's replicates. With no losses, the loss is the total squared error."""
 
-    model: Model
-    estimator: Estimator
-    losses: Sequence[Loss]
+    def __init__(self, model: Model, estimator: Estimator, losses: Sequence[Loss]) -> None:
+        self.model = model
+        self.estimator = estimator
+        self.losses = losses
+        self.python_functions = [loss.function for loss in losses] + ([] if estimator.is_ours else [estimator.function])
+        self.takes_batches = estimator.takes_rows and not losses and not estimator.takes_rng  # in one call each
+        self.takes_blocks = self.takes_batches and not estimator.is_ours  # which are whole, as `padded` explains
+        # This one takes far longer than the draws, and is best left to share out many rows itself.
+        is_bayes = estimator.inner is posterior_mean and estimator.works_in_place
+        self.shares_out_rows = is_bayes and "workers" not in estimator.bound
 
-    @property
-    def python_functions(self) -> list[Callable[..., Any]]:
-        """Return the user's functions that are called from Python."""
-        own = [] if self.estimator.is_ours else [self.estimator.function]
-        return own + [loss.function for loss in self.losses]
-
-    @property
-    def takes_batches(self) -> bool:
-        """Return whether a batch takes one call, and not one for each replicate."""
-        return self.estimator.takes_rows and not self.losses and not self.estimator.takes_rng
-
-    @property
-    def takes_blocks(self) -> bool:
-        """Return whether each batch must be padded to its block, since a user's function gets it whole."""
-        return self.takes_batches and not self.estimator.is_ours
-
-    @property
-    def shares_out_rows(self) -> bool:
-        """Return whether the estimator takes far longer than the draws, and is best left to share out many rows."""
-        estimator = self.estimator
-        return estimator.inner is posterior_mean and estimator.works_in_place and "workers" not in estimator.bound
+    def pieces(self, numbers: range, threads: int) -> list[range]:
+        """Cut replicates into tasks, by their size."""
+        if self.takes_blocks:
+            return self.model.batches(numbers)
+        if self.takes_batches:
+            return in_pieces(numbers, self.model.batch_rows, threads)
+        return in_pieces(numbers, min(PYTHON_ROWS, self.model.batch_rows), TASKS_A_THREAD * threads)
 
     def whole(self, batch: DrawnBatch) -> DrawnBatch:
         """Return a batch as the estimator is to get it."""

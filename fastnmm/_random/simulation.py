@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import warnings
@@ -150,7 +149,7 @@ def _scorers(model: Model, estimators: Any, losses: Sequence[Loss], device: gpu.
             stacklevel=3,
         )
     on_device = model.on(device)
-    return [dataclasses.replace(scorer, model=on_device) if scorer.takes_batches else scorer for scorer in scorers]
+    return [Scorer(on_device, each.estimator, losses) if each.takes_batches else each for each in scorers]
 
 
 def simulate_risk(
