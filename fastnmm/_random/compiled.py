@@ -30,7 +30,7 @@ from fastnmm._types import Array, Floats
 
 BLOCK = 1 << 14  # values drawn at a time: they stay in the second-level cache, and seeking the first costs little
 TASK_VALUES = 1 << 23  # at most, where the loop draws them: then Python's share is under 1%
-TASK_ROWS = 1 << 16  # at most, since a task holds their losses
+TASK_ROWS = 1 << 17  # at most, since a task holds their losses
 
 # Functions that call these routines of numba's stay out of the loop.
 UNSAFE_ROUTINES = (
@@ -265,14 +265,14 @@ def _loop(
 
 
 @functools.cache
-def _compiles(signature: tuple[Any, ...]) -> bool:
-    """Compile the loop, and return whether it can be used."""
+def _loop_for(signature: tuple[Any, ...]) -> Callable[..., int] | None:
+    """Return the loop for these types, if it compiles and is safe. To call it so saves typing the arguments again."""
     try:
-        shielded(_loop.compile, signature)
+        loop = shielded(_loop.compile, signature)
     except numba.NumbaError:
-        return False
+        return None
     code = _loop.inspect_llvm(signature)
-    return not any(routine in code for routine in UNSAFE_ROUTINES)
+    return None if any(routine in code for routine in UNSAFE_ROUTINES) else loop
 
 
 def compiled(plain: Scorer) -> Scorer:
@@ -280,11 +280,9 @@ def compiled(plain: Scorer) -> Scorer:
     if plain.estimator.takes_rng or plain.model.device is not None:
         return plain
     try:
-        scorer = CompiledScorer(plain)
-        signature = tuple(map(numba.typeof, scorer.arguments(plain.model.empty(range(1)), 0, np.empty((1, 1)))))
+        return CompiledScorer(plain)
     except (TypeError, ValueError):
         return plain
-    return scorer if _compiles(signature) else plain
 
 
 class CompiledScorer(Scorer):
@@ -305,6 +303,11 @@ class CompiledScorer(Scorer):
             None if estimator.works_in_place and self.losses else _lay_out(estimator.function, _FIRST, **keywords)
         )
         self.draws_in_loop = self.model.is_plain and self.call is not None and not self.takes_blocks
+        example = self._arguments(self.model.empty(range(1)), 0, np.empty((1, 1)))
+        loop = _loop_for(tuple(map(numba.typeof, example)))
+        if loop is None:
+            raise TypeError("the loop cannot call these functions")
+        self.loop = loop
 
     def pieces(self, numbers: range, threads: int) -> list[range]:
         if self.takes_blocks:
@@ -325,7 +328,7 @@ class CompiledScorer(Scorer):
         scores = self._run(whole, whole.numbers, is_wanted)[:, rows_of(batch.numbers, whole.numbers)]
         return self._checked(scores, batch.numbers, is_wanted)
 
-    def arguments(self, batch: DrawnBatch, first: int, scores: Floats) -> tuple[Any, ...]:
+    def _arguments(self, batch: DrawnBatch, first: int, scores: Floats) -> tuple[Any, ...]:
         """Return the loop's arguments for the replicates from `first` on. If it draws them, `batch` is only room."""
         source = self.model.for_kernels(first) if self.draws_in_loop else None
         _, z, mu, sigma = batch if source else batch.part(range(first, batch.numbers.stop))
@@ -342,7 +345,7 @@ class CompiledScorer(Scorer):
         scores = np.zeros((len(numbers), len(self.losses) or 1))
         done = 0
         while done < len(numbers) and is_wanted():
-            done += _loop(*self.arguments(batch, numbers[done], scores[done:]))
+            done += self.loop(*self._arguments(batch, numbers[done], scores[done:]))
         return scores.T
 
     def _checked(self, scores: Floats, numbers: range, is_wanted: IsWanted) -> Floats:

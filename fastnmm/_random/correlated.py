@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, overload
@@ -103,6 +104,16 @@ def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
     factor = gpu.to_device(factor, device)
     batch = max(batch, min(DENSE_BATCH, MOST_VALUES // k))
     return _Sampler(k, batch, lambda white: _dense_pieces(factor, white, device))
+
+
+def _batches(sampler: _Sampler, count: int, threads: int) -> list[range]:
+    """Cut the draws into batches. A product's bits depend on the cuts, but an FFT's can be shared out evenly."""
+    edges = [*range(0, count, sampler.batch), count]
+    if not sampler.uses_blas and 2 < sampler.batch < count:
+        batches = threads * math.ceil(count / (sampler.batch - sampler.batch % 2) / threads)
+        pairs = math.ceil(count / 2)  # the FFT transforms two rows at once
+        edges = sorted({min(2 * (pairs * number // batches), count) for number in range(batches + 1)})
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
 def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
@@ -227,18 +238,19 @@ def correlated_max(
     spare: list[Array] = []  # which batches reuse, since freeing a large array holds the GIL
     room_shape = min(sampler.batch, count), sampler.normals
 
-    def draw(first: int) -> Floats:
+    def draw(piece: range) -> Floats:
         with tasks.borrowed(spare, lambda: gpu.empty(room_shape, np.float64, place)) as room:
-            white = room[: count - first]
-            streams.write_normals(key, 0, 1.0, first * sampler.normals, white.reshape(-1))
+            white = room[: len(piece)]
+            streams.write_normals(key, 0, 1.0, piece.start * sampler.normals, white.reshape(-1))
             return np.asarray(gpu.to_host(_peaks(sampler, white, absolute)))
 
-    def record(first: int, peaks: Floats) -> None:
-        maxima[first : first + peaks.size] = peaks
+    def record(piece: range, peaks: Floats) -> None:
+        maxima[piece.start : piece.stop] = peaks
         advance(peaks.size)
 
+    threads = tasks.thread_count(workers) if place is None else 1
     limit = blas.one_thread() if sampler.uses_blas else contextlib.nullcontext()
     with tasks.progress_bar(count, "maxima", progress) as advance, limit:
-        tasks.share_out(draw, range(0, count, sampler.batch), record, workers, client, place)
+        tasks.share_out(draw, _batches(sampler, count, threads), record, workers, client, place)
     maxima *= sampler.scale
     return maxima.reshape(shape)[()]

@@ -70,10 +70,10 @@ class DrawnBatch(NamedTuple):
     sigma: Operand  # a float if it is one number for all, and one column if it is a number for each
 
     def _taken(self, numbers: range, rows: slice | Array) -> Self:
-        mu, sigma = (
-            each if isinstance(each, float) or len(each) == 1 else each[rows] for each in (self.mu, self.sigma)
-        )
-        return type(self)(numbers, self.z[rows], mu, sigma)
+        def taken(values: Any) -> Any:
+            return values if isinstance(values, float) or len(values) == 1 else values[rows]
+
+        return type(self)(numbers, self.z[rows], taken(self.mu), taken(self.sigma))
 
     def part(self, numbers: range) -> Self:
         """Return a view of some of the replicates."""
@@ -121,7 +121,7 @@ class DrawingFunction:
         self.takes_shape_second = name == "noise" and wanted[:1] != ["replicates"]
         self.takes_shape_by_name = name == "noise" and not self.takes_shape_second and "shape" in wanted
 
-    def call(self, number: int, count: int, other: Operand) -> Any:
+    def call(self, number: int, count: int, other: Operand | None) -> Any:
         """Return the result for a replicate, or for a block of `count`, given the `other` of mu and sigma for it."""
         keywords: dict[str, Any] = {"replicates": count} if self.takes_replicates else {}
         if self.depends_on:
@@ -131,17 +131,17 @@ class DrawingFunction:
         rng = generator(self.key, self.name, number)
         return self.function(rng, self.shape, **keywords) if self.takes_shape_second else self.function(rng, **keywords)
 
-    def example(self, other: Operand) -> Any:
+    def example(self, other: Operand | None) -> Any:
         """Return one replicate's result, which shows the shape and the labels of them all."""
         if not self.takes_replicates:
-            return self.call(0, 1, other)
+            return self.call(0, 1, other[()] if isinstance(other, np.ndarray) else other)
         count = 2  # since many libraries drop an axis of length 1
         block = self.call(0, count, _as_rows(other, count))
         if np.shape(block)[:1] != (count,) or not 1 + (self.name == "mu") <= np.ndim(block) <= 2:
             raise ValueError(f"{self.name} returned shape {np.shape(block)} for {count} replicates, not a row for each")
         return getattr(block, "iloc", block)[0]
 
-    def rows(self, numbers: range, block: range, others: Operand, labels: Labels | None) -> Floats:
+    def rows(self, numbers: range, block: range, others: Operand | None, labels: Labels | None) -> Floats:
         """Return a row for each of some replicates of a block. `others` has one for each too, or is one number."""
         if self.takes_replicates:
             rows = self._values(self.call(block.start, len(block), others), labels)
@@ -176,7 +176,7 @@ class DrawingFunction:
             raise ValueError(f"{self.name} returned shape {shape} for {where}, and not {wanted}")
 
 
-def _as_rows(value: Operand, count: int) -> Operand:
+def _as_rows(value: Operand | None, count: int) -> Operand | None:
     """Return an array as so many rows, and a float as it is."""
     return np.broadcast_to(value, (count, *value.shape)) if isinstance(value, np.ndarray) else value
 
@@ -213,8 +213,8 @@ class Model:
         self.functions = {each.name: each for each in sorted(functions, key=lambda each: each.depends_on is not None)}
 
         self.covariance_root: Floats | None = None
-        if "mu" in self.functions:
-            mu = self.functions["mu"].example(self._sigma_before_mu(sigma, cov))
+        if draw_mu := self.functions.get("mu"):
+            mu = draw_mu.example(self._sigma_before_mu(sigma, cov) if draw_mu.depends_on else None)
         self.labels = labels_of(mu) if is_labelled(mu) else None
         means = checks.finite_floats(elementwise(mu, "mu", None), "mu", ndim=1)
         self.mu = np.require(means, requirements=["C", "A", "W"])
@@ -239,17 +239,13 @@ class Model:
 
     def _sigma_before_mu(self, sigma: Any, cov: SharedCovariance | None) -> Operand:
         """Return a sigma for the example of a `mu` that takes one. It cannot yet be checked against the means."""
-        draw_mu = self.functions["mu"]
-        if draw_mu.depends_on is None:
-            return None
         if cov is not None:
-            return cov.aligned(None, None).sigma_argument((-1,))
-        if "sigma" not in self.functions:
-            values = checks.values(sigma, "sigma").astype(np.float64)
-            return values if values.size != 1 else values.item()
-        values = checks.values(self.functions["sigma"].example(None), "sigma").astype(np.float64)
-        is_number = values.size == 1 and not self.functions["sigma"].takes_replicates
-        return values.reshape(()) if is_number else values
+            sigma = cov.aligned(None, None).sigma_argument((-1,))
+        draw = self.functions.get("sigma")
+        values = checks.values(draw.example(None) if draw else sigma, "sigma").astype(np.float64)
+        if values.size != 1 or (draw and draw.takes_replicates):
+            return values
+        return values.reshape(()) if draw else values.item()
 
     @property
     def is_plain(self) -> bool:
@@ -288,7 +284,7 @@ class Model:
         """Return room for these replicates, with whatever is not random already in place."""
         z = gpu.empty((len(numbers), self.mu.size), np.float64, self.device)
 
-        def room(name: str, example: Operand) -> Operand:
+        def room(name: str, example: Operand) -> Any:
             if name in self.functions:
                 return gpu.empty((len(z), np.size(example)), np.float64, self.device)
             return example if isinstance(example, float) else gpu.beside(z, example[np.newaxis])
@@ -301,7 +297,8 @@ class Model:
         _, z, mu, sigma = batch
         is_scaled = isinstance(sigma, float) and self.covariance_root is None and "noise" not in self.functions
         if "noise" not in self.functions:
-            streams.write_normals(self.key, numbers.start * z.shape[1], sigma if is_scaled else 1.0, 0, z.reshape(-1))
+            scale = float(sigma) if is_scaled else 1.0
+            streams.write_normals(self.key, numbers.start * z.shape[1], scale, 0, z.reshape(-1))
         if self.functions:
             for block, piece in by_blocks(numbers, self.block_rows):
                 self._call_functions(block, batch.part(piece))
@@ -319,10 +316,10 @@ class Model:
         """Fill in what the user's functions draw, for replicates of one block."""
         needs_all = any(each.takes_replicates and each.depends_on in self.functions for each in self.functions.values())
         numbers = block if needs_all else batch.numbers
-        places = {"mu": batch.mu, "sigma": batch.sigma, "noise": batch.z}
+        places: dict[str, Any] = {"mu": batch.mu, "sigma": batch.sigma, "noise": batch.z}
         drawn: dict[str, Floats] = {}
         for name, function in self.functions.items():
-            others = drawn.get(function.depends_on or "")
+            others: Operand | None = drawn.get(function.depends_on or "")
             if others is None and function.depends_on:
                 fixed = self.mu if name == "sigma" else self.sigma
                 others = _as_rows(fixed, len(block if function.takes_replicates else numbers))

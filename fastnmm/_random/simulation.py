@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._engine import gpu, tasks
-from fastnmm._engine.blocks import CONVERTED
 from fastnmm._inputs import checks, foreign, labels
 from fastnmm._inputs.estimators import Estimator, name_of
 from fastnmm._kernels.formulas.generator import END
@@ -31,6 +30,9 @@ ArrayOrRandom = ArrayLike | Callable[..., ArrayLike]
 
 DEFAULT_LOSS = "squared_error"
 LABEL_COLUMNS = ["scenario", "estimator", "loss"]
+SUMMED_AT_ONCE = 1 << 17
+
+_quietly = np.errstate(invalid="ignore")  # the standard error is NaN for one replicate, or if a square has overflowed
 
 
 class _Fields(NamedTuple):
@@ -39,20 +41,22 @@ class _Fields(NamedTuple):
     losses: Any
 
 
-def _sum(term: Callable[[Floats], Floats], values: Floats) -> Any:
-    """Return `term(values).sum()`, in little memory. It halves the values as NumPy does, and so has the same bits."""
-    if values.size <= CONVERTED:
-        return term(values).sum()
-    half = values.size // 16 * 8
-    return _sum(term, values[:half]) + _sum(term, values[half:])
+@_quietly
+def _summary(losses: Floats, workers: int | None) -> _Fields:
+    """Return the mean and its standard error. They are summed in parts, which are NumPy's own, and so have its bits."""
+    parts = [losses]
+    while parts[0].size > SUMMED_AT_ONCE:
+        parts = [half for part in parts for half in np.split(part, [part.size // 16 * 8])]
 
+    def total(term: Callable[[Floats], Floats]) -> Any:
+        sums = np.array(tasks.collect(_quietly(lambda part: term(part).sum()), parts, workers))
+        while sums.size > 1:
+            sums = sums[::2] + sums[1::2]
+        return sums[0]
 
-@np.errstate(invalid="ignore")  # the standard error is NaN for one replicate, or if a squared error has overflowed
-def _summary(losses: Floats) -> _Fields:
-    """Return the mean and its standard error."""
-    unit = unit_near(max(losses.max(), -losses.min()))
-    mean = _sum(lambda part: part / unit, losses) / losses.size
-    variance = _sum(lambda part: np.square(part / unit - mean), losses) / (losses.size - 1)
+    unit = unit_near(max(tasks.collect(lambda part: max(part.max(), -part.min()), parts, workers)))
+    mean = total(lambda part: part / unit) / losses.size
+    variance = total(lambda part: (part / unit - mean) ** 2) / (losses.size - 1)
     return _Fields(mean * unit, np.sqrt(variance) / math.sqrt(losses.size) * unit, losses)
 
 
@@ -283,7 +287,7 @@ def simulate_risk(
             with _naming(scenario), gpu.using(place):
                 scoring.fill(out, scorers, range(start, start + replicates), advance, workers, client)
 
-    summaries = [_summary(row) for row in scores.reshape(-1, replicates)]
+    summaries = [_summary(row, workers) for row in scores.reshape(-1, replicates)]
     if keys is None:
         result = SimulatedRisk(*summaries[0])
     else:
