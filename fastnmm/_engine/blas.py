@@ -1,4 +1,4 @@
-"""Linear algebra whose bits do not depend on the number of threads.
+"""Linear algebra and FFTs whose bits do not depend on the number of threads.
 
 BLAS rounds the rows at the edge of each of its threads' shares differently, and a cluster's workers give it one thread.
 Our tasks already fill the cores, so it has one everywhere.
@@ -6,6 +6,7 @@ Our tasks already fill the cores, so it has one everywhere.
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ import numpy as np
 
 from fastnmm._engine import gpu
 from fastnmm._types import Array
+
+FFT_ROOM = 1 << 20  # values
+_thread = threading.local()
 
 
 @functools.cache
@@ -100,3 +104,14 @@ def one_thread() -> Iterator[None]:
 def product(left: Array, right: Array) -> Array:
     """Return the sum of products over the last axis of `left` and the first of `right`."""
     return np.tensordot(left, gpu.beside(left, right), axes=1)
+
+
+def real_fft(lines: Array) -> Array:
+    """Return the FFT along the last axis of float64 values. This thread's next call may overwrite the result."""
+    shape = *lines.shape[:-1], lines.shape[-1] // 2 + 1
+    size = math.prod(shape)
+    if gpu.is_on_gpu(lines) or size > FFT_ROOM:
+        return np.fft.rfft(lines)
+    if not hasattr(_thread, "room"):  # it is kept, since fresh pages are slow, and freeing them holds the GIL
+        _thread.room = np.empty(FFT_ROOM, complex)
+    return np.fft.rfft(lines, out=_thread.room[:size].reshape(shape))

@@ -145,9 +145,8 @@ class DrawingFunction:
         """Return a row for each of some replicates of a block. `others` has one for each too, or is one number."""
         if self.takes_replicates:
             rows = self._values(self.call(block.start, len(block), others), labels)
-            self._require_shape(
-                rows.shape, (len(block), *self.shape), f"the {len(block)} replicates from {block.start}"
-            )
+            where = f"the {len(block)} replicates from {block.start}"
+            self._require_shape(rows.shape, (len(block), *self.shape), where)
             return rows[rows_of(numbers, block)].astype(np.float64, copy=False)
 
         rows = np.empty((len(numbers), *self.shape))

@@ -1,22 +1,31 @@
-"""Applying one estimator to a batch of replicates, and scoring what it returns, from Python."""
+"""Applying one estimator to replicates and scoring what it returns: from Python, or for ours in a fused kernel."""
 
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
-from fastnmm._engine import gpu
-from fastnmm._inputs.estimators import Estimator
+from fastnmm._engine import gpu, tasks
+from fastnmm._engine.blocks import SHORT
+from fastnmm._inputs.estimators import Estimator, unwrapped
+from fastnmm._kernels.compiler import Constants, Kernel
 from fastnmm._means.bayes.calls import posterior_mean
+from fastnmm._means.shrinkage import james_stein
+from fastnmm._means.threshold import hard_threshold, soft_threshold, sure_shrink
 from fastnmm._random.replicates import DrawnBatch, Model, block_of, generator, in_pieces, require_finite_rows, rows_of
 from fastnmm._types import Floats
 
 TASKS_A_THREAD = 2  # at least, so that the threads finish together in a small study too
 PYTHON_ROWS = 128  # in a task that calls Python for each replicate, so that the progress bar keeps up
+
+LONGEST_FUSED = SHORT  # beyond it Python's share is small anyway, and the public functions search in less memory
+# Outside this range squares may not be floats, and the public functions take the care that is needed.
+LEAST_SCALE = 1e-140
+GREATEST_SCALE = 1e140
 
 LossFunction = Callable[[Any, Floats], Any]
 IsWanted = Callable[[], bool]  # false once a task's losses will not be used, as after Ctrl-C, so that it may stop
@@ -120,3 +129,57 @@ class Scorer:
             if estimator.takes_rng:
                 options["rng"] = generator(self.model.key, "estimator", batch.numbers[row])
             yield row, z if estimator.works_in_place else call(z, sigma, **options)
+
+
+class FusedKernel(NamedTuple):
+    """The squared error of one of our estimators on plain noise, with no Python between drawing and scoring."""
+
+    model: Model
+    kernel: Kernel
+    options: Constants
+
+    @property
+    def rows(self) -> int:
+        """Return how many replicates make a task."""
+        kernels = self.model.kernels.losses
+        return int(min(max(kernels.TASK // self.model.mu.size, 1), kernels.TASK_ROWS))
+
+    def run(self, numbers: range, out: Floats, advance: Callable[[int], object], workers: int | None) -> None:
+        """Write the squared errors of these replicates, which have the bits of a `Scorer`'s on the CPU."""
+        for first in range(0, len(numbers), self.rows):
+            losses = out[0, first : first + self.rows]
+            self.kernel(self.model.for_kernels(numbers[first]), self.options, losses, tasks.team(workers))
+            advance(losses.size)
+
+
+def _is_number(value: object, least: float) -> bool:
+    return isinstance(value, int | float) and least <= value <= GREATEST_SCALE
+
+
+def _choose(model: Model, function: Callable[..., Any], bound: Mapping[str, Any]) -> FusedKernel | None:
+    """Return the kernel for a function with these keywords bound. Others, bad ones too, are left to the function."""
+    kernels = model.kernels.losses
+    if function is sure_shrink and not bound:
+        return FusedKernel(model, kernels.simulate_sure_shrink, ())
+
+    if (function is soft_threshold or function is hard_threshold) and bound.keys() == {"threshold"}:
+        if _is_number(bound["threshold"], 0):
+            rule = float(bound["threshold"]), function is soft_threshold
+            return FusedKernel(model, kernels.simulate_threshold, rule)
+    elif function is james_stein and bound.keys() <= {"target", "positive"}:
+        target = bound.get("target", 0.0)
+        toward_mean = isinstance(target, str) and target == "mean"
+        if toward_mean or _is_number(target, -GREATEST_SCALE):
+            options = 0.0 if toward_mean else float(target), toward_mean, bool(bound.get("positive", True))
+            return FusedKernel(model, kernels.simulate_james_stein, options)
+    return None
+
+
+def fused_kernel(scorer: Scorer) -> FusedKernel | None:
+    """Return the kernel that does all of a scorer's work, if there is one."""
+    model, estimator = scorer.model, scorer.estimator
+    if scorer.losses or not model.is_plain or model.mu.size > LONGEST_FUSED or unwrapped(estimator.function).args:
+        return None
+    if not LEAST_SCALE <= model.sigma <= GREATEST_SCALE or np.abs(model.mu).max() > GREATEST_SCALE:
+        return None
+    return _choose(model, estimator.inner, estimator.bound)

@@ -15,9 +15,8 @@ from numba.extending import is_jitted
 from fastnmm._engine import blas, tasks
 from fastnmm._inputs.estimators import unwrapped
 from fastnmm._random.compiled import compiled
-from fastnmm._random.fused import fused_kernel
 from fastnmm._random.replicates import DrawnBatch, Model, block_of, in_pieces, rows_of
-from fastnmm._random.scorers import PYTHON_ROWS, IsWanted, Scorer
+from fastnmm._random.scorers import PYTHON_ROWS, IsWanted, Scorer, fused_kernel
 from fastnmm._types import Floats
 
 KEPT = 1 << 20  # values that are drawn ahead, for several estimators to share

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import LinearOperator
 
 import fastnmm as nm
 from fastnmm._inputs.covariance import Covariance
-from fastnmm._random.stationary import circulant, mixtures
+from fastnmm._random.stationary import circulant, far_reaching
 from fastnmm._random.stationary.choice import root_of
 
 both_kinds = pytest.mark.parametrize("absolute", [False, True])
@@ -127,7 +127,7 @@ def test_a_separable_field_with_a_short_axis():
 def test_a_long_range_with_a_scale_for_each_axis(kernel):
     x, y, z = np.indices((16, 12, 4))
     autocov = KERNELS[kernel](np.sqrt(x**2 + (1.7 * y) ** 2 + (0.6 * z) ** 2) / 10)
-    attempt = next(mixtures.without_wide_kernels(autocov))
+    attempt = next(far_reaching.without_wide_kernels(autocov))
     assert attempt.error < 1e-6
     assert_allclose(sum(map(covariance_of, attempt.root.parts)), dense(autocov), atol=1e-6, rtol=0)
 
@@ -272,3 +272,10 @@ def test_labelled_arguments_are_aligned():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nm.correlated_max(**options)
+
+
+@pytest.mark.parametrize(("n", "size"), [(30_000, 45), (70_000, 17), (500_000, 9)])
+def test_batches_that_are_shared_out_evenly_give_the_same_bits(n, size):
+    peaks = [nm.correlated_max(autocov=0.9 ** np.arange(n), size=size, rng=0, workers=each) for each in (1, 2, 7)]
+    assert_array_equal(peaks[1:], [peaks[0]] * 2)
+    assert len(set(peaks[0])) == size

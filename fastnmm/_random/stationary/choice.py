@@ -10,18 +10,8 @@ from fastnmm._engine import blas
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._inputs import checks
 from fastnmm._inputs.covariance import COARSEST_ROUNDING, WORST_EIGENVALUE, Covariance, evident_rounding
-from fastnmm._random.stationary import circulant, far_reaching, mixtures
-from fastnmm._random.stationary.roots import (
-    EXACT,
-    Attempt,
-    Matrix,
-    Product,
-    Root,
-    along_axis,
-    matrix_between,
-    outer_product,
-    profile,
-)
+from fastnmm._random.stationary import circulant, far_reaching, roots
+from fastnmm._random.stationary.roots import EXACT, Attempt, Matrix, Product, Root, outer_product, profile
 from fastnmm._types import Floats
 
 MOST_DIMENSIONS = 3
@@ -70,7 +60,7 @@ def _require_no_negative_wave(autocorrelation: Floats, rounding: float) -> None:
         angle = np.pi / (n + 1)
         remaining = n + 1 - np.arange(n)
         overlap = (remaining * np.cos(angle * np.arange(n)) + np.sin(angle * np.arange(n)) / np.tan(angle)) / (n + 1)
-        weighted *= along_axis(overlap, axis, weighted.ndim)  # of half a sine wave with itself, at each lag
+        weighted *= roots.along_axis(overlap, axis, weighted.ndim)  # of half a sine wave with itself, at each lag
 
     shape = [circulant.fast_half(n) for n in weighted.shape]
     least = circulant.spectrum_of(circulant.resized(weighted, shape)).min()
@@ -84,7 +74,7 @@ def _require_no_negative_wave(autocorrelation: Floats, rounding: float) -> None:
 
 def _dense(autocovariance: Floats) -> Root:
     """Return the root of the whole matrix, which is checked as `cov` would be."""
-    matrix = matrix_between(autocovariance, [np.arange(n) for n in autocovariance.shape])
+    matrix = roots.matrix_between(autocovariance, [np.arange(n) for n in autocovariance.shape])
     noise = Covariance.checked(matrix, name="autocov")
     return Matrix(noise.colour(np.eye(len(matrix))).reshape(-1, *autocovariance.shape) / noise.greatest_sigma)
 
@@ -101,7 +91,7 @@ def _searches(autocorrelation: Floats, tolerance: float) -> Iterator[Attempt]:
     """Yield the roots that need a search, in order of the memory that they may take."""
     if autocorrelation.ndim > 1:
         yield from _separable(autocorrelation, tolerance)
-        yield from mixtures.without_wide_kernels(autocorrelation)
+        yield from far_reaching.without_wide_kernels(autocorrelation)
 
     longest = max(autocorrelation.shape)
     small = far_reaching.Limits(FEW_NODES, max(VALUES_IN_SMALL_BASIS // longest, NODES_FOR_ONE_PEAK))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastnmm._engine import gpu
+from fastnmm._engine import blas
 from fastnmm._random.stationary.roots import EXACT, Attempt
 from fastnmm._types import Array, Floats
 
@@ -61,7 +61,7 @@ def _hartley(lines: Array, wanted: int) -> None:
     With amplitudes that are even, this real transform gives the covariance that the Fourier transform does.
     """
     period = lines.shape[-1]
-    fourier = gpu.library_of(lines).fft.rfft(lines)
+    fourier = blas.real_fft(lines)
     real, imag = fourier.real, fourier.imag
     direct = min(wanted, fourier.shape[-1])
     mirrored = ..., slice(period - direct, period - wanted, -1)

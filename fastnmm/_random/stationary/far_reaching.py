@@ -3,6 +3,10 @@
 Only the sharp features of a spectrum reach far: the peak at 0 of a smooth or long-range covariance, or the peak of an
 oscillation. They take up few frequencies, so that part of the field has low rank, and follows from its values at a few
 nodes. What is left has a smooth spectrum. It dies out within the given lags, and so can be embedded.
+
+The usual functions of distance (Matérn, exponential, Cauchy) are also mixtures of Gaussian kernels, by Schoenberg's
+theorem. Such a kernel is a product over the axes, and so is easy to sample at any range. Taking out the wide ones again
+leaves a covariance that dies out.
 """
 
 import functools
@@ -13,17 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastnmm._random.stationary import circulant, roots
 from fastnmm._random.stationary.circulant import Circulant, corner, covariance_of, fast_half, resized, spectrum_of
-from fastnmm._random.stationary.roots import (
-    EXACT,
-    Attempt,
-    Matrix,
-    Product,
-    SumOfFields,
-    matrix_between,
-    outer_product,
-    profile,
-)
+from fastnmm._random.stationary.roots import EXACT, Attempt, Matrix, Product, Root, SumOfFields, outer_product, profile
 from fastnmm._types import Floats, Integers
 
 STEEPNESS = 8.5  # of the taper, which is then within 10⁻⁹ of 1 at lag 0, and of 0 at the last lag
@@ -32,6 +28,16 @@ MARGIN = 6  # frequencies that the sharp ones are widened by, so that blurring t
 BLUR = 1.8  # of that edge, in frequencies: enough to let what is left die out by the last lag
 UNEXPLAINED = EXACT / 200  # the variance that the nodes may miss: interpolation across axes magnifies it
 POINTS_CHECKED = 256
+
+# Mixtures of Gaussian kernels.
+LAGS_FITTED = 2000  # in all, on a grid that is denser near 0
+KERNELS = 100  # whose rates are then about 1.3 apart, which reproduces a smooth mixture to ten digits
+FLATTEST = 1e-5  # the fall of the widest kernel across the grid, but for a constant one
+DEAD = 21  # an exponent: e⁻²¹ is 10⁻⁹
+MOST_STEPS = 12  # in refining the scales of the axes
+MOST_CORRECTION = 3  # to the logarithm of a scale
+ROUNDING = 1e-15  # a gradient that is no more than that
+MOST_NODES = 64  # twice what a kernel needs that is not yet dead at the last lag
 
 
 class Limits(NamedTuple):
@@ -93,7 +99,7 @@ def _root_at_nodes(covariance: Floats, nodes: list[Integers]) -> Floats:
     """Return a matrix B, with as few rows as will do, for which BᵀB is the covariance between the nodes."""
     from scipy.linalg.lapack import dpstrf
 
-    triangle, order, rank, _ = dpstrf(matrix_between(covariance, nodes).T, tol=UNEXPLAINED, overwrite_a=True)
+    triangle, order, rank, _ = dpstrf(roots.matrix_between(covariance, nodes).T, tol=UNEXPLAINED, overwrite_a=True)
     root: Floats = np.triu(triangle[:rank])[:, np.argsort(order)]
     return root
 
@@ -173,3 +179,72 @@ def split(autocorrelation: Floats, limits: Limits) -> Iterator[Attempt]:
     whole = _low_rank(autocorrelation, limits)
     if whole is not None:
         yield whole
+
+
+class _Mixture(NamedTuple):
+    """Σ weight·exp(−rate·Σ (stretch·lag)²)."""
+
+    stretches: Floats  # for each axis
+    rates: Floats  # for each kernel
+    weights: Floats
+
+
+def _rough_stretches(autocorrelation: Floats) -> Floats:
+    """Return a rough scale for each axis, from the lag at which its correlation falls to a value that all reach."""
+    profiles = [profile(autocorrelation, axis) for axis in range(autocorrelation.ndim)]
+    common = max(max(each[-1] for each in profiles), min(each[1] for each in profiles) / 2)
+    lags = [np.interp(-common, -np.minimum.accumulate(each), np.arange(each.size) ** 2) for each in profiles]
+    return np.asarray(1 / np.sqrt(np.maximum(lags, FLATTEST)))
+
+
+def _fit_mixture(autocorrelation: Floats) -> _Mixture:
+    from scipy.optimize import least_squares, nnls
+
+    on_axis = round(LAGS_FITTED ** (1 / autocorrelation.ndim))
+    lags = [np.unique((np.linspace(0, 1, on_axis) ** 2 * (n - 1)).round().astype(int)) for n in autocorrelation.shape]
+    lags = [np.union1d(each, [1]) for each in lags]
+    targets = autocorrelation[np.ix_(*lags)].ravel()
+    squared_lags = np.stack(np.meshgrid(*lags, indexing="ij"), axis=-1).reshape(targets.size, -1) ** 2
+
+    rough = _rough_stretches(autocorrelation)
+    farthest = squared_lags[-1] @ rough**2
+    rates = np.append(0, np.geomspace(FLATTEST / farthest, DEAD / rough.min() ** 2, KERNELS))
+
+    def fit_weights(corrections: Floats) -> tuple[_Mixture, Floats]:
+        stretches = rough * np.exp(np.append(0, corrections))
+        kernels = np.exp(-np.outer(squared_lags @ stretches**2, rates))
+        weights, _ = nnls(kernels, targets, maxiter=KERNELS**2)
+        return _Mixture(stretches, rates, weights), kernels @ weights - targets
+
+    def misfit(corrections: Floats) -> Floats:
+        return fit_weights(corrections)[1]
+
+    limits = -MOST_CORRECTION, MOST_CORRECTION
+    refined = least_squares(misfit, np.zeros(rough.size - 1), bounds=limits, gtol=ROUNDING, max_nfev=MOST_STEPS)
+    mixture, _ = fit_weights(refined.x)
+    return mixture
+
+
+def _gaussian_root(exponents: Floats) -> Root:
+    """Return a root of the series whose correlations are exp(−exponents)."""
+    correlations = np.exp(-exponents)
+    basis = pivoted_cholesky(correlations, MOST_NODES) if exponents[-1] < DEAD else None
+    return next(circulant.direct(correlations)).root if basis is None else Matrix(basis.rows)
+
+
+def without_wide_kernels(autocorrelation: Floats) -> Iterator[Attempt]:
+    """Yield an embedding, plus a product for each wide kernel. The error is small only if the mixture fits."""
+    mixture = _fit_mixture(autocorrelation)
+    rest = autocorrelation.copy()
+    parts: list[Root] = []
+    for rate, weight in zip(mixture.rates, mixture.weights, strict=True):
+        exponents = [
+            rate * (stretch * np.arange(n)) ** 2 for stretch, n in zip(mixture.stretches, rest.shape, strict=True)
+        ]
+        if weight and min(each[-1] for each in exponents) < DEAD:
+            rest -= weight * outer_product([np.exp(-each) for each in exponents])
+            parts.append(Product([_gaussian_root(each) for each in exponents], math.sqrt(weight)))
+
+    half = resized(rest, [fast_half(n - 1) for n in rest.shape])
+    embedding = circulant.clipped(half, rest)
+    yield Attempt(SumOfFields([embedding.root, *parts]), embedding.error)
