@@ -111,7 +111,7 @@ def real_fft(lines: Array) -> Array:
     shape = *lines.shape[:-1], lines.shape[-1] // 2 + 1
     size = math.prod(shape)
     if gpu.is_on_gpu(lines) or size > FFT_ROOM:
-        return np.fft.rfft(lines)
+        return gpu.library_of(lines).fft.rfft(lines)  # type: ignore[no-any-return]
     if not hasattr(_thread, "room"):  # it is kept, since fresh pages are slow, and freeing them holds the GIL
         _thread.room = np.empty(FFT_ROOM, complex)
     return np.fft.rfft(lines, out=_thread.room[:size].reshape(shape))
