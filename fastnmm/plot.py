@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
-from fastnmm._inputs.labels import labelled
+from fastnmm._inputs.public import public
 from fastnmm._means import threshold
 from fastnmm._means.bayes import pictures
 from fastnmm._means.bayes.posterior import Posterior
@@ -48,7 +48,7 @@ def _axes(ax: Axes | None, size: tuple[float, float] = _FIGURE_SIZE) -> Axes:
     return pyplot.figure(figsize=size, layout="constrained").add_subplot()
 
 
-@labelled("other")
+@public("other")
 def sure_curve(z: ArrayLike, sigma: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Draw SURE against the soft threshold, with the minimum marked.
 
@@ -204,7 +204,7 @@ def _draw_image(ax: Axes, before: Array, after: Array, low: float, high: float, 
     ax.set_axis_off()
 
 
-@labelled("other")
+@public("other")
 def denoised(x: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Draw a signal or an image, its estimate, and what was removed, which should look like plain noise.
 

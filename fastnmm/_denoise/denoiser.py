@@ -17,7 +17,8 @@ from fastnmm._denoise.noise import table as noise_table
 from fastnmm._denoise.noise.report import FittedNoise
 from fastnmm._denoise.pipeline import Pipeline
 from fastnmm._engine import gpu
-from fastnmm._inputs.labels import Labels, labelled, labelled_like_fit, sample
+from fastnmm._inputs.labels import Labels, sample
+from fastnmm._inputs.public import labelled_like_fit, public
 from fastnmm._types import Estimate, PerVector
 
 METHODS = tuple(arguments.METHODS)
@@ -130,7 +131,7 @@ class Denoiser:
         return pipeline.apply(self._pipeline, data, out, workers, progress)
 
 
-@labelled("fitted", noise_sample=sample)
+@public("fitted", noise_sample=sample)
 def fit_denoiser(
     x: ArrayLike,
     sigma: ArrayLike | None = None,
@@ -198,7 +199,7 @@ def fit_denoiser(
     return Denoiser(fit)
 
 
-@labelled("estimate", noise_sample=sample)
+@public("estimate", noise_sample=sample)
 def denoise(
     x: ArrayLike,
     sigma: ArrayLike | None = None,

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastnmm._inputs import checks
-from fastnmm._inputs.labels import labelled, pairwise
+from fastnmm._inputs.labels import pairwise
+from fastnmm._inputs.public import public
 from fastnmm._means.squares import unit_of_largest
 from fastnmm._types import Estimate, Floats
 
@@ -82,7 +83,7 @@ def experiment_means(table: ArrayLike, *, axis: int | str = 0, pooled: bool = Tr
     return ExperimentMeans(*_means_sigma_and_df(table, axis=axis, pooled=pooled))
 
 
-@labelled("reduction")
+@public("reduction")
 def _means_sigma_and_df(table: ArrayLike, *, axis: int | str, pooled: bool) -> tuple[Estimate, Floats, Floats]:
     given = checks.in_memory(table, "table")
     along = checks.axis(axis, given.ndim)
@@ -124,7 +125,7 @@ def _require_measurements(counts: NDArray[np.intp], pooled: bool) -> None:
         raise ValueError("table needs two measurements of some quantity to show their variance")
 
 
-@labelled("other", smoother=pairwise)
+@public("other", smoother=pairwise)
 def smoother_sigma(y: ArrayLike, smoother: ArrayLike) -> np.float64:
     """Estimate sigma from the residuals of a linear smoother.
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
-from fastnmm._inputs.labels import labelled
+from fastnmm._inputs.public import public
 from fastnmm._kernels.formulas.shrinkage import (
     blend,
     deviation,
@@ -82,7 +82,7 @@ def _squares_removed_plus_noise(vectors: Vectors, factor: Operand, sigma: Operan
     return without_overflow(in_units)
 
 
-@labelled("reduction")
+@public("reduction")
 def linear_sure(
     z: ArrayLike,
     factor: ArrayLike,
@@ -127,7 +127,7 @@ def linear_sure(
     return vectors.shaped(_squares_removed_plus_noise(vectors, kept, noise, 2 * kept - 1), keepdims)
 
 
-@labelled("reduction")
+@public("reduction")
 def linear_risk(
     mu: ArrayLike,
     factor: ArrayLike,
@@ -172,7 +172,7 @@ def linear_risk(
     return means.shaped(_squares_removed_plus_noise(means, kept, noise, kept * kept), keepdims)
 
 
-@labelled("reduction")
+@public("reduction")
 def oracle_factor(
     mu: ArrayLike,
     sigma: ArrayLike,
@@ -254,7 +254,7 @@ def _spread(vectors: Vectors, sigma: ArrayLike, target: ArrayLike | str) -> _Spr
     return _Spread(sigma, centre, vectors.length, int(fitted), pull, squares_in_noise_units(vectors, centre, sigma))
 
 
-@labelled("estimate")
+@public("estimate")
 def james_stein(
     z: ArrayLike,
     sigma: ArrayLike,
@@ -316,7 +316,7 @@ def james_stein(
     return vectors.map(blend, as_operand(factor), spread.centre, out=out)
 
 
-@labelled("reduction")
+@public("reduction")
 def james_stein_sure(
     z: ArrayLike,
     sigma: ArrayLike,
@@ -401,7 +401,7 @@ def _expected_sure(spread: _Spread, positive: bool) -> Any:
     return np.sum(weights * (shrunk + at_target), axis=-1)
 
 
-@labelled("reduction")
+@public("reduction")
 def james_stein_risk(
     mu: ArrayLike,
     sigma: ArrayLike,

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.estimators import Estimator
+from fastnmm._inputs.public import public
 from fastnmm._means.squares import unit_near
 from fastnmm._types import Array
 
@@ -147,7 +148,7 @@ def _assemble(residuals: Array, noise: Covariance, trace: float, trace_unit: flo
     return np.float64(total * unit * unit)
 
 
-@labels.labelled("other", data="z", estimator=labels.estimators, cov=labels.pairwise, jacobian=labels.pairwise)
+@public("other", data="z", estimator=labels.estimators, cov=labels.pairwise, jacobian=labels.pairwise)
 def sure(
     estimator: Callable[..., ArrayLike],
     z: ArrayLike,

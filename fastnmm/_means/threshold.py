@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
-from fastnmm._inputs.labels import labelled, unmatched
+from fastnmm._inputs.labels import unmatched
+from fastnmm._inputs.public import public
 from fastnmm._kernels.formulas import thresholds as formulas
 from fastnmm._means.searches import curve, ranks
 from fastnmm._means.searches.threshold import WITH_A_SIGMA_EACH, WITH_ONE_SIGMA
@@ -29,7 +30,7 @@ def _thresholded(z: ArrayLike, threshold: ArrayLike, soft: bool, out: Any, worke
     return vectors.map(formulas.soft_threshold if soft else formulas.hard_threshold, threshold, out=out)
 
 
-@labelled("estimate")
+@public("estimate")
 def soft_threshold(
     z: ArrayLike, threshold: ArrayLike, *, out: ArrayLike | None = None, workers: int | None = None
 ) -> NDArray[np.inexact[Any]]:
@@ -64,7 +65,7 @@ def soft_threshold(
     return _thresholded(z, threshold, soft=True, out=out, workers=workers)
 
 
-@labelled("estimate")
+@public("estimate")
 def hard_threshold(
     z: ArrayLike, threshold: ArrayLike, *, out: ArrayLike | None = None, workers: int | None = None
 ) -> NDArray[np.inexact[Any]]:
@@ -111,7 +112,7 @@ def _hybrid_threshold(vectors: Vectors, sigma: Operand) -> Any:
     return np.where(looks_like_noise, universal, searched)
 
 
-@labelled("estimate")
+@public("estimate")
 def sure_shrink(
     z: ArrayLike,
     sigma: ArrayLike,
@@ -211,7 +212,7 @@ class SureCurve(NamedTuple):
     sure: NDArray[np.float64]
 
 
-@labelled("reduction")
+@public("reduction")
 def soft_sure(
     z: ArrayLike,
     threshold: ArrayLike,
@@ -267,7 +268,7 @@ def _best_threshold(vectors: Vectors, sigma: Operand, max_threshold: Operand) ->
     return SureThreshold(*vectors.search(WITH_A_SIGMA_EACH, largest, max_threshold, alongside=(sigma,)))
 
 
-@labelled("reduction")
+@public("reduction")
 def sure_threshold(
     z: ArrayLike,
     sigma: ArrayLike,
@@ -326,7 +327,7 @@ def sure_threshold(
     return SureThreshold(vectors.shaped(threshold, keepdims), vectors.shaped(sure, keepdims))
 
 
-@labelled("other", thresholds=unmatched)
+@public("other", thresholds=unmatched)
 def sure_curve(
     z: ArrayLike, sigma: ArrayLike, thresholds: ArrayLike | None = None, *, workers: int | None = None
 ) -> SureCurve:
@@ -365,7 +366,7 @@ def sure_curve(
     return SureCurve(grid, curve.curve_on_grid(vector, noise, grid))
 
 
-@labelled("reduction")
+@public("reduction")
 def estimate_sigma(z: ArrayLike, *, axis: Axis = None, keepdims: bool = False, workers: int | None = None) -> PerVector:
     """Estimate sigma from the median magnitude, when most of the means are near zero.
 
@@ -400,7 +401,7 @@ def _times_sigma(multiple: float, sigma: ArrayLike) -> PerVector:
     return np.multiply(multiple, checks.values(sigma, "sigma"), dtype=np.float64)
 
 
-@labelled("estimate", data="sigma")
+@public("estimate", data="sigma")
 def universal_threshold(n: float, sigma: ArrayLike) -> PerVector:
     """Give the threshold that n values of pure noise are unlikely to exceed.
 
@@ -431,7 +432,7 @@ def universal_threshold(n: float, sigma: ArrayLike) -> PerVector:
     return _times_sigma(math.sqrt(2 * math.log(count)), sigma)
 
 
-@labelled("reduction")
+@public("reduction")
 def fdr_threshold(
     z: ArrayLike,
     sigma: ArrayLike,
@@ -495,7 +496,7 @@ def _risk(means: Vectors, threshold: ArrayLike, sigma: ArrayLike, soft: bool) ->
     return without_overflow(lambda unit: means.total(formulas.threshold_risk, threshold, sigma, constants=(soft, unit)))
 
 
-@labelled("reduction")
+@public("reduction")
 def soft_risk(
     mu: ArrayLike,
     threshold: ArrayLike,
@@ -543,7 +544,7 @@ def soft_risk(
     return means.shaped(_risk(means, threshold, sigma, soft=True), keepdims)
 
 
-@labelled("reduction")
+@public("reduction")
 def hard_risk(
     mu: ArrayLike,
     threshold: ArrayLike,
@@ -591,7 +592,7 @@ def hard_risk(
     return means.shaped(_risk(means, threshold, sigma, soft=False), keepdims)
 
 
-@labelled("estimate", data="sigma")
+@public("estimate", data="sigma")
 def minimax_threshold(n: float, sigma: ArrayLike) -> PerVector:
     """Give the soft threshold with the best worst-case risk, relative to an oracle that keeps or kills each value.
 

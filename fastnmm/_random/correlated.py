@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from fastnmm._engine import blas, gpu, tasks
 from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Covariance
+from fastnmm._inputs.public import public
 from fastnmm._random import streams
 from fastnmm._random.stationary.choice import root_of
 from fastnmm._random.stationary.circulant import Circulant
@@ -139,7 +140,7 @@ def correlated_max(
     device: str | None = ..., progress: bool = ...,
 ) -> Floats: ...
 # fmt: on
-@labels.labelled("other", cov=labels.pairwise, factor=labels.unmatched, autocov=labels.in_order)
+@public("other", cov=labels.pairwise, factor=labels.unmatched, autocov=labels.in_order)
 def correlated_max(
     cov: ArrayLike | None = None,
     *,

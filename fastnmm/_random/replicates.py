@@ -15,7 +15,7 @@ from fastnmm._inputs import checks
 from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.estimators import parameters_of
 from fastnmm._inputs.foreign import is_labelled
-from fastnmm._inputs.labels import Labels, elementwise, labels_of, matching, pairwise
+from fastnmm._inputs.labels import Labels, elementwise, labels_of, pairwise, positions, reordered
 from fastnmm._kernels import Kernels
 from fastnmm._kernels.formulas.generator import Replicates
 from fastnmm._random import streams
@@ -167,8 +167,8 @@ class DrawingFunction:
         values = checks.in_memory(returned, name)
         if labels is None or not is_labelled(returned) or values.ndim != 2 or self.shape == (1,):
             return values
-        order = matching.positions(labels_of(returned).axes[1], labels, 0, self.name)
-        return np.asarray(matching.reordered(values, order, axis=1))
+        order = positions(labels_of(returned).axes[1], labels, 0, self.name)
+        return np.asarray(reordered(values, order, axis=1))
 
     def _require_shape(self, shape: tuple[int, ...], wanted: tuple[int, ...], where: str) -> None:
         if shape != wanted:

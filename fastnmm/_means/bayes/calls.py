@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
-from fastnmm._inputs.labels import labelled
+from fastnmm._inputs.public import public
 from fastnmm._kernels.formulas.bayes import MEAN
 from fastnmm._means.bayes.covariates import by_name, checked_covariates
 from fastnmm._means.bayes.fitting import FAMILIES, fit
@@ -36,7 +36,7 @@ def _checked(z: Any, sigma: Any, df: Any, covariates: Any, prior: Any, axis: Any
     return Observations(vectors, sigma, df, *checked_covariates(covariates, vectors.array))
 
 
-@labelled("fitted", covariates=by_name)
+@public("fitted", covariates=by_name)
 def empirical_bayes(
     z: ArrayLike,
     sigma: ArrayLike,
@@ -116,7 +116,7 @@ def empirical_bayes(
     return Posterior(fit(_checked(z, sigma, df, covariates, prior, axis, workers), prior, for_signs=True))
 
 
-@labelled("estimate", covariates=by_name)
+@public("estimate", covariates=by_name)
 def posterior_mean(
     z: ArrayLike,
     sigma: ArrayLike,

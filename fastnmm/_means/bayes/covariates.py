@@ -103,7 +103,7 @@ def checked_covariates(covariates: Any, z: checks.Data) -> tuple[dict[str, Opera
     """Return each covariate's numbers, and the names of its levels, of which a numeric one has none."""
     if covariates is None:
         return {}, {}
-    covariates = by_name(covariates, "covariates", None)  # `labelled` does not look into a dict
+    covariates = by_name(covariates, "covariates", None)  # `public` does not look into a dict
     if not isinstance(covariates, Mapping):
         array = np.asanyarray(covariates) if isinstance(covariates, list | tuple) else covariates
         if isinstance(array, Category) or np.ndim(array) <= z.ndim:

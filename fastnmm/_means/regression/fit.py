@@ -11,7 +11,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
-from fastnmm._inputs.labels import labelled
+from fastnmm._inputs.public import public
 from fastnmm._means.regression import ranks, rules, spline, uniform
 from fastnmm._means.regression.data import Abscissa, SortedData, read_x
 from fastnmm._means.regression.noise import NoiseLevel, estimate_noise, variance_factors, with_steps
@@ -59,7 +59,7 @@ class RegressionFit:
     _noise_freedom: float = field(repr=False)
     _variance_factors: tuple[Floats, Floats] = field(repr=False)  # positions, and how uneven noise scales each
 
-    @labelled("pointwise")
+    @public("pointwise")
     def predict(self, x: ArrayLike) -> Floats:
         """Evaluate the fitted curve.
 
@@ -80,7 +80,7 @@ class RegressionFit:
         """
         return self._evaluate(self._curve.values, x) * self._y_unit
 
-    @labelled("pointwise")
+    @public("pointwise")
     def interval(self, x: ArrayLike, confidence: float = 0.95) -> tuple[Floats, Floats]:
         """Give a confidence interval for the true curve at each `x`.
 
@@ -138,7 +138,7 @@ class RegressionFit:
         return results.reshape(positions.shape)[()]
 
 
-@labelled("other")
+@public("other")
 def basis_regression(
     x: ArrayLike,
     y: ArrayLike,

@@ -1,4 +1,4 @@
-"""The decorators that let a function of plain arrays take and return labelled ones."""
+"""The decorators that let a public function of plain arrays take other libraries' arrays, and give them back."""
 
 import functools
 import inspect
@@ -10,10 +10,9 @@ import numpy as np
 
 from fastnmm._engine import gpu
 from fastnmm._inputs import checks, devices, foreign
+from fastnmm._inputs import labels as matching
 from fastnmm._inputs.foreign import is_labelled, kind_of
-from fastnmm._inputs.labels import matching
-from fastnmm._inputs.labels.libraries import Labels, labels_of, require_one_order
-from fastnmm._inputs.labels.matching import Matcher, Positions, data_axes, permutation, reordered
+from fastnmm._inputs.labels import Labels, Matcher, Positions, data_axes, labels_of, permutation, reordered
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Returns = Literal["estimate", "pointwise", "reduction", "fitted", "other"]
@@ -24,16 +23,16 @@ AXIS_ARGUMENTS = ("axis", "axes", "channel_axis")
 UNRELATED = (matching.unmatched, matching.in_order, matching.sample)
 
 
-def labelled(returns: Returns, *, data: str | None = None, **matchers: Matcher) -> Callable[[Decorated], Decorated]:
-    """Let a function's arguments be labelled. It sees only plain arrays in the data's order, and numbered axes.
+def public(returns: Returns, *, data: str | None = None, **matchers: Matcher) -> Callable[[Decorated], Decorated]:
+    """Let a function take arrays that are labelled or lie on a GPU. It sees only NumPy's, Dask's and CuPy's arrays.
 
     The data is the first parameter, unless `data` names another. Other arguments are matched with it `elementwise`,
-    unless `matchers` gives one of the other ways in `matching`. What the function `returns` is
+    unless `matchers` gives one of the other ways in `labels`. What the function `returns` is
 
     - an "estimate", of the data's shape, which gets its labels;
     - something "pointwise", another quantity of that shape or a tuple of them, which gets all but its name and units;
     - a "reduction", a figure for each vector along `axis` or a tuple of them, which gets the labels that remain;
-    - something "fitted", whose attribute `_labels` is set to the data's `Labels`;
+    - something "fitted", which keeps the data's `Labels` as `_labels`, or its `Origin` on a GPU as `_origin`;
     - or something "other", which is left alone.
     """
 
@@ -112,7 +111,7 @@ class _LabelledCall:
         data = arguments[self.data_name]
         if not is_labelled(data):
             unrelated = [name for name, matcher in self.matchers.items() if matcher in UNRELATED]
-            require_one_order({name: value for name, value in arguments.items() if name not in unrelated})
+            matching.require_one_order({name: value for name, value in arguments.items() if name not in unrelated})
             return None
 
         labels = labels_of(data)
@@ -227,11 +226,11 @@ class LabelledOut:
 
 
 def labelled_like_fit(method: Decorated) -> Decorated:
-    """Apply `labelled("estimate")` to `method(self, x, *, out=None, ...)` of something "fitted" by the denoiser.
+    """Apply `public("estimate")` to `method(self, x, *, out=None, ...)` of something "fitted" by the denoiser.
 
     If both are labelled, the method sees `x` with its axes, channels and signals in the order of the fit's data.
     """
-    as_given = labelled("estimate")(method)
+    as_given = public("estimate")(method)
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
