@@ -57,6 +57,7 @@ def mosaic(picture):
 def assert_same_however_held(x, **options):
     """Check that workers, `out`, a kept fit, Dask and Zarr all give the same bits."""
     expected = nm.denoise(x, workers=1, **options)
+    assert np.nanstd(expected - x) > 0
     assert_array_equal(nm.denoise(x, workers=5, out=np.empty_like(expected, order="F"), **options), expected)
     assert_array_equal(nm.fit_denoiser(x, **options)(x), expected, strict=True)
     with pytest.MonkeyPatch.context() as patch:

@@ -58,6 +58,7 @@ def test_counts_keep_their_mean(rng, method, mean):
     estimate = nm.denoise(rng.poisson(CAMERA * mean / CAMERA.mean()), noise="poisson", method=method)
     assert estimate.mean() == pytest.approx(mean, rel=0.03)
     assert estimate.min() >= 0
+    assert np.mean((estimate - CAMERA * mean / CAMERA.mean()) ** 2) < 0.8 * mean
 
 
 def test_negative_counts_are_refused_before_anything_is_written(rng):
@@ -146,6 +147,7 @@ def test_gaps_stay_and_do_not_spread(rng, method, truth, sigma, gap, near):
     estimate = nm.denoise(x, method=method)
     assert_array_equal(np.isnan(estimate), np.isnan(x))
     assert error(estimate, truth, away) < error(nm.denoise(whole, method=method), truth, away) + 0.5
+    assert error(estimate, truth, away) < error(x, truth, away) - 5
 
     hidden = np.ma.masked_equal(np.nan_to_num(x, nan=-9999), -9999)
     masked = nm.denoise(hidden, method=method)
@@ -169,6 +171,7 @@ def test_a_small_picture_in_a_large_frame_is_found(rng, padding):
     assert (
         error(estimate[inside], CAMERA[100:228, 200:328]) < error(nm.denoise(x[inside]), CAMERA[100:228, 200:328]) + 0.5
     )
+    assert error(estimate[inside], CAMERA[100:228, 200:328]) < error(x[inside], CAMERA[100:228, 200:328]) - 5
     assert_array_equal(estimate[:1500], x[:1500])
 
 
@@ -200,7 +203,7 @@ def test_scale_and_offset_do_not_matter(rng, method):
             nm.denoise((x * scale).astype(dtype), method=method),
             nm.denoise(x.astype(dtype), method=method) * dtype(scale),
         )
-    assert error(nm.denoise(x + 1e9, method=method) - 1e9, DOPPLER) < error(expected, DOPPLER) + 0.05
+    assert error(nm.denoise(x + 1e9, method=method) - 1e9, DOPPLER) < error(expected, DOPPLER) + 0.05 < -5
 
 
 def test_saturation_and_quantisation_do_not_hide_the_noise(rng):
@@ -253,6 +256,7 @@ def test_channels_together_are_no_worse_than_apart(rng, case, given):
     sigma = np.std(x - truth, axis=(0, 1), keepdims=True) if given else None
     together = nm.denoise(x, sigma, channel_axis=-1)
     assert error(together, truth) < error(nm.denoise(x, sigma, axes=(0, 1)), truth) + 0.2
+    assert error(together, truth) < error(x, truth) - 4
     untouched = (x == truth).all(axis=(0, 1))
     assert_array_equal(together[..., untouched], x[..., untouched])
 

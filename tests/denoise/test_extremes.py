@@ -36,6 +36,7 @@ def test_wild_values_are_as_if_not_there(rng, method, dtype, truth, place, value
     estimate = nm.denoise(x, method=method)
     assert_array_equal(estimate[place], x[place])
     assert_allclose(estimate[others], expected[others], atol=1e-3)
+    assert error(estimate, truth, others) < error(x, truth, others) - 2
 
 
 @pytest.mark.parametrize("offset", [1e4, 1e8, 1e12])
@@ -43,7 +44,7 @@ def test_an_offset_of_one_part_leaves_the_rest_alone(rng, offset):
     x = noisy(rng, PHOTO, 10)
     step = offset * (np.arange(256) >= 128)
     far = np.s_[:, np.r_[:100, 156:256]]
-    assert error(nm.denoise(x + step) - step, PHOTO, far) < error(nm.denoise(x), PHOTO, far) + 0.2
+    assert error(nm.denoise(x + step) - step, PHOTO, far) < error(nm.denoise(x), PHOTO, far) + 0.2 < 17
 
 
 @pytest.mark.parametrize("value", [4095, 65535])
@@ -157,7 +158,7 @@ def test_detail_on_every_fourth_line_is_seen_by_the_fit(rng, side, first):
     truth[first::4] = rng.choice([-8, 0, 8], truth[first::4].shape, p=[0.1, 0.8, 0.1])
     x = noisy(rng, truth, 1)
     denoiser = nm.fit_denoiser(x, noise="gaussian")
-    assert error(denoiser(x), truth) < error(nm.denoise(x, denoiser.sigma), truth) + 0.1
+    assert error(denoiser(x), truth) < error(nm.denoise(x, denoiser.sigma), truth) + 0.1 < -0.5
 
 
 @pytest.mark.parametrize("shape", [(1,), (3,), (15,), (2, 2), (2, 2, 2)], ids=str)

@@ -74,7 +74,7 @@ def test_a_voice_gains_from_cosines_and_its_error_is_known(rng, channels):
 def test_steps_lose_nothing_to_cosines(rng):
     truth = np.repeat(5 * rng.standard_normal(100), 500)
     x = noisy(rng, truth, 1)
-    assert decibels(x, nm.denoise(x), truth) > decibels(x, nm.denoise(x, levels=10), truth) - 0.1
+    assert decibels(x, nm.denoise(x), truth) > decibels(x, nm.denoise(x, levels=10), truth) - 0.1 > 15
 
 
 @pytest.mark.parametrize("mains", [50, 60])

@@ -49,7 +49,7 @@ def test_a_moving_scene_loses_nothing_to_a_background(rng, monkeypatch, speed):
     x = np.float32(noisy(rng, truth, 20))
     gain = decibels(x, nm.denoise(x), truth)
     monkeypatch.setattr(background, "FEWEST_FRAMES", np.inf)
-    assert gain > decibels(x, nm.denoise(x), truth) - 0.2
+    assert gain > decibels(x, nm.denoise(x), truth) - 0.2 > 7
 
 
 def test_a_denoiser_takes_the_background_of_the_data_that_it_is_given(rng):
