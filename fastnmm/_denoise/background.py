@@ -35,7 +35,7 @@ CHANCE = 0.05  # of the detail of noise alone
 FLICKER = 4.0, 5.0  # standard errors, between which a frame comes to count as brighter or darker than the rest
 PROBED_TILES = 4
 BOX = 32, 64  # the least that is read at once: frames, and samples along the other axes
-READ_AT_ONCE = 1 << 19  # samples, by one task
+READ_AT_ONCE = 1 << 20  # samples, by one task
 READ_IN_A_PASS = 1 << 26  # samples, whose sums are held together
 COPIES = 8  # of a piece, that a task holds
 

@@ -40,7 +40,11 @@ def give_back(removed: Array, tile: Tile, noise: Noise, block: Shape, across: Ma
     shape = signals, count, -1, removed.shape[3]
     block = count, block[1] if block[0] == 1 else 1, block[2]
     weights = kernels.table(squares.astype(removed.dtype)) * (np.ones_like(removed) if variance is None else variance)
-    in_planes = levels[:, 0].reshape(signals, count, *levels.shape[2:]).max(axis=1, keepdims=True)
+    in_planes = (
+        np.broadcast_to(levels[:, 0], (signals * count, *levels.shape[2:]))
+        .reshape(signals, count, *levels.shape[2:])
+        .max(axis=1, keepdims=True)
+    )
     levels = (in_planes * across.reshape(-1, 1, 1, 1)).repeat(doublings(count) + 1, axis=1)
     kernels.give_back(removed.reshape(shape), weights.reshape(shape), levels, _seeds(block), block, team)
 
@@ -54,26 +58,28 @@ def _local_variance(removed: Array, tile: Tile, noise: Noise) -> Array | None:
     if noise.local is None:
         return None
     # A few photons in the dark are judged by their own noise, and a dark sample in the light by that of the light.
-    values = tile.crop(tile.values).copy()
-    of_data, of_estimate = noise.local_variance(values), noise.local_variance(values - removed)
-    return None if of_data is None or of_estimate is None else np.maximum(np.maximum(of_data, of_estimate), 0)
+    brighter = np.minimum(removed, 0)
+    variance = noise.local_variance(np.subtract(tile.crop(tile.values), brighter, out=brighter))
+    return None if variance is None else np.maximum(variance, 0, out=variance)
 
 
 def _levels(noise: Noise, block: Shape) -> Floats:
     """Return how much more than white noise each row's can move the mean of a box, by the doublings of its sides."""
-    counts = [side.bit_length() for side in _powers_of_two(block)[-1]]
-    levels = noise.variance_of_means(_powers_of_two(block))
+    boxes, white = _powers_of_two(block)
+    levels = noise.variance_of_means(boxes)
     if levels is None:
-        return np.ones((noise.scale.size, *counts))
-    levels = levels.reshape(-1, *counts)
+        return white
+    levels = levels.reshape(-1, *white.shape[1:])
     for axis in 1, 2, 3:  # an entry serves the shorter boxes too, in which a hum does not cancel
         levels = np.maximum.accumulate(levels, axis)
     return levels
 
 
 @functools.lru_cache(64)
-def _powers_of_two(block: Shape) -> tuple[Shape, ...]:
-    return tuple(itertools.product(*([1 << k for k in range(doublings(side) + 1)] for side in block)))
+def _powers_of_two(block: Shape) -> tuple[tuple[Shape, ...], Floats]:
+    """Return the boxes whose sides are powers of two, and a row of their levels under white noise."""
+    sides = [[1 << k for k in range(doublings(side) + 1)] for side in block]
+    return tuple(itertools.product(*sides)), np.ones((1, *map(len, sides)))
 
 
 @functools.lru_cache(64)
