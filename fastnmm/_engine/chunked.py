@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
 import numpy as np
 
@@ -12,13 +12,17 @@ from fastnmm._engine import blocks, gpu, tasks
 from fastnmm._engine.tasks import ByName as ByName
 from fastnmm._types import Array
 
-Data = Any  # a NumPy or a Dask array
+if TYPE_CHECKING:
+    import dask.array
+
+DaskArray: TypeAlias = "dask.array.Array"
+Data = Union[Array, DaskArray]  # noqa: UP007 (`|` would need Dask at run time)
 Box = tuple[slice, ...]
 
 CHUNK = 1 << 23  # elements in the chunks that we choose: 64 MB, near Dask's own choice
 
 
-def is_chunked(value: Any) -> bool:
+def is_chunked(value: object) -> TypeGuard[DaskArray]:
     return type(value).__module__.startswith(("dask.", "zarr.")) and hasattr(value, "chunks")
 
 
@@ -31,7 +35,7 @@ def dask_array() -> Any:
     return dask.array
 
 
-def as_dask(array: Any, name: str) -> Data:
+def as_dask(array: Any, name: str) -> DaskArray:
     """Return a Dask array whose chunks have known sizes, none of them 0."""
     da = dask_array()
     if not isinstance(array, da.Array):
@@ -89,7 +93,7 @@ def _first_in_chunk(box: Box, chunk: Array, workers: int) -> tuple[int, ...] | N
     return None if index is None else tuple(at + part.start for at, part in zip(index, box, strict=True))
 
 
-def first_not_finite(array: Data, workers: int | None) -> tuple[int, ...] | None:
+def first_not_finite(array: DaskArray, workers: int | None) -> tuple[int, ...] | None:
     boxes = dask_array().core.slices_from_chunks(array.chunks)
     found = evaluate(_first_in_chunk, list(zip(boxes, array.to_delayed().ravel(), strict=True)), workers)
     return min((index for index in found if index is not None), default=None)

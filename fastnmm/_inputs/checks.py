@@ -13,13 +13,12 @@ from fastnmm._engine.blocks import first_not_finite as first_not_finite
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import Data as Data
 from fastnmm._engine.chunked import is_chunked as is_chunked
+from fastnmm._engine.operands import Operand
 from fastnmm._engine.outputs import output as output
 from fastnmm._engine.tasks import check_workers
 from fastnmm._engine.vectors import Vectors, vectors_of
 from fastnmm._inputs import foreign
 from fastnmm._types import Array
-
-Parameter = Any  # a float, or an array with as many dimensions as the data
 
 
 def numeric_dtype(dtype: np.dtype[Any], name: str, complex_ok: bool = False) -> None:
@@ -52,7 +51,7 @@ def masked_as_nan(value: Any, name: str) -> Data:
         values, mask = split_mask(value, name)
         array = data(values, name)
         return array if mask is None else _filled_with_nan(np.ma.masked_array(array, mask))
-    lazy = data(value, name)
+    lazy: chunked.DaskArray = data(value, name)
     return lazy.map_blocks(_filled_with_nan, meta=np.empty((0,) * lazy.ndim, working_dtype(lazy.dtype)))
 
 
@@ -146,7 +145,7 @@ def _with_values_checked(array: Array, name: str, signed: bool, infinite: bool) 
     return array
 
 
-def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
+def unchecked_parameter(value: Any, name: str, z: Data) -> Operand:
     """Return a float, or an array that broadcasts against `z` and lies where it does, whatever its values."""
     array = data_in_place(value, name)
     if not array.ndim:
@@ -159,7 +158,7 @@ def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
     if any(mine not in (1, theirs) for mine, theirs in zip(array.shape, z.shape, strict=True)):
         raise ValueError(f"{name} has shape {array.shape}, which does not broadcast to the data's {z.shape}")
     if is_chunked(array) and is_chunked(z):
-        return array
+        return array  # type: ignore[no-any-return]
     if gpu.is_on_gpu(array):
         gpu.require_beside(z, array, name)
     else:
@@ -167,27 +166,27 @@ def unchecked_parameter(value: Any, name: str, z: Data) -> Parameter:
     return float(array.item()) if array.size == 1 else gpu.beside(z, array)
 
 
-def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Parameter:
+def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Operand:
     """Return a `number`, or an array of them that broadcasts against `z`. Chunks are checked as they are computed."""
     given = float(value) if type(value) in (float, int) else unchecked_parameter(value, name, z)
     if isinstance(given, float):
         return number(given, name, signed=signed, infinite=infinite)
     if is_chunked(given):
-        return given.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * given.ndim, given.dtype))
+        return given.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * given.ndim, given.dtype))  # type: ignore[no-any-return]
     return _with_values_checked(given, name, signed, infinite)
 
 
-def varies_along(value: Parameter, axis: int | None) -> bool:
+def varies_along(value: Operand, axis: int | None) -> bool:
     """Return whether a parameter has more than one entry for some vector."""
-    return type(value) is not float and (axis is None or value.shape[axis] != 1)
+    return not isinstance(value, float) and (axis is None or value.shape[axis] != 1)
 
 
-def per_vector(value: Parameter, name: str, axis: int | None, user: str, workers: int | None = None) -> Parameter:
+def per_vector(value: Operand, name: str, axis: int | None, user: str, workers: int | None = None) -> Operand:
     """Return a parameter in memory with one entry for each vector, from one whose entries are equal along each."""
-    if type(value) is float:
+    if isinstance(value, float):
         return value
     if not varies_along(value, axis):
-        return chunked.in_memory(value, workers=workers)[0]
+        return chunked.in_memory(value, workers=workers)[0]  # type: ignore[no-any-return]
     if not value.size:
         return 0.0
     extremes = value.min(axis=axis, keepdims=True), value.max(axis=axis, keepdims=True)

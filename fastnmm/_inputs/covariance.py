@@ -95,7 +95,7 @@ class Covariance(NamedTuple):
     def greatest_sigma(self) -> float:
         return float(self.sigma.max())
 
-    def sigma_argument(self, shape: tuple[int, ...]) -> checks.Parameter:
+    def sigma_argument(self, shape: tuple[int, ...]) -> float | Floats:
         """Return the sigma that an estimator is given: one number, if that will do."""
         all_alike = self.sigma.min() >= (1 - SAME_SIGMA) * self.greatest_sigma
         return self.greatest_sigma if all_alike else self.sigma.reshape(shape)

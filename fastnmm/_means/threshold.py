@@ -105,7 +105,7 @@ def _hybrid_threshold(vectors: Vectors, sigma: Operand) -> Any:
     sigma = checks.per_vector(sigma, "sigma", vectors.axis, "hybrid=True", vectors.workers)
     n = vectors.length
     universal = universal_threshold(n, sigma)
-    searched = _best_threshold(vectors, sigma, as_operand(universal)).threshold
+    searched, _ = _best_threshold(vectors, sigma, as_operand(universal))
 
     signal_power = squares_in_noise_units(vectors, 0.0, sigma) / n - 1
     looks_like_noise = signal_power <= math.log2(n) ** 1.5 / math.sqrt(n)
@@ -166,7 +166,7 @@ def sure_shrink(
     sigma = checks.parameter(sigma, "sigma", vectors.array)
     vectors.check_out(out)
 
-    threshold = _hybrid_threshold(vectors, sigma) if hybrid else _best_threshold(vectors, sigma, math.inf).threshold
+    threshold = _hybrid_threshold(vectors, sigma) if hybrid else _best_threshold(vectors, sigma, math.inf)[0]
     return vectors.map(formulas.soft_threshold, as_operand(threshold), out=out)
 
 
@@ -259,13 +259,13 @@ def soft_sure(
     return vectors.shaped(sure, keepdims)
 
 
-def _best_threshold(vectors: Vectors, sigma: Operand, max_threshold: Operand) -> SureThreshold:
+def _best_threshold(vectors: Vectors, sigma: Operand, max_threshold: Operand) -> list[Operand]:
     """Return the best threshold of each vector and its SURE, in the engine's shape."""
     if not checks.varies_along(sigma, vectors.axis):
-        return SureThreshold(*vectors.search(WITH_ONE_SIGMA, sigma, max_threshold))
+        return vectors.search(WITH_ONE_SIGMA, sigma, max_threshold)
 
     largest = largest_in_each(vectors, sigma)
-    return SureThreshold(*vectors.search(WITH_A_SIGMA_EACH, largest, max_threshold, alongside=(sigma,)))
+    return vectors.search(WITH_A_SIGMA_EACH, largest, max_threshold, alongside=(sigma,))
 
 
 @public("reduction")

@@ -277,7 +277,7 @@ class Model:
 
     def for_kernels(self, first: int) -> Replicates:
         """Return what a kernel needs to draw the replicates of a plain model, from the one numbered `first` on."""
-        return Replicates(self.key, streams.quantile_table(), self.mu, self.sigma, first)
+        return Replicates(self.key, streams.quantile_table(), self.mu, float(self.sigma), first)
 
     def empty(self, numbers: range) -> DrawnBatch:
         """Return room for these replicates, with whatever is not random already in place."""

@@ -9,18 +9,22 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 import numpy as np
 
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT
-from fastnmm._types import Mask
+from fastnmm._types import Array, Mask
+
+if TYPE_CHECKING:
+    import dask.array
+    import zarr
 
 Shape = tuple[int, ...]
 Corner = tuple[int, int, int]
 Box = tuple[slice, ...]
-Sliceable = Any  # a NumPy, CuPy, Dask or Zarr array
+Sliceable = Union[Array, "dask.array.Array", "zarr.Array"]  # CuPy's arrays pass for NumPy's
 
 GOLDEN_RATIO = 0.6180339887  # its multiples' fractional parts are as evenly spread as any
 

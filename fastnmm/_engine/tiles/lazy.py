@@ -46,7 +46,9 @@ class ChunkedTiles(Tiles):
         import dask
 
         shape, channels = self.axes.signal_shape, self.axes.channels
-        arrays = [self.axes.signals(self._as_dask(array)).reshape(-1, channels, *shape) for array in self._arrays()]
+        arrays: list[chunked.DaskArray] = [
+            self.axes.signals(self._as_dask(array)).reshape(-1, channels, *shape) for array in self._arrays()
+        ]
         calls = []
         if self.axes.signal_size > BLOCK:
             values, *operand = (array.reshape(-1, *shape) for array in arrays)
@@ -90,7 +92,7 @@ class ChunkedTiles(Tiles):
         da = chunked.dask_array()
         return array.shape == self.axes.shape and not isinstance(array, np.ndarray | da.Array)
 
-    def _as_dask(self, array: Sliceable) -> Sliceable:
+    def _as_dask(self, array: Sliceable) -> chunked.DaskArray:
         da = chunked.dask_array()
         lazy = da.from_array(array, name=False) if isinstance(array, np.ndarray) else chunked.as_dask(array, "x")
         return da.broadcast_to(lazy, self.axes.shape)

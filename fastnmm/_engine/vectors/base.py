@@ -15,8 +15,6 @@ from fastnmm._engine.vectors.reductions import Blocks, Passes, Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._types import Array
 
-Figures = Any  # one for each vector: a float if `axis` is None, and otherwise an array in which that axis has length 1
-
 
 def _as_it_is(summary: Any) -> Any:
     return summary
@@ -31,7 +29,8 @@ class Vectors(abc.ABC):
     """An array seen as its slices along `axis`, or as one vector if that is None. Errors call it `name`.
 
     An operand is a float, or an array that has the data's dimensions and broadcasts against it. Constants reach a
-    kernel as they are.
+    kernel as they are. Results for each vector are operands too: a float if `axis` is None, and otherwise an array in
+    which that axis has length 1.
     """
 
     __slots__ = ("array", "axis", "name", "workers")
@@ -69,7 +68,7 @@ class Vectors(abc.ABC):
         placed: Operand = gpu.beside(self.array, operand)
         return placed
 
-    def shaped(self, figures: Figures, keepdims: bool) -> np.float64 | Array:
+    def shaped(self, figures: Operand, keepdims: bool) -> np.float64 | Array:
         """Return figures in the shape that a user asked for."""
         if self.axis is None and not keepdims:
             return np.float64(figures)
@@ -112,15 +111,15 @@ class Vectors(abc.ABC):
         waiting.
         """
 
-    def total(self, formula: Formula, *operands: Operand, constants: Constants = ()) -> Figures:
+    def total(self, formula: Formula, *operands: Operand, constants: Constants = ()) -> Operand:
         """Return the sum of the formula over each vector, whose values must be finite."""
         totals = self._totals(formula, operands, constants)
         if self.axis is None:
-            figures = totals[0]
+            figures: Operand = totals[0]
             finite = math.isfinite(figures)
         else:
             figures = totals.reshape(self.kept_shape)
-            finite = np.isfinite(figures).all()
+            finite = bool(np.isfinite(figures).all())
         if not finite:
             self.require_finite()
         return figures
@@ -135,7 +134,7 @@ class Vectors(abc.ABC):
         search = Search(None, functools.partial(_single_pass, reduction, finish), dtype=object)
         return list(self._results(search, (), operands)[:, 0])
 
-    def search(self, search: Search, *operands: Operand, alongside: tuple[Operand, ...] = ()) -> list[Figures]:
+    def search(self, search: Search, *operands: Operand, alongside: tuple[Operand, ...] = ()) -> list[Operand]:
         """Return each result of a search of each vector, whose values must be finite.
 
         The operands have one value for each vector. Those `alongside` may have one for each element: they follow the
@@ -148,7 +147,7 @@ class Vectors(abc.ABC):
             results = np.empty((0, search.results))
 
         if self.axis is None:
-            figures: list[Figures] = results[0].tolist()
+            figures: list[Operand] = results[0].tolist()
             failed = search.dtype is float and math.isnan(figures[0])
         else:
             figures = [column.reshape(self.kept_shape) for column in results.T]

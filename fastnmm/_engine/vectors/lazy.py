@@ -9,7 +9,7 @@ import numpy as np
 
 from fastnmm._engine import chunked
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._engine.chunked import CHUNK, Data
+from fastnmm._engine.chunked import CHUNK, DaskArray
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
 from fastnmm._engine.vectors import reductions
@@ -71,7 +71,7 @@ def _lazy_pass(reduction: Reduction, name: str, pieces: Sequence[Sequence[Any]])
     return summaries[0]
 
 
-def _chunked_like(array: Data, operand: float | Data) -> float | Data:
+def _chunked_like(array: DaskArray, operand: Operand) -> "float | DaskArray":
     if isinstance(operand, float):
         return operand
     chunks = tuple(theirs if length > 1 else 1 for length, theirs in zip(operand.shape, array.chunks, strict=True))
@@ -80,7 +80,7 @@ def _chunked_like(array: Data, operand: float | Data) -> float | Data:
     return chunked.dask_array().from_array(operand, chunks, name=False)
 
 
-def _map_chunks(task: Callable[..., Array], array: Data, operands: Sequence[Operand], **result: Any) -> Data:
+def _map_chunks(task: Callable[..., Array], array: DaskArray, operands: Sequence[Operand], **result: Any) -> DaskArray:
     """Return `task(chunk, *operands)` for each chunk, with the matching parts of the operands."""
     matched = [_chunked_like(array, operand) for operand in operands]
     meta = np.empty((0,) * array.ndim, result["dtype"])
@@ -89,6 +89,7 @@ def _map_chunks(task: Callable[..., Array], array: Data, operands: Sequence[Oper
 
 class ChunkedVectors(Vectors):
     __slots__ = ()
+    array: DaskArray
 
     def check_out(self, out: Any, *, in_place: bool = True) -> None:
         if out is not None:
@@ -109,7 +110,7 @@ class ChunkedVectors(Vectors):
         out: Any = None,
         dtype: np.dtype[Any] | None = None,
         cost: int = 1,
-    ) -> Data:
+    ) -> DaskArray:
         self.check_out(out)
         dtype = dtype or working_dtype(self.array.dtype)
         task = functools.partial(_map_chunk, formula, constants, dtype, self.name)

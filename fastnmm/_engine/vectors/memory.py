@@ -121,7 +121,7 @@ class MemoryVectors(Vectors):
             output(out, self.array.shape, working_dtype(self.array.dtype), self.array, in_place=in_place)
 
     def whole(self, purpose: str, alternative: str) -> Array:
-        return self.array  # type: ignore[no-any-return]
+        return self.array
 
     def _first_not_finite(self) -> tuple[int, ...] | None:
         return blocks.first_not_finite(self.array)

@@ -200,7 +200,7 @@ class _Fitting:
         ):  # one array makes every operand one, and the kernels are compiled for that kind only
             sigma = np.array(sigma, ndmin=vectors.array.ndim)
         (found,) = vectors.search(search, one_sigma, float(family), float(self.for_signs), alongside=(sigma, *others))
-        return [found] if vectors.axis is None else list(found.flat)
+        return [found] if vectors.axis is None else list(np.ravel(found))
 
 
 def fit_short_vectors(rows: Block, results: Array) -> None:

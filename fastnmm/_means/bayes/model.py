@@ -219,7 +219,7 @@ class FittedModel:
 
         def exact(nodes: Floats, sigma: Floats, numbers: Floats) -> Floats:
             operands = sigma, self.observed.df, x, numbers, 1.0
-            return _Statistic(request).of(vectors_of(nodes, None, z.workers), operands)  # type: ignore[no-any-return]
+            return _Statistic(request).of(vectors_of(nodes, None, z.workers), operands)
 
         if len(self.busy_cells) and isinstance(x, float) and statistic != LOG_DENSITY:
             is_probability = formulas.is_probability(statistic)

@@ -235,10 +235,10 @@ class Posterior:
             shape += z.shape
         model = self._model.rearranged(lambda values: np.broadcast_to(values, shape))
         generator = checks.generator(rng)
-        if checks.is_chunked(z):
+        if checks.is_chunked(spread := model.observed.z.array):
             from dask.array.random import default_rng
 
-            uniforms = default_rng(generator.integers(2**63)).random(shape, chunks=model.observed.z.array.chunks)
+            uniforms = default_rng(generator.integers(2**63)).random(shape, chunks=spread.chunks)
             return self._labelled(model.statistic(QUANTILE, uniforms))
         uniforms = self._z.beside(np.asarray(generator.random(shape)))
         return self._labelled(model.statistic(QUANTILE, uniforms, out=uniforms if z.dtype == float else None))

@@ -119,7 +119,7 @@ def finish_cells(cells: Array, sums: Array, unit: float) -> None:
 @leaf
 def _by_element(first: Vector, second: Vector, third: Vector, fourth: Vector) -> Vector:
     """Return four terms of each element side by side, so that one addition takes them to its cell."""
-    return interleave(interleave(first, third), interleave(second, fourth))
+    return interleave(interleave(first, third), interleave(second, fourth))  # type: ignore[no-any-return]
 
 
 @leaf

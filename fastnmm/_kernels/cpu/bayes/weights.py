@@ -109,7 +109,7 @@ def likelihoods(points: Points, mixture: Array) -> Likelihoods:
 
 @leaf
 def entries(matrix: Array, component: int, start: int) -> Vector:
-    return convert(load(matrix, component * matrix.shape[1] + start, PADDING), np.float64)
+    return convert(load(matrix, component * matrix.shape[1] + start, PADDING), np.float64)  # type: ignore[no-any-return]
 
 
 @helper

@@ -6,7 +6,6 @@ from fastnmm._kernels.compiler import kernel, leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operands import LANES
 from fastnmm._kernels.cpu.simd.operations import (
     COLUMNS,
-    Vector,
     bits,
     least,
     load,
@@ -61,7 +60,7 @@ def draw(word: np.uint64, table: Array) -> float:
 
 
 @leaf
-def table_indices(words: Vector) -> Vector:
+def table_indices(words: np.uint64) -> np.uint64:
     """Return the flat index of each word's row."""
     return table_row(tail_probability(words)) * COLUMNS
 

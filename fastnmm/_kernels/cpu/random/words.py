@@ -3,18 +3,18 @@
 import numpy as np
 
 from fastnmm._kernels.compiler import kernel, leaf
-from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, splat, store, twice
+from fastnmm._kernels.cpu.simd.operations import convert, lane_numbers, splat, store, twice
 from fastnmm._kernels.formulas.generator import BLOCK, FIRST_COUNT, LANES, seeded, sfc64
 from fastnmm._kernels.formulas.primitives import reinterpret
 from fastnmm._types import Array
 
 # SFC64's a, b, c and counter. The lanes all count alike, so a counter of half as many saves a register with AVX2.
-State = tuple[Vector, Vector, Vector, Vector]
+State = tuple[np.uint64, np.uint64, np.uint64, np.uint64]
 _COUNTER_LANES = LANES // 2
 
 
 @leaf
-def step(state: State) -> tuple[State, Vector]:
+def step(state: State) -> tuple[State, np.uint64]:
     """Return the next state, and its words."""
     a, b, c, counter = state
     a, b, c, words = sfc64(a, b, c, twice(counter))

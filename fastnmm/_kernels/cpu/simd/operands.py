@@ -23,7 +23,7 @@ Operands = tuple[Any, ...]  # all floats or all arrays, which is settled when a 
 @inline
 def doubles(values: Array, index: int, count: int) -> Vector:
     """Return the next vector of at most `count` values, padded with zeros."""
-    return convert(load_some(values, index, LANES, count), np.float64)
+    return convert(load_some(values, index, LANES, count), np.float64)  # type: ignore[no-any-return]
 
 
 @inline

@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from fastnmm._kernels.cpu.simd.vectors import INT32, Emitter, VectorType, intrinsic, suffix
 
-Vector = Any  # it exists only in compiled code, where it stands in for a float or an integer
+Vector = float  # it exists only in compiled code, where it stands in for a float, as it does in the formulas
 
 COLUMNS = 4  # of a table that `load_columns` reads
 ROWS_AT_ONCE = 8
