@@ -20,7 +20,6 @@ from fastnmm._kernels.formulas.primitives import magnitude
 from fastnmm._kernels.formulas.searches import (
     LEAST_NORMAL,
     midpoint,
-    search_limit,
     sweep,
     threshold_and_sure,
     unit_for,
@@ -31,6 +30,7 @@ from fastnmm._types import Array, Floats
 Finish = Callable[[Array, Array, int, Any], tuple[float, ...]]
 
 OWN = 4  # values that each thread sorts
+RESIDENT_THREADS = 1280  # on a multiprocessor, which leaves each 48 registers; some work while others wait at barriers
 LONGEST_IN_SHARED = 2048  # which take 40 kB
 # CuPy sorts so many values at a time, or one in so many of them, since it needs several times their memory.
 SORTED_AT_ONCE = 1 << 21
@@ -38,7 +38,7 @@ PIECES = 64
 
 
 def _own_stretch(n: int) -> tuple[int, int]:
-    each = (n + cuda.blockDim.x - 1) // cuda.blockDim.x
+    each = int(np.uint32(n + cuda.blockDim.x - 1) // np.uint32(cuda.blockDim.x))  # a 64-bit division is slow
     return min(cuda.threadIdx.x * each, n), min((cuda.threadIdx.x + 1) * each, n)
 
 
@@ -48,13 +48,13 @@ def _best_in_block(excess: float, winner: float, variance: float, unit: float) -
 
 
 def _best_threshold(ordered: Array, sigmas: Array, n: int, parameters: tuple[float, float]) -> tuple[float, float]:
+    """Squares that overflow spoil only the excess at larger values, none of which could win."""
     sigma, max_threshold = parameters
     unit = unit_for(sigma)
-    limit = search_limit(n, sigma, max_threshold)
     start, stop = _own_stretch(n)
     squares = 0.0
     end = start
-    while end < stop and ordered[end] < limit:
+    while end < stop and ordered[end] <= max_threshold:
         squares += (ordered[end] * unit) * (ordered[end] * unit)
         end += 1
     excess, winner = sweep(ordered, start, end, start, sum_before(squares), n, sigma)
@@ -64,14 +64,13 @@ def _best_threshold(ordered: Array, sigmas: Array, n: int, parameters: tuple[flo
 def _best_weighted(ordered: Array, sigmas: Array, n: int, parameters: tuple[float, float]) -> tuple[float, float]:
     largest_sigma, max_threshold = parameters
     unit = unit_for(largest_sigma)
-    limit = search_limit(n, largest_sigma, max_threshold)
     start, stop = _own_stretch(n)
     height = variances = 0.0
     end = start
     for i in range(start, stop):
         variance = (np.float64(sigmas[i]) * unit) ** 2
         variances += variance
-        if ordered[i] < limit:
+        if ordered[i] <= max_threshold:
             height += (ordered[i] * unit) ** 2 - 2 * variance
             end = i + 1
     excess, winner = weighted_sweep(ordered, sigmas, start, end, float(n - start), sum_before(height), unit)
@@ -152,6 +151,7 @@ def _short_rows_kernel(finish: Finish, read: Reader, length: int) -> Kernel:
         cuda.syncthreads()
         _write(finish(ordered, ordered, n, read(operands, row) + constants), row, results)
 
+    search_short_rows.blocks_at_once = RESIDENT_THREADS * OWN // max(length, 256)  # type: ignore[attr-defined]
     return search_short_rows
 
 
