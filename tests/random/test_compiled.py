@@ -245,7 +245,8 @@ def test_closures_that_were_cached_in_separate_runs_keep_their_own_code(tmp_path
         output_of(python(start + f"make({factor})(np.ones(3))"))
     study = (
         "import fastnmm as nm; from fastnmm._random.scorers import Scorer; del Scorer.score; "
-        "risk = nm.simulate_risk({1: make(1.0), 2: make(2.0)}, np.zeros(3), 1, rng=0).risk; print(risk[2] / risk[1])"
+        "both = {1: make(1.0), 2: make(2.0)}; [each(np.ones(3)) for each in both.values()]; "  # now their names clash
+        "risk = nm.simulate_risk(both, np.zeros(3), 1, rng=0).risk; print(risk[2] / risk[1])"
     )
     assert output_of(python(start + study)) == "4.0"
 
