@@ -44,6 +44,7 @@ NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the element
 SEARCH_COST = 4  # searching is about so many times as slow as adding, so it pays to share out less at a time
 TASKS_OF_A_SEARCH = 32  # times SEARCH_COST, where there is work for so many: enough that 16 threads finish together
 LONGEST_SHARED_PASS = 1 << 31  # elements, which a kernel can count in 32 bits
+SHARED_ROWS = 1 << 20  # elements in a block of a search that shares out its own rows
 VECTORS_A_THREAD = 4  # with so many, threads finish together though each takes whole vectors
 
 
@@ -218,12 +219,17 @@ class MemoryVectors(Vectors):
             self._search_in_passes(search, operands, alongside, results)
         elif self.axis is None and _is_plain(self.array) and _all_fit(together, self.array.shape):
             search.whole(Block(single_row(self.array), as_operands(together)), results)
+        elif search.shares_out:
+            source, served = self.rows(), self.operands(together)
+            for span in cut((0, self.array.size), source.width, SHARED_ROWS, source.width):
+                found = results[slice(*rows_of(span, source.width))]
+                search.whole(Block(source.read(span), served.read(span)), found, self.workers)
         else:
-            self._search_whole(search.whole, together, results, search.cost)
+            self._search_whole(search.whole, together, results)
         return results
 
     def _search_whole(
-        self, whole: Callable[[Block, Array], None], operands: tuple[Operand, ...], results: Array, cost: int
+        self, whole: Callable[[Block, Array], None], operands: tuple[Operand, ...], results: Array
     ) -> None:
         source = self.rows()
         served = self.operands(operands)
@@ -235,7 +241,7 @@ class MemoryVectors(Vectors):
                 whole(Block(source.read(block), served.read(block)), results[slice(*rows_of(block, width))])
 
         size = self.array.size
-        length = min(task_length(size), max(size // TASKS_OF_A_SEARCH, SHORT)) // (SEARCH_COST * cost)
+        length = min(task_length(size), max(size // TASKS_OF_A_SEARCH, SHORT)) // SEARCH_COST
         tasks.run(task, cut((0, size), width, length, width), self.workers)
 
     def _search_in_passes(

@@ -77,11 +77,11 @@ class Search(NamedTuple):
     `in_passes(n, capacity, *operands)` searches one vector of n values, of which it may hold `capacity` at a time.
     """
 
-    whole: Callable[[Block, Array], None] | None
+    whole: Callable[..., None] | None
     in_passes: Callable[..., Passes]
     results: int = 1
     dtype: type = float  # results that are objects are not tested for NaN
-    cost: int = 1  # of `whole`, in searches for a threshold; a costly one is shared out in shorter tasks
+    shares_out: bool = False  # whether `whole` takes `workers` too, and shares out the rows of large blocks itself
     short_on_host: bool = False  # whether short vectors on a GPU are copied, since the work on them is the host's
 
 

@@ -1,5 +1,6 @@
 """The passes that fit a prior, and any trend in it, to each vector."""
 
+import itertools
 import math
 import operator
 from collections.abc import Generator, Iterable
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnmm._engine import tasks
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Block, Passes, Reduction, Search, Vectors, vectors_of
 from fastnmm._inputs import checks
@@ -36,8 +38,8 @@ _LEAST_GAIN = 2.0  # chance gains so much once in 30 data sets or so
 _GAIN_PER_ELEMENT = 1e-3  # which keeps out one that is certain, but too slight to matter
 
 _TIED_SIGMA = 1e-3  # of the variances' prior sigma: moderating a smaller one gives what 0 does
-_FIT_COST = 8  # of a short vector, in searches of it
-_USUAL_COMPONENTS = 64  # of a fit
+_ROWS_AT_A_TIME = 512  # of short vectors
+_USUAL_COMPONENTS = 256  # a short vector whose fit has more is fitted again alone
 
 
 def fit_points(points: Floats, family: str, for_signs: bool = False) -> tuple[VectorFit, float]:
@@ -192,7 +194,7 @@ class _Fitting:
         if not vectors.array.size:
             return [self._fitted(Summary(), _Tally(1.0, False, True, VariancePrior(), None))] * vectors.count
         whole = fit_short_vectors if at_once else None
-        search = Search(whole, self.passes, dtype=object, cost=_FIT_COST, short_on_host=True)
+        search = Search(whole, self.passes, dtype=object, shares_out=True, short_on_host=True)
         one_sigma = -math.inf if checks.varies_along(sigma, vectors.axis) else sigma
         family = FAMILIES[self.prior] if isinstance(self.prior, str) else -1
         if isinstance(
@@ -203,32 +205,31 @@ class _Fitting:
         return [found] if vectors.axis is None else list(np.ravel(found))
 
 
-def fit_short_vectors(rows: Block, results: Array) -> None:
+def fit_short_vectors(block: Block, results: Array, workers: int | None = 1) -> None:
     """Fit each row of a block. A kernel does nearly all of them, so that many threads can work without the GIL."""
-    block, (_, family, for_signs, sigma) = rows
-    options = int(family.item()), bool(for_signs.item())
+    _, family, for_signs, sigma = block.operands
+    family, for_signs = int(family.item()), bool(for_signs.item())
     most_cells = summary.CELLS_FOR_MANY if sigma.shape[1] > 1 else summary.CELLS_FOR_ONE_SIGMA
-    z = block.astype(float, copy=False)
-    z.setflags(write=False)
-    figures = np.zeros((len(z), VECTOR_FIELDS))
-    out = np.empty((families.MOST_COMPONENTS + _USUAL_COMPONENTS * len(z), 4))
+    for first in range(0, len(results), _ROWS_AT_A_TIME):
+        rows = slice(first, first + _ROWS_AT_A_TIME)
+        z = block.values[rows].astype(float, copy=False)
+        z.setflags(write=False)
+        own_sigma = sigma[rows] if len(sigma) > 1 else sigma
+        figures = np.zeros((len(z), VECTOR_FIELDS))
+        out = np.empty((len(z), _USUAL_COMPONENTS, 4))
+        used = families.fit_rows(z, own_sigma, family, for_signs, most_cells, out, figures, tasks.team(workers))
 
-    row = 0
-    while row < len(z):
-        own_sigma = sigma[row:] if len(sigma) > 1 else sigma
-        done = families.fit_rows(z[row:], own_sigma, *options, most_cells, out, figures[row:])
-        counts = figures[row : row + done, LAST].astype(int).tolist()
-        components = out[: sum(counts)].copy()
-        start = 0
-        for count in counts:
-            if count:
-                results[row, 0] = VectorFit(components[start : start + count], figures[row])
-            else:
-                fitting = _Fitting(list(FAMILIES)[options[0]], options[1], math.inf, [], 1)
-                alone = sigma[row % len(sigma)] if sigma.shape[1] > 1 else float(sigma[row % len(sigma), 0])
-                (results[row, 0],) = fitting.fits(vectors_of(z[row], None, 1), alone, at_once=False)
-            start += count
-            row += 1
+        components = out.reshape(-1, 4)[:used].copy()
+        counts = figures[:, LAST].astype(int).tolist()
+        parts = [
+            components[stop - count : stop] for count, stop in zip(counts, itertools.accumulate(counts), strict=True)
+        ]
+        results[rows, 0] = np.fromiter(map(VectorFit, parts, figures), object)
+        if not all(counts):
+            left = np.flatnonzero(figures[:, LAST] == 0)
+            fitting = _Fitting(list(FAMILIES)[family], for_signs, math.inf, [], 1)
+            found = fitting.fits(vectors_of(z[left], 1, workers), own_sigma[left % len(own_sigma)], at_once=False)
+            results[first + left, 0] = np.fromiter(found, object)
 
 
 def _refuse(observed: Observations) -> None:

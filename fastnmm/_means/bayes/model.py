@@ -57,11 +57,11 @@ class VectorFit(NamedTuple):
 def _packed(fits: Sequence[VectorFit]) -> tuple[Floats, Floats, Floats]:
     """Return `Request.vectors`, and `Request.components` with the fitted sds and with the resolved ones."""
     vectors = np.array([each.figures for each in fits]).reshape(-1, formulas.VECTOR_FIELDS)
-    for number, (_, _, _, variances, trend, _) in enumerate(fits):
-        if variances.df:
-            vectors[number, formulas.PRIOR_DF : formulas.POWER_OF_DF + 1] = variances
-        if trend:
-            vectors[number, [formulas.CENTRE, formulas.TREND_UNIT]] = trend.centre, trend.unit
+    for number, each in enumerate(fits):
+        if each.variances.df:
+            vectors[number, formulas.PRIOR_DF : formulas.POWER_OF_DF + 1] = each.variances
+        if each.trend:
+            vectors[number, [formulas.CENTRE, formulas.TREND_UNIT]] = each.trend.centre, each.trend.unit
 
     places = vectors[:, : formulas.LAST + 1].astype(np.int64)
     places += (np.cumsum(places[:, formulas.LAST]) - places[:, formulas.LAST])[:, None]

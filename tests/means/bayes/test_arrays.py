@@ -42,7 +42,8 @@ def test_axis_is_a_loop(rng, shape, axis, each):
 def test_short_vectors_are_fitted_together_as_they_would_be_alone(rng, monkeypatch):
     z = rng.standard_normal((40, 2000)) * np.where(np.arange(40) % 13 == 1, 1e4, 5)[:, None]  # some have many cells
     z[5] = np.nan
-    monkeypatch.setattr(fitting, "_USUAL_COMPONENTS", 10)  # so that the kernel runs out of room
+    monkeypatch.setattr(fitting, "_USUAL_COMPONENTS", 30)  # so that some rows have no room
+    monkeypatch.setattr(fitting, "_ROWS_AT_A_TIME", 16)
     together = nm.empirical_bayes(z, np.linspace(1, 2, 40)[:, None], axis=1)
     monkeypatch.setattr(tables, "SHORTEST_VECTOR", 2000)
     monkeypatch.setattr(tables, "busy_cells", lambda *_: None)

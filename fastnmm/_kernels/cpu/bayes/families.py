@@ -10,20 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel, leaf
-from fastnmm._kernels.cpu.bayes.cells import (
-    CELL_FIELDS,
-    COUNT,
-    INVERSE_DF,
-    POINT_FIELDS,
-    SIGMA,
-    SPREAD,
-    ZERO,
-    Z,
-    least_sigma,
-    split,
-    tally,
-    unit_of,
-)
+from fastnmm._kernels.cpu import team as threads
+from fastnmm._kernels.cpu.bayes import cells
+from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, SIGMA, SPREAD, ZERO, Z
 from fastnmm._kernels.cpu.bayes.components import centred_normals, grid_step, peaked_at_zero, scales, shifted_normals
 from fastnmm._kernels.cpu.bayes.weights import (
     MEAN,
@@ -41,20 +30,12 @@ from fastnmm._kernels.cpu.bayes.weights import (
 )
 from fastnmm._kernels.cpu.simd.operands import LANES
 from fastnmm._kernels.cpu.simd.operations import load, splat, store, total
-from fastnmm._kernels.formulas.bayes import (
-    LAST,
-    MORE_ZEROS,
-    QUARTERS,
-    QUARTILES,
-    SCEPTIC,
-    SCEPTIC_SIGMA,
-    T_NODES,
-    noise_node,
-)
+from fastnmm._kernels.formulas import bayes as formulas
+from fastnmm._kernels.formulas.bayes import LAST, QUARTERS, QUARTILES, T_NODES, noise_node
 from fastnmm._kernels.formulas.bayes_cells import RESOLUTION
 from fastnmm._kernels.formulas.elementary import clip, exp, log
 from fastnmm._kernels.formulas.primitives import magnitude, maximum, minimum, where
-from fastnmm._types import Array
+from fastnmm._types import Array, Team
 
 AUTO, NORMAL, POINT_NORMAL, SCALE_MIXTURE, NPMLE = range(5)
 _CAUTIOUS_NORMAL = 5  # a part of AUTO
@@ -488,7 +469,7 @@ def _fit_zeros_by_quarter(points: Points, table: Likelihoods, sceptic: Array, ze
         counts[-1] = zeros * members / n
         if members:
             share = max(_best_share(counts, null, slab), _LEAST_OTHERS / (members + 1))
-            figures[MORE_ZEROS + quarter] = max((1 - share) / share / odds - 1, 0.0)
+            figures[formulas.MORE_ZEROS + quarter] = max((1 - share) / share / odds - 1, 0.0)
         if quarter:
             figures[QUARTILES + quarter - 1] = math.sqrt(start)
 
@@ -524,7 +505,7 @@ def _fit_sceptic(given: Points, doubt: float, out: Array, figures: Array) -> int
         other = _fit_with_more_zeros(scaled, centred_normals(scaled, _NARROWEST_SCEPTIC), doubt)
         if other.score - added > symmetric.score + 1:
             points, symmetric = scaled, other
-            figures[SCEPTIC_SIGMA] = 1.0
+            figures[formulas.SCEPTIC_SIGMA] = 1.0
     lopsided = _fit_with_more_zeros(points, peaked_at_zero(points, _NARROWEST_SCEPTIC), doubt)
     out[0, WEIGHT] = out[0, MEAN] = out[0, SD] = 0.0
     count = _append_average([symmetric, lopsided], 1.0, out, 1)
@@ -600,33 +581,47 @@ def fit_prior(given: Array, family: int, for_signs: bool, out: Array, figures: A
             out[k, column] = clip(out[k, column] * unit, _GREATEST)
     for quarter in range(QUARTERS - 1):
         figures[QUARTILES + quarter] *= unit
-    figures[SCEPTIC_SIGMA] *= unit
-    figures[SCEPTIC] = count
+    figures[formulas.SCEPTIC_SIGMA] *= unit
+    figures[formulas.SCEPTIC] = count
     figures[LAST] = stop
     return score - n * math.log(unit), unit, _widest_real_sigma(given)
 
 
-@kernel
-def fit_rows(z: Array, sigma: Array, family: int, for_signs: bool, most_cells: int, out: Array, figures: Array) -> int:
-    """Write the fit of each row to `out`, one after another while there is room, and return how many rows were read.
+@helper
+def _fit_row(arguments: tuple[Array, Array, int, bool, int, Array, Array], row: int) -> None:
+    z, sigmas, family, for_signs, most_cells, out, figures = arguments
+    sigma = sigmas[min(row, len(sigmas) - 1) :][:1]
+    unit = cells.unit_of(cells.least_sigma(sigma))
+    found = np.empty((z.shape[1], cells.CELL_FIELDS))
+    count, _, valid = cells.tally(z[row : row + 1], sigma, sigma.size > 1, -np.inf, unit, np.int64(0), found)
+    if not valid or not 0 < count <= most_cells:
+        return
 
-    A row keeps 0 as its `LAST` if it has no cells or too many, or if something in it must be refused.
+    points = np.empty((4 * count, cells.POINT_FIELDS))
+    fitted = np.empty((MOST_COMPONENTS, out.shape[2]))
+    _, typical, widest = fit_prior(
+        points[: cells.split(found[:count], points)], family, for_signs, fitted, figures[row]
+    )
+    if widest / WIDEST_SIGMA > typical or figures[row, LAST] > out.shape[1]:
+        figures[row, LAST] = 0
+    for k in range(int(figures[row, LAST])):
+        for column in range(out.shape[2]):
+            out[row, k, column] = fitted[k, column]
+
+
+@kernel
+def fit_rows(
+    z: Array, sigma: Array, family: int, for_signs: bool, most_cells: int, out: Array, figures: Array, team: Team
+) -> int:
+    """Write the fit of each row to `out`, then move them all together at its start, and return their total length.
+
+    A row keeps 0 as its `LAST` if it has no cells, too many cells or components, or something that must be refused.
     """
-    cells = np.empty((z.shape[1], CELL_FIELDS))
-    points = np.empty((4 * z.shape[1], POINT_FIELDS))
+    threads.share(team, len(z), _fit_row, (z, sigma, family, for_signs, most_cells, out, figures))
+    flat = out.reshape(-1)
     used = 0
     for row in range(len(z)):
-        if used + MOST_COMPONENTS > len(out):
-            return row
-        at = min(row, len(sigma) - 1)
-        own = sigma[at : at + 1]
-        count, _, valid = tally(
-            z[row : row + 1], own, own.size > 1, -np.inf, unit_of(least_sigma(own)), np.int64(0), cells
-        )
-        if valid and 0 < count <= most_cells:
-            given = points[: split(cells[:count], points)]
-            _, typical, widest = fit_prior(given, family, for_signs, out[used:], figures[row])
-            if widest / WIDEST_SIGMA > typical:
-                figures[row, LAST] = 0
-            used += int(figures[row, LAST])
-    return len(z)
+        for at in range(int(figures[row, LAST]) * out.shape[2]):
+            flat[used] = flat[row * out[0].size + at]
+            used += 1
+    return used // out.shape[2]  # type: ignore[no-any-return]
