@@ -38,15 +38,19 @@ _LEAST_GAIN = 2.0  # chance gains so much once in 30 data sets or so
 _GAIN_PER_ELEMENT = 1e-3  # which keeps out one that is certain, but too slight to matter
 
 _TIED_SIGMA = 1e-3  # of the variances' prior sigma: moderating a smaller one gives what 0 does
+_LONG_VECTOR = 1 << 26  # elements, from which the limit of memory has room for several fits at once
 _ROWS_AT_A_TIME = 512  # of short vectors
 _USUAL_COMPONENTS = 256  # a short vector whose fit has more is fitted again alone
 
 
-def fit_points(points: Floats, family: str, for_signs: bool = False) -> tuple[VectorFit, float]:
+def fit_points(
+    points: Floats, family: str, for_signs: bool = False, workers: int | None = 1
+) -> tuple[VectorFit, float]:
     """Return a family's fit to some points, and its log-likelihood less its number of parameters."""
     out = np.empty((families.MOST_COMPONENTS, 4))
     figures = np.zeros(VECTOR_FIELDS)
-    score, typical, widest = families.fit_prior(points, FAMILIES[family], for_signs, out, figures)
+    team = tasks.team(workers if points[:, COUNT].sum() >= _LONG_VECTOR else 1)
+    score, typical, widest = families.fit_prior(points, FAMILIES[family], for_signs, out, figures, team)
     if widest / families.WIDEST_SIGMA > typical:
         raise ValueError(
             f"sigma ranges from about {typical:.3g} to {widest:.3g}, and one prior can span a factor of "
@@ -138,6 +142,7 @@ class _Fitting:
     df: float | None  # unless it is an array
     levels: list[int]  # of each covariate, or 0 for a numeric one
     vectors: int
+    workers: int | None = 1
 
     @property
     def needs_sample(self) -> bool:
@@ -187,7 +192,7 @@ class _Fitting:
             sigma, points[:, INVERSE_DF] = tally.variances.moderate(points[:, SIGMA], self.df)
             points[:, SPREAD] *= (points[:, SIGMA] / sigma) ** 2
             points[:, SIGMA] = sigma
-        return fit_points(points, self.prior, self.for_signs)[0]
+        return fit_points(points, self.prior, self.for_signs, self.workers)[0]
 
     def fits(self, vectors: Vectors, sigma: Operand, *others: Operand, at_once: bool) -> list[Any]:
         """Return the fit of each vector, in C order. Short ones may be fitted many `at_once`."""
@@ -259,7 +264,7 @@ def fit(observed: Observations, prior: str | Prior, for_signs: bool) -> FittedMo
     # A given prior is the same for every vector, so they can share one summary and one table.
     groups = vectors_of(z.array, None, z.workers) if isinstance(prior, Prior) and not observed.has_df else z
     counts = [len(names) for names in levels.values()]
-    fitting = _Fitting(prior, for_signs, df if isinstance(df, float) else None, counts, groups.count)
+    fitting = _Fitting(prior, for_signs, df if isinstance(df, float) else None, counts, groups.count, z.workers)
     others = [df, *covariates.values()] if fitting.needs_sample else []
     at_once = isinstance(prior, str) and not others and z.length < tables.SHORTEST_VECTOR
     fits = fitting.fits(groups, sigma, *others, at_once=at_once)

@@ -64,7 +64,8 @@ def test_a_given_prior_serves_every_vector(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("means", "unequal"), [("sparse", False), ("cauchy", True)])
-def test_threads_do_not_change_a_bit(rng, means, unequal):
+def test_threads_do_not_change_a_bit(rng, monkeypatch, means, unequal):
+    monkeypatch.setattr(fitting, "_LONG_VECTOR", 1)
     _, z, sigma = draw(rng, means, 1_200_000, unequal)
     alone, *shared = (nm.empirical_bayes(z, sigma, workers=workers) for workers in (1, 2, 5))
     for posterior in shared:

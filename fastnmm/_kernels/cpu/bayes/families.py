@@ -11,9 +11,8 @@ import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel, leaf
 from fastnmm._kernels.cpu import team as threads
-from fastnmm._kernels.cpu.bayes import cells
+from fastnmm._kernels.cpu.bayes import cells, components
 from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, SIGMA, SPREAD, ZERO, Z
-from fastnmm._kernels.cpu.bayes.components import centred_normals, grid_step, peaked_at_zero, scales, shifted_normals
 from fastnmm._kernels.cpu.bayes.weights import (
     MEAN,
     PADDING,
@@ -58,6 +57,7 @@ _REWEIGHTINGS = 6  # of a mean, under t noise
 
 _MOST_ATOMS = 1000
 _MOST_LIKELIHOODS = 1 << 23  # entries of the matrix, which are float32
+_FIRST_FREE, _ALWAYS_FITTED = 3, 6  # of the default's fits, the first free-form one and the first that may be spared
 _MOST_NORMALS = 200  # on the even grid of each of the default's free-form fits
 _SMOOTHEST = 8.0  # the sd of the last of them; a smoother prior hardly shrinks at all
 _CLEARLY_WORSE = 5.0  # of a score
@@ -291,7 +291,7 @@ def _best_scale(points: Points, family: int, sds: Array) -> float:
 def _fit_one_scale(points: Points, family: int, narrowest: float) -> Fit:
     mixture = np.zeros((2, 3))
     centre = 0.0 if family == POINT_NORMAL else _normal_profile(points, _RANGE)[1]
-    sd = _best_scale(points, family, scales(points, centre, narrowest, 2.0))
+    sd = _best_scale(points, family, components.scales(points, centre, narrowest, 2.0))
     if family == POINT_NORMAL:
         log_likelihood, mixture[1, WEIGHT] = _point_normal_profile(points, sd)
     else:
@@ -312,7 +312,7 @@ def _count_parameters(mixture: Array) -> float:
     parameters = 0.0 if mixture[0, WEIGHT] > 0 else -1.0
     for k in range(1, len(mixture)):
         gap = abs(mixture[k, MEAN] - mixture[k - 1, MEAN])
-        is_on_grid = mixture[k, SD] == mixture[k - 1, SD] and gap < 2.5 * grid_step(mixture[k, SD])
+        is_on_grid = mixture[k, SD] == mixture[k - 1, SD] and gap < 2.5 * components.grid_step(mixture[k, SD])
         is_scaled = mixture[k, MEAN] * mixture[k - 1, SD] == mixture[k - 1, MEAN] * mixture[k, SD] != 0
         is_in_run = k > 1 and mixture[k - 1, WEIGHT] > 0 and (is_on_grid or gap == 0 or is_scaled)
         if mixture[k, WEIGHT] > 0 and not is_in_run:
@@ -378,20 +378,44 @@ def _append_average(fits: list[Fit], share: float, out: Array, count: int) -> in
 
 
 @helper
-def _fit_default(points: Points, n: float, out: Array) -> tuple[int, float]:
-    """Write the average of several fits. Returns its length, and the best fit's score."""
-    normal = _fit_one_scale(points, _CAUTIOUS_NORMAL, _NARROWEST)
-    fits = [normal, _fit_one_scale(points, POINT_NORMAL, _NARROWEST)]
-    fits.append(_fit_mixture(points, centred_normals(points, _NARROWEST), False))
+def _grid_sd(number: int) -> float:
+    """Return the sd of the components of one of the default's free-form fits: 0, ½, 1, 2 and so on."""
+    return 0.0 if number == _FIRST_FREE else 2.0 ** float(number - _FIRST_FREE - 2)
 
-    # The free-form fits have components of sd 0, ½ and 1, and then wider ones until they clearly fit worse.
-    sd = 0.0
-    while sd <= 1 or (fits[-1].score > _best_score(fits) - _CLEARLY_WORSE and sd < normal.mixture[1, SD]):
-        fit = _fit_mixture(points, shifted_normals(points, sd, False, _MOST_NORMALS), True)
-        fits.append(Fit(fit.mixture, fit.score - (sd > 0)))
-        sd = max(2 * sd, 0.5)
-        if sd > _SMOOTHEST:
+
+@helper
+def _fit_part(points: Points, number: int) -> Fit:
+    """Return one of the fits that the default averages."""
+    if number < _FIRST_FREE - 1:
+        return _fit_one_scale(points, POINT_NORMAL if number else _CAUTIOUS_NORMAL, _NARROWEST)
+    if number < _FIRST_FREE:
+        return _fit_mixture(points, components.centred_normals(points, _NARROWEST), False)
+    fit = _fit_mixture(points, components.shifted_normals(points, _grid_sd(number), False, _MOST_NORMALS), True)
+    return Fit(fit.mixture, fit.score - (number > _FIRST_FREE))
+
+
+@helper
+def _write_part(arguments: tuple[Points, Array, Array], number: int) -> None:
+    points, mixtures, scores = arguments
+    fit = _fit_part(points, number)
+    _append(fit.mixture, 1.0, mixtures[number], 1)
+    scores[number] = fit.score
+
+
+@helper
+def _fit_default(points: Points, n: float, out: Array, team: Team) -> tuple[int, float]:
+    """Write the average of several fits. Returns its length, and the best fit's score."""
+    mixtures = np.zeros((_ALWAYS_FITTED, 1 + 2 * components.MOST_LEAVES, 3))
+    scores = np.empty(_ALWAYS_FITTED)
+    threads.share(team, _ALWAYS_FITTED, _write_part, (points, mixtures, scores))
+    fits = [Fit(mixtures[number], scores[number]) for number in range(_ALWAYS_FITTED)]
+    normal = fits[0]
+
+    # Free-form fits with wider components follow, until they clearly fit worse.
+    while _grid_sd(len(fits)) <= _SMOOTHEST and _grid_sd(len(fits)) < normal.mixture[1, SD]:
+        if fits[-1].score <= _best_score(fits) - _CLEARLY_WORSE:
             break
+        fits.append(_fit_part(points, len(fits)))
 
     out[0, WEIGHT] = _NULL_ELEMENTS / (n + _NULL_ELEMENTS)
     broad_share = (1 - out[0, WEIGHT]) * _BROAD_ELEMENTS / (n + _BROAD_ELEMENTS)
@@ -498,15 +522,15 @@ def _fit_sceptic(given: Points, doubt: float, out: Array, figures: Array) -> int
     `doubt` is how many more zeros to see, if it would otherwise find none.
     """
     points = Points(given.raw, given.raw, *given[2:])
-    symmetric = _fit_with_more_zeros(points, centred_normals(points, _NARROWEST_SCEPTIC), doubt)
+    symmetric = _fit_with_more_zeros(points, components.centred_normals(points, _NARROWEST_SCEPTIC), doubt)
     if doubt:
         # Shared accidents look like effects in proportion to sigma, so the sceptic's may be so too if that fits better.
         scaled, added = _in_own_sigmas(points)
-        other = _fit_with_more_zeros(scaled, centred_normals(scaled, _NARROWEST_SCEPTIC), doubt)
+        other = _fit_with_more_zeros(scaled, components.centred_normals(scaled, _NARROWEST_SCEPTIC), doubt)
         if other.score - added > symmetric.score + 1:
             points, symmetric = scaled, other
             figures[formulas.SCEPTIC_SIGMA] = 1.0
-    lopsided = _fit_with_more_zeros(points, peaked_at_zero(points, _NARROWEST_SCEPTIC), doubt)
+    lopsided = _fit_with_more_zeros(points, components.peaked_at_zero(points, _NARROWEST_SCEPTIC), doubt)
     out[0, WEIGHT] = out[0, MEAN] = out[0, SD] = 0.0
     count = _append_average([symmetric, lopsided], 1.0, out, 1)
     if count > 1:
@@ -538,7 +562,9 @@ def _widen_to_resolution(points: Points, mixture: Array) -> None:
 
 
 @kernel
-def fit_prior(given: Array, family: int, for_signs: bool, out: Array, figures: Array) -> tuple[float, float, float]:
+def fit_prior(
+    given: Array, family: int, for_signs: bool, out: Array, figures: Array, team: Team
+) -> tuple[float, float, float]:
     """Write a family's fit to the given points, and after it the sceptic's if the default is fitted `for_signs`.
 
     `figures` is the vector's row of `Request.vectors`, and is told where each of the two stops in `out`. Returns the
@@ -556,13 +582,13 @@ def fit_prior(given: Array, family: int, for_signs: bool, out: Array, figures: A
 
     out[0, WEIGHT] = out[0, MEAN] = out[0, SD] = 0.0
     if family == AUTO:
-        count, score = _fit_default(points, n, out)
+        count, score = _fit_default(points, n, out, team)
     else:
         if family == SCALE_MIXTURE:
-            fit = _fit_mixture(points, centred_normals(points, narrowest), False)
+            fit = _fit_mixture(points, components.centred_normals(points, narrowest), False)
         elif family == NPMLE:
             most = min(_MOST_ATOMS, _MOST_LIKELIHOODS // len(points.z))
-            fit = _fit_mixture(points, shifted_normals(points, 0.0, True, most), False)
+            fit = _fit_mixture(points, components.shifted_normals(points, 0.0, True, most), False)
         else:
             fit = _fit_one_scale(points, family, narrowest)
         count = _append(fit.mixture, 1.0, out, 1)
@@ -599,9 +625,9 @@ def _fit_row(arguments: tuple[Array, Array, int, bool, int, Array, Array], row: 
 
     points = np.empty((4 * count, cells.POINT_FIELDS))
     fitted = np.empty((MOST_COMPONENTS, out.shape[2]))
-    _, typical, widest = fit_prior(
-        points[: cells.split(found[:count], points)], family, for_signs, fitted, figures[row]
-    )
+    points = points[: cells.split(found[:count], points)]
+    alone = np.int64(0), np.int64(0)
+    _, typical, widest = fit_prior(points, family, for_signs, fitted, figures[row], alone)
     if widest / WIDEST_SIGMA > typical or figures[row, LAST] > out.shape[1]:
         figures[row, LAST] = 0
     for k in range(int(figures[row, LAST])):
