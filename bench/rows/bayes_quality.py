@@ -233,18 +233,18 @@ def coverage_on_users_data(column):
     return min(on_users_data(name)[..., column].mean(axis=1).min() for name in USERS_DATA)
 
 
-KINDS = "rates, counts, effect sizes, replicates and skewed covariates"
+USERS_TABLE = "Empirical Bayes from n = 1000, on rates, counts, effect sizes, replicates and skewed covariates"
 for column, (floor, goal) in enumerate([(0.4, 0.48), (0.72, 0.78), (0.88, 0.94)]):
-    name = f"coverage of {CONFIDENCES[column]:.0%} intervals from n = 1000, worst of {KINDS}"
-    figure(TABLE, name, floor=floor, goal=goal)(functools.partial(coverage_on_users_data, column))
+    name = f"coverage of {CONFIDENCES[column]:.0%} intervals, worst kind of data"
+    figure(USERS_TABLE, name, floor=floor, goal=goal)(functools.partial(coverage_on_users_data, column))
 
 
-@figure(TABLE, f"coverage of 95% intervals from n = 1000, worst data set of {KINDS}", floor=0.88, goal=0.94)
+@figure(USERS_TABLE, "coverage of 95% intervals, worst data set", floor=0.88, goal=0.94)
 def coverage_in_the_worst_of_users_data_sets():
     return min(on_users_data(name)[..., 2].min() for name in USERS_DATA)
 
 
-@figure(TABLE, f"error over the raw data's, worst data set of {KINDS}", floor=1, lower_is_better=True)
+@figure(USERS_TABLE, "error over the raw data's, worst data set", floor=1, lower_is_better=True)
 def error_on_users_data():
     return max(on_users_data(name)[..., 3].max() for name in USERS_DATA)
 
@@ -255,12 +255,12 @@ def false_signs_on_users_data(names):
 
 # The error of a ratio is skewed, which no prior can mend: its estimate is too often far below 0 in its own sigmas.
 for name, names, floor in [
-    (f"worst of {KINDS}", USERS_DATA.keys() - {"relative lifts"}, 0.05),
-    ("relative lifts with Wald's standard errors", ["relative lifts"], 0.08),
+    ("relative lifts", ["relative lifts"], 0.08),
+    ("worst kind of data other than lifts", USERS_DATA.keys() - {"relative lifts"}, 0.05),
 ]:
-    name = f"false signs among `lfsr() < 0.05`, {name}"
-    figure(TABLE, name, floor=floor, goal=0.05, lower_is_better=True)(
-        functools.partial(false_signs_on_users_data, names)
+    measure = functools.partial(false_signs_on_users_data, names)
+    figure(USERS_TABLE, f"false signs among `lfsr() < 0.05`, {name}", floor=floor, goal=0.05, lower_is_better=True)(
+        measure
     )
 
 

@@ -11,16 +11,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.cpu.bayes.cells import CELL_FIELDS, COLUMN, ROW, finish_cells
 from fastnmm._kernels.cuda import loops, runtime
 from fastnmm._kernels.cuda.collective import block_min
 from fastnmm._kernels.cuda.loops import Operands, Reader
 from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch
-from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA, NO_ROW, ROWS, is_invalid, locate, log_over_base
+from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA, NO_ROW, ROWS, CellSums, is_invalid, locate, log_over_base
 from fastnmm._kernels.formulas.primitives import maximum
-from fastnmm._types import Array, Floats
+from fastnmm._types import Array
 
-TERMS = 7  # 1, u, u², u³, v, uv and v², for the place u across a cell and the log v of sigma over its base
+TERMS = 7  # see `CellSums`
 FAR_COLUMN = TERMS  # a last word of the large table, for a column that its key cannot give back
 ONE = 2.0**32  # as an integer, which leaves room to add the 2³¹ elements of the longest block
 TALLIED = 1 << 15  # elements that one block of threads takes
@@ -102,8 +101,8 @@ def _tally_kernel(read: Reader) -> Kernel:
 
 def cells_of(
     z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit: float
-) -> Iterator[tuple[Floats, bool]]:
-    """Yield the cells of a one-row block, and whether its elements are valid. Too many are taken a half at a time."""
+) -> Iterator[CellSums]:
+    """Yield the cells of a one-row block. If they are too many, it is taken a half at a time."""
     cupy = runtime.cupy()
     keys = cupy.zeros(SLOTS, np.int64)
     sums = cupy.zeros((SLOTS, TERMS + 1), np.uint64)
@@ -122,11 +121,8 @@ def cells_of(
     keys, sums = keys[slots].get(), sums[slots].get()
     order = np.argsort(keys)  # threads claim slots in no fixed order
     keys, sums = keys[order], sums[order]
-    cells = np.empty((claimed, CELL_FIELDS))
-    cells[:, ROW] = keys % ROWS
-    cells[:, COLUMN] = np.where(sums[:, FAR_COLUMN], sums[:, FAR_COLUMN].astype(np.int64), keys // ROWS)
-    finish_cells(cells, sums / ONE, unit)
-    yield cells, not invalid
+    columns = np.where(sums[:, FAR_COLUMN], sums[:, FAR_COLUMN].astype(np.int64), keys // ROWS)
+    yield CellSums(keys % ROWS, columns, sums / ONE, not invalid)
 
 
 def _least_sigmas(sigma: Array, least: Array) -> None:

@@ -40,6 +40,15 @@ class Index(NamedTuple):
     numbers: Array  # EMPTY in a free slot
 
 
+class CellSums(NamedTuple):
+    """The cells of some elements, as a processor's tally gives them."""
+
+    rows: Array
+    columns: Array
+    sums: Array  # of 1, u, u², u³, v, uv and v², for the place u across a cell and the log v of sigma over its base
+    valid: bool  # whether every element was
+
+
 @formula
 def _truncated(value: float, dropped_bits: int) -> float:
     return reinterpret(reinterpret(value, np.int64) >> dropped_bits << dropped_bits, np.float64)  # type: ignore[no-any-return]

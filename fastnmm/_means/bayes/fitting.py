@@ -18,6 +18,7 @@ from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, POINT_FIELDS, SI
 from fastnmm._kernels.formulas.bayes import LAST, SCEPTIC, VECTOR_FIELDS
 from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA
 from fastnmm._means.bayes import elements, summary, tables
+from fastnmm._means.bayes.covariates import MOST_COLUMNS
 from fastnmm._means.bayes.elements import VariancePrior
 from fastnmm._means.bayes.model import FittedModel, Observations, VectorFit
 from fastnmm._means.bayes.prior import Prior
@@ -88,7 +89,16 @@ def _best_trend(points: Floats, covariates: Floats, levels: list[int], family: s
     """Return the trend, straight or curved, under which the family fits best, if either helps."""
     counts = points[:, COUNT]
     both = [terms_for(values, counts, count) for values, count in zip(covariates.T, levels, strict=True)]
-    straight, curved = map(list, zip(*both, strict=True))
+    straight = [line for line, _ in both]
+
+    # Curves have many columns. While there is room for them, they go to the covariates with the wildest values.
+    curved = straight.copy()
+    wildness = [0.0 if line.heights is None else np.ptp(line.heights) for line in straight]
+    room = MOST_COLUMNS - sum(len(line.typical) for line in straight)
+    for at in np.argsort(wildness, kind="stable")[::-1]:
+        room -= len(both[at][1].typical) - len(straight[at].typical)
+        if room >= 0:
+            curved[at] = both[at][1]
     choices = [straight] if all(map(operator.is_, straight, curved)) else [straight, curved]
     trends = [fit_trend(points, covariates, terms, family == "auto", family != "normal") for terms in choices]
     least_gain = _LEAST_GAIN + _GAIN_PER_ELEMENT * counts.sum()

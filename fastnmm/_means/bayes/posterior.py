@@ -289,17 +289,13 @@ class Posterior:
         return self._labelled(self._model.statistic(LFSR), "lfsr")
 
     def svalue(self) -> Estimate:
-        """Compute the s-values, which judge a whole list as a false discovery rate does.
+        """Compute the s-values of Stephens (2017), which judge a whole list as a false discovery rate does.
 
         Returns
         -------
         ndarray
             The mean `lfsr` of all the elements of the same vector that are at least as sure. So ``svalue() < 0.05`` is
             the longest list in which 5% of the signs are expected to be false. The data must not be chunked.
-
-        References
-        ----------
-        .. [1] M. Stephens, "False discovery rates: a new deal", Biostatistics 18, 2017.
 
         Examples
         --------

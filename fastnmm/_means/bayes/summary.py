@@ -91,8 +91,11 @@ def merged(first: Summary, second: Summary) -> Summary:
 
 def tallied(summary: Summary, block: Block, sigma_varies: bool, floor: float, unit: float) -> Summary:
     """Return the summary with a block's elements added."""
-    for cells, valid in block.kernels.bayes.cells_of(block.values, block.operands[0], sigma_varies, floor, unit):
-        part = Summary(cells, 0, valid and summary.valid)
+    for found in block.kernels.bayes.cells_of(block.values, block.operands[0], sigma_varies, floor, unit):
+        cells = np.empty((len(found.rows), CELL_FIELDS))
+        cells[:, ROW], cells[:, COLUMN] = found.rows, found.columns
+        kernels.finish_cells(cells, found.sums, unit)
+        part = Summary(cells, 0, found.valid and summary.valid)
         summary = merged(summary, part) if len(summary.cells) or len(cells) > MOST_CELLS else part
     return summary
 

@@ -125,6 +125,7 @@ CURVES = {
     "root": lambda rng, n: (x := rng.lognormal(0, 1.5, n), 5 + np.sqrt(x)),
     "skewed line": lambda rng, n: (x := rng.lognormal(0, 1.5, n), 5 + x),
     "parabola": lambda rng, n: (x := rng.standard_normal(n), 5 + x**2),
+    "p-values that underflow": lambda rng, n: (np.exp(-745 * (x := rng.random(n))), np.full(n, 5.0) + 0.1 * x),
     "two wild values": with_codes(-1.79e308, 2),
     "a code for missing": with_codes(-999, 200),
 }

@@ -14,6 +14,7 @@ from fastnmm._kernels.formulas.bayes_cells import (
     LEAST_SIGMA,
     NO_ROW,
     ROW_SHIFT,
+    CellSums,
     Index,
     find,
     is_invalid,
@@ -39,7 +40,7 @@ BATCH = 256  # elements that are located at a time, before the scalar loop that 
 
 # While a cell fills, it holds these sums over its elements, with u for z and v for log σ, from some origin in the cell.
 _N, _U, _UU, _UUU, _V, _UV, _VV = range(7)
-_SUMS = 8
+SUMS = 8
 _HALF = 4  # the sums of u alone, which are all that one sigma needs
 
 _SLOTS_PER_CELL = 3  # at least; so that few searches need a second probe
@@ -129,20 +130,19 @@ def _add_terms(sums: Array, at: int, terms: Array, element: int) -> None:
 
 @kernel
 def tally(
-    z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float, start: int, cells: Array
+    z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float, start: int, cells: Array, sums: Array
 ) -> tuple[int, int, bool]:
-    """Write the cells of a one-row block, from `start` until it ends or `cells` is nearly full.
+    """Write the places and the sums of a one-row block's cells, from `start` until it ends or `cells` is nearly full.
 
-    No sigma counts as less than the `floor`. Returns the number of cells, where it stopped, and whether every element
-    was valid.
+    `sums` has a spare row. No sigma counts as less than the `floor`. Returns the number of cells, where it stopped, and
+    whether every element was valid.
     """
     room = len(cells)
     index = empty_index(room + 1)
-    sums = np.empty((room + 1, _SUMS))
 
     # A spare cell takes the elements that say nothing.
     number_of(index, key_of(NO_ROW, 0), room)
-    store(sums, room * _SUMS, splat(0.0, _SUMS))
+    store(sums, room * SUMS, splat(0.0, SUMS))
 
     keys = np.empty(BATCH, np.int64)
     rows = np.empty(BATCH, np.int64)
@@ -176,27 +176,27 @@ def tally(
                 number_of(index, keys[at], used)
                 cells[used, ROW] = rows[at]
                 cells[used, COLUMN] = columns[at]
-                store(sums, used * _SUMS, splat(0.0, _SUMS))
+                store(sums, used * SUMS, splat(0.0, SUMS))
                 used += 1
             numbers[at] = index.numbers[slot]
 
         for at in range(length):
-            _add_terms(sums, numbers[at] * _SUMS, u_terms, at)
+            _add_terms(sums, numbers[at] * SUMS, u_terms, at)
             if sigma_varies:
-                _add_terms(sums, numbers[at] * _SUMS + _HALF, v_terms, at)
+                _add_terms(sums, numbers[at] * SUMS + _HALF, v_terms, at)
         start += length
 
-    finish_cells(cells[:used], sums, unit)
     return used, start, invalid == 0
 
 
-def cells_of(z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float) -> Iterator[tuple[Array, bool]]:
-    """Yield the cells of each stretch of a one-row block, and whether its elements are valid."""
+def cells_of(z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float) -> Iterator[CellSums]:
+    """Yield the cells of each stretch of a one-row block."""
     start = 0
     while start < z.size:
         cells = np.empty((min(z.size - start, MOST_CELLS), CELL_FIELDS))
-        count, start, valid = tally(z, sigma, sigma_varies, floor, unit, start, cells)
-        yield cells[:count], valid
+        sums = np.empty((len(cells) + 1, SUMS))
+        count, start, valid = tally(z, sigma, sigma_varies, floor, unit, start, cells, sums)
+        yield CellSums(cells[:count, ROW], cells[:count, COLUMN], sums, valid)
 
 
 @leaf
@@ -219,7 +219,7 @@ def _add_cell(sums: Array, cell: Array, origin: float, base: float) -> None:
 
 @leaf_helper
 def _absorb(cell: Array, other: Array, sums: Array) -> None:
-    store(sums, 0, splat(0.0, _SUMS))
+    store(sums, 0, splat(0.0, SUMS))
     _add_cell(sums, cell, cell[Z], cell[SIGMA])
     _add_cell(sums, other, cell[Z], cell[SIGMA])
     for field in ZERO, INVERSE_DF:
@@ -231,7 +231,7 @@ def _absorb(cell: Array, other: Array, sums: Array) -> None:
 def combine(cells: Array) -> int:
     """Merge the cells that have the same row and column, in place. Returns how many are left."""
     index = empty_index(len(cells))
-    sums = np.empty(_SUMS)
+    sums = np.empty(SUMS)
     used = 0
     for at in range(len(cells)):
         number = number_of(index, key_of(int(cells[at, ROW]), int(cells[at, COLUMN])), used)

@@ -619,10 +619,12 @@ def _fit_row(arguments: tuple[Array, Array, int, bool, int, Array, Array], row: 
     sigma = sigmas[min(row, len(sigmas) - 1) :][:1]
     unit = cells.unit_of(cells.least_sigma(sigma))
     found = np.empty((z.shape[1], cells.CELL_FIELDS))
-    count, _, valid = cells.tally(z[row : row + 1], sigma, sigma.size > 1, -np.inf, unit, np.int64(0), found)
+    sums = np.empty((len(found) + 1, cells.SUMS))
+    count, _, valid = cells.tally(z[row : row + 1], sigma, sigma.size > 1, -np.inf, unit, np.int64(0), found, sums)
     if not valid or not 0 < count <= most_cells:
         return
 
+    cells.finish_cells(found[:count], sums, unit)
     points = np.empty((4 * count, cells.POINT_FIELDS))
     fitted = np.empty((MOST_COMPONENTS, out.shape[2]))
     points = points[: cells.split(found[:count], points)]
