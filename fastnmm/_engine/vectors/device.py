@@ -102,8 +102,15 @@ class DeviceVectors(MemoryVectors):
     def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
         results: Array = np.empty((self.count, search.results), search.dtype)
         with gpu.using(gpu.device_of(self.array)):
-            to_host = search.short_on_host and self.length <= SHORT
-            if not to_host and (search.whole is None or self.length > min(SHORT, self.count * SEARCHED_IN_A_PASS)):
+            if search.short_on_host and self.length <= SHORT:
+                source, served = self.rows(), self.operands(self._uploaded(operands + alongside))
+                for span in cut((0, self.array.size), source.width, COPIED, source.width):
+                    values, *own = map(gpu.to_host, (source.read(span), *_read(served, span)))
+                    copied = MemoryVectors(values, 1, self.workers, self.name)
+                    found = copied._results(search, tuple(own[: len(operands)]), tuple(own[len(operands) :]))
+                    results[slice(*rows_of(span, source.width))] = found
+                return results
+            if search.whole is None or self.length > min(SHORT, self.count * SEARCHED_IN_A_PASS):
                 on_host = tuple(map(gpu.to_host, operands))
                 search_vector = self._searcher(search, on_host, self._uploaded(alongside), results)
                 for row in range(self.count):
@@ -112,13 +119,6 @@ class DeviceVectors(MemoryVectors):
 
             source = self.rows()
             served = self.operands(self._uploaded(operands + alongside))
-            if to_host:
-                for span in cut((0, self.array.size), source.width, COPIED, source.width):
-                    values, *own = map(gpu.to_host, (source.read(span), *_read(served, span)))
-                    copied = MemoryVectors(values, 1, self.workers, self.name)
-                    found = copied._results(search, tuple(own[: len(operands)]), tuple(own[len(operands) :]))
-                    results[slice(*rows_of(span, source.width))] = found
-                return results
             for span in spans_on_gpu((0, self.array.size), source, served, whole_rows=True):
                 rows = results[slice(*rows_of(span, source.width))]
                 found = gpu.cupy().empty(rows.shape)

@@ -99,9 +99,7 @@ def _tally_kernel(read: Reader) -> Kernel:
     return tally
 
 
-def cells_of(
-    z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit: float
-) -> Iterator[CellSums]:
+def cells_of(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit: float) -> Iterator[CellSums]:
     """Yield the cells of a one-row block. If they are too many, it is taken a half at a time."""
     cupy = runtime.cupy()
     keys = cupy.zeros(SLOTS, np.int64)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _RANGE = 1e50  # of values in the data's own spread, within which the working model's arithmetic cannot overflow
 _FARTHEST = 2e307  # of a covariate, a centre or a residual: a sum of a few is still a float
-_NEAREST = 1e-290  # to 0, of a knot: the reciprocal of the gap between two is still a float
+_LEAST_GAP = 1e-307  # between knots: its reciprocal is still a float
 _KNOTS = 2.5  # times the fifth root of the number of elements, which is the usual rate for a smooth curve
 _LEAST_SPREAD = 1e-3  # of the median sigma
 _MOST_ODDS = 30.0  # the log odds of the atom
@@ -159,9 +159,10 @@ def terms_for(values: Floats, weights: Floats, levels: int) -> tuple[Term, Term]
         return (with_shares(np.arange(float(levels))),) * 2
 
     # The knots are quantiles with evenly spaced normal scores, so that thin tails have their share of them.
-    values = np.where(np.abs(values) < _NEAREST, 0.0, values.clip(-_FARTHEST, _FARTHEST))
+    values = values.clip(-_FARTHEST, _FARTHEST)
     scores = ndtri(0.5 / weights.sum()) * np.linspace(1, -1, math.ceil(_KNOTS * weights.sum() ** 0.2))
-    knots = np.unique(_quantiles(values, weights, *ndtr(scores)))
+    knots = np.array(_quantiles(values, weights, *ndtr(scores)))
+    knots = knots[np.diff(knots, prepend=-np.inf) > _LEAST_GAP]
 
     # A line goes on for the data's range beyond each end, and is then level.
     extended = np.unique(np.r_[knots, knots[0] - np.ptp(knots), knots[-1] + np.ptp(knots)])
