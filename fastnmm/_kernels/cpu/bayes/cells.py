@@ -196,7 +196,8 @@ def cells_of(z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: flo
         cells = np.empty((min(z.size - start, MOST_CELLS), CELL_FIELDS))
         sums = np.empty((len(cells) + 1, SUMS))
         count, start, valid = tally(z, sigma, sigma_varies, floor, unit, start, cells, sums)
-        yield CellSums(cells[:count, ROW], cells[:count, COLUMN], sums, valid)
+        cells = cells[:count, ROW:].copy()  # which frees the rest
+        yield CellSums(cells[:, 0], cells[:, 1], sums, valid)
 
 
 @leaf
