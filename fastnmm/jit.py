@@ -19,8 +19,8 @@ from fastnmm._engine.blocks import working_dtype
 from fastnmm._kernels.compiler import Formula, Kernel, by_type, helper, kernel, named
 from fastnmm._kernels.cpu.loops import map_kernel, sum_kernel
 from fastnmm._kernels.cpu.means import sure
-from fastnmm._kernels.cpu.random.normals import normals
 from fastnmm._kernels.cpu.simd.operations import read_only
+from fastnmm._kernels.cpu.stream import normals
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.formulas import shrinkage, thresholds
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS

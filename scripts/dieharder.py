@@ -13,7 +13,8 @@ import sys
 import numpy as np
 
 from fastnmm import jit
-from fastnmm._kernels.cpu.random import words
+from fastnmm._kernels.cpu.stream import whole_blocks
+from fastnmm._kernels.formulas.generator import BLOCK
 
 OPTIONS = "-k 2 -Y 1 -D test_name -D ntuple -D psamples -D pvalues -D assessment"
 BLOCKS = 16  # at a time: of one seed, or the first of so many seeds
@@ -26,8 +27,8 @@ TESTS += [(203, lag) for lag in (0, 1, 15, 31)]  # dieharder reads half a word a
 
 
 def blocks_of(seed, first_block, count):
-    blocks = np.empty((count, words.BLOCK), np.uint64)
-    words.whole_blocks(jit.key(seed), first_block, blocks)
+    blocks = np.empty((count, BLOCK), np.uint64)
+    whole_blocks(jit.key(seed), first_block, blocks)
     return blocks
 
 

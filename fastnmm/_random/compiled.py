@@ -22,7 +22,7 @@ from numba.extending import intrinsic, is_jitted
 from fastnmm._inputs.estimators import unwrapped
 from fastnmm._kernels.compiler import Constants, by_type, inline, shielded
 from fastnmm._kernels.cpu.losses import add_means, squared_errors
-from fastnmm._kernels.cpu.random.normals import normals
+from fastnmm._kernels.cpu.stream import normals
 from fastnmm._kernels.formulas.generator import Replicates
 from fastnmm._random.replicates import DrawnBatch, in_pieces, rows_of
 from fastnmm._random.scorers import TASKS_A_THREAD, IsWanted, Scorer

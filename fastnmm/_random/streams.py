@@ -13,8 +13,8 @@ from fastnmm._engine import generate, gpu, tasks
 from fastnmm._engine.blocks import CACHE_LINE, FLOAT32, FLOAT64, aligned
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.checks import Data
-from fastnmm._kernels.cpu.random import quantile
 from fastnmm._kernels.cpu.simd.operations import COLUMNS
+from fastnmm._kernels.cpu.stream import build_table
 from fastnmm._kernels.formulas.generator import END, KEY_WORDS
 from fastnmm._kernels.formulas.quantile import ROWS
 from fastnmm._types import Array, Floats
@@ -32,7 +32,7 @@ def quantile_table() -> Floats:
     """Return the table of cubics from which kernels compute the normal quantile."""
     size = ROWS * COLUMNS
     table = aligned(np.zeros(size + CACHE_LINE))[:size].reshape(ROWS, COLUMNS)
-    quantile.build_table(table)
+    build_table(table)
     return table
 
 

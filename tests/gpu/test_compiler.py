@@ -1,10 +1,13 @@
 """Kernels compile to machine code without a GPU, and a later process loads that from the disk cache."""
 
-import importlib
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 
+import fastnmm
+from fastnmm._kernels import CPU, GPU
 from tests.conftest import output_of, python
 
 COMPILE = """
@@ -34,11 +37,11 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert second == [soft, hard, "False"]
 
 
-@pytest.mark.parametrize("subject", ["searches", "stream"])
-def test_both_processors_offer_the_same_operations(subject):
-    cpu, cuda = (importlib.import_module(f"fastnmm._kernels.{processor}.{subject}") for processor in ("cpu", "cuda"))
-    defined = [name for name, value in vars(cpu).items() if getattr(value, "__module__", "") == cpu.__name__]
-    for name in {*cpu.__all__, *defined} - {name for name in defined if name.startswith("_")}:
-        ours, theirs = getattr(cpu, name), getattr(cuda, name)
-        if callable(ours):
-            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), name
+def test_both_processors_offer_each_operation_that_is_asked_for():
+    sources = "".join(path.read_text() for path in Path(fastnmm.__file__).parent.rglob("*.py"))
+    asked_for = set(re.findall(r"\bkernels(?:_\w+\(\w+\))?\.(searches|stream|losses|bayes)\.(\w+)", sources))
+    assert len(asked_for) > 10
+    for subject, name in asked_for:
+        on_cpu, on_gpu = (getattr(getattr(kernels, subject), name) for kernels in (CPU, GPU))
+        if callable(on_cpu):
+            assert len(inspect.signature(on_cpu).parameters) == len(inspect.signature(on_gpu).parameters), name

@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import fastnmm as nm
-from fastnmm._kernels.cpu.random import quantile, words
+from fastnmm._kernels.cpu import stream as kernels
 from fastnmm._kernels.cpu.simd.operations import load, store
+from fastnmm._kernels.formulas.generator import BLOCK
 from fastnmm._random import streams
 from tests.conftest import figures, output_of, python
 from tests.random import naive
@@ -41,10 +42,10 @@ def test_the_same_bits_when_compiled_for_another_cpu(features):
 @pytest.mark.parametrize("block", [0, 1, 2**27 + 5, 2**48])
 def test_the_stream_is_numpys_sfc64_through_the_normal_quantile(block):
     expected = np.append(naive.block_of_words(5, block), naive.block_of_words(5, block + 1))
-    made = np.empty((2, words.BLOCK), np.uint64)
-    words.whole_blocks(streams.new_key(5), block, made)
+    made = np.empty((2, BLOCK), np.uint64)
+    kernels.whole_blocks(streams.new_key(5), block, made)
     assert_array_equal(made.ravel(), expected)
-    draws = nm.normal(made.size, rng=5, start=block * words.BLOCK)
+    draws = nm.normal(made.size, rng=5, start=block * BLOCK)
     assert_allclose(draws, naive.quantile(expected), rtol=0, atol=1e-12)
 
 
@@ -61,9 +62,9 @@ def test_a_key_is_three_whole_words_of_any_generator(kind):
 def both_transforms(words, table):
     out, indices = np.empty(words.size), np.empty_like(words)
     for at in range(0, words.size, 8):
-        store(indices, at, quantile.table_indices(load(words, at, 8)))
-    quantile.quantiles(words, indices, words.size, 1.0, table, out, 0)
-    return out, np.array([quantile.quantile(word, table) for word in words])
+        store(indices, at, kernels.table_indices(load(words, at, 8)))
+    kernels.quantiles(words, indices, words.size, 1.0, table, out, 0)
+    return out, np.array([kernels.quantile(word, table) for word in words])
 
 
 def test_the_transform_is_accurate_out_to_the_last_word(rng):
@@ -136,11 +137,11 @@ def test_draws_are_normal():
 
 def test_neighbouring_lanes_blocks_and_seeds_are_uncorrelated():
     z = nm.normal(2**22, rng=0)
-    pairs = [(z[:-lag], z[lag:]) for lag in (1, 2, 7, 8, 9, 16, words.BLOCK - 1, words.BLOCK, words.BLOCK + 1)]
+    pairs = [(z[:-lag], z[lag:]) for lag in (1, 2, 7, 8, 9, 16, BLOCK - 1, BLOCK, BLOCK + 1)]
     pairs.append((z, nm.normal(z.size, rng=1)))
     openings = np.array([nm.normal(16, rng=seed) for seed in range(5000)])
     pairs += [(openings[1:], openings[:-1]), (openings[:, 1:], openings[:, :-1])]
-    openings = np.array([nm.normal(16, rng=0, start=block * words.BLOCK) for block in range(5000)])
+    openings = np.array([nm.normal(16, rng=0, start=block * BLOCK) for block in range(5000)])
     pairs.append((openings[1:], openings[:-1]))
     for x, y in pairs:
         for power in 1, 2:

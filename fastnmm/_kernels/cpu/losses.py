@@ -14,10 +14,9 @@ from fastnmm._kernels.compiler import Constants, Formula, Kernel, allocating, he
 from fastnmm._kernels.cpu import loops
 from fastnmm._kernels.cpu.loops import RUN
 from fastnmm._kernels.cpu.means import sure
-from fastnmm._kernels.cpu.random.normals import aligned_empty, continue_normals, new_workspace
-from fastnmm._kernels.cpu.random.words import seek
 from fastnmm._kernels.cpu.simd.operands import LANES, doubles, padded
 from fastnmm._kernels.cpu.simd.operations import read_only, splat, store, store_some, total
+from fastnmm._kernels.cpu.stream import aligned_empty, continue_normals, new_workspace, seek
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.formulas.generator import Replicates
 from fastnmm._kernels.formulas.shrinkage import (
