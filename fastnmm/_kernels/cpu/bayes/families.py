@@ -617,10 +617,11 @@ def fit_prior(
 def _fit_row(arguments: tuple[Array, Array, int, bool, int, Array, Array], row: int) -> None:
     z, sigmas, family, for_signs, most_cells, out, figures = arguments
     sigma = sigmas[min(row, len(sigmas) - 1) :][:1]
+    zero: int = np.int64(0)  # type: ignore[assignment]  # numba would compile the kernels again for a literal
     unit = cells.unit_of(cells.least_sigma(sigma))
     found = np.empty((z.shape[1], cells.CELL_FIELDS))
     sums = np.empty((len(found) + 1, cells.SUMS))
-    count, _, valid = cells.tally(z[row : row + 1], sigma, sigma.size > 1, -np.inf, unit, np.int64(0), found, sums)
+    count, _, valid = cells.tally(z[row : row + 1], sigma, sigma.size > 1, -np.inf, unit, zero, found, sums)
     if not valid or not 0 < count <= most_cells:
         return
 
@@ -628,8 +629,7 @@ def _fit_row(arguments: tuple[Array, Array, int, bool, int, Array, Array], row: 
     points = np.empty((4 * count, cells.POINT_FIELDS))
     fitted = np.empty((MOST_COMPONENTS, out.shape[2]))
     points = points[: cells.split(found[:count], points)]
-    alone = np.int64(0), np.int64(0)
-    _, typical, widest = fit_prior(points, family, for_signs, fitted, figures[row], alone)
+    _, typical, widest = fit_prior(points, family, for_signs, fitted, figures[row], (zero, zero))
     if widest / WIDEST_SIGMA > typical or figures[row, LAST] > out.shape[1]:
         figures[row, LAST] = 0
     for k in range(int(figures[row, LAST])):
