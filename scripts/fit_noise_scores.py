@@ -31,6 +31,9 @@ SHARES = np.array([0, 0.12, 0.35, 0.65, 1])
 # The model under which each score is tried, in the order of the fits. Each fit uses the latest weights of the others.
 MODELS = {"floor": "gaussian", "line": "auto", "spectrum": "auto"}
 CAUTION = {"floor": 20, "line": 6, "spectrum": 15}  # a decibel of harm counts this much more than one of gain
+# Short lines look like noise by chance, and a mistake there costs tens of decibels. So their floor has more caution,
+# a change of emphasis that balances it, and no margin, which keeps harmful cases well clear of the score's threshold.
+FOR_FLOORS_OF_LINES = 1000, {"noise alone": 300, "patterns": 12}, 0
 RIDGE = 1e-4  # the penalty on the weights of standardised features, without which a score gives only 0 or 1
 LEAST_SPREAD = 0.2  # in standardising, or a feature that the corpus hardly varies could get any weight
 WORST_COSTS = 40, 100, 300  # dB: the most that one case counts for, in each of the convex fits that give a start
@@ -44,6 +47,9 @@ SIGNS = {
         "last step": -1,
         "periodogram": -1,
         "neighbours": -1,
+        "walk": -1,
+        "steps of a walk": -1,
+        "predictable": -1,
         "gaps": -1,
     },
     "line": {
@@ -64,6 +70,7 @@ EMPHASIS = {
     "patterns": 3,
     "textures": 2,
     "spikes": 4,
+    "short lines": 30,
     "soft scenes, blurred noise": 4,
     "scenes, white noise": 14,
     "scenes, blurred noise": 12,
@@ -109,12 +116,13 @@ def try_shares(case: Case, name: str) -> Trial | None:
     return Trial(case.kind, seen, gains)
 
 
-def best_weights(trials: list[Trial], name: str) -> dict[str, float]:
+def best_weights(trials: list[Trial], name: str, ndim: int = 2) -> dict[str, float]:
+    caution, changes, margin = FOR_FLOORS_OF_LINES if (name, ndim) == ("floor", 1) else (CAUTION[name], {}, MARGIN)
     counts = collections.Counter(trial.kind for trial in trials)
-    emphasis = np.array([EMPHASIS.get(trial.kind, 1) / counts[trial.kind] ** 0.5 for trial in trials])
+    emphasis = np.array([(EMPHASIS | changes).get(trial.kind, 1) / counts[trial.kind] ** 0.5 for trial in trials])
     emphasis /= emphasis.sum()
     gains = np.array([trial.gains for trial in trials])
-    worth = emphasis[:, None] * (gains + CAUTION[name] * np.minimum(gains - np.minimum(gains[:, :1], 0), 0))
+    worth = emphasis[:, None] * (gains + caution * np.minimum(gains - np.minimum(gains[:, :1], 0), 0))
     features = np.array([list(trial.features.values()) for trial in trials])
     centre, spread = features.mean(axis=0), np.maximum(features.std(axis=0), LEAST_SPREAD)
     design = np.column_stack([(features - centre) / spread, np.ones(len(trials))])
@@ -130,7 +138,7 @@ def best_weights(trials: list[Trial], name: str) -> dict[str, float]:
 
     def as_decibels(scores: np.ndarray) -> tuple[float, np.ndarray]:
         chance = special.expit(scores)
-        shares = ramp(chance, MARGIN, 1 - MARGIN)
+        shares = ramp(chance, margin, 1 - margin)
         cases, step = np.arange(len(trials)), np.clip(np.searchsorted(SHARES, shares) - 1, 0, SHARES.size - 2)
         slopes = (np.diff(worth) / np.diff(SHARES))[cases, step]
         return -np.sum(worth[cases, step] + slopes * (shares - SHARES[step])), -slopes * chance * (1 - chance) * (
@@ -172,7 +180,7 @@ def fit(folder: Path) -> None:
         for ndim in (2, 3) if name == "spectrum" else (1, 2, 3):  # along one axis, a plateau takes its place
             cases = (case for case in corpus(folder, ndim, held_out=False) if name != "floor" or case.is_white)
             trials = list(filter(None, in_parallel(functools.partial(try_shares, name=name), cases)))
-            by_dimension.append(best_weights(trials, name))
+            by_dimension.append(best_weights(trials, name, ndim))
         save(name, by_dimension)
 
 

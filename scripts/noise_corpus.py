@@ -172,6 +172,9 @@ def lines(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, he
         yield Case("drifts, blurred noise", *simulated.simulate(rng, kind, (length,), "blurred", level))
     for _ in range(4):
         yield from recordings(rng, folder, held_out)
+    for _ in range(24000):  # a few cells look like noise by chance, and it takes many cases to show how
+        kind, length = rng.choice([*["walk", "sawtooth", "chord"] * 6, *SIGNALS]), rng.choice([128, 128, 256, 512])
+        yield Case("short lines", *simulated.simulate(rng, kind, (length,), "normal", rng.choice([0.01, 0.3, 0.6])))
 
 
 def images(rng: np.random.Generator, pictures: list[np.ndarray], folder: Path, held_out: bool) -> Iterator[Case]:

@@ -118,17 +118,19 @@ def worst_image_loss():
 
 white = functools.partial(figure, "denoising white noise, dB over scikit-image")
 white("grey: 8 images at 3 noise levels, mean", floor=2.8, goal=3.7)(lambda: gains(GREY).mean())
-white("the worst of those 24", floor=0.8, goal=1.5)(lambda: gains(GREY).min())
-white("their mean over `cycle_spin(max_shifts=3)`", floor=1.2, goal=2)(lambda: gains(GREY, spun).mean())
+white("grey: 8 images at 3 noise levels, the worst", floor=0.8, goal=1.5)(lambda: gains(GREY).min())
+white("grey: 8 images at 3 noise levels, mean over `cycle_spin(max_shifts=3)`", floor=1.2, goal=2)(
+    lambda: gains(GREY, spun).mean()
+)
 white("colour: 2 images at 3 noise levels, mean", floor=3.8, goal=5.5)(lambda: gains(COLOUR).mean())
 white("5 signals of 2048 samples, mean", floor=6.0, goal=7.5)(lambda: gains(SHORT_SIGNALS).mean())
-white("the same of 16384 samples", floor=7.8, goal=10)(lambda: gains(LONG_SIGNALS).mean())
+white("5 signals of 16384 samples, mean", floor=7.8, goal=10)(lambda: gains(LONG_SIGNALS).mean())
 white("a 128³ volume at 3 noise levels, mean", floor=2.5, goal=5)(lambda: gains(VOLUMES).mean())
-white("the volume at noise 25, over our own slice by slice", floor=0)(lambda: gains(VOLUMES[1:2], by_slices)[0])
+white("a 128³ volume at noise 25, over our own slice by slice", floor=0)(lambda: gains(VOLUMES[1:2], by_slices)[0])
 white("camera at noise 25 with sigma given as 50, over the noisy input", floor=3, goal=8)(
     lambda: gains(GREY[1:2], untouched, with_sigma_doubled)[0]
 )
 
 loss = functools.partial(figure, 'white noise, dB that `"auto"` loses to `"gaussian"`', lower_is_better=True)
-loss("the worst of those means, and of the images at noise 5", floor=0.05)(worst_mean_loss)
+loss("the worst mean over grey or colour images, signals or volumes", floor=0.05)(worst_mean_loss)
 loss("the worst image", floor=0.3)(worst_image_loss)

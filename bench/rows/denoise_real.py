@@ -1,8 +1,8 @@
 """Denoising real noise, and noise like it: the gain in dB over the noisy input, with default arguments.
 
-The folder of real data has `scenes/`, and `microscopy/`, `photos/` and `more_photos/`, where NAME_real is one exposure
-and NAME_mean the mean of many. docs/noise.md says where they come from. These figures use all of it, including the
-two thirds that the scores were fitted on.
+The folder of real data has `scenes/`, `whole_scenes/`, `science/`, and `microscopy/`, `photos/` and `more_photos/`,
+where NAME_real is one exposure and NAME_mean the mean of many. docs/noise.md says where they come from. These figures
+use all of it, including the two thirds that the scores were fitted on.
 """
 
 import functools
@@ -15,7 +15,17 @@ from skimage import data
 import fastnmm as nm
 from bench.rows.denoise_quality import GREY_PICTURES, grey
 from bench.table import figure
-from tests.denoise.noise.simulated import HARM, autoregressive_noise, blurred_noise, camera, detector, gain, stars
+from scripts import noise_corpus
+from tests.denoise.noise.simulated import (
+    HARM,
+    LINE_NOISES,
+    autoregressive_noise,
+    blurred_noise,
+    camera,
+    detector,
+    gain,
+    stars,
+)
 
 
 def default_gain(x, truth):
@@ -63,6 +73,36 @@ def percent_harmed(gains):
     return 100 * np.mean(gains < -HARM)
 
 
+@functools.cache
+def cases_and_gains(make_cases, folder):
+    return [(case, default_gain(case.noisy, case.truth)) for case in make_cases(np.random.default_rng(0), folder, None)]
+
+
+def over_cases(summary, make_cases, kind=""):
+    def measure(folder):
+        return summary(np.array([own for case, own in cases_and_gains(make_cases, folder) if kind in case.kind]))
+
+    return measure
+
+
+def anti_aliased_share(folder):
+    """Return the mean gain on the recordings with anti-aliased noise, over that with a sample of the noise."""
+    quiet = LINE_NOISES["anti-aliased"](np.random.default_rng(1), 2**15)
+    blind = told = 0
+    for (kind, x, truth, _), own in cases_and_gains(noise_corpus.recordings, folder):
+        if "anti-aliased" in kind:
+            blind += own
+            told += gain(x, nm.denoise(x, noise_sample=quiet * np.std(x - truth)), truth)
+    return blind / told
+
+
+def least_counts_kept():
+    rng = np.random.default_rng(0)
+    shapes, means = [(4000,), (40_000,), (256, 256), (40, 40, 40)], [0.02, 0.04, 0.1, 0.3, 1]
+    counts = (rng.poisson(mean, shape) for shape in shapes for mean in means)
+    return min(100 * nm.denoise(x).sum() / x.sum() for x in counts)
+
+
 def worst_star_field():
     rng = np.random.default_rng(0)
     skies = (stars(rng, int(10 ** rng.uniform(2.5, 4.3)), rng.uniform(0.7, 1.6)) for _ in range(30))
@@ -107,6 +147,7 @@ PAIRS = {
     "confocal frames": ("microscopy/Confocal*", 6.3, 7),
     "two-photon frames": ("microscopy/TwoPhoton*", 7.7, 9),
     "widefield frames": ("microscopy/WideField*", 9.3, 11),
+    "6 microscope frames": ("microscopy/*", 7.7, 9),
     "80 photographs": ("*photos/*", 1.3, 2.7),
 }
 
@@ -116,7 +157,8 @@ for name, (pattern, floor, goal) in PAIRS.items():
 real("the worst of the frames and of the first 20 photographs", floor=-0.5, goal=0.5)(
     worst_gain("microscopy/*", "photos/*")
 )
-real("the worst of the 80 photographs", floor=-2.2, goal=-HARM)(worst_gain("*photos/*"))
+real("6 microscope frames, the worst", floor=0)(worst_gain("microscopy/*"))
+real("80 photographs, the worst", floor=-2.2, goal=-HARM)(worst_gain("*photos/*"))
 
 # Whether the noise is blurred, and the floor and the goal of the mean; the most harmed; the worst.
 SCENES = {"faint white noise": (False, 2.5, 2.8, 1, -2), "blurred noise": (True, 0.9, 1.5, 2, -2.5)}
@@ -129,10 +171,29 @@ for name, (is_blurred, floor, goal, harmed, worst) in SCENES.items():
     )
     scenes(f"{name}, the worst", floor=worst, goal=-HARM)(over_scenes(np.min, is_blurred))
 
+whole = functools.partial(
+    figure, "denoising 34 whole scenes, noise of 4 to 15 blurred by 0.8 or 1", needs_real_data=True
+)
+whole("percent harmed", floor=3, goal=0, lower_is_better=True)(
+    over_cases(percent_harmed, noise_corpus.whole_scenes, "blurred")
+)
+whole("dB over the input, mean", floor=1.3)(over_cases(np.mean, noise_corpus.whole_scenes, "blurred"))
+whole("dB over the input, the worst", floor=-2.5, goal=-HARM)(over_cases(np.min, noise_corpus.whole_scenes, "blurred"))
+
+science = functools.partial(figure, "denoising scientific recordings with added noise", needs_real_data=True)
+science("five kinds of noise, dB over the input, the worst", floor=-1.8, goal=-HARM)(
+    over_cases(np.min, noise_corpus.recordings)
+)
+science("anti-aliased noise, mean gain as a share of that with a noise sample", floor=0.8, goal=0.95)(
+    anti_aliased_share
+)
+
+figure("denoising sparse counts", "percent kept from 0.02 to 1 a sample, the worst", floor=98)(least_counts_kept)
+
 simulated = functools.partial(figure, "denoising simulated noise, dB over the input")
 simulated("30 crowded star fields, the worst", floor=-HARM, goal=0)(worst_star_field)
 simulated("8 grey images, noise blurred by one pixel, mean", floor=4.3, goal=6)(blurred_noise_gain)
-simulated("the same images, photons worth 8 and read noise, mean", floor=8)(detector_gain)
+simulated("8 grey images, photons worth 8 and read noise, mean", floor=8)(detector_gain)
 simulated("4 colour images through 3 cameras, mean", floor=3)(lambda: np.mean(camera_gains()))
-simulated("the worst of those 12", floor=0)(lambda: min(camera_gains()))
+simulated("4 colour images through 3 cameras, the worst", floor=0)(lambda: min(camera_gains()))
 simulated("3 signals with AR(1) noise of 0.8, given a noise sample", floor=7, goal=10)(autoregressive_gain)

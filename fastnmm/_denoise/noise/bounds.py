@@ -158,6 +158,19 @@ def by_prediction(tile: Tile, shape: Shape) -> View:
     return View(TOLERANCE * least * np.exp(np.sqrt(2 / count)), least, np.zeros(len(stack)))
 
 
+def bends(excerpt: Excerpt) -> list[Array]:
+    """Return three features of the differences between all the samples, which are 0 for white noise alone.
+
+    A walk raises the first two, and jumps the third.
+    """
+    x = excerpt.values if excerpt.gaps is None else np.where(excerpt.gaps, np.nan, excerpt.values)
+    near, far = (np.abs(x[..., 2 * lag :] - 2 * x[..., lag:-lag] + x[..., : -2 * lag]) for lag in (1, 2))
+    parts = near, far, np.abs(np.diff(x)), near**2
+    bend, far_bend, step, square = (np.nansum(own, SPACE, float) / np.isfinite(own).sum(SPACE) for own in parts)
+    like_walk = ramp(np.abs(np.log(bend / step / math.sqrt(2))), 0.2, 0.05)  # noise has √3, and a slope far less
+    return [np.log(far_bend / bend), like_walk, np.log(2 / np.pi * square / bend**2)]
+
+
 def by_lags(tiles: Sequence[Tile], shape: Shape, most_tiles: int) -> View:
     """Return the view of differences between live samples, along the axis where they are least.
 

@@ -107,7 +107,7 @@ def _measure(survey: Survey, axis: int, count: int) -> Spectrum:
         ramp((logs - np.minimum.accumulate(logs, axis=1)) @ mean - error, 0.2, 0.1)  # nothing lies beneath noise
         * ramp(np.maximum(logs - raw, 0) @ mean, 0.25, 0.12)  # it has no dips, as there are between tones
         * ramp((high - low) @ mean, 0.35, 0.15)  # it is alike from frame to frame
-        * ramp(error, 0.6, 0.45)  # a few frames may look so by chance
+        * ramp(error, 0.4, 0.33)  # a few frames may look so by chance
         * ramp(
             quantile(np.where(usable, frames.false_floor(), np.nan), QUIET)[:, None] / np.exp(logs @ mean), 0.5, 0.25
         )

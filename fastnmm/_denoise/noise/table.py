@@ -39,7 +39,7 @@ _without_warnings = np.errstate(divide="ignore", invalid="ignore", over="ignore"
 def _steady(survey: Survey, variance: Array) -> Noise:
     """Return white noise, and say what the constant patches are.
 
-    A clean picture is patches and their edges, and has no noise whatever was found. Patches are data if most samples
+    A clean picture is patches and their edges, and has no noise whatever was found. Patches are data if many samples
     near them have the least value too: they are then runs of zeros between rare events, and not padding.
     """
     noise = Noise.white(survey, "gaussian", np.sqrt(variance))
@@ -56,7 +56,7 @@ def _steady(survey: Survey, variance: Array) -> Noise:
         if all(tile.dead is not None for tile in survey.tiles)
         else noise.sigma
     )
-    return dataclasses.replace(noise, sigma=sigma, scale=sigma, keeps_patches=(2 * zeros > live - clear).any(axis=1))
+    return dataclasses.replace(noise, sigma=sigma, scale=sigma, keeps_patches=(3 * zeros > live - clear).any(axis=1))
 
 
 def _with_lines(survey: Survey, noise: Noise, lines: Lines, share: Array, is_raw: bool = False) -> Noise:

@@ -109,6 +109,9 @@ def examine(tiles: Sequence[Tile], shape: Shape, channels: int) -> White:
         found[:, -1] = measured.gappiness()
         enough = ramp(measured.complete.sum(axis=1), FEW_CELLS / 2, FEW_CELLS)
         trust *= np.where(has_gaps, enough * ramp(false_floor / level, 1, 0.5), 1)
+    if is_small:  # its few cells leave the other features much to chance
+        predictable = np.log(level / others[0].level)
+        found[:, -5:-1] = np.nan_to_num([*bounds.bends(excerpt), predictable]).T.clip(0, (0.5, 1.0, 1.0, 1.5))
     share = score.share("floor", dimensions(shape), found[:, views.FEATURES :])
     most = np.fmin(level, upper)
     variance = np.fmin(most, np.fmax(shown, share * trust * level) * _for_size(shape))

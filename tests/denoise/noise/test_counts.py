@@ -42,9 +42,7 @@ def test_short_traces_keep_their_counts(rng, length):
     x = rng.poisson(np.geomspace(0.02, 0.5, 60)[:, None], (60, length))
     kept = nm.denoise(x, axes=1).sum(axis=1)
     assert kept.sum() == pytest.approx(x.sum(), rel=0.005)
-    assert_allclose(
-        kept, x.sum(axis=1), rtol=0.02, atol=0.5
-    )  # a mirrored end may count a photon more or less than once
+    assert_allclose(kept, x.sum(axis=1), rtol=0.02)
 
 
 @every_shape

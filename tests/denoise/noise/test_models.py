@@ -57,7 +57,7 @@ def test_white_noise_is_gaussian(rng, ndim, gaps):
 def test_clipping_does_not_hide_the_noise(rng, sigma):
     truth = pywt.data.camera().astype(float)
     x = (truth + sigma * rng.standard_normal(truth.shape)).clip(0, 255).round()
-    assert gain(x, nm.denoise(x), truth) > gain(x, nm.denoise(x, sigma), truth) - 0.4
+    assert gain(x, nm.denoise(x), truth) > gain(x, nm.denoise(x, sigma), truth) - 0.4 > 3
 
 
 @pytest.mark.parametrize("shape", [(64,), (300,), (10, 12), (2, 60), (5, 5, 5), (5, 20, 20)], ids=str)
@@ -161,6 +161,7 @@ def test_texture_that_hides_a_given_noise_does_not_move_it_among_channels(rng):
 def test_grey_counts_saved_in_colour(rng):
     grey = detector(rng, PHOTO, 5)
     estimate = nm.denoise(np.dstack([grey] * 3), channel_axis=-1)
+    assert gain(grey, estimate[..., 1], PHOTO) > 4
     assert gain(grey, estimate[..., 1], PHOTO) == pytest.approx(gain(grey, nm.denoise(grey), PHOTO), abs=0.3)
 
 
@@ -168,7 +169,7 @@ def test_poisson_gaussian_finds_no_gain_in_steady_noise(rng):
     x = PHOTO + 10 * rng.standard_normal(PHOTO.shape)
     denoiser = nm.fit_denoiser(x, noise="poisson-gaussian")
     assert denoiser.noise.gain < 0.1
-    assert gain(x, denoiser(x), PHOTO) > gain(x, nm.denoise(x), PHOTO) - 0.1
+    assert gain(x, denoiser(x), PHOTO) > gain(x, nm.denoise(x), PHOTO) - 0.1 > 2
 
 
 @every_dimension

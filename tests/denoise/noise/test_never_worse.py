@@ -1,5 +1,6 @@
 """With default arguments, the result is no further from the truth than the input, whatever the signal and the noise."""
 
+import itertools
 import zlib
 
 import numpy as np
@@ -40,11 +41,24 @@ def gains_over_seeds(kind, shape, noise, level, seeds=12):
     return found
 
 
+SHORT_LINES = "tone", "chord", "square wave", "sawtooth", "chequers", "texture", "walk"
+
+
 @pytest.mark.parametrize("length", [128, 256, 512])
-@pytest.mark.parametrize("kind", ["tone", "chord", "square wave", "sawtooth", "chequers", "texture", "walk"])
+@pytest.mark.parametrize("kind", SHORT_LINES)
 def test_short_lines_are_not_made_worse(kind, length):
     for level in 0.01, 0.3, 0.6:
         assert min(gains_over_seeds(kind, (length,), "normal", level)) > -HARM
+    assert np.mean(gains_over_seeds(kind, (length,), "normal", 2)) > 1  # so leaving everything alone would not pass
+
+
+def test_short_lines_seldom_pass_for_noise_by_chance(rng):
+    gains = []
+    for kind, length, level in itertools.product(SHORT_LINES, (128, 256, 512), (0.01, 0.3, 0.6)):
+        x, truth = np.swapaxes([simulate(rng, kind, (length,), "normal", level) for _ in range(100)], 0, 1)
+        gains += map(gain, x, nm.denoise(x, axes=1), truth)
+    assert np.mean(np.less(gains, -HARM)) < 1 / 2000
+    assert np.mean(gains) > 1
 
 
 @pytest.mark.parametrize("shape", [(32,), (64,), (6, 6), (12, 12), (5, 100), (8, 8, 8), (15, 15, 30)], ids=str)

@@ -139,7 +139,7 @@ def test_a_feature_that_only_one_band_has_is_not_its_noise(rng):
 
 
 @pytest.mark.parametrize("read_noise", [0.02, 0.1, 0.3])
-@pytest.mark.parametrize("glow", [0])
+@pytest.mark.parametrize("glow", [0, 100])
 def test_frames_of_amplified_photons_show_their_noise(rng, glow, read_noise):
     scene = glow + ndimage.gaussian_filter(pywt.data.camera()[100:228, 200:328], 3, output=float)
     truth = np.tile(0.6 * scene / scene.mean(), (20, 1, 1))
