@@ -7,12 +7,16 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from fastnmm._engine import gpu, pool
+from fastnmm._engine.blocks import SHORT
 from fastnmm._engine.pool import check_workers as check_workers
 from fastnmm._engine.pool import serial as serial
 from fastnmm._engine.pool import thread_count as thread_count
 from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.cpu.team import Team
+from fastnmm._types import Array
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -122,6 +126,15 @@ def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int 
     results: list[Result] = []
     run(task, items, workers, lambda _, result: results.append(result))
     return results
+
+
+def extremes(array: Array, workers: int | None) -> tuple[float, float]:
+    """Return the least and the greatest of some values, or NaN for both."""
+    if type(array) is not np.ndarray or array.size <= 4 * SHORT or not array.flags.c_contiguous:
+        return float(array.min()), float(array.max())
+    parts = np.array_split(array.reshape(-1), array.size // SHORT)  # each stays in the cache between the two
+    found = np.array(collect(lambda part: (part.min(), part.max()), parts, workers), float)
+    return float(found.min()), float(found.max())
 
 
 def team(workers: int | None) -> Team:

@@ -15,7 +15,7 @@ from fastnmm._engine.chunked import Data as Data
 from fastnmm._engine.chunked import is_chunked as is_chunked
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.outputs import output as output
-from fastnmm._engine.tasks import check_workers
+from fastnmm._engine.tasks import check_workers, extremes
 from fastnmm._engine.vectors import Vectors, vectors_of
 from fastnmm._inputs import foreign
 from fastnmm._types import Array
@@ -134,14 +134,14 @@ def values(array: Any, name: str, signed: bool = False, infinite: bool = False) 
     return _with_values_checked(in_memory(array, name), name, signed, infinite)
 
 
-def _with_values_checked(array: Array, name: str, signed: bool, infinite: bool) -> Array:
+def _with_values_checked(array: Array, name: str, signed: bool, infinite: bool, workers: int | None = 1) -> Array:
     if not array.size:
         return array
-    least = float(array.min())
+    least, greatest = extremes(array, workers)
     if gpu.is_on_gpu(array) and array.dtype == np.float32 and abs(least) < np.finfo(np.float32).tiny:
         array = gpu.widened(array)  # it may hold subnormals, which CuPy would take for 0
-        least = float(array.min())
-    _within(least, float(array.max()), name, signed, infinite)
+        least, greatest = extremes(array, workers)
+    _within(least, greatest, name, signed, infinite)
     return array
 
 
@@ -166,14 +166,16 @@ def unchecked_parameter(value: Any, name: str, z: Data) -> Operand:
     return float(array.item()) if array.size == 1 else gpu.beside(z, array)
 
 
-def parameter(value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False) -> Operand:
+def parameter(
+    value: Any, name: str, z: Data, *, signed: bool = False, infinite: bool = False, workers: int | None = 1
+) -> Operand:
     """Return a `number`, or an array of them that broadcasts against `z`. Chunks are checked as they are computed."""
     given = float(value) if type(value) in (float, int) else unchecked_parameter(value, name, z)
     if isinstance(given, float):
         return number(given, name, signed=signed, infinite=infinite)
     if is_chunked(given):
         return given.map_blocks(values, name, signed, infinite, meta=np.empty((0,) * given.ndim, given.dtype))  # type: ignore[no-any-return]
-    return _with_values_checked(given, name, signed, infinite)
+    return _with_values_checked(given, name, signed, infinite, workers)
 
 
 def varies_along(value: Operand, axis: int | None) -> bool:

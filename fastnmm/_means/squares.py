@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine.operands import Operand, as_operand
+from fastnmm._engine.tasks import extremes
 from fastnmm._engine.vectors import Vectors
 from fastnmm._kernels.formulas.searches import LEAST_NORMAL as LEAST_NORMAL
 from fastnmm._kernels.formulas.shrinkage import squared_deviation
@@ -54,6 +55,8 @@ def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
         return sigma
     if not vectors.array.size:
         return 0.0
+    if vectors.axis is None and isinstance(sigma, np.ndarray):
+        return extremes(sigma, vectors.workers)[1]
     return as_operand(vectors.computed(sigma.max(axis=vectors.axis, keepdims=vectors.axis is not None)))
 
 

@@ -163,7 +163,7 @@ def sure_shrink(
     array([0. , 0. , 3.5, 0. ])
     """
     vectors = checks.vectors(z, axis, workers)
-    sigma = checks.parameter(sigma, "sigma", vectors.array)
+    sigma = checks.parameter(sigma, "sigma", vectors.array, workers=workers)
     vectors.check_out(out)
 
     threshold = _hybrid_threshold(vectors, sigma) if hybrid else _best_threshold(vectors, sigma, math.inf)[0]
@@ -253,7 +253,7 @@ def soft_sure(
     """
     vectors = checks.vectors(z, axis, workers)
     threshold = checks.parameter(threshold, "threshold", vectors.array, infinite=True)
-    sigma = checks.parameter(sigma, "sigma", vectors.array)
+    sigma = checks.parameter(sigma, "sigma", vectors.array, workers=workers)
 
     sure = without_overflow(lambda unit: vectors.total(formulas.sure_term, threshold, sigma, constants=(unit,)))
     return vectors.shaped(sure, keepdims)
@@ -319,7 +319,7 @@ def sure_threshold(
     (0.5, -1.421875)
     """
     vectors = checks.vectors(z, axis, workers)
-    sigma = checks.parameter(sigma, "sigma", vectors.array)
+    sigma = checks.parameter(sigma, "sigma", vectors.array, workers=workers)
     max_threshold = checks.parameter(max_threshold, "max_threshold", vectors.array, infinite=True)
     max_threshold = checks.per_vector(max_threshold, "max_threshold", vectors.axis, "sure_threshold", workers)
 
@@ -480,7 +480,7 @@ def fdr_threshold(
     2.241
     """
     vectors = checks.vectors(z, axis, workers)
-    sigma = checks.parameter(sigma, "sigma", vectors.array)
+    sigma = checks.parameter(sigma, "sigma", vectors.array, workers=workers)
     sigma = checks.per_vector(sigma, "sigma", vectors.axis, "fdr_threshold", workers)
     rate = checks.number(q, "q")
     if not 0 < rate <= 1:

@@ -98,7 +98,7 @@ def test_a_strided_array_is_copied_in_a_fixed_number_of_pieces(traffic):
 def test_the_exact_search(traffic, n):
     z = traffic.cp.empty(n)
     used = traffic(lambda: nm.sure_threshold(z, 1), **Sparse(n).kernels)
-    assert used.launches >= 4, "the survivors of the first count are too many for the host"
+    assert used.launches >= (4 if n > 10**6 else 2), "many survivors are thinned out on the GPU"
     assert_within(used, launches=20, reads=20, bytes_read=MB, library_calls=30)
 
 

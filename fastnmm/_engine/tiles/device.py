@@ -20,8 +20,8 @@ from fastnmm._kernels import GPU
 from fastnmm._types import Array, Integers
 
 READ_AT_ONCE = 1 << 27  # bytes that one copy takes to the host
-PASSED_AT_ONCE = 1 << 23  # bytes in a piece that passes through: enough to hide Python's cost for it
-MOST_IN_FLIGHT = 8  # of those pieces
+PASSED_AT_ONCE = 1 << 24  # bytes in a piece that passes through: enough to hide Python's cost for it
+MOST_IN_FLIGHT = 4  # of those pieces
 
 _in_flight = threading.Semaphore(MOST_IN_FLIGHT)
 _one_piece_at_a_time = threading.Lock()  # is worked on, so that many threads do not multiply its memory

@@ -29,7 +29,7 @@ from fastnmm._types import Array, Floats
 
 Finish = Callable[[Array, Array, int, Any], tuple[float, ...]]
 
-OWN = 4  # values that each thread sorts
+OWN = 8  # values that each thread sorts
 RESIDENT_THREADS = 1280  # on a multiprocessor, which leaves each 48 registers; some work while others wait at barriers
 LONGEST_IN_SHARED = 2048  # which take 40 kB
 # CuPy sorts so many values at a time, or one in so many of them, since it needs several times their memory.
@@ -151,7 +151,7 @@ def _short_rows_kernel(finish: Finish, read: Reader, length: int) -> Kernel:
         cuda.syncthreads()
         _write(finish(ordered, ordered, n, read(operands, row) + constants), row, results)
 
-    search_short_rows.blocks_at_once = RESIDENT_THREADS * OWN // max(length, 256)  # type: ignore[attr-defined]
+    search_short_rows.blocks_at_once = RESIDENT_THREADS * OWN // max(length, 512)  # type: ignore[attr-defined]
     return search_short_rows
 
 

@@ -13,6 +13,9 @@ from fastnmm._kernels.cuda.compiler import cuda as cuda
 THREADS = 256  # in a block, unless a launch says otherwise
 SCRATCH_BYTES = 256  # of shared memory for `collective`: a float for each warp that a block can have
 
+_NUMBERS = int, float, np.generic
+_PLAIN_NUMBERS = frozenset([int, float, np.int64, np.float32, np.float64])
+
 
 @functools.cache
 def cupy() -> Any:
@@ -44,12 +47,15 @@ def multiprocessors() -> int:
 
 def _flatten(value: Any, words: list[Any]) -> object:
     """Append the words in which numba's kernels take a value, and return its kind."""
-    if isinstance(value, tuple):
-        return type(value), *[_flatten(member, words) for member in value]
-    if isinstance(value, int | float | np.generic):
+    if isinstance(value, _NUMBERS):
         words.append(value)
         return type(value)
-    array = cupy().asarray(value)
+    if isinstance(value, tuple):
+        if _PLAIN_NUMBERS.issuperset(kinds := tuple(map(type, value))):  # most tuples are, and a launch has many
+            words += value
+            return type(value), *kinds
+        return type(value), *[_flatten(member, words) for member in value]
+    array = cupy().asarray(value) if isinstance(value, np.ndarray) else value
     words += 0, 0, array.size, array.itemsize, array, *array.shape, *array.strides  # a GPU has no use for the first two
     return ArrayKind(array.dtype, array.ndim, array.flags.c_contiguous)
 

@@ -14,7 +14,7 @@ from fastnmm._kernels.cpu.means.passes import merge_sifted
 from fastnmm._kernels.formulas.searches import GREATEST, INSIDE, LEAST, SIFTED_COLUMNS, Bins, Pairs
 from fastnmm._types import Array, Floats, Integers, Team
 
-FEW = 1 << 13  # values that are quicker to sort than to bin again
+FEW = 40_000  # values that are quicker to sort than to bin again
 # A pass over few values has a bin for each so many, up to a number that fits in the first-level cache. One over more
 # has the root of their number.
 VALUES_A_BIN = 32
