@@ -9,10 +9,30 @@ SPEED_HEADLINES = [
     "`sure_threshold`, 10⁸",
 ]
 
-# The keys of two figures of quality: a mean, and the worst case among the same data.
+REAL = "denoising real noise, dB over the input"
+SCENES = "denoising 417 scenes, dB over the input"
+WHITE = "denoising white noise, dB over scikit-image"
+HARD = "Empirical Bayes from n = 1000, on rates, counts, effect sizes, replicates and skewed covariates"
+
+
+def mean_and_worst(table, data):
+    return f"{table}: {data}, mean", f"{table}: {data}, the worst"
+
+
+# The keys of two figures of quality: a mean, and the worst case that we know.
 QUALITY_HEADLINES = {
-    "`denoise` on 80 real photographs, gain in dB": (
-        "denoising real noise, dB over the input: 80 photographs, mean",
-        "denoising real noise, dB over the input: the worst of the 80 photographs",
+    "`denoise`, dB gained on 6 real microscope frames": mean_and_worst(REAL, "6 microscope frames"),
+    "`denoise`, dB gained on 80 real photographs": mean_and_worst(REAL, "80 photographs"),
+    "`denoise`, dB gained on 417 scenes with faint white noise": mean_and_worst(SCENES, "faint white noise"),
+    "`denoise`, dB above scikit-image on 8 images with loud noise": mean_and_worst(
+        WHITE, "grey: 8 images at 3 noise levels"
+    ),
+    "`empirical_bayes`, coverage of 95% intervals on its hardest simulated data": (
+        f"{HARD}: coverage of 95% intervals, worst kind of data",
+        f"{HARD}: coverage of 95% intervals, worst data set",
+    ),
+    "`empirical_bayes`, share of false signs at `lfsr() < 0.05`; worst on ratios": (
+        "Empirical Bayes: false signs among `lfsr() < 0.05`, pooled: worst prior, n from 10 to 10⁵",
+        f"{HARD}: false signs among `lfsr() < 0.05`, relative lifts",
     ),
 }
