@@ -74,14 +74,14 @@ def _judged_table(title, entries):
 
 
 def _summary_table(title, entries):
-    """Give figures that are named "X, mean", "X, the worst" and "X, percent harmed" one row, with a column each."""
-    cells = {}
-    for figure, value in entries:
-        named = re.fullmatch(r"(.*), (?:(mean|percent harmed)|the (worst)(?: shape)?)", figure.name)
-        subject, column = (named[1], named[2] or named[3]) if named else (figure.name, "value")
-        cells.setdefault(subject, {})[column] = _number(value)
-    columns = [name for name in ("value", "mean", "worst", "percent harmed") if any(name in c for c in cells.values())]
-    lines = [[subject, *(own.get(name, "") for name in columns)] for subject, own in cells.items()]
+    """Put the figures "X, the worst" and "X, percent harmed" in the row of "X, mean"."""
+    cells = {figure.name: {"value": _number(value)} for figure, value in entries}
+    for name in list(cells):
+        named = re.fullmatch(r"(.*), (?:the (worst)(?: shape)?|(percent harmed))", name)
+        if named and f"{named[1]}, mean" in cells:
+            cells[f"{named[1]}, mean"][named[2] or named[3]] = cells.pop(name)["value"]
+    columns = [name for name in ("value", "worst", "percent harmed") if any(name in own for own in cells.values())]
+    lines = [[name, *(own.get(column, "") for column in columns)] for name, own in cells.items()]
     return pages.markdown([title, *columns], lines)
 
 
