@@ -1,5 +1,6 @@
 """The passes that the searches of a long vector are made of. Each runs on the processor that holds its blocks."""
 
+import functools
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -31,12 +32,6 @@ def _pairs(blocks: Blocks) -> Pairs:
         yield values[0], None if sigmas is None else sigmas[0]
 
 
-def _laid(low: float, high: float, size: int, most: int) -> Bins:
-    """Return the bins in which to go through so many values."""
-    wanted = max(math.isqrt(size), min(size // VALUES_A_BIN, CACHED_BINS))
-    return sure.lay_window(low, high, min(wanted, most))
-
-
 @dataclass
 class CountEvenly:
     """The bins that cover [low, high), and the counts in them of `size` magnitudes, none of which lies below."""
@@ -49,7 +44,8 @@ class CountEvenly:
 
     def summarise(self, blocks: Blocks) -> tuple[Bins, Integers]:
         searches = blocks.kernels.searches
-        bins = _laid(self.low, self.high, self.size, searches.MOST_COUNTED_BINS)
+        wanted = max(math.isqrt(self.size), min(self.size // VALUES_A_BIN, CACHED_BINS))
+        bins = sure.lay_window(self.low, self.high, min(wanted, searches.MOST_COUNTED_BINS))
         return bins, searches.count_evenly(_pairs(blocks), bins, blocks.team)
 
     def merge(self, first: tuple[Bins, Integers], second: tuple[Bins, Integers]) -> tuple[Bins, Integers]:
@@ -106,18 +102,18 @@ class Weighed(NamedTuple):
 
 @dataclass
 class Weigh:
-    """The count, the sum of squares and the sum of variances in each bin of [low, high), among `size` values."""
+    """The count, the sum of squares and the sum of variances in each of about `wanted` bins of [low, high)."""
 
     low: float
     high: float
-    size: int
+    wanted: int
     unit: float
 
     shares_out = True
 
     def summarise(self, blocks: Blocks) -> Weighed:
         searches = blocks.kernels.searches
-        bins = _laid(self.low, self.high, self.size, min(searches.MOST_WEIGHED_BINS, 2 * math.isqrt(self.size)))
+        bins = sure.lay_window(self.low, self.high, min(self.wanted, searches.MOST_WEIGHED_BINS))
         sums = searches.weigh(_pairs(blocks), blocks.size, self.low, self.high, bins, self.unit, blocks.team)
         return Weighed(bins, *sums)
 
@@ -180,6 +176,20 @@ class Sift:
 
     def merge(self, first: Sifted, second: Sifted) -> Sifted:
         return Sifted(_merged(np.stack([first.sums, second.sums])), first.pieces + second.pieces, first.team)
+
+
+@dataclass
+class Together:
+    """Several passes in one reading of the vector."""
+
+    passes: list[Reduction]
+
+    def summarise(self, blocks: Blocks) -> list[Any]:
+        one_by_one = (Blocks([block], block.values.size, blocks.kernels) for block in blocks)
+        return functools.reduce(self.merge, ([each.summarise(one) for each in self.passes] for one in one_by_one))
+
+    def merge(self, first: list[Any], second: list[Any]) -> list[Any]:
+        return [each.merge(*pair) for each, *pair in zip(self.passes, first, second, strict=True)]
 
 
 def over(held: Sifted | None, reduction: Reduction) -> Generator[Reduction, Any, Any]:

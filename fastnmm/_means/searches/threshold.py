@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.vectors import Block, Passes, Search
+from fastnmm._engine.vectors import Block, Passes, Reduction, Search
 from fastnmm._kernels.cpu.means import sure, weighted
 from fastnmm._kernels.formulas.searches import (
     ALL_VARIANCES,
@@ -25,7 +25,7 @@ from fastnmm._kernels.formulas.searches import (
     Bins,
     excess_at,
 )
-from fastnmm._means.searches.passes import FEW, CountEvenly, Sift, Sifted, Weigh, Weighed
+from fastnmm._means.searches.passes import FEW, CountEvenly, Sift, Sifted, Together, Weigh, Weighed
 from fastnmm._types import Array, Floats, Integers
 
 TIE = 2.0**-49  # a relative distance: twice that of the narrowest bins
@@ -86,6 +86,24 @@ class _Vector:
     def sift(self, window: _Window, room: float) -> Sift:
         return Sift(window.low, window.high, int(room), self.unit, self.has_sigmas)
 
+    def next_reading(self, windows: list[_Window], most: int) -> tuple[dict[_Window, Reduction], list[_Window]]:
+        """Return a pass for each window that the next reading looks into, and the windows that must wait for room."""
+        planned: dict[_Window, Reduction] = {}
+        waiting = []
+        room: float = most
+        for window in sorted(windows, key=lambda window: window.bound):
+            if window.size <= room:
+                planned[window] = self.sift(window, window.size)
+                room -= window.size
+            elif window.size <= most:
+                waiting.append(window)
+            elif window.fills_one_bin:
+                planned[window] = self.sift(window, 0)
+            else:  # only the first weighing is of ordinary data, which needs few bins
+                wanted = 2 * math.isqrt(self.n) if window.size == math.inf else self.n
+                planned[window] = Weigh(window.low, window.high, wanted, self.unit)
+        return planned, waiting
+
     def pruned_by_counts(self, window: _Window, bins: Bins, counts: Integers, below: float) -> _Window:
         """Return the part of a window that may hold the best threshold."""
         first, stop = sure.prune_bins(counts, *bins, self.n - int(below), self.n, self.sigma)
@@ -117,7 +135,7 @@ class _Vector:
         while sifted.size > FEW and not _is_tie(sifted):
             window, blocks = _extent(sifted), sifted.blocks()
             if self.has_sigmas:
-                weighed = Weigh(window.low, window.high, sifted.size, self.unit).summarise(blocks)
+                weighed = Weigh(window.low, window.high, 2 * math.isqrt(sifted.size), self.unit).summarise(blocks)
                 (window,) = self.pruned_by_weights(window, weighed, below, math.inf) or [_Window(0.0, 0.0, 0)]
             else:
                 bins, counts = CountEvenly(window.low, window.high, sifted.size).summarise(blocks)
@@ -155,24 +173,22 @@ def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_thresh
 
     best = _Candidate(excess=0.0, threshold=0.0)
     total_variance = None if has_sigmas else n * (sigma * unit) ** 2
-    while windows:
-        window = windows.pop()
-        if not window.size or window.bound > best.excess:
-            continue
-        can_be_held = window.size <= most
-        if can_be_held or window.fills_one_bin:
-            sifted = yield vector.sift(window, window.size if can_be_held else 0)
-            total_variance = float(sifted.sums[ALL_VARIANCES]) if has_sigmas else total_variance
-            if can_be_held or _is_tie(sifted):
-                best = min(best, vector.best_held(sifted))
-                del sifted  # before the next is made
+    while windows := [window for window in windows if window.size and window.bound <= best.excess]:
+        planned, windows = vector.next_reading(windows, most)
+        passes = list(planned.values())
+        summaries = (yield Together(passes)) if len(passes) > 1 else [(yield passes[0])]
+        for window, summary in zip(planned, summaries, strict=True):
+            if isinstance(summary, Weighed):
+                if math.isnan(summary.rounding):
+                    return math.nan, math.nan
+                windows += vector.pruned_by_weights(window, summary, np.zeros(SUMS), most)
                 continue
-            window = _extent(sifted)
-
-        weighed = yield Weigh(window.low, window.high, n, unit)
-        if math.isnan(weighed.rounding):
-            return math.nan, math.nan
-        windows += vector.pruned_by_weights(window, weighed, np.zeros(SUMS), most)
+            total_variance = float(summary.sums[ALL_VARIANCES]) if has_sigmas else total_variance
+            if window.size <= most or _is_tie(summary):
+                best = min(best, vector.best_held(summary))
+            else:
+                windows.append(_extent(summary))
+        del summaries, summary  # what they hold, before more is kept
 
     if total_variance is None:
         sifted = yield vector.sift(_Window(0.0, 0.0, 0), 0)
