@@ -22,7 +22,7 @@ def test_eight_callers_share_the_helpers_of_one():
         from concurrent.futures import ThreadPoolExecutor
         z = nm.normal(2_000_000, rng=0, workers=1)
         def call(_):
-            return nm.sure_threshold(z[::2], 1, workers=3), nm.soft_sure(z, 1, 1, workers=3)
+            return nm.sure_threshold(z[::-1], 1, workers=3), nm.soft_sure(z, 1, 1, workers=3)
         with ThreadPoolExecutor(8) as callers:
             results = set(callers.map(call, range(32)))
         print(results == {call(0)}, threading.active_count())

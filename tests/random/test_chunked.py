@@ -10,6 +10,7 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_array_equal
 
 import fastnmm as nm
+from fastnmm._engine import blas
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,8 @@ def test_every_option_gives_the_same_result_on_a_cluster(client):
         partial(study, lambda rng: rng.random(40), cov=cov, noise=lambda rng, n: rng.laplace(size=n), loss=losses),
         partial(
             nm.simulate_risk,
-            {"randomised": lambda z, rng: z * rng.random(), "rows": lambda z, axis: z @ cov},
+            # A product's bits depend on its shape, which we fix, and on BLAS's threads, which the user does.
+            {"randomised": lambda z, rng: z * rng.random(), "rows": lambda z, axis: blas.product(z, cov)},
             mu=lambda rng, replicates: rng.random((replicates, 40)),
             sigma=lambda rng, mu: 1 + mu,
             start=33,
