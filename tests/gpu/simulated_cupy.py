@@ -107,6 +107,8 @@ def _on_gpu(function):
                 raise MemoryError(f"Out of memory allocating {result.nbytes:,} bytes")
             if poisons_new_arrays:
                 result[...] = np.nan if result.dtype.kind in "fc" else 77
+            else:  # no kernel will fill it, and zeros cost no memory
+                result = np.zeros(*arguments, **options)
         return _wrapped(result)
 
     return call
