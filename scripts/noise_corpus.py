@@ -271,6 +271,9 @@ def volumes(rng: np.random.Generator, pictures: list[np.ndarray]) -> Iterator[Ca
         truth = np.tile(10 ** rng.uniform(-0.7, 0.5) * scene / scene.mean(), (rng.choice([8, 20]), 1, 1))
         noisy = simulated.amplified_photons(rng, truth, rng.choice([1, 2, 4]), rng.choice([0.02, 0.1, 0.3]))
         yield Case("frames, amplified photons", noisy, truth)
+    for _ in range(150):  # bright cells are rough here too, as they are among photons
+        noise, side = rng.choice(["normal", "blurred"]), int(rng.choice([24, 32, 40]))
+        yield Case("spikes", *simulated.simulate(rng, "spikes", (side,) * 3, str(noise), 10 ** rng.uniform(-1.3, 0)))
 
 
 def corpus(folder: Path, ndim: int, held_out: bool) -> Iterator[Case]:
