@@ -11,6 +11,7 @@ import numpy as np
 from fastnmm._engine import gpu
 from fastnmm._inputs import checks, devices, foreign
 from fastnmm._inputs import labels as matching
+from fastnmm._inputs.docstrings import documented
 from fastnmm._inputs.foreign import is_labelled, kind_of
 from fastnmm._inputs.labels import Labels, Matcher, Positions, data_axes, labels_of, permutation, reordered
 
@@ -34,6 +35,8 @@ def public(returns: Returns, *, data: str | None = None, **matchers: Matcher) ->
     - a "reduction", a figure for each vector along `axis` or a tuple of them, which gets the labels that remain;
     - something "fitted", which keeps the data's `Labels` as `_labels`, or its `Origin` on a GPU as `_origin`;
     - or something "other", which is left alone.
+
+    The docstring may name the shared entries in `docstrings`.
     """
 
     def decorate(function: Decorated) -> Decorated:
@@ -56,7 +59,7 @@ def public(returns: Returns, *, data: str | None = None, **matchers: Matcher) ->
                 return devices.call_on_gpu(call, bound.arguments, data_name, returns)
             return with_labels(bound.arguments)
 
-        return cast(Decorated, wrapper)
+        return documented()(cast(Decorated, wrapper))
 
     return decorate
 

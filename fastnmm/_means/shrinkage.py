@@ -48,8 +48,7 @@ class OracleFactor(NamedTuple):
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.oracle_factor([1.0, -1.0], sigma=1)
+    >>> oracle_factor([1.0, -1.0], sigma=1)
     OracleFactor(factor=np.float64(0.5), risk=np.float64(1.0))
     """
 
@@ -96,19 +95,10 @@ def linear_sure(
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
+    {z}
     factor : float or array_like
         What each value is multiplied by. An array must have as many dimensions as the data.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {sigma, axis, keepdims, workers}
 
     Returns
     -------
@@ -117,8 +107,7 @@ def linear_sure(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> float(nm.linear_sure([2.0, -2.0], 0.5, sigma=1))
+    >>> float(linear_sure([2.0, -2.0], 0.5, sigma=1))
     2.0
     """
     vectors = checks.vectors(z, axis, workers)
@@ -141,19 +130,10 @@ def linear_risk(
 
     Parameters
     ----------
-    mu : array_like
-        The true means.
+    {mu}
     factor : float or array_like
         What each value is multiplied by. An array must have as many dimensions as the data.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {sigma, axis, keepdims, workers}
 
     Returns
     -------
@@ -162,8 +142,7 @@ def linear_risk(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> float(nm.linear_risk([2.0, -2.0], 0.5, sigma=1))
+    >>> float(linear_risk([2.0, -2.0], 0.5, sigma=1))
     2.5
     """
     means = checks.vectors(mu, axis, workers, "mu")
@@ -185,17 +164,7 @@ def oracle_factor(
 
     Parameters
     ----------
-    mu : array_like
-        The true means.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {mu, sigma, axis, keepdims, workers}
 
     Returns
     -------
@@ -204,8 +173,7 @@ def oracle_factor(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> factor, risk = nm.oracle_factor([2.0, -2.0], sigma=1)
+    >>> factor, risk = oracle_factor([2.0, -2.0], sigma=1)
     >>> float(factor), float(risk)
     (0.8, 1.6)
     """
@@ -269,20 +237,7 @@ def james_stein(
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, or one for each vector, with as many dimensions as the data.
-    target : float, array_like or "mean", default 0
-        What to shrink toward. "mean" is each vector's own mean.
-    positive : bool, default True
-        Whether the factor is cut off at 0, which always lowers the risk.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    out : ndarray, optional
-        Where to write the result. It may be `z` itself.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {z, sigma_per_vector, target, positive, axis, out, workers}
 
     Returns
     -------
@@ -304,8 +259,7 @@ def james_stein(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.james_stein([2.0, -2.0, 0.0, 0.0], sigma=1)
+    >>> james_stein([2.0, -2.0, 0.0, 0.0], sigma=1)
     array([ 1.5, -1.5,  0. ,  0. ])
     """
     vectors = checks.vectors(z, axis, workers)
@@ -331,20 +285,7 @@ def james_stein_sure(
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, or one for each vector, with as many dimensions as the data.
-    target : float, array_like or "mean", default 0
-        What to shrink toward. "mean" is each vector's own mean.
-    positive : bool, default True
-        Whether the factor is cut off at 0, which always lowers the risk.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {z, sigma_per_vector, target, positive, axis, keepdims, workers}
 
     Returns
     -------
@@ -358,8 +299,7 @@ def james_stein_sure(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> float(nm.james_stein_sure([2.0, -2.0, 0.0, 0.0], sigma=1))
+    >>> float(james_stein_sure([2.0, -2.0, 0.0, 0.0], sigma=1))
     3.5
     """
     vectors = checks.vectors(z, axis, workers)
@@ -416,20 +356,7 @@ def james_stein_risk(
 
     Parameters
     ----------
-    mu : array_like
-        The true means.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, or one for each vector, with as many dimensions as the data.
-    target : float, array_like or "mean", default 0
-        What to shrink toward. "mean" is each vector's own mean.
-    positive : bool, default True
-        Whether the factor is cut off at 0, which always lowers the risk.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {mu, sigma_per_vector, target, positive, axis, keepdims, workers}
 
     Returns
     -------
@@ -438,8 +365,7 @@ def james_stein_risk(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> round(float(nm.james_stein_risk([0.0] * 100, sigma=1, positive=False)), 9)
+    >>> round(float(james_stein_risk([0.0] * 100, sigma=1, positive=False)), 9)
     2.0
     """
     means = checks.vectors(mu, axis, workers, "mu")

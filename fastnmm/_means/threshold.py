@@ -40,12 +40,7 @@ def soft_threshold(
     ----------
     z : array_like
         Real or complex values. NaN and infinities come back as they are.
-    threshold : float or array_like
-        At least 0. An array must have as many dimensions as the data, and broadcast against it.
-    out : ndarray, optional
-        Where to write the result. It may be `z` itself.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {threshold, out, workers}
 
     Returns
     -------
@@ -58,8 +53,7 @@ def soft_threshold(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.soft_threshold([-3.0, 0.5, 2.0], 1)
+    >>> soft_threshold([-3.0, 0.5, 2.0], 1)
     array([-2.,  0.,  1.])
     """
     return _thresholded(z, threshold, soft=True, out=out, workers=workers)
@@ -75,12 +69,7 @@ def hard_threshold(
     ----------
     z : array_like
         Real or complex values. NaN and infinities come back as they are.
-    threshold : float or array_like
-        At least 0. An array must have as many dimensions as the data, and broadcast against it.
-    out : ndarray, optional
-        Where to write the result. It may be `z` itself.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {threshold, out, workers}
 
     Returns
     -------
@@ -93,8 +82,7 @@ def hard_threshold(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.hard_threshold([-3.0, 1.0, 2.0], 1)
+    >>> hard_threshold([-3.0, 1.0, 2.0], 1)
     array([-3.,  0.,  2.])
     """
     return _thresholded(z, threshold, soft=False, out=out, workers=workers)
@@ -126,20 +114,11 @@ def sure_shrink(
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
+    {z, sigma, axis}
     hybrid : bool, default False
         Whether to follow SureShrink [1]_: a vector that looks like pure noise gets the universal threshold, which also
         caps the search for the others. It needs one sigma for each vector.
-    out : ndarray, optional
-        Where to write the result. It may be `z` itself.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {out, workers}
 
     Returns
     -------
@@ -158,8 +137,7 @@ def sure_shrink(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.sure_shrink([0.25, -0.5, 4.0, 0.125], sigma=1)
+    >>> sure_shrink([0.25, -0.5, 4.0, 0.125], sigma=1)
     array([0. , 0. , 3.5, 0. ])
     """
     vectors = checks.vectors(z, axis, workers)
@@ -182,8 +160,7 @@ class SureThreshold(NamedTuple):
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.sure_threshold([0.5, 4.0], sigma=1)
+    >>> sure_threshold([0.5, 4.0], sigma=1)
     SureThreshold(threshold=np.float64(0.5), sure=np.float64(0.5))
     """
 
@@ -203,8 +180,7 @@ class SureCurve(NamedTuple):
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.sure_curve([0.5, 4.0], sigma=1, thresholds=[0, 1])
+    >>> sure_curve([0.5, 4.0], sigma=1, thresholds=[0, 1])
     SureCurve(thresholds=array([0., 1.]), sure=array([2.  , 1.25]))
     """
 
@@ -226,19 +202,7 @@ def soft_sure(
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
-    threshold : float or array_like
-        At least 0. An array must have as many dimensions as the data, and broadcast against it.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {z, threshold, sigma, axis, keepdims, workers}
 
     Returns
     -------
@@ -247,8 +211,7 @@ def soft_sure(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> float(nm.soft_sure([-3.0, 0.5, 2.0], 1, sigma=1))
+    >>> float(soft_sure([-3.0, 0.5, 2.0], 1, sigma=1))
     3.25
     """
     vectors = checks.vectors(z, axis, workers)
@@ -282,19 +245,10 @@ def sure_threshold(
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
+    {z, sigma, axis}
     max_threshold : float or array_like, default inf
         The greatest threshold allowed: one number, or one for each vector.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {keepdims, workers}
 
     Returns
     -------
@@ -313,8 +267,7 @@ def sure_threshold(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> threshold, sure = nm.sure_threshold([0.25, -0.5, 4.0, 0.125], sigma=1)
+    >>> threshold, sure = sure_threshold([0.25, -0.5, 4.0, 0.125], sigma=1)
     >>> float(threshold), float(sure)
     (0.5, -1.421875)
     """
@@ -342,8 +295,7 @@ def sure_curve(
     thresholds : array_like, optional
         By default, 0 and each distinct magnitude, which sorts a copy of the data. With one sigma, given thresholds take
         one pass in bounded memory.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {workers}
 
     Returns
     -------
@@ -352,8 +304,7 @@ def sure_curve(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> nm.sure_curve([1.0, -2.0, 1.0], sigma=1)
+    >>> sure_curve([1.0, -2.0, 1.0], sigma=1)
     SureCurve(thresholds=array([0., 1., 2.]), sure=array([3., 2., 3.]))
     """
     vector = checks.vectors(z, None, workers)
@@ -372,14 +323,7 @@ def estimate_sigma(z: ArrayLike, *, axis: Axis = None, keepdims: bool = False, w
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {z, axis, keepdims, workers}
 
     Returns
     -------
@@ -388,8 +332,7 @@ def estimate_sigma(z: ArrayLike, *, axis: Axis = None, keepdims: bool = False, w
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> round(float(nm.estimate_sigma([0.2, -0.6745, 9.0])), 3)
+    >>> round(float(estimate_sigma([0.2, -0.6745, 9.0])), 3)
     1.0
     """
     vectors = checks.vectors(z, axis, workers)
@@ -424,8 +367,7 @@ def universal_threshold(n: float, sigma: ArrayLike) -> PerVector:
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> round(float(nm.universal_threshold(1000, sigma=1)), 3)
+    >>> round(float(universal_threshold(1000, sigma=1)), 3)
     3.717
     """
     count = checks.count(n, "n", 1)
@@ -446,18 +388,10 @@ def fdr_threshold(
 
     Parameters
     ----------
-    z : array_like
-        The noisy values, which must be finite.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, or one for each vector, with as many dimensions as the data.
+    {z, sigma_per_vector}
     q : float, default 0.05
         The expected share of zero means among the values that reach the threshold. Above 0, and at most 1.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {axis, keepdims, workers}
 
     Returns
     -------
@@ -475,8 +409,7 @@ def fdr_threshold(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> round(float(nm.fdr_threshold([0.1, -0.4, 5.0, 6.0], sigma=1)), 3)
+    >>> round(float(fdr_threshold([0.1, -0.4, 5.0, 6.0], sigma=1)), 3)
     2.241
     """
     vectors = checks.vectors(z, axis, workers)
@@ -510,19 +443,7 @@ def soft_risk(
 
     Parameters
     ----------
-    mu : array_like
-        The true means.
-    threshold : float or array_like
-        At least 0. An array must have as many dimensions as the data, and broadcast against it.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {mu, threshold, sigma, axis, keepdims, workers}
 
     Returns
     -------
@@ -536,8 +457,7 @@ def soft_risk(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> round(float(nm.soft_risk([0.0, 100.0], 2, sigma=1)), 4)
+    >>> round(float(soft_risk([0.0, 100.0], 2, sigma=1)), 4)
     5.0115
     """
     means = checks.vectors(mu, axis, workers, "mu")
@@ -558,19 +478,7 @@ def hard_risk(
 
     Parameters
     ----------
-    mu : array_like
-        The true means.
-    threshold : float or array_like
-        At least 0. An array must have as many dimensions as the data, and broadcast against it.
-    sigma : float or array_like
-        The standard deviation of the noise: one number, one for each vector, or one for each element. An array must
-        have as many dimensions as the data.
-    axis : int or str, optional
-        Each slice along it is a vector of its own. By default the whole array is one.
-    keepdims : bool, default False
-        Whether the result keeps the reduced axes, with length 1.
-    workers : int, optional
-        The most threads to use; by default, one for each core. The result does not depend on it.
+    {mu, threshold, sigma, axis, keepdims, workers}
 
     Returns
     -------
@@ -584,8 +492,7 @@ def hard_risk(
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> round(float(nm.hard_risk([0.0, 100.0], 2, sigma=1)), 4)
+    >>> round(float(hard_risk([0.0, 100.0], 2, sigma=1)), 4)
     1.2615
     """
     means = checks.vectors(mu, axis, workers, "mu")
@@ -615,8 +522,7 @@ def minimax_threshold(n: float, sigma: ArrayLike) -> PerVector:
 
     Examples
     --------
-    >>> import fastnmm as nm
-    >>> round(float(nm.minimax_threshold(1024, sigma=1)), 3)
+    >>> round(float(minimax_threshold(1024, sigma=1)), 3)
     2.226
     """
     from scipy.optimize import brentq
