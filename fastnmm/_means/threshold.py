@@ -218,8 +218,12 @@ def soft_sure(
     threshold = checks.parameter(threshold, "threshold", vectors.array, infinite=True)
     sigma = checks.parameter(sigma, "sigma", vectors.array, workers=workers)
 
-    sure = without_overflow(lambda unit: vectors.total(formulas.sure_term, threshold, sigma, constants=(unit,)))
-    return vectors.shaped(sure, keepdims)
+    def in_units(unit: float) -> Operand:
+        if unit == 1:
+            return vectors.total(formulas.plain_sure_term, threshold, sigma)
+        return vectors.total(formulas.sure_term, threshold, sigma, constants=(unit,))
+
+    return vectors.shaped(without_overflow(in_units), keepdims)
 
 
 def _best_threshold(vectors: Vectors, sigma: Operand, max_threshold: Operand) -> list[Operand]:

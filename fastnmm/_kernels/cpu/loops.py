@@ -22,15 +22,13 @@ from fastnmm._kernels.cpu.simd.operands import (
     padded,
     vectors_at,
 )
-from fastnmm._kernels.cpu.simd.operations import fence, prefetch, splat, store, store_past_cache, store_some, total
+from fastnmm._kernels.cpu.simd.operations import prefetch, splat, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._types import Array
 
 MapStretch = Callable[[Array, Operands, Constants, Array, int, int, int], None]
 SumStretch = Callable[[Array, Operands, Constants, int, int, int], float]
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-PAST_CACHE = 1 << 25  # bytes of output that would not stay in the cache anyway
 
 # Sums restart this often, which bounds their rounding error. Blocks start at multiples of it, so it also makes the
 # result independent of how a row is cut into blocks.
@@ -50,21 +48,12 @@ def mapped(formula: Formula) -> MapStretch:
     def in_vectors(
         z: Array, operands: Operands, constants: Constants, out: Array, row: int, start: int, stop: int
     ) -> None:
-        # An output that is the input has just been read into the cache.
-        past_cache = out.size * out.itemsize > PAST_CACHE and out.ctypes.data != z.ctypes.data
         unaligned = int(-(np.int64(out.ctypes.data) // out.itemsize + start) % LANES)
         first = min(start + unaligned, stop)
         last = stop - (stop - first) % LANES
-
         for i in range(first, last, LANES):
             prefetch(z, i + AHEAD)
-            value = formula(doubles(z, i, LANES), *vectors_at(operands, row, i, LANES), *constants)
-            if past_cache:
-                store_past_cache(out, i, value)
-            else:
-                store(out, i, value)
-        if past_cache:
-            fence()
+            store(out, i, formula(doubles(z, i, LANES), *vectors_at(operands, row, i, LANES), *constants))
 
         for i, count in (start, first - start), (last, stop - last):
             if count:

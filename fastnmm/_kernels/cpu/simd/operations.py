@@ -119,26 +119,6 @@ def store_some(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic
-def store_past_cache(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Store to an address aligned to the vector's size without reading its cache line first. Follow with `fence`."""
-
-    def emit(e: Emitter) -> None:
-        value = _stored(e)
-        written = e.ir.store(value, e.address(value.type), align=vector.lanes * array.dtype.bitwidth // 8)
-        written.set_metadata("nontemporal", e.ir.module.add_metadata([INT32(1)]))
-
-    return types.void(array, index, vector), emit
-
-
-@intrinsic
-def fence(_: Any) -> Any:
-    def emit(e: Emitter) -> None:
-        e.ir.fence("seq_cst")
-
-    return types.void(), emit
-
-
-@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start fetching an element. It may lie outside the array."""
 
