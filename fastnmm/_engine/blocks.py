@@ -7,7 +7,7 @@ either whole rows, or a piece of one. Spans depend on sizes alone, so results do
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -27,6 +27,24 @@ FLOAT64 = np.dtype(np.float64)
 def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the narrowest float that holds every value of `dtype`, of those that kernels are compiled for."""
     return dtype if dtype is FLOAT64 or dtype is FLOAT32 else np.result_type(dtype, FLOAT32)
+
+
+def is_plain(array: Any) -> TypeGuard[Array]:
+    """Say whether the CPU's kernels can take an array as it lies."""
+    if type(array) is not np.ndarray:
+        return False
+    dtype = array.dtype
+    flags = array.flags
+    return (dtype is FLOAT64 or dtype is FLOAT32) and flags.c_contiguous and flags.aligned
+
+
+def single_row(array: Array) -> Array:
+    """Return a contiguous array as the values of a block."""
+    row = array[None] if array.ndim == 1 else array.reshape(1, -1)
+    if type(row) is np.ndarray:
+        # Read-only, as every kernel's input is. Naming the argument would double the cost.
+        row.setflags(False)  # type: ignore[call-arg]
+    return row
 
 
 def aligned(flat: Array) -> Array:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 import numpy as np
 
 from fastnmm._engine import blocks, gpu, tasks
-from fastnmm._engine.tasks import ByName as ByName
 from fastnmm._types import Array
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine.blocks import CACHE_LINE, aligned
-from fastnmm._kernels.cpu import team
+from fastnmm._kernels.cpu import team as teams
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -53,10 +53,10 @@ class _Pool:
         """Start with no threads, as a forked child does."""
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.job_threads = _Threads(self._take_jobs)
-        self.state = aligned(np.zeros(team.WORDS + CACHE_LINE, np.int64))
+        self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
         self.state_address: int = self.state.ctypes.data
         self.team_threads = _Threads(self._serve)
-        self.default_team = team.ALONE
+        self.default_team = teams.ALONE
         self.default_team_expires = -math.inf
 
     def _take_jobs(self, number: int) -> None:
@@ -64,7 +64,7 @@ class _Pool:
             self.jobs.get()()
 
     def _serve(self, number: int) -> None:
-        team.serve(self.state_address, number + 1)
+        teams.serve(self.state_address, number + 1)
 
 
 class _Thread(threading.local):
@@ -85,16 +85,16 @@ def submit(job: Callable[[], None], copies: int) -> None:
         _pool.jobs.put(job)
 
 
-def _new_team(workers: int | None) -> team.Team:
-    others = min(thread_count(workers) - 1, team.MOST_WORKERS)
+def _new_team(workers: int | None) -> teams.Team:
+    others = min(thread_count(workers) - 1, teams.MOST_WORKERS)
     if others > _pool.team_threads.count:
-        team.serve(_pool.state_address, 0)  # compiled here, where a failure can be reported
+        teams.serve(_pool.state_address, 0)  # compiled here, where a failure can be reported
         _pool.team_threads.grow(others)
     return _pool.state_address, others
 
 
-def thread_team(workers: int | None) -> team.Team:
-    """Return the threads for a kernel that shares out its own loop."""
+def team(workers: int | None) -> teams.Team:
+    """Return the threads for a kernel that shares out its own loop, with `_kernels.cpu.team.share`."""
     if workers is not None or _thread.in_task:
         return _new_team(workers)
     now = time.monotonic()

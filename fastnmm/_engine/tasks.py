@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -10,12 +9,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from fastnmm._engine import gpu, pool
-from fastnmm._engine.blocks import SHORT
+from fastnmm._engine.blocks import SHORT, is_plain, single_row
 from fastnmm._engine.pool import check_workers as check_workers
 from fastnmm._engine.pool import serial as serial
+from fastnmm._engine.pool import team as team
 from fastnmm._engine.pool import thread_count as thread_count
-from fastnmm._kernels.compiler import Kernel
-from fastnmm._kernels.cpu.team import Team
+from fastnmm._kernels.cpu import loops
 from fastnmm._types import Array
 
 Item = TypeVar("Item")
@@ -130,26 +129,11 @@ def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int 
 
 def extremes(array: Array, workers: int | None) -> tuple[float, float]:
     """Return the least and the greatest of some values, or NaN for both."""
-    if type(array) is not np.ndarray or array.size <= 4 * SHORT or not array.flags.c_contiguous:
+    if not is_plain(array) or array.size <= SHORT:
         return float(array.min()), float(array.max())
-    parts = np.array_split(array.reshape(-1), array.size // SHORT)  # each stays in the cache between the two
-    found = np.array(collect(lambda part: (part.min(), part.max()), parts, workers), float)
+    found = np.empty((min(array.size // loops.SHORTEST_PART, loops.PARTS), 2))
+    loops.extremes(single_row(array), found, team(workers))
     return float(found.min()), float(found.max())
-
-
-def team(workers: int | None) -> Team:
-    """Return the threads for a kernel that shares out its own loop, with `_kernels.cpu.team.share`."""
-    return pool.thread_team(workers)
-
-
-class ByName:
-    """A kernel that is pickled by name. numba would send its code, and each worker would compile it again."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.name = f"{kernel.__module__}:{kernel.__name__}"
-
-    def __call__(self, *arguments: Any) -> Any:
-        return pkgutil.resolve_name(self.name)(*arguments)
 
 
 def _run_serially(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

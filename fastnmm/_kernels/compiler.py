@@ -116,6 +116,16 @@ def by_type(function: Callable[..., Any]) -> Callable[[Function], Function]:
     return cast(Callable[[Function], Function], overload(function, strict=False, jit_options={"forceinline": True}))
 
 
+def compiled_only(choose: Callable[..., Kernel | None]) -> Kernel:
+    """Make a function for kernels, whose inlined body the decorated one chooses from the types of the arguments."""
+
+    def stub(*arguments: object) -> NoReturn:
+        raise NotImplementedError("only compiled code calls this")
+
+    by_type(stub)(choose)
+    return stub
+
+
 def named(original: Formula, suffix: str) -> Callable[[Function], Function]:
     """Name a closure after its formula. Compiled code is linked and cached by name, so each needs its own."""
 

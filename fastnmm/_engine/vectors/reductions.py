@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fastnmm._engine import gpu
+from fastnmm._engine.blocks import single_row as single_row
 from fastnmm._kernels import CPU, Kernels
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._types import Array, Team
@@ -22,15 +23,6 @@ class Block(NamedTuple):
     def kernels(self) -> Kernels:
         """Return the operations of the processor on which the block lies."""
         return gpu.kernels_for(self.values)
-
-
-def single_row(array: Array) -> Array:
-    """Return a contiguous array as the values of a block."""
-    row = array[None] if array.ndim == 1 else array.reshape(1, -1)
-    if type(row) is np.ndarray:
-        # Read-only, as every kernel's input is. Naming the argument would double the cost.
-        row.setflags(False)  # type: ignore[call-arg]
-    return row
 
 
 @dataclass

@@ -10,20 +10,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from numba import types
 
+from fastnmm._kernels import compiler
 from fastnmm._kernels.compiler import FORMULAS, Constants, Formula, Kernel, inline, kernel, leaf, leaf_helper, named
-from fastnmm._kernels.cpu.simd.operands import (
-    AHEAD,
-    LANES,
-    Operands,
-    doubles,
-    in_double_precision,
-    numbers_at,
-    padded,
-    vectors_at,
-)
-from fastnmm._kernels.cpu.simd.operations import prefetch, splat, store, store_some, total
+from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, numbers_at, padded, vectors_at
+from fastnmm._kernels.cpu.simd.operations import greatest, least, prefetch, splat, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
+from fastnmm._kernels.formulas.primitives import maximum, minimum, where
 from fastnmm._types import Array
 
 MapStretch = Callable[[Array, Operands, Constants, Array, int, int, int], None]
@@ -40,6 +34,13 @@ PARTS = 512
 SHORTEST_PART = 8 * RUN
 
 _TUNED_MAPS: dict[Formula, MapStretch] = {}
+
+
+@compiler.compiled_only
+def _in_doubles(value: Any) -> Any:
+    """Return a real or complex number as a float64 or a complex128."""
+    wide = np.complex128 if isinstance(value, types.Complex) else np.float64
+    return lambda value: wide(value)
 
 
 def mapped(formula: Formula) -> MapStretch:
@@ -65,7 +66,7 @@ def mapped(formula: Formula) -> MapStretch:
     ) -> None:
         for i in range(start, stop):
             column = i - row * z.shape[1]
-            out[row, column] = formula(in_double_precision(z[row, column]), *numbers_at(operands, row, i), *constants)
+            out[row, column] = formula(_in_doubles(z[row, column]), *numbers_at(operands, row, i), *constants)
 
     return in_vectors if FORMULAS[formula] else one_by_one
 
@@ -190,3 +191,22 @@ def sum_kernel(formula: Formula) -> Kernel:
         _add_in_order(sums, _runs_in_row(z), piece // RUN, totals)
 
     return sum_block
+
+
+@leaf_helper
+def _extremes_of_part(arguments: tuple[Array, Array], index: int) -> None:
+    values, found = arguments
+    start, stop = values.size * index // len(found), values.size * (index + 1) // len(found)
+    low, high, nans = splat(np.inf, LANES), splat(-np.inf, LANES), splat(0.0, LANES)
+    for i in range(start, stop, LANES):
+        prefetch(values, i + AHEAD)
+        value = doubles(values, min(i, stop - LANES), LANES)
+        low, high, nans = minimum(value, low), maximum(value, high), where(value == value, nans, value)
+    found[index, 0] = least(low) + total(nans)
+    found[index, 1] = greatest(high)
+
+
+@kernel
+def extremes(values: Array, found: Array, team: Team) -> None:
+    """Write a part's least value, or NaN if it has one, and its greatest to each row. Parts must fill a vector."""
+    share(team, len(found), _extremes_of_part, (values, found))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from fastnmm._kernels.compiler import by_type, inline
+from fastnmm._kernels.compiler import compiled_only, inline
 from fastnmm._kernels.cpu.simd.operations import Vector, convert, lane_numbers, load_some, splat
 from fastnmm._kernels.formulas.primitives import magnitude, where
 from fastnmm._types import Array
@@ -37,51 +37,17 @@ def padded(values: Vector, count: int, padding: float) -> Vector:
     return values if count >= LANES else where(lane_numbers(LANES) < count, values, padding)
 
 
-def in_double_precision(value: Any) -> Any:
-    """Return a real or complex number as a float64 or a complex128."""
-    raise NotImplementedError("only kernels call this")
-
-
-def row_operand(given: float | Array, row: int) -> float:
+@compiled_only
+def row_operand(given: Any, row: Any) -> Any:
     """Return the value of an operand that does not vary along a row."""
-    raise NotImplementedError("only kernels call this")
-
-
-def element_operand(given: float | Array, row: int, index: int) -> float:
-    """Return an operand's value for the element at flat `index`, in `row`."""
-    raise NotImplementedError("only kernels call this")
-
-
-def operand(given: float | Array, row: int, index: int, count: int) -> Vector:
-    """Return an operand's values for at most `count` elements from flat `index` on, in `row`."""
-    raise NotImplementedError("only kernels call this")
-
-
-def vectors_at(operands: Operands, row: int, index: int, count: int) -> tuple[Vector, ...]:
-    """Return the `operand` of each."""
-    raise NotImplementedError("only kernels call this")
-
-
-def numbers_at(operands: Operands, row: int, index: int) -> tuple[float, ...]:
-    """Return the `element_operand` of each."""
-    raise NotImplementedError("only kernels call this")
-
-
-@by_type(in_double_precision)
-def _in_double_precision(value: Any) -> Any:
-    wide = np.complex128 if isinstance(value, types.Complex) else np.float64
-    return lambda value: wide(value)
-
-
-@by_type(row_operand)
-def _row_operand(given: Any, row: Any) -> Any:
     if isinstance(given, types.Array):
         return lambda given, row: given[np.uint64(min(row, len(given) - 1)), 0]
     return lambda given, row: np.float64(given)
 
 
-@by_type(element_operand)
-def _element_operand(given: Any, row: Any, index: Any) -> Any:
+@compiled_only
+def element_operand(given: Any, row: Any, index: Any) -> Any:
+    """Return an operand's value for the element at flat `index`, in `row`."""
     if isinstance(given, types.Array):
         return lambda given, row, index: (
             given[np.uint64(row), np.uint64(index - row * given.shape[1])]
@@ -91,8 +57,9 @@ def _element_operand(given: Any, row: Any, index: Any) -> Any:
     return lambda given, row, index: np.float64(given)
 
 
-@by_type(operand)
-def _operand(given: Any, row: Any, index: Any, count: Any) -> Any:
+@compiled_only
+def operand(given: Any, row: Any, index: Any, count: Any) -> Any:
+    """Return an operand's values for at most `count` elements from flat `index` on, in `row`."""
     if isinstance(given, types.Array):
         return lambda given, row, index, count: (
             doubles(given, index, count) if given.shape[1] > 1 else splat(row_operand(given, row), LANES)
@@ -100,8 +67,9 @@ def _operand(given: Any, row: Any, index: Any, count: Any) -> Any:
     return lambda given, row, index, count: splat(np.float64(given), LANES)
 
 
-@by_type(vectors_at)
-def _vectors_at(operands: Any, row: Any, index: Any, count: Any) -> Any:
+@compiled_only
+def vectors_at(operands: Any, row: Any, index: Any, count: Any) -> Any:
+    """Return the `operand` of each."""
     if not len(operands):
         return lambda operands, row, index, count: ()
     return lambda operands, row, index, count: (
@@ -109,8 +77,9 @@ def _vectors_at(operands: Any, row: Any, index: Any, count: Any) -> Any:
     )
 
 
-@by_type(numbers_at)
-def _numbers_at(operands: Any, row: Any, index: Any) -> Any:
+@compiled_only
+def numbers_at(operands: Any, row: Any, index: Any) -> Any:
+    """Return the `element_operand` of each."""
     if not len(operands):
         return lambda operands, row, index: ()
     return lambda operands, row, index: (

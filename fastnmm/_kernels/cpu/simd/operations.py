@@ -86,19 +86,15 @@ def load_some(_: Any, array: Any, index: Any, lanes: Any, count: Any) -> Any:
     return VectorType(array.dtype, lanes.literal_value)(array, index, lanes, count), emit
 
 
-def _stored(e: Emitter) -> Any:
-    return _converted(e, e.values[2], e.kinds[2], e.kinds[0].dtype)
+def _store(e: Emitter) -> None:
+    value = _converted(e, 2, e.kinds[0].dtype)
+    e.ir.store(value, e.address(value.type), align=1)
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Store a vector, converted to the array's element type."""
-
-    def emit(e: Emitter) -> None:
-        value = _stored(e)
-        e.ir.store(value, e.address(value.type), align=1)
-
-    return types.void(array, index, vector), emit
+    return types.void(array, index, vector), _store
 
 
 @intrinsic
@@ -106,14 +102,14 @@ def store_some(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
     """Store at most the first `count` lanes."""
 
     def emit(e: Emitter) -> None:
-        value, count = _stored(e), e.scalar(3)
-        address = e.address(value.type)
+        count = e.scalar(3)
         with e.ir.if_else(e.ir.icmp_signed(">=", count, count.type(vector.lanes)), likely=True) as (whole, partial):
             with whole:
-                e.ir.store(value, address, align=1)
+                _store(e)
             with partial:
+                value = _converted(e, 2, array.dtype)
                 name = f"masked.store.{suffix(VectorType(array.dtype, vector.lanes))}.p0"
-                e.call(name, ir.VoidType(), value, address, INT32(1), e.first_lanes(count, vector.lanes))
+                e.call(name, ir.VoidType(), value, e.address(value.type), INT32(1), e.first_lanes(count, vector.lanes))
 
     return types.void(array, index, vector, count), emit
 
@@ -128,7 +124,8 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, index), emit
 
 
-def _converted(e: Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
+def _converted(e: Emitter, position: int, dtype: Any) -> Any:
+    value, kind = e.values[position], e.kinds[position]
     if kind.dtype == dtype:
         return value
     wider = dtype.bitwidth > kind.dtype.bitwidth
@@ -144,59 +141,39 @@ def _converted(e: Emitter, value: Any, kind: VectorType, dtype: Any) -> Any:
 @intrinsic
 def convert(_: Any, vector: Any, dtype: Any) -> Any:
     """Change the element type: between floats, between unsigned integers, or from a float to a signed integer."""
-    return VectorType(dtype.dtype, vector.lanes)(vector, dtype), lambda e: _converted(
-        e, e.values[0], vector, dtype.dtype
-    )
+    return VectorType(dtype.dtype, vector.lanes)(vector, dtype), lambda e: _converted(e, 0, dtype.dtype)
 
 
-def _reduction(vector: Any, combine: Callable[[Emitter, Any, Any], Any]) -> Any:
+def _reduction(combine: Callable[[Emitter, Any, Any], Any]) -> Callable[..., Any]:
+    """Return the operation that combines the two halves of a vector, until one lane is left."""
+
     def emit(e: Emitter) -> Any:
         value = e.values[0]
         while half := value.type.count // 2:
             value = combine(e, e.shuffle(value, value, range(half)), e.shuffle(value, value, range(half, 2 * half)))
         return e.ir.extract_element(value, INT32(0))
 
-    return vector.dtype(vector), emit
+    return intrinsic(lambda _, vector: (vector.dtype(vector), emit))
 
 
-@intrinsic
-def total(_: Any, vector: Any) -> Any:
-    return _reduction(vector, lambda e, a, b: e.ir.fadd(a, b))
+total = _reduction(lambda e, left, right: e.ir.fadd(left, right))
+least = _reduction(lambda e, left, right: e.pick("<", e.result, left, right))
+greatest = _reduction(lambda e, left, right: e.pick(">", e.result, left, right))
 
 
-@intrinsic
-def least(_: Any, vector: Any) -> Any:
-    return _reduction(vector, lambda e, a, b: e.pick("<", vector.dtype, a, b))
+def _selection(order_for: Callable[[int], range]) -> Callable[..., Any]:
+    """Return the operation that takes a vector's lanes in an order, which depends on how many there are."""
+
+    def select(_: Any, vector: Any) -> Any:
+        order = order_for(vector.lanes)
+        return VectorType(vector.dtype, len(order))(vector), lambda e: e.shuffle(e.values[0], e.values[0], order)
+
+    return intrinsic(select)
 
 
-@intrinsic
-def greatest(_: Any, vector: Any) -> Any:
-    return _reduction(vector, lambda e, a, b: e.pick(">", vector.dtype, a, b))
-
-
-def _alternate_lanes(vector: Any, first: int) -> Any:
-    order = range(first, vector.lanes, 2)
-    return VectorType(vector.dtype, len(order))(vector), lambda e: e.shuffle(e.values[0], e.values[0], order)
-
-
-@intrinsic
-def evens(_: Any, vector: Any) -> Any:
-    """Return lanes 0, 2, 4, …"""
-    return _alternate_lanes(vector, 0)
-
-
-@intrinsic
-def odds(_: Any, vector: Any) -> Any:
-    """Return lanes 1, 3, 5, …"""
-    return _alternate_lanes(vector, 1)
-
-
-@intrinsic
-def twice(_: Any, vector: Any) -> Any:
-    """Return a vector followed by itself."""
-    return VectorType(vector.dtype, 2 * vector.lanes)(vector), lambda e: e.shuffle(
-        e.values[0], e.values[0], range(2 * vector.lanes)
-    )
+evens = _selection(lambda lanes: range(0, lanes, 2))
+odds = _selection(lambda lanes: range(1, lanes, 2))
+twice = _selection(lambda lanes: range(2 * lanes))  # a vector followed by itself
 
 
 @intrinsic
