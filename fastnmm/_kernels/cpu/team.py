@@ -94,6 +94,18 @@ def _call_type(e: Emitter) -> Any:
     return e.context.call_conv.get_function_type(_CALL.return_type, _CALL.args)
 
 
+def _borrowed(e: Emitter, kind: Any, value: Any) -> Any:
+    """Return a value whose arrays have no count of references, for which the threads would queue."""
+    if isinstance(kind, types.BaseTuple):
+        members = [_borrowed(e, member, e.ir.extract_value(value, place)) for place, member in enumerate(kind)]
+        return e.context.make_tuple(e.ir, kind, members)
+    if not isinstance(kind, types.Array):
+        return value
+    array = e.context.make_array(kind)(e.context, e.ir, value)
+    array.meminfo = array.meminfo.type(None)
+    return array._getvalue()
+
+
 @intrinsic
 def package_call(typing: Any, body: Any, arguments: Any) -> Any:
     """Return two addresses, with which `make_call` on any thread calls `body(arguments, index)`.
@@ -103,7 +115,7 @@ def package_call(typing: Any, body: Any, arguments: Any) -> Any:
     signature = typing.resolve_function_type(body, (arguments, types.int64), {})
 
     def emit(e: Emitter) -> Any:
-        slot = cgutils.alloca_once_value(e.ir, e.values[1])
+        slot = cgutils.alloca_once_value(e.ir, _borrowed(e, arguments, e.values[1]))
         entry = ir.Function(e.ir.module, _call_type(e), e.ir.module.get_unique_name("entry"))
         entry.linkage = "internal"
 
