@@ -89,6 +89,11 @@ def task_spans(size: int, width: int) -> list[Span]:
     return cut((0, size), width, task_length(size), task_length(width))
 
 
+def converted(span: Span, width: int) -> list[Span]:
+    """Return the spans in which to go through a task whose arrays must be copied."""
+    return cut(span, width, CONVERTED, CONVERTED)
+
+
 def rows_of(span: Span, width: int) -> Span:
     start, stop = span
     return start // width, (stop - 1) // width + 1
@@ -152,14 +157,10 @@ class Rows:
             for view, part in _pairs(self.array, span, block):
                 view[...] = part
 
-    def blocks(self, span: Span, direct: bool = True) -> list[Span]:
-        """Return the spans in which to go through a task. `direct` is whether the other arrays of the call are."""
-        return [span] if direct and self.direct else cut(span, self.width, CONVERTED, CONVERTED)
-
 
 def first_not_finite(array: Array) -> tuple[int, ...] | None:
     rows = Rows(array, max(array.size, 1), working_dtype(array.dtype))
-    for span in cut((0, array.size), rows.width, CONVERTED, CONVERTED):
+    for span in converted((0, array.size), rows.width):
         finite = np.isfinite(rows.read(span))
         if not finite.all():
             return tuple(map(int, np.unravel_index(span[0] + int(finite.argmin()), array.shape)))

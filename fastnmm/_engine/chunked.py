@@ -1,9 +1,7 @@
 """What every operation on Dask and Zarr arrays needs. Dask is optional, and is imported when one is met."""
 
-import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
 import numpy as np
@@ -74,25 +72,14 @@ def in_memory(*arrays: Any, workers: int | None) -> tuple[Any, ...]:
     return compute(*arrays, workers=workers) if any(map(is_chunked, arrays)) else tuple(map(gpu.to_host, arrays))
 
 
-def _serially(task: Callable[..., Any], *job: Any) -> Any:
-    with tasks.serial():
-        return task(*job, 1)
-
-
-def evaluate(task: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], workers: int | None) -> list[Any]:
-    """Return `task(*job, 1)` for each job, with the Dask arrays in it computed. The 1 is the task's own `workers`."""
-    import dask
-
-    delayed_task = dask.delayed(functools.partial(_serially, task))
-    return list(compute(*(delayed_task(*job) for job in jobs), workers=workers))
-
-
-def _first_in_chunk(box: Box, chunk: Array, workers: int) -> tuple[int, ...] | None:
+def _first_in_chunk(box: Box, chunk: Array) -> tuple[int, ...] | None:
     index = blocks.first_not_finite(np.asarray(chunk))
     return None if index is None else tuple(at + part.start for at, part in zip(index, box, strict=True))
 
 
 def first_not_finite(array: DaskArray, workers: int | None) -> tuple[int, ...] | None:
+    from dask import delayed
+
     boxes = dask_array().core.slices_from_chunks(array.chunks)
-    found = evaluate(_first_in_chunk, list(zip(boxes, array.to_delayed().ravel(), strict=True)), workers)
+    found = compute(*map(delayed(_first_in_chunk), boxes, array.to_delayed().ravel()), workers=workers)
     return min((index for index in found if index is not None), default=None)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, gpu, tasks
-from fastnmm._engine.blocks import SHORT, Rows, Span, task_spans
+from fastnmm._engine.blocks import SHORT, Rows, Span, converted, task_spans
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.vectors.device import spans_on_gpu
 from fastnmm._types import Array
@@ -43,9 +43,10 @@ def fill(write: Writer, out: Array, dtype: np.dtype[Any], workers: int | None) -
 
     if gpu.is_on_gpu(out):
         with gpu.using(gpu.device_of(out)):
-            fill_blocks(spans_on_gpu((0, out.size), sink))
+            fill_blocks(spans_on_gpu((0, out.size), out, sink.width, sink.direct))
     else:
-        tasks.run(lambda span: fill_blocks(sink.blocks(span)), task_spans(out.size, out.size), workers)
+        spans = task_spans(out.size, out.size)
+        tasks.run(lambda span: fill_blocks([span] if sink.direct else converted(span, out.size)), spans, workers)
 
 
 def _new_chunk(write: Writer, shape: tuple[int, ...], block_info: Any) -> Array:

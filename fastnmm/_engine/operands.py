@@ -1,20 +1,22 @@
-"""Serving a kernel's operands, block by block, in the forms of `_kernels/cpu/simd/operands.py`."""
+"""Serving data and its operands, block by block, in the forms that kernels take."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._engine.blocks import FLOAT64, Rows, Span, rows_of, working_dtype
+from fastnmm._engine.blocks import FLOAT64, Rows, Span, rows_of, single_row, working_dtype
+from fastnmm._kernels import Kernels
 from fastnmm._types import Array
 
 Operand = float | Array  # an array has the data's dimensions, broadcasts against it, and may be lazy or on a GPU
+Operands = tuple[Operand, ...]
 
 _ONLY_FLOAT = frozenset([float])
 
 
-def all_numbers(operands: tuple[Operand, ...]) -> bool:
+def all_numbers(operands: tuple[Any, ...]) -> bool:
     return _ONLY_FLOAT.issuperset(map(type, operands))
 
 
@@ -23,48 +25,56 @@ def as_operand(figures: Any) -> Operand:
     return figures if getattr(figures, "ndim", 0) else float(figures)
 
 
-class _Number:
-    direct = True
-
-    def __init__(self, value: float) -> None:
-        self.block = np.full((1, 1), value)
-        self.block.setflags(write=False)
-
-    def read(self, span: Span) -> Array:
-        return self.block
+def of_one_kind(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return operands as the CPU's kernels take them: all numbers, or else with a block for each number."""
+    if all_numbers(operands):
+        return operands
+    return tuple([single_row(np.array([value])) if isinstance(value, float) else value for value in operands])
 
 
-class _Values:
-    """An operand with one value for each row, or else one for each element."""
+class Block(NamedTuple):
+    """Some whole vectors, one in each row, or a piece of one as a single row; and the operands for them."""
 
-    def __init__(self, values: Array, shape: tuple[int, ...], row_axes: int) -> None:
-        outer = len(shape) - row_axes
-        self.width = math.prod(shape[outer:])
-        self.per_row = math.prod(values.shape[outer:]) == 1
-        if self.per_row:
-            shape = shape[:outer] + values.shape[outer:]
-        spread = values if values.shape == shape else np.broadcast_to(values, shape)
-        dtype = working_dtype(values.dtype) if gpu.is_on_gpu(values) else FLOAT64  # a GPU's kernels take either float
-        self.rows = Rows(spread, 1 if self.per_row else self.width, dtype)
-        self.direct = self.rows.direct
+    values: Array
+    operands: tuple[Any, ...]
 
-    def read(self, span: Span) -> Array:
-        return self.rows.read(rows_of(span, self.width) if self.per_row else span)
+    @property
+    def kernels(self) -> Kernels:
+        """Return the operations of the processor on which the block lies."""
+        return gpu.kernels_for(self.values)
 
 
-class OperandBlocks:
-    """The operands for data of some shape, whose last `row_axes` axes make up a row."""
+class Source:
+    """Serves the spans of an array, whose axes from `outer` on make up a row, as blocks with their operands."""
 
-    __slots__ = ("direct", "given", "sources")
+    __slots__ = ("array", "direct", "operands", "values", "width")
 
-    def __init__(self, given: tuple[Operand, ...], shape: tuple[int, ...], row_axes: int) -> None:
-        self.given = given
-        self.sources: list[_Number | _Values] = []
-        self.direct = True
-        if not all_numbers(given):
-            for value in given:
-                self.sources.append(_Number(value) if isinstance(value, float) else _Values(value, shape, row_axes))
-            self.direct = all(source.direct for source in self.sources)
+    def __init__(self, array: Array, operands: Operands, outer: int) -> None:
+        self.array = array
+        self.width = max(math.prod(array.shape[outer:]), 1)
+        self.values = Rows(array, self.width, working_dtype(array.dtype))
+        self.direct = self.values.direct
+        self.operands = tuple([value if isinstance(value, float) else self._rows(value, outer) for value in operands])
+        if self.values.library is np:
+            self.operands = of_one_kind(self.operands)
 
-    def read(self, span: Span) -> tuple[Any, ...]:
-        return tuple([source.read(span) for source in self.sources]) if self.sources else self.given
+    def _rows(self, operand: Array, outer: int) -> Rows:
+        """Return an operand's values where the data lies: one for each row, or else one for each element."""
+        operand = gpu.beside(self.array, operand)
+        per_row = math.prod(operand.shape[outer:]) == 1
+        shape = self.array.shape[:outer] + (operand if per_row else self.array).shape[outer:]
+        spread = operand if operand.shape == shape else np.broadcast_to(operand, shape)
+        dtype = FLOAT64 if self.values.library is np else working_dtype(operand.dtype)  # a GPU takes either float
+        rows = Rows(spread, 1 if per_row else self.width, dtype)
+        self.direct &= rows.direct
+        return rows
+
+    def rows_of(self, span: Span) -> slice:
+        return slice(*rows_of(span, self.width))
+
+    def read(self, span: Span) -> Block:
+        operands = [
+            value.read(span if value.width > 1 else rows_of(span, self.width)) if type(value) is Rows else value
+            for value in self.operands
+        ]
+        return Block(self.values.read(span), tuple(operands))

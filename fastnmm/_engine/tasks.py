@@ -15,6 +15,7 @@ from fastnmm._engine.pool import serial as serial
 from fastnmm._engine.pool import team as team
 from fastnmm._engine.pool import thread_count as thread_count
 from fastnmm._kernels.cpu import loops
+from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._types import Array
 
 Item = TypeVar("Item")
@@ -22,6 +23,7 @@ Result = TypeVar("Result")
 
 INTERRUPTED = -1  # sorts before every task's number, so that Ctrl-C is the error that is raised
 
+WORTH_A_TEAM = 1 << 16  # elements, which take about as long as waking a thread
 BATCHES_A_THREAD = 8  # on a cluster: enough that its threads finish together
 LONGEST_BATCH = 64  # tasks, which is about a second of work
 
@@ -134,6 +136,11 @@ def extremes(array: Array, workers: int | None) -> tuple[float, float]:
     found = np.empty((min(array.size // loops.SHORTEST_PART, loops.PARTS), 2))
     loops.extremes(single_row(array), found, team(workers))
     return float(found.min()), float(found.max())
+
+
+def team_for(size: int, workers: int | None) -> Team:
+    """Return the threads for a kernel that goes through so many elements."""
+    return ALONE if size < WORTH_A_TEAM else team(workers)
 
 
 def _run_serially(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

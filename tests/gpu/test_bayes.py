@@ -8,8 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine.vectors import Block, vectors_of
-from fastnmm._engine.vectors.reductions import single_row
+from fastnmm._engine.vectors import Block, single_row, vectors_of
 from fastnmm._kernels.cuda import bayes
 from fastnmm._kernels.formulas import bayes as formulas
 from fastnmm._kernels.formulas.bayes_cells import ROWS, locate

@@ -9,20 +9,16 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked, gpu
+from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import Data
-from fastnmm._engine.operands import Operand
+from fastnmm._engine.operands import Operand, Operands
 from fastnmm._engine.vectors.reductions import Blocks, Passes, Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._types import Array
 
 
-def _as_it_is(summary: Any) -> Any:
-    return summary
-
-
-def _single_pass(reduction: Reduction, finish: Callable[[Any], Any], n: int, capacity: int) -> Passes:
-    summary = yield reduction
-    return (finish(summary),)
+def _single_pass(reduction: Reduction, n: int, capacity: int) -> Passes:
+    return ((yield reduction),)
 
 
 class Vectors(abc.ABC):
@@ -95,7 +91,6 @@ class Vectors(abc.ABC):
     def whole(self, purpose: str, alternative: str) -> Array:
         """Return the array, for work that needs all of it at once. A chunked one is refused, with the alternative."""
 
-    @abc.abstractmethod
     def map(
         self,
         formula: Formula,
@@ -110,6 +105,8 @@ class Vectors(abc.ABC):
         A formula that `cost`s so many times as much as a threshold is run in shorter calls, so that Ctrl-C is not kept
         waiting.
         """
+        result: Array = self._map(formula, operands, constants, out, dtype or working_dtype(self.array.dtype), cost)
+        return result
 
     def total(self, formula: Formula, *operands: Operand, constants: Constants = ()) -> Operand:
         """Return the sum of the formula over each vector, whose values must be finite."""
@@ -124,17 +121,14 @@ class Vectors(abc.ABC):
             self.require_finite()
         return figures
 
-    def reduce(self, reduction: Reduction, *operands: Operand, finish: Callable[[Any], Any] = _as_it_is) -> list[Any]:
-        """Return `finish(summary)` of each vector, in C order.
-
-        Short vectors are finished in parallel, as they are read.
-        """
+    def reduce(self, reduction: Reduction, *operands: Operand) -> list[Any]:
+        """Return the summary of each vector, in C order."""
         if not self.array.size:
-            return [finish(reduction.summarise(Blocks([], 0))) for _ in range(self.count)]
-        search = Search(None, functools.partial(_single_pass, reduction, finish), dtype=object)
+            return [reduction.summarise(Blocks([], 0)) for _ in range(self.count)]
+        search = Search(None, functools.partial(_single_pass, reduction), dtype=object)
         return list(self._results(search, (), operands)[:, 0])
 
-    def search(self, search: Search, *operands: Operand, alongside: tuple[Operand, ...] = ()) -> list[Operand]:
+    def search(self, search: Search, *operands: Operand, alongside: Operands = ()) -> list[Operand]:
         """Return each result of a search of each vector, whose values must be finite.
 
         The operands have one value for each vector. Those `alongside` may have one for each element: they follow the
@@ -156,13 +150,22 @@ class Vectors(abc.ABC):
             self.require_finite()
         return figures
 
+    def _starter(self, search: Search, operands: Operands, capacity: int) -> Callable[[int], Passes]:
+        """Return a function that starts the search in passes of the vector with a given number."""
+        columns = [np.full(self.kept_shape, value) for value in chunked.in_memory(*operands, workers=self.workers)]
+        return lambda row: search.in_passes(self.length, capacity, *[float(column.item(row)) for column in columns])
+
+    @abc.abstractmethod
+    def _map(self, formula: Formula, operands: Operands, constants: Constants, out: Any, dtype: Any, cost: int) -> Any:
+        """Do what `map` says."""
+
     @abc.abstractmethod
     def _first_not_finite(self) -> tuple[int, ...] | None: ...
 
     @abc.abstractmethod
-    def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
+    def _totals(self, formula: Formula, operands: Operands, constants: Constants) -> Array:
         """Return the sum of each vector, in a flat array."""
 
     @abc.abstractmethod
-    def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
+    def _results(self, search: Search, operands: Operands, alongside: Operands) -> Array:
         """Return a row of results for each vector."""

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastnmm._engine import chunked
-from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import CHUNK, DaskArray
-from fastnmm._engine.operands import Operand
+from fastnmm._engine.operands import Operand, Operands
 from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
 from fastnmm._engine.vectors import reductions
 from fastnmm._engine.vectors.base import Vectors
@@ -29,9 +28,7 @@ def _in_chunk(chunk: Any, axis: int | None, name: str) -> MemoryVectors:
     return MemoryVectors(chunked.unmasked(chunk, name), axis, 1, name)
 
 
-def _map_chunk(
-    formula: Formula, constants: Constants, dtype: np.dtype[Any], name: str, chunk: Array, *operands: Operand
-) -> Any:
+def _map_chunk(formula: Formula, constants: Constants, dtype: Any, name: str, chunk: Array, *operands: Operand) -> Any:
     return _in_chunk(chunk, None, name).map(formula, *operands, constants=constants, dtype=dtype)
 
 
@@ -51,7 +48,7 @@ def _search_chunk(search: Search, per_vector: int, axis: int, name: str, chunk: 
 
 def _summarise_chunk(reduction: Reduction, name: str, chunk: Array, *operands: Operand) -> Any:
     vector = _in_chunk(chunk, None, name)
-    return vector.run_pass(reduction, vector.rows(), vector.operands(operands), (0, vector.length))
+    return vector.run_pass(reduction, vector.source(operands), (0, vector.length))
 
 
 def _merge(reduction: Reduction, first: Any, *others: Any) -> Any:
@@ -102,21 +99,12 @@ class ChunkedVectors(Vectors):
     def _first_not_finite(self) -> tuple[int, ...] | None:
         return chunked.first_not_finite(self.array, self.workers)
 
-    def map(
-        self,
-        formula: Formula,
-        *operands: Operand,
-        constants: Constants = (),
-        out: Any = None,
-        dtype: np.dtype[Any] | None = None,
-        cost: int = 1,
-    ) -> DaskArray:
+    def _map(self, formula: Formula, operands: Operands, constants: Constants, out: Any, dtype: Any, cost: int) -> Any:
         self.check_out(out)
-        dtype = dtype or working_dtype(self.array.dtype)
         task = functools.partial(_map_chunk, formula, constants, dtype, self.name)
         return _map_chunks(task, self.array, operands, dtype=dtype)
 
-    def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
+    def _totals(self, formula: Formula, operands: Operands, constants: Constants) -> Array:
         chunks = tuple(
             (1,) * len(lengths) if self.axis in (None, axis) else lengths
             for axis, lengths in enumerate(self.array.chunks)
@@ -126,15 +114,11 @@ class ChunkedVectors(Vectors):
         (totals,) = chunked.compute(partial.sum(self.axis), workers=self.workers)
         return np.ravel(totals)
 
-    def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
-        if self.axis is not None and self.count > 1 and self.length <= WHOLE_VECTOR:
-            return self._search_within_chunks(search, self.axis, operands, alongside)
-        return self._search_across_chunks(search, operands, alongside)
+    def _results(self, search: Search, operands: Operands, alongside: Operands) -> Array:
+        array, axis = self.array, self.axis
+        if axis is None or self.count == 1 or self.length > WHOLE_VECTOR:
+            return self._search_across_chunks(search, operands, alongside)
 
-    def _search_within_chunks(
-        self, search: Search, axis: int, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]
-    ) -> Array:
-        array = self.array
         if array.numblocks[axis] > 1:
             chunks = {other: -1 if other == axis else "auto" for other in range(array.ndim)}
             array = array.rechunk(chunks, block_size_limit=max(self.length, CHUNK) * array.itemsize)
@@ -144,7 +128,7 @@ class ChunkedVectors(Vectors):
         (results,) = chunked.compute(lazy, workers=self.workers)
         return np.reshape(np.moveaxis(results, axis, -1), (-1, search.results))
 
-    def _pieces(self, operands: tuple[Operand, ...]) -> Array:
+    def _pieces(self, operands: Operands) -> Array:
         """Return a delayed chunk and its operands, by vector and by piece."""
         array = self.array
         if self.count > 1:
@@ -158,20 +142,12 @@ class ChunkedVectors(Vectors):
             grid = np.moveaxis(grid, self.axis, -2)
         return grid.reshape(self.count, -1, 1 + len(operands))
 
-    def _search_across_chunks(
-        self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]
-    ) -> Array:
+    def _search_across_chunks(self, search: Search, operands: Operands, alongside: Operands) -> Array:
         """Return the results of long vectors, searched in step so that they share each reading of the chunks."""
         pieces = self._pieces(alongside)
         own_capacity = reductions.capacity(self.length * self.array.itemsize)
         capacity = max(min(own_capacity, SHARED_CAPACITY // self.count), LEAST_CAPACITY)
-        columns = [
-            np.broadcast_to(np.asarray(operand, float), self.kept_shape).ravel().tolist()
-            for operand in chunked.in_memory(*operands, workers=self.workers)
-        ]
-        searches = [
-            search.in_passes(self.length, capacity, *(column[row] for column in columns)) for row in range(self.count)
-        ]
+        searches = list(map(self._starter(search, operands, capacity), range(self.count)))
 
         results: Array = np.empty((self.count, search.results), search.dtype)
         summaries: dict[int, Any] = dict.fromkeys(range(self.count))
@@ -181,7 +157,6 @@ class ChunkedVectors(Vectors):
                 try:
                     passes[row] = _lazy_pass(searches[row].send(summaries.pop(row)), self.name, pieces[row])
                 except StopIteration as finished:
-                    for column, result in enumerate(finished.value):
-                        results[row, column] = result
+                    results[row] = np.fromiter(finished.value, search.dtype)
             summaries = dict(zip(passes, chunked.compute(*passes.values(), workers=self.workers), strict=True))
         return results

@@ -8,73 +8,32 @@ to the kernel, since a small one would spend longer on a plan than on its work.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from fastnmm._engine import blocks, gpu, tasks
-from fastnmm._engine.blocks import (
-    FLOAT32,
-    FLOAT64,
-    SHORT,
-    Rows,
-    Span,
-    cut,
-    pass_length,
-    rows_of,
-    task_length,
-    task_spans,
-    working_dtype,
-)
-from fastnmm._engine.operands import Operand, OperandBlocks, all_numbers
+from fastnmm._engine.blocks import CONVERTED, SHORT, Rows, Span, converted, cut, is_plain, single_row, task_length
+from fastnmm._engine.operands import Block, Operands, Source, all_numbers
 from fastnmm._engine.outputs import output
 from fastnmm._engine.vectors import reductions
 from fastnmm._engine.vectors.base import Vectors
-from fastnmm._engine.vectors.reductions import Block, Blocks, Reduction, Search, single_row
+from fastnmm._engine.vectors.reductions import Blocks, Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._kernels.cpu.loops import RUN, map_kernel, sum_kernel
 from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._types import Array
 
-WORTH_A_TEAM = 1 << 16  # elements, which take about as long as waking a thread
 LONGEST_CALL = 1 << 26  # elements between chances for Ctrl-C; a multiple of every task's length
+HEAVY_CALL = 1 << 20  # the same, in a heavy search
 MOST_ROWS = 1 << 20  # in one call, since a sum holds a float for each
 NARROWEST_ROW = 16  # for a map; below it, spreading an operand over the elements is quicker than starting each row
-SEARCH_COST = 4  # searching is about so many times as slow as adding, so it pays to share out less at a time
-TASKS_OF_A_SEARCH = 32  # times SEARCH_COST, where there is work for so many: enough that 16 threads finish together
 LONGEST_SHARED_PASS = 1 << 31  # elements, which a kernel can count in 32 bits
-SHARED_ROWS = 1 << 20  # elements in a block of a search that shares out its own rows
 VECTORS_A_THREAD = 4  # with so many, threads finish together though each takes whole vectors
 
 
-def _is_plain(array: Any) -> TypeGuard[Array]:
-    if type(array) is not np.ndarray or not 0 < array.size <= LONGEST_CALL:
-        return False
-    dtype = array.dtype
-    flags = array.flags
-    return (dtype is FLOAT64 or dtype is FLOAT32) and flags.c_contiguous and flags.aligned
-
-
-def _all_fit(operands: tuple[Operand, ...], shape: tuple[int, ...]) -> bool:
-    """Say whether each operand is a number, or is plain with a float64 for each element."""
-    for operand in operands:
-        if type(operand) is float:
-            continue
-        if not _is_plain(operand) or operand.dtype is not FLOAT64 or operand.shape != shape:
-            return False
-    return True
-
-
-def as_operands(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
-    """Return operands that fit as kernels take them: all numbers, or all blocks."""
-    if all_numbers(operands):
-        return operands
-    return tuple([single_row(np.asarray(operand)) for operand in operands])
-
-
-def _team_for(size: int, workers: int | None) -> Team:
-    return ALONE if size < WORTH_A_TEAM else tasks.team(workers)
+def _needs_no_plan(array: Array, operands: Operands) -> bool:
+    return is_plain(array) and 0 < array.size <= LONGEST_CALL and all_numbers(operands)
 
 
 def _calls(span: Span, width: int, cost: int = 1) -> list[Span]:
@@ -82,23 +41,8 @@ def _calls(span: Span, width: int, cost: int = 1) -> list[Span]:
     return cut(span, width, min(length, MOST_ROWS * width), length)
 
 
-def _row_axes(shape: tuple[int, ...], operands: tuple[Operand, ...]) -> int:
-    """Return how many of the last axes make a map's row: those along which no operand varies, if wide enough."""
-    varying = [
-        axis
-        for value in operands
-        if not isinstance(value, float)
-        for axis, length in enumerate(value.shape)
-        if length > 1
-    ]
-    outer = max(varying, default=-1) + 1
-    return len(shape) - outer if math.prod(shape[outer:]) >= NARROWEST_ROW else len(shape)
-
-
-def map_layout(
-    array: Array, operands: tuple[Operand, ...], out: Any, dtype: np.dtype[Any]
-) -> tuple[Any, Rows, OperandBlocks, Rows]:
-    """Return a map's result, still to be written, and the blocks of its input, its operands and that result."""
+def map_layout(array: Array, operands: Operands, out: Any, dtype: np.dtype[Any]) -> tuple[Any, Source, Rows]:
+    """Return a map's result, still to be written, and the blocks of its input and of that result."""
     if out is None:
         out = target = gpu.new_result(array, array.shape, dtype, "F" if array.flags.fnc else "C")
     else:
@@ -108,10 +52,11 @@ def map_layout(
         target = target.T
         operands = tuple(value if isinstance(value, float) else value.T for value in operands)
 
-    row_axes = _row_axes(array.shape, operands)
-    width = max(math.prod(array.shape[array.ndim - row_axes :]), 1)
-    source = Rows(array, width, working_dtype(array.dtype))
-    return out, source, OperandBlocks(operands, array.shape, row_axes), Rows(target, width, dtype)
+    # A row is made of the last axes along which no operand varies, if that is wide enough.
+    varying = [axis for value in operands for axis, length in enumerate(getattr(value, "shape", ())) if length > 1]
+    outer = max(varying, default=-1) + 1
+    source = Source(array, operands, outer if math.prod(array.shape[outer:]) >= NARROWEST_ROW else 0)
+    return out, source, Rows(target, source.width, dtype)
 
 
 class MemoryVectors(Vectors):
@@ -119,183 +64,139 @@ class MemoryVectors(Vectors):
 
     def check_out(self, out: Any, *, in_place: bool = True) -> None:
         if out is not None:
-            output(out, self.array.shape, working_dtype(self.array.dtype), self.array, in_place=in_place)
+            output(out, self.array.shape, blocks.working_dtype(self.array.dtype), self.array, in_place=in_place)
 
     def whole(self, purpose: str, alternative: str) -> Array:
-        return self.array
+        return gpu.to_host(self.array)  # type: ignore[no-any-return]
 
     def _first_not_finite(self) -> tuple[int, ...] | None:
-        return blocks.first_not_finite(self.array)
+        with gpu.using(gpu.device_of(self.array)):
+            return blocks.first_not_finite(self.array)
 
-    def rows(self) -> Rows:
-        """Return the array with a vector in each row."""
-        array = self._vectors_last(self.array)
-        return Rows(array, self.length, working_dtype(array.dtype))
+    def source(self, operands: Operands) -> Source:
+        """Return the blocks of the array and of some operands, with a vector in each row."""
+        array, last = self.array, self.array.ndim - 1
+        if self.axis is not None and self.axis != last:
+            array = np.moveaxis(array, self.axis, -1)
+            operands = tuple(each if isinstance(each, float) else np.moveaxis(each, self.axis, -1) for each in operands)
+        return Source(array, operands, 0 if self.axis is None else last)
 
-    def operands(self, operands: tuple[Operand, ...]) -> OperandBlocks:
-        """Return the blocks of operands that go with `rows`."""
-        moved = tuple([value if isinstance(value, float) else self._vectors_last(value) for value in operands])
-        return OperandBlocks(moved, self._vectors_last(self.array).shape, self.array.ndim if self.axis is None else 1)
-
-    def _vectors_last(self, array: Array) -> Array:
-        return array if self.axis is None or self.axis == array.ndim - 1 else np.moveaxis(array, self.axis, -1)
-
-    def map(
-        self,
-        formula: Formula,
-        *operands: Operand,
-        constants: Constants = (),
-        out: Any = None,
-        dtype: np.dtype[Any] | None = None,
-        cost: int = 1,
-    ) -> Any:
+    def _map(self, formula: Formula, operands: Operands, constants: Constants, out: Any, dtype: Any, cost: int) -> Any:
         kernel = map_kernel(formula)
         array = self.array
-        if out is None and dtype is None and cost == 1 and _is_plain(array) and all_numbers(operands):
-            out = np.empty((1, array.size), array.dtype)
-            kernel(single_row(array), operands, constants, out, _team_for(array.size, self.workers))
+        if out is None and dtype is array.dtype and cost == 1 and _needs_no_plan(array, operands):
+            out = np.empty((1, array.size), dtype)
+            kernel(single_row(array), operands, constants, out, tasks.team_for(array.size, self.workers))
             out.resize(array.shape, refcheck=False)  # only the shape changes, and unlike a view it owns its memory
             return out
 
-        out, source, served, sink = map_layout(array, operands, out, dtype or working_dtype(array.dtype))
-        if not array.size:
-            return out
+        out, source, sink = map_layout(array, operands, out, dtype)
 
-        def convert_and_map(span: Span) -> None:
-            for block in source.blocks(span, direct=False):
-                room = sink.room(block)
-                kernel(source.read(block), served.read(block), constants, room, ALONE)
-                sink.write(block, room)
+        def map_blocks(spans: list[Span], team: Team) -> None:
+            for span in spans:
+                room = sink.room(span)
+                kernel(*source.read(span), constants, room, team)
+                sink.write(span, room)
 
-        if source.direct and sink.direct and served.direct:
-            team = _team_for(array.size * cost, self.workers)
-            for span in _calls((0, array.size), source.width, cost):
-                kernel(source.read(span), served.read(span), constants, sink.room(span), team)
+        if source.direct and sink.direct:
+            map_blocks(_calls((0, array.size), source.width, cost), tasks.team_for(array.size * cost, self.workers))
         else:
-            length = max(task_length(array.size) // cost, blocks.CONVERTED)
-            tasks.run(convert_and_map, cut((0, array.size), source.width, length, length), self.workers)
+            length = max(task_length(array.size) // cost, CONVERTED)
+            spans = cut((0, array.size), source.width, length, length)
+            tasks.run(lambda span: map_blocks(converted(span, source.width), ALONE), spans, self.workers)
         return out
 
-    def _totals(self, formula: Formula, operands: tuple[Operand, ...], constants: Constants) -> Array:
+    def _totals(self, formula: Formula, operands: Operands, constants: Constants) -> Array:
         """Add a row's runs in order within each task's length, and then those sums in order, on every path."""
         kernel = sum_kernel(formula)
         size = self.array.size
         totals = np.zeros(self.count)
-        if self.axis is None and _is_plain(self.array) and all_numbers(operands):
-            team = _team_for(size, self.workers)
+        team = tasks.team_for(size, self.workers)
+        if self.axis is None and _needs_no_plan(self.array, operands):
             kernel(single_row(self.array), operands, constants, totals, task_length(size), team)
             return totals
-        if not size:
-            return totals
-        source = self.rows()
-        served = self.operands(operands)
+        source = self.source(operands)
         width = source.width
 
         def convert_and_add(span: Span) -> Array:
-            first_row, last_row = rows_of(span, width)
-            partial = np.zeros(last_row - first_row)
-            for block in source.blocks(span, direct=False):
-                row = block[0] // width - first_row
-                kernel(source.read(block), served.read(block), constants, partial[row:], RUN, ALONE)
+            partial = np.zeros_like(totals[source.rows_of(span)])
+            for block in converted(span, width):
+                kernel(*source.read(block), constants, partial[(block[0] - span[0]) // width :], RUN, ALONE)
             return partial
 
         @np.errstate(over="ignore", invalid="ignore")  # as in the kernels
         def merge(span: Span, partial: Array) -> None:
-            totals[slice(*rows_of(span, width))] += partial
+            totals[source.rows_of(span)] += partial
 
-        if source.direct and served.direct:
-            team = _team_for(size, self.workers)
+        if source.direct or not size:
             for span in _calls((0, size), width):
-                rest = totals[span[0] // width :]
-                kernel(source.read(span), served.read(span), constants, rest, task_length(width), team)
+                kernel(*source.read(span), constants, totals[source.rows_of(span)], task_length(width), team)
         else:
-            tasks.run(convert_and_add, task_spans(size, width), self.workers, merge)
+            tasks.run(convert_and_add, blocks.task_spans(size, width), self.workers, merge)
         return totals
 
-    def _results(self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...]) -> Array:
+    def _results(self, search: Search, operands: Operands, alongside: Operands) -> Array:
+        whole, size, width = search.whole, self.array.size, self.length
+        if whole is None or width > SHORT:
+            is_many = width <= SHORT or self.count >= VECTORS_A_THREAD * tasks.thread_count(self.workers)
+            return self._search_in_passes(search, operands, alongside, at_once=is_many)
+
         results: Array = np.empty((self.count, search.results), search.dtype)
-        together = operands + alongside
-        if search.whole is None or self.length > SHORT:
-            self._search_in_passes(search, operands, alongside, results)
-        elif self.axis is None and _is_plain(self.array) and _all_fit(together, self.array.shape):
-            search.whole(Block(single_row(self.array), as_operands(together)), results)
-        elif search.shares_out:
-            source, served = self.rows(), self.operands(together)
-            for span in cut((0, self.array.size), source.width, SHARED_ROWS, source.width):
-                found = results[slice(*rows_of(span, source.width))]
-                search.whole(Block(source.read(span), served.read(span)), found, self.workers)
+        if self.axis is None and _needs_no_plan(self.array, operands + alongside):
+            whole(Block(single_row(self.array), operands + alongside), results, self.workers)
+            return results
+        source = self.source(operands + alongside)
+
+        def search_block(span: Span) -> None:
+            whole(source.read(span), results[source.rows_of(span)], self.workers)
+
+        if source.direct or search.is_heavy:
+            for span in cut((0, size), width, HEAVY_CALL if search.is_heavy else LONGEST_CALL, width):
+                search_block(span)
         else:
-            self._search_whole(search.whole, together, results)
+            tasks.run(search_block, cut((0, size), width, CONVERTED, width), self.workers)
         return results
 
-    def _search_whole(
-        self, whole: Callable[[Block, Array], None], operands: tuple[Operand, ...], results: Array
-    ) -> None:
-        source = self.rows()
-        served = self.operands(operands)
-        width = source.width
-        direct = source.direct and served.direct
+    def _search_in_passes(self, search: Search, operands: Operands, alongside: Operands, at_once: bool) -> Array:
+        """Return the results of vectors that are searched `at_once`, each by one thread, or else in turn by all."""
+        results: Array = np.empty((self.count, search.results), search.dtype)
+        source = self.source(alongside)
+        start = self._starter(search, operands, self._capacity(self.length * self.array.itemsize))
 
-        def task(span: Span) -> None:
-            for block in [span] if direct else cut(span, width, blocks.CONVERTED, width):
-                whole(Block(source.read(block), served.read(block)), results[slice(*rows_of(block, width))])
+        def search_vector(row: int) -> None:
+            span = row * source.width, (row + 1) * source.width
+            passes = start(row)
+            try:
+                reduction = next(passes)
+                while True:
+                    reduction = passes.send(self.run_pass(reduction, source, span))
+            except StopIteration as finished:
+                results[row] = np.fromiter(finished.value, search.dtype)
 
-        size = self.array.size
-        length = min(task_length(size), max(size // TASKS_OF_A_SEARCH, SHORT)) // SEARCH_COST
-        tasks.run(task, cut((0, size), width, length, width), self.workers)
-
-    def _search_in_passes(
-        self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...], results: Array
-    ) -> None:
-        search_vector = self._searcher(search, operands, alongside, results)
-        if self.length <= SHORT or self.count >= VECTORS_A_THREAD * tasks.thread_count(self.workers):
+        if at_once:
             tasks.run(search_vector, range(self.count), self.workers)
         else:
             for row in range(self.count):
                 search_vector(row)
-
-    def _searcher(
-        self, search: Search, operands: tuple[Operand, ...], alongside: tuple[Operand, ...], results: Array
-    ) -> Callable[[int], None]:
-        """Return a function that searches the vector with a given number in passes, and writes its results."""
-        source = self.rows()
-        per_vector = self.operands(operands)
-        with_blocks = self.operands(alongside)
-        width = source.width
-        capacity = self._capacity(width * self.array.itemsize)
-
-        def search_vector(row: int) -> None:
-            span = row * width, (row + 1) * width
-            values = [value if isinstance(value, float) else value.item() for value in per_vector.read(span)]
-            passes = search.in_passes(width, capacity, *values)
-            try:
-                reduction = next(passes)
-                while True:
-                    reduction = passes.send(self.run_pass(reduction, source, with_blocks, span))
-            except StopIteration as finished:
-                for column, result in enumerate(finished.value):
-                    results[row, column] = result
-
-        return search_vector
+        return results
 
     def _capacity(self, nbytes: int) -> int:
         return reductions.capacity(nbytes)
 
-    def run_pass(self, reduction: Reduction, source: Rows, operands: OperandBlocks, span: Span) -> Any:
+    def run_pass(self, reduction: Reduction, source: Source, span: Span) -> Any:
         """Return the summary of a span that lies in one row."""
-        is_shared_out = getattr(reduction, "shares_out", False) and source.direct and operands.direct
+        is_shared_out = getattr(reduction, "shares_out", False) and source.direct
         team = tasks.team(self.workers) if is_shared_out else ALONE
         merged: list[Any] = []
 
         def summarise(part: Span) -> Any:
             start, stop = part
-            spans = _calls(part, source.width) if is_shared_out else source.blocks(part, operands.direct)
-            read = (Block(source.read(block), operands.read(block)) for block in spans)
-            return reduction.summarise(Blocks(read, stop - start, team=team))
+            spans = _calls(part, source.width) if source.direct else converted(part, source.width)
+            return reduction.summarise(Blocks(map(source.read, spans), stop - start, team=team))
 
         def merge(_: Span, summary: Any) -> None:
             merged.append(reduction.merge(merged.pop(), summary) if merged else summary)
 
-        length = LONGEST_SHARED_PASS if is_shared_out else pass_length(source.width)
+        length = LONGEST_SHARED_PASS if is_shared_out else blocks.pass_length(source.width)
         tasks.run(summarise, cut(span, source.width, length, length), 1 if is_shared_out else self.workers, merge)
         return merged[0]

@@ -4,25 +4,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from fastnmm._engine import gpu
-from fastnmm._engine.blocks import single_row as single_row
+from fastnmm._engine.operands import Block
 from fastnmm._kernels import CPU, Kernels
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._types import Array, Team
-
-
-class Block(NamedTuple):
-    """Some whole vectors, one in each row, or a piece of one as a single row; and the operands for them."""
-
-    values: Array
-    operands: tuple[Any, ...]
-
-    @property
-    def kernels(self) -> Kernels:
-        """Return the operations of the processor on which the block lies."""
-        return gpu.kernels_for(self.values)
 
 
 @dataclass
@@ -36,10 +21,6 @@ class Blocks:
 
     def __iter__(self) -> Iterator[Block]:
         return iter(self.blocks)
-
-    def empty(self, shape: tuple[int, ...]) -> Array:
-        """Return room for floats where the blocks lie."""
-        return (np if self.kernels is CPU else gpu.cupy()).empty(shape)  # type: ignore[no-any-return]
 
 
 class Reduction(Protocol):
@@ -65,16 +46,16 @@ Passes = Generator[Reduction, Any, tuple[Any, ...]]
 class Search(NamedTuple):
     """A search for some results in each vector, in two forms. The first result is NaN unless all values are finite.
 
-    `whole(block, results)` searches short vectors, one in each row, and writes a row of results for each beside them.
+    `whole(block, results, workers)` searches short vectors, one in each row, and writes a row of results for each.
     `in_passes(n, capacity, *operands)` searches one vector of n values, of which it may hold `capacity` at a time.
     """
 
-    whole: Callable[..., None] | None
+    whole: Callable[[Block, Array, int | None], None] | None
     in_passes: Callable[..., Passes]
     results: int = 1
     dtype: type = float  # results that are objects are not tested for NaN
-    shares_out: bool = False  # whether `whole` takes `workers` too, and shares out the rows of large blocks itself
-    short_on_host: bool = False  # whether short vectors on a GPU are copied, since the work on them is the host's
+    # Whether short vectors cost far more to search than to copy. Then they are searched on the host, a few at a time.
+    is_heavy: bool = False
 
 
 def capacity(nbytes: int) -> int:

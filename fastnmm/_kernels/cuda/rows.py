@@ -25,7 +25,7 @@ from fastnmm._kernels.formulas.searches import (
     unit_for,
     weighted_sweep,
 )
-from fastnmm._types import Array, Floats
+from fastnmm._types import Array
 
 Finish = Callable[[Array, Array, int, Any], tuple[float, ...]]
 
@@ -210,17 +210,18 @@ def _search(
         launch_blocks(kernel, (len(ordered),), (threads,), ordered, beside, first, operands, constants, results)
 
 
-def best_thresholds(z: Array, operands: Operands, results: Array) -> None:
+def best_thresholds(z: Array, operands: Operands, results: Array, team: object = None) -> None:
     _search(_best_threshold, z, operands, (), results)
 
 
-def best_weighted_thresholds(z: Array, operands: Operands, results: Array) -> None:
+def best_weighted_thresholds(z: Array, operands: Operands, results: Array, team: object = None) -> None:
     _search(_best_weighted, z, operands[:2], (), results, sigmas=operands[2])
 
 
-def medians(z: Array, operands: Operands, results: Array) -> None:
+def medians(z: Array, operands: Operands, results: Array, team: object = None) -> None:
     _search(_median, z, (), (), results)
 
 
-def step_ups(z: Array, sigma: float | Array, cut_offs: Floats, results: Array) -> None:
+def step_ups(z: Array, operands: Operands, results: Array, team: object = None) -> None:
+    sigma, cut_offs = operands
     _search(_step_up, z, (sigma,), (runtime.cupy().asarray(cut_offs),), results)

@@ -19,21 +19,7 @@ from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
 from fastnmm._kernels.formulas import searches as columns
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import product
-from fastnmm._kernels.formulas.searches import (
-    ALL_VARIANCES,
-    COUNT,
-    ERRORS,
-    GREATEST,
-    INSIDE,
-    INSIDE_VARIANCES,
-    LEAST,
-    SQUARES,
-    VARIANCES,
-    Bins,
-    Pairs,
-    bin_of,
-    to_bits,
-)
+from fastnmm._kernels.formulas.searches import COUNT, SQUARES, VARIANCES, Bins, Pairs, bin_of, to_bits
 from fastnmm._types import Array, Floats, Integers, Team
 
 __all__ = ["best_thresholds", "best_weighted_thresholds", "medians", "step_ups"]
@@ -132,7 +118,7 @@ def count_by_bits(pairs: Pairs, origin: int, shift: int, bins: int, team: Team) 
     return _count(_bin_by_bits, pairs, (origin, shift, bins), bins, busy=max(bins - SHARED_BINS, 0) // 2)
 
 
-def count_below_edges(pairs: Pairs, edges: Floats) -> Integers:
+def count_below_edges(pairs: Pairs, edges: Floats, team: Team) -> Integers:
     return _count(_bin_below_edge, pairs, (runtime.cupy().asarray(edges),), edges.size)
 
 
@@ -147,7 +133,7 @@ def _add_bins(ordered: Array, starts: Array, unit: float, table: Array) -> None:
         table[j, SQUARES] += squares if ordered[ordered.size - 1] < math.inf else math.nan
 
 
-def sum_below_edges(pairs: Pairs, edges: Floats, unit: float) -> Floats:
+def sum_below_edges(pairs: Pairs, edges: Floats, unit: float, team: Team) -> Floats:
     """Sorting brings a bin's terms together, so that they are added in a fixed order."""
     cupy = runtime.cupy()
     table = cupy.zeros((edges.size, 2))
@@ -168,7 +154,7 @@ def _write_sum(high: float, low: float, column: int, table: Array) -> None:
     high, low = compensated_block_sum(high, low)
     if cuda.threadIdx.x == 0:
         table[cuda.blockIdx.x, column] = high
-        table[cuda.blockIdx.x, ERRORS + column] = low
+        table[cuda.blockIdx.x, columns.ERRORS + column] = low
 
 
 def _store_gathered(gathered: Array, counters: Array, kept: Array, taken: Array) -> None:
@@ -236,27 +222,28 @@ def _sift_kernel(is_weighted: bool) -> Kernel:
         _write_sum(squares[0], squares[1], SQUARES, table)
         if is_weighted:
             _write_sum(variances[0], variances[1], VARIANCES, table)
-            _write_sum(all_variances[0], all_variances[1], ALL_VARIANCES, table)
-            _write_sum(inside_variances[0], inside_variances[1], INSIDE_VARIANCES, table)
+            _write_sum(all_variances[0], all_variances[1], columns.ALL_VARIANCES, table)
+            _write_sum(inside_variances[0], inside_variances[1], columns.INSIDE_VARIANCES, table)
         figures = block_sum(float(below)), block_sum(float(inside)), block_min(least), block_max(greatest)
         if cuda.threadIdx.x == 0:
             row = table[cuda.blockIdx.x]
-            row[COUNT], row[INSIDE], row[LEAST], row[GREATEST] = figures
+            row[COUNT], row[columns.INSIDE], row[columns.LEAST], row[columns.GREATEST] = figures
 
     return sift_block
 
 
-def sift(pairs: Pairs, low: float, high: float, unit: float, kept: Array, team: Team) -> Floats:
+def sift(pairs: Pairs, low: float, high: float, unit: float, room: tuple[int, int], team: Team) -> tuple[Floats, Array]:
     cupy = runtime.cupy()
+    kept = cupy.empty(room)
     taken = cupy.zeros(1, np.uint32)
     tables = []
     for z, sigmas in pairs:
         grid = _grid(z.size)
         table = cupy.zeros((*grid, columns.SIFTED_COLUMNS))
-        kernel = _sift_kernel(sigmas is not None)
-        launch_blocks(kernel, grid, (THREADS,), z, z if sigmas is None else sigmas, low, high, unit, table, kept, taken)
+        kernel = _sift_kernel(sigmas.size > 0)
+        launch_blocks(kernel, grid, (THREADS,), z, sigmas if sigmas.size else z, low, high, unit, table, kept, taken)
         tables.append(table)
-    return np.asarray((cupy.concatenate(tables) if len(tables) > 1 else tables[0]).get())
+    return np.asarray((cupy.concatenate(tables) if len(tables) > 1 else tables[0]).get()), kept
 
 
 def _weigh_block(
@@ -314,7 +301,7 @@ def weigh(
     scales = LARGEST_SUM / size / greatest_square, LARGEST_SUM / size / GREATEST_VARIANCE
     table = runtime.cupy().zeros((count + 2, columns.SUMS), np.uint64)
     for z, sigmas in pairs:
-        arguments = z, z[:0] if sigmas is None else sigmas, low, high, bins, unit, scales, table
+        arguments = z, sigmas if sigmas.size else z[:0], low, high, bins, unit, scales, table
         launch_blocks(_weigh_block, _grid(z.size), (BINNING_THREADS,), *arguments)
 
     sums = table.get() / (1, *scales, 1)

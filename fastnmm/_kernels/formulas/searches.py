@@ -20,7 +20,9 @@ from fastnmm._types import Array
 LEAST_NORMAL = 2.0**-1022  # the smallest float whose reciprocal is finite
 
 Bins = tuple[float, float, int]  # an origin, a width and a count: the edges are (origin + j)·width
-Pairs = Iterable[tuple[Array, Array | None]]  # flat blocks of values, and their sigmas if each has its own
+Pairs = Iterable[
+    tuple[Array, Array]
+]  # flat blocks of values, and their sigmas, which are empty unless each has its own
 
 # The sums over a bin, or over all that lies below a window. A bin has no use for the last, which makes them one vector.
 SUMS = 4

@@ -209,7 +209,7 @@ class _Fitting:
         if not vectors.array.size:
             return [self._fitted(Summary(), _Tally(1.0, False, True, VariancePrior(), None))] * vectors.count
         whole = fit_short_vectors if at_once else None
-        search = Search(whole, self.passes, dtype=object, shares_out=True, short_on_host=True)
+        search = Search(whole, self.passes, dtype=object, is_heavy=True)
         one_sigma = -math.inf if checks.varies_along(sigma, vectors.axis) else sigma
         family = FAMILIES[self.prior] if isinstance(self.prior, str) else -1
         if isinstance(

@@ -8,7 +8,7 @@ from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._kernels.cpu.means.weighted import sweep_curve
 from fastnmm._kernels.formulas.searches import SQUARES, excess_at
-from fastnmm._means.searches.passes import SumBelowEdges
+from fastnmm._means.searches.passes import Tally
 from fastnmm._means.squares import in_data_units, safe_unit
 from fastnmm._types import Floats
 
@@ -58,7 +58,7 @@ def curve_on_grid(vector: Vectors, sigma: Operand, grid: Floats) -> Floats:
 
     unit = float(safe_unit(sigma))
     thresholds, places = np.unique(grid.ravel(), return_inverse=True)
-    (table,) = vector.reduce(SumBelowEdges(np.append(0.0, np.nextafter(thresholds, math.inf)), unit))
+    (table,) = vector.reduce(Tally("sum_below_edges", (np.append(0.0, np.nextafter(thresholds, math.inf)), unit)))
     if math.isnan(table[0, SQUARES]):
         vector.require_finite()
     below, squares = np.cumsum(table[1:], axis=0).T

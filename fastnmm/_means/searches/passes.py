@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._engine import gpu
+from fastnmm._engine import gpu, tasks
 from fastnmm._engine.vectors import Block, Blocks, Reduction, single_row
 from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.means.passes import merge_sifted
@@ -21,15 +20,20 @@ FEW = 40_000  # values that are quicker to sort than to bin again
 VALUES_A_BIN = 32
 CACHED_BINS = 1 << 13
 
+_NO_SIGMAS = single_row(np.empty(0))
+
+
+def search_rows(operation: str, block: Block, results: Array, workers: int | None) -> None:
+    """Search short vectors by an operation of `Kernels.searches`."""
+    getattr(block.kernels.searches, operation)(*block, results, tasks.team_for(block.values.size, workers))
+
 
 def _pairs(blocks: Blocks) -> Pairs:
-    """Yield the values of each block, and its sigmas if there are any."""
     for values, operands in blocks:
-        sigmas = operands[0] if operands else None
-        if sigmas is not None and np.shape(sigmas) != values.shape:  # a chunk may lie across the axis of the sigmas
-            sigmas = np.full(values.shape, sigmas)
-            sigmas.setflags(write=False)
-        yield values[0], None if sigmas is None else sigmas[0]
+        sigmas = operands[0] if operands else _NO_SIGMAS
+        if operands and np.shape(sigmas) != values.shape:  # a chunk may lie across the axis of the sigmas
+            sigmas = single_row(np.full(values.shape, sigmas))
+        yield values[0], sigmas[0]
 
 
 @dataclass
@@ -52,46 +56,20 @@ class CountEvenly:
         return first[0], first[1] + second[1]
 
 
-class _Added:
+@dataclass
+class Tally:
+    """The table that an operation of `Kernels.searches` fills, by adding to it."""
+
+    operation: str
+    arguments: tuple[Any, ...]
+    shares_out: bool = False
+
+    def summarise(self, blocks: Blocks) -> Any:
+        return getattr(blocks.kernels.searches, self.operation)(_pairs(blocks), *self.arguments, blocks.team)
+
     def merge(self, first: Array, second: Array) -> Array:
         first += second
         return first
-
-
-@dataclass
-class CountByBits(_Added):
-    """The counts of magnitudes in bins whose edges have the bits origin + j·2^shift."""
-
-    origin: int
-    shift: int
-    bins: int
-
-    shares_out = True
-
-    def summarise(self, blocks: Blocks) -> Integers:
-        count = blocks.kernels.searches.count_by_bits
-        return np.asarray(count(_pairs(blocks), self.origin, self.shift, self.bins, blocks.team))
-
-
-@dataclass
-class CountBelowEdges(_Added):
-    """The count of magnitudes below each edge, and not below the one before."""
-
-    edges: Floats
-
-    def summarise(self, blocks: Blocks) -> Integers:
-        return np.asarray(blocks.kernels.searches.count_below_edges(_pairs(blocks), self.edges))
-
-
-@dataclass
-class SumBelowEdges(_Added):
-    """The same counts, beside the sums of squares in `unit`s."""
-
-    edges: Floats
-    unit: float
-
-    def summarise(self, blocks: Blocks) -> Floats:
-        return np.asarray(blocks.kernels.searches.sum_below_edges(_pairs(blocks), self.edges, self.unit))
 
 
 class Weighed(NamedTuple):
@@ -169,8 +147,9 @@ class Sift:
     shares_out = True
 
     def summarise(self, blocks: Blocks) -> Sifted:
-        kept = blocks.empty((1 + self.has_sigmas, min(self.room, blocks.size)))
-        sums = _merged(blocks.kernels.searches.sift(_pairs(blocks), self.low, self.high, self.unit, kept, blocks.team))
+        room = 1 + self.has_sigmas, min(self.room, blocks.size)
+        table, kept = blocks.kernels.searches.sift(_pairs(blocks), self.low, self.high, self.unit, room, blocks.team)
+        sums = _merged(table)
         found = int(sums[INSIDE])
         return Sifted(sums, [kept[:, :found].copy() if found < kept.shape[1] else kept], blocks.team)
 
@@ -190,10 +169,3 @@ class Together:
 
     def merge(self, first: list[Any], second: list[Any]) -> list[Any]:
         return [each.merge(*pair) for each, *pair in zip(self.passes, first, second, strict=True)]
-
-
-def over(held: Sifted | None, reduction: Reduction) -> Generator[Reduction, Any, Any]:
-    """Return the summary of the values that are held, or of the whole vector if none are."""
-    if held is None:
-        return (yield reduction)
-    return reduction.summarise(held.blocks())

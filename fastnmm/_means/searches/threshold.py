@@ -5,27 +5,18 @@ variances are added up too. Either way the vector is read twice, unless more sur
 surviving window is weighed in finer bins or, where that does not help, cut into windows that can each be held.
 """
 
-import functools
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.vectors import Block, Passes, Reduction, Search
+from fastnmm._engine.vectors import Passes, Reduction, Search
 from fastnmm._kernels.cpu.means import sure, weighted
-from fastnmm._kernels.formulas.searches import (
-    ALL_VARIANCES,
-    COUNT,
-    INSIDE_VARIANCES,
-    LEAST_NORMAL,
-    SQUARES,
-    SUMS,
-    VARIANCES,
-    Bins,
-    excess_at,
-)
-from fastnmm._means.searches.passes import FEW, CountEvenly, Sift, Sifted, Together, Weigh, Weighed
+from fastnmm._kernels.formulas import searches as formulas
+from fastnmm._kernels.formulas.searches import ALL_VARIANCES, COUNT, INSIDE_VARIANCES, SQUARES, SUMS, VARIANCES, Bins
+from fastnmm._means.searches.passes import FEW, CountEvenly, Sift, Sifted, Together, Weigh, Weighed, search_rows
 from fastnmm._types import Array, Floats, Integers
 
 TIE = 2.0**-49  # a relative distance: twice that of the narrowest bins
@@ -51,7 +42,7 @@ class _Window(NamedTuple):
 def _is_tie(sifted: Sifted) -> bool:
     """Say whether the values are too close for bins to part. The greatest is then the best of them, to rounding."""
     least, greatest = sifted.extent
-    return 0 <= greatest - least <= max(greatest * TIE, LEAST_NORMAL)
+    return 0 <= greatest - least <= max(greatest * TIE, formulas.LEAST_NORMAL)
 
 
 def _extent(sifted: Sifted) -> _Window:
@@ -149,7 +140,8 @@ class _Vector:
     def swept(self, kept: Floats, below: Floats) -> _Candidate:
         if not self.has_sigmas:
             ordered = np.sort(kept[0])
-            return _Candidate(*sure.sweep_sorted(ordered, int(below[COUNT]), below[SQUARES], self.n, self.sigma))
+            count, squares = int(below[COUNT]), below[SQUARES]
+            return _Candidate(*sure.sweep_sorted(ordered, 0, ordered.size, count, squares, self.n, self.sigma))
         ordered = kept.take(np.argsort(kept[0]), axis=1)
         return _Candidate(*weighted.sweep(ordered, ordered.shape[1], self.n, self.unit, below))
 
@@ -157,11 +149,11 @@ class _Vector:
         _, value = sifted.extent
         variances = sifted.sums[INSIDE_VARIANCES] if self.has_sigmas else sifted.size * (self.sigma * self.unit) ** 2
         height = below[SQUARES] - 2 * (below[VARIANCES] + variances)
-        return _Candidate(float(excess_at(height, self.n - below[COUNT], (value * self.unit) ** 2)), value)
+        return _Candidate(float(formulas.excess_at(height, self.n - below[COUNT], (value * self.unit) ** 2)), value)
 
 
 def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_threshold: float) -> Passes:
-    unit, limit = sure.unit_and_limit(n, sigma, max_threshold)
+    unit, limit = formulas.unit_for(sigma), formulas.search_limit(n, sigma, max_threshold)
     vector = _Vector(n, sigma, has_sigmas, unit)
     most = capacity // 2 if has_sigmas else capacity
     windows = [_Window(0.0, limit, size=math.inf)]
@@ -196,14 +188,7 @@ def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_thresh
     return best.threshold, (total_variance + best.excess) / unit / unit
 
 
-def _rows(block: Block, results: Array) -> None:
-    block.kernels.searches.best_thresholds(block.values, block.operands, results)
-
-
-def _rows_with_sigmas(block: Block, results: Array) -> None:
-    block.kernels.searches.best_weighted_thresholds(block.values, block.operands, results)
-
-
 # The operands are the largest sigma and the greatest threshold allowed, and the results the threshold and its SURE.
-WITH_ONE_SIGMA = Search(_rows, functools.partial(_in_passes, False), results=2)
-WITH_A_SIGMA_EACH = Search(_rows_with_sigmas, functools.partial(_in_passes, True), results=2)  # which come alongside
+# Sigmas for each element come alongside.
+WITH_ONE_SIGMA = Search(partial(search_rows, "best_thresholds"), partial(_in_passes, False), results=2)
+WITH_A_SIGMA_EACH = Search(partial(search_rows, "best_weighted_thresholds"), partial(_in_passes, True), results=2)

@@ -1,31 +1,48 @@
-"""The passes over a long vector, which a team shares out. Each part of a block has its own row of results."""
+"""The passes that add up what lies in bins, or about a window, and how a team shares out a block.
+
+Each part of a block has its own row of results. Where the values have no sigmas, `sigmas` is empty.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from fastnmm._kernels.compiler import helper, inline, kernel
+from fastnmm._kernels.compiler import Kernel, helper, inline, kernel, named
 from fastnmm._kernels.cpu.loops import RUN
-from fastnmm._kernels.cpu.means import weighted, windows
+from fastnmm._kernels.cpu.means import windows
 from fastnmm._kernels.cpu.means.windows import BATCH
+from fastnmm._kernels.cpu.simd import operations as simd
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, doubles, magnitudes, padded
-from fastnmm._kernels.cpu.simd.operations import Vector, bits, count_bits, lowest_bit, prefetch, splat, store
+from fastnmm._kernels.cpu.simd.operations import Vector, prefetch, splat, store
 from fastnmm._kernels.cpu.team import add, share
+from fastnmm._kernels.formulas import searches as columns
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import where
-from fastnmm._kernels.formulas.searches import (
-    ALL_VARIANCES,
-    COUNT,
-    ERRORS,
-    GREATEST,
-    INSIDE,
-    INSIDE_VARIANCES,
-    LEAST,
-    SQUARES,
-    VARIANCES,
-    Bins,
-)
+from fastnmm._kernels.formulas.searches import ERRORS, GREATEST, LEAST, SUMS, Bins
 from fastnmm._types import Array, Team
 
+Window = tuple[float, float, float]  # the magnitudes [low, high), and the unit of their squares
 Sums = tuple[Vector, Vector]  # for each lane, and what rounding has lost from it
+
+SPARE = 2 * LANES  # rows after the bins of a table: for what lies below the window, and then for what lies above
+
+
+def shared(function: Callable[..., None]) -> Kernel:
+    """Turn `function(index, *arguments)` into `kernel(team, parts, *arguments)`, which calls it for each part."""
+    body = helper(function)
+
+    @helper
+    @named(function, "_part")
+    def part(arguments: tuple[Any, ...], index: int) -> None:
+        body(index, *arguments)
+
+    @kernel
+    @named(function, "_shared")
+    def share_out(team: Team, parts: int, *arguments: Any) -> None:
+        share(team, parts, part, arguments)
+
+    return share_out
 
 
 @inline
@@ -34,43 +51,58 @@ def _part(values: Array, parts: int, index: int) -> Array:
     return values[index * length : (index + 1) * length]
 
 
-@helper
-def _count_part_evenly(arguments: tuple[Array, float, float, int, Array], index: int) -> None:
-    values, origin, width, bins, counters = arguments
+@shared
+def count_evenly(index: int, values: Array, origin: float, width: float, bins: int, counters: Array) -> None:
     part, counts = _part(values, len(counters), index), counters[index]
     counts[-1] += not windows.count_evenly(part, part.size, origin, width, bins, counts, np.empty(BATCH, np.uint32))
 
 
-@kernel
-def count_evenly(values: Array, origin: float, width: float, bins: int, counters: Array, team: Team) -> None:
-    share(team, len(counters), _count_part_evenly, (values, origin, width, bins, counters))
-
-
-@helper
-def _count_part_by_bits(arguments: tuple[Array, int, int, int, Array], index: int) -> None:
-    values, origin, shift, bins, counters = arguments
+@shared
+def count_by_bits(index: int, values: Array, origin: int, shift: int, bins: int, counters: Array) -> None:
     part = _part(values, len(counters), index)
     windows.count_by_bits(part, part.size, origin, shift, bins, counters[index], np.empty(BATCH, np.uint32))
 
 
-@kernel
-def count_by_bits(values: Array, origin: int, shift: int, bins: int, counters: Array, team: Team) -> None:
-    share(team, len(counters), _count_part_by_bits, (values, origin, shift, bins, counters))
-
-
 @helper
-def _weigh_part(arguments: tuple[Array, Array, float, float, Bins, float, Array], index: int) -> None:
-    values, sigmas, low, high, bins, unit, tables = arguments
-    values, sigmas = _part(values, len(tables), index), _part(sigmas, len(tables), index)
-    tables[index, -1, -1] += weighted.weigh(values, sigmas, low, high, bins, unit, tables[index])
+def weigh(values: Array, sigmas: Array, window: Window, bins: Bins, table: Array) -> float:
+    """Add each pair to the row of its bin. Returns 0, or NaN unless all values are finite."""
+    low, high, unit = window
+    origin, width, count = bins
+    scale = 1.0 / width
+    # Adding to one row again and again is slow, so each lane has spare rows of its own.
+    below = simd.lane_numbers(LANES) + count
+    above = below + LANES
+    places = np.empty(BATCH, np.int32)
+    terms = np.empty(BATCH * SUMS)
+    nans = splat(0.0, LANES)
+
+    for start in range(0, values.size, BATCH):
+        for j in range(0, BATCH, LANES):
+            i = start + j
+            prefetch(values, i + AHEAD)
+            prefetch(sigmas, i + AHEAD)
+            size = magnitudes(values, i, values.size - i)
+            nans = nans + (size - size)
+            size = padded(size, values.size - i, np.inf)
+            inside = (size >= low) & (size < high)
+
+            row = where(inside, size * scale - origin, where(size < low, below, above))
+            store(places, j, simd.convert(row, np.int32) * SUMS)
+            scaled = size * unit
+            sigma = doubles(sigmas, i, sigmas.size - i) * unit
+            even_sums = simd.interleave(splat(1.0, LANES), sigma * sigma)
+            odd_sums = simd.interleave(scaled * scaled, splat(0.0, LANES))
+            store(terms, j * SUMS, simd.interleave(even_sums, odd_sums))
+        for j in range(BATCH):
+            store(table, places[j], simd.load(table, places[j], SUMS) + simd.load(terms, j * SUMS, SUMS))
+    return float(simd.total(nans))
 
 
-@kernel
-def weigh(
-    values: Array, sigmas: Array, low: float, high: float, bins: Bins, unit: float, tables: Array, team: Team
-) -> None:
+@shared
+def weigh_parts(index: int, values: Array, sigmas: Array, window: Window, bins: Bins, tables: Array) -> None:
     """Add each part to a table. The last entry of that becomes NaN unless all values are finite."""
-    share(team, len(tables), _weigh_part, (values, sigmas, low, high, bins, unit, tables))
+    values, sigmas = _part(values, len(tables), index), _part(sigmas, len(tables), index)
+    tables[index, -1, -1] += weigh(values, sigmas, window, bins, tables[index])
 
 
 @inline
@@ -91,12 +123,12 @@ def _store_gathered(gathered: Array, size: int, unit: float, row: Array, kept: A
     """Note some pairs from within the window in a row of sums, and move them to the room that is taken for them."""
     least, greatest = windows.extent(gathered[0], 0, size)
     row[LEAST], row[GREATEST] = min(row[LEAST], least), max(row[GREATEST], greatest)
-    row[INSIDE] += size
+    row[columns.INSIDE] += size
     if len(kept) > 1:
         high = low = 0.0
         for j in range(size):
             high, low = add_compensated(high, low, (gathered[1, j] * unit) ** 2)
-        _add_to(row, INSIDE_VARIANCES, high, low)
+        _add_to(row, columns.INSIDE_VARIANCES, high, low)
 
     place = add(np.int64(taken.ctypes.data), 0, size)
     for which in range(len(kept)):
@@ -105,11 +137,13 @@ def _store_gathered(gathered: Array, size: int, unit: float, row: Array, kept: A
 
 
 @helper
-def _sift_part(arguments: tuple[Array, Array, float, float, float, Array, Array, Array], index: int) -> None:
-    """Every sum is compensated, since what is kept is sifted again, and the threads leave it in no fixed order."""
-    values, sigmas, low, high, unit, table, kept, taken = arguments
-    values, sigmas = _part(values, len(table), index), _part(sigmas, len(table), index)
-    row = table[index]
+def sift(values: Array, sigmas: Array, window: Window, row: Array, kept: Array, taken: Array) -> None:
+    """Fill a row of zeros with the SIFTED_COLUMNS about a window.
+
+    What lies within goes to `kept`, which may be where it is, after the places that are `taken`. Every sum is
+    compensated, since what is kept is sifted again, and threads leave it in no fixed order.
+    """
+    low, high, unit = window
     row[LEAST] = np.inf
     gathered = np.empty((2, RUN + BATCH))
     size = below = 0
@@ -123,16 +157,16 @@ def _sift_part(arguments: tuple[Array, Array, float, float, float, Array, Array,
             value = padded(magnitudes(values, i, values.size - i), values.size - i, np.inf)
             scaled = where(value < low, value * unit, 0.0)
             squares = add_compensated(squares[0], squares[1], scaled * scaled)
-            is_below = bits(value < low)
-            below += count_bits(is_below)
-            inside |= (bits(value < high) & ~is_below) << j
+            is_below = simd.bits(value < low)
+            below += simd.count_bits(is_below)
+            inside |= (simd.bits(value < high) & ~is_below) << j
             if sigmas.size:
                 prefetch(sigmas, i + AHEAD)
                 sigma = doubles(sigmas, i, values.size - i) * unit
                 variances = add_compensated(variances[0], variances[1], where(value < low, sigma * sigma, 0.0))
                 all_variances = add_compensated(all_variances[0], all_variances[1], sigma * sigma)
         while inside:
-            at = np.uint64(batch + lowest_bit(inside))
+            at = np.uint64(batch + simd.lowest_bit(inside))
             gathered[0, np.uint64(size)] = abs(values[at])
             if sigmas.size:
                 gathered[1, np.uint64(size)] = sigmas[at]
@@ -142,25 +176,15 @@ def _sift_part(arguments: tuple[Array, Array, float, float, float, Array, Array,
             _store_gathered(gathered, size, unit, row, kept, taken)
             size = 0
 
-    row[COUNT] = below
-    _add_lanes_to(row, SQUARES, squares, gathered[0])
-    _add_lanes_to(row, VARIANCES, variances, gathered[0])
-    _add_lanes_to(row, ALL_VARIANCES, all_variances, gathered[0])
+    row[columns.COUNT] = below
+    _add_lanes_to(row, columns.SQUARES, squares, gathered[0])
+    _add_lanes_to(row, columns.VARIANCES, variances, gathered[0])
+    _add_lanes_to(row, columns.ALL_VARIANCES, all_variances, gathered[0])
 
 
-@kernel
-def sift(
-    values: Array,
-    sigmas: Array,
-    low: float,
-    high: float,
-    unit: float,
-    table: Array,
-    kept: Array,
-    taken: Array,
-    team: Team,
-) -> None:
-    share(team, len(table), _sift_part, (values, sigmas, low, high, unit, table, kept, taken))
+@shared
+def sift_parts(index: int, z: Array, sigmas: Array, window: Window, table: Array, kept: Array, taken: Array) -> None:
+    sift(_part(z, len(table), index), _part(sigmas, len(table), index), window, table[index], kept, taken)
 
 
 @kernel

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastnmm._kernels.compiler import helper, kernel
+from fastnmm._kernels.compiler import helper
 from fastnmm._kernels.cpu.means.windows import BATCH, count_by_bits, extent, shell_sort, sift
 from fastnmm._kernels.cpu.simd.operands import Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import highest_bit, read_only
@@ -61,29 +61,30 @@ def middle(values: Array, lower: int, upper: int, kept: Array, counts: Array) ->
         for i in range(size):
             low, high = (max(low, kept[i]), high) if kept[i] < divide else (low, min(high, kept[i]))
         return midpoint(low, high)
-    shell_sort(kept, size)
+    shell_sort(kept, size, kept)
     return midpoint(kept[lower - below], kept[upper - below])
 
 
-@kernel
-def median_rows(z: Array, operands: Operands, results: Array) -> None:
+@helper
+def median_rows(z: Array, operands: Operands, results: Array, first_row: int) -> None:
     n = z.shape[1]
     kept, counts = np.empty(n), np.empty(2 * MOST_BINS + BATCH, np.uint32)
     for row in range(len(z)):
         results[row, 0] = middle(z[row], (n - 1) // 2, n // 2, kept, counts)
 
 
-@kernel
-def step_up_rows(z: Array, sigma: float | Array, cut_offs: Array, results: Array) -> None:
+@helper
+def step_up_rows(z: Array, operands: tuple[float | Array, Array], results: Array, first_row: int) -> None:
     """Write the least of the increasing sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
+    sigma, cut_offs = operands
     n = z.shape[1]
     kept = np.empty(n)
     edges = np.empty(n)
     counts = np.empty(n + 1, np.int64)
     scaled_for = -1.0  # the sigma that `edges` has been worked out for
     for row in range(len(z)):
-        if row_operand(sigma, row) != scaled_for:
-            scaled_for = row_operand(sigma, row)
+        if row_operand(sigma, first_row + row) != scaled_for:
+            scaled_for = row_operand(sigma, first_row + row)
             for j in range(n):
                 edges[j] = scaled_for * cut_offs[j]
         size, _, squares = sift(z[row], 0, n, edges[0], np.inf, 0.0, kept, 0)

@@ -12,16 +12,9 @@ from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.means.windows import BATCH, count_evenly, extent, shell_sort, sift
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import load_some, read_only, splat, store
+from fastnmm._kernels.formulas import searches as formulas
 from fastnmm._kernels.formulas.primitives import where
-from fastnmm._kernels.formulas.searches import (
-    Bins,
-    just_above,
-    power_of_two_below,
-    search_limit,
-    sweep,
-    threshold_and_sure,
-    unit_for,
-)
+from fastnmm._kernels.formulas.searches import Bins, just_above, power_of_two_below, search_limit, unit_for
 from fastnmm._kernels.formulas.thresholds import GREATEST_FLOAT
 from fastnmm._types import Array
 
@@ -119,28 +112,6 @@ def _shrink_window(
 
 
 @helper
-def narrow(
-    kept: Array, size: int, below: int, squares: float, n: int, sigma: float, counts: Array
-) -> tuple[int, int, float, bool]:
-    """Thin out the magnitudes of a window for as long as that pays.
-
-    Returns how many are left, the new number and sum of squares below them, and whether they need sorting.
-    """
-    while size > FEW:
-        low, high = extent(kept, 0, size)
-        if low == high:
-            return size, below, squares, False
-        before = size
-        size, dropped, added = _shrink_window(
-            read_only(kept), size, low, just_above(high), n - below, n, sigma, kept, counts
-        )
-        below, squares = below + dropped, squares + added
-        if size > STALLED * before:
-            break
-    return size, below, squares, True
-
-
-@helper
 def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
     """Sort a few magnitudes into the room after them, and return where they start.
 
@@ -161,65 +132,46 @@ def _sort_by_rank(kept: Array, size: int, ranks: Array) -> int:
     return size
 
 
-@inline
-def new_counts(size: int) -> Array:
-    """Return room for the bins of a window of `size` values, the spare counters, and a batch of bin numbers."""
-    return np.empty(2 * _bins_for(size) + FEW + LANES + BATCH, np.uint32)
-
-
 @helper
-def search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Array) -> tuple[float, float]:
-    """Return the best threshold for one vector, and its SURE: NaN unless all values are finite.
-
-    `kept` has room for FEW more values than `z`.
-    """
+def _search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: Array) -> tuple[float, float]:
+    """Return the best threshold for one vector, and its SURE: NaN unless all values are finite."""
     n = z.size
     size, below, squares = _shrink_window(z, n, 0.0, search_limit(n, sigma, max_threshold), n, n, sigma, kept, counts)
     if math.isnan(squares):
         return np.nan, np.nan
-    size, below, squares, unordered = narrow(kept, size, below, squares, n, sigma, counts)
+
     start = 0
+    while size > FEW:
+        low, high = extent(kept, 0, size)
+        if low == high:
+            break
+        before = size
+        size, dropped, added = _shrink_window(
+            read_only(kept), size, low, just_above(high), n - below, n, sigma, kept, counts
+        )
+        below, squares = below + dropped, squares + added
+        if size > max(STALLED * before, FEW):
+            shell_sort(kept, size, kept)
+            break
     if size <= FEW:
         start = _sort_by_rank(kept, size, counts)
-    elif unordered:
-        shell_sort(kept, size)
-    excess, winner = sweep(kept, start, start + size, below, squares, n, sigma)
+    excess, winner = formulas.sweep(kept, start, start + size, below, squares, n, sigma)
     unit = unit_for(sigma)
-    return threshold_and_sure(excess, winner, n * (sigma * unit) * (sigma * unit), unit)
+    return formulas.threshold_and_sure(excess, winner, n * (sigma * unit) * (sigma * unit), unit)
 
 
-@kernel
-def search_rows(z: Array, operands: Operands, results: Array) -> None:
+@helper
+def search_rows(z: Array, operands: Operands, results: Array, first_row: int = 0) -> None:
     """Write the best threshold of each row, and its SURE. The operands are sigma and the greatest threshold allowed."""
     sigma, max_threshold = operands
     kept = np.empty(z.shape[1] + FEW)
-    counts = new_counts(z.shape[1])
+    counts = np.empty(2 * _bins_for(z.shape[1]) + FEW + LANES + BATCH, np.uint32)  # ends with a batch of bin numbers
     for row in range(len(z)):
-        threshold, sure = search(z[row], row_operand(sigma, row), row_operand(max_threshold, row), kept, counts)
-        results[row, 0] = threshold
-        results[row, 1] = sure
+        own_sigma, own_max = row_operand(sigma, first_row + row), row_operand(max_threshold, first_row + row)
+        results[row, 0], results[row, 1] = _search(z[row], own_sigma, own_max, kept, counts)
 
 
-# The steps of the same search on a vector that is read in blocks.
-
-
-@kernel
-def unit_and_limit(n: int, sigma: float, max_threshold: float) -> tuple[float, float]:
-    return unit_for(sigma), search_limit(n, sigma, max_threshold)
-
-
-@kernel
-def lay_window(low: float, high: float, wanted: int) -> Bins:
-    return lay_bins(low, high, wanted)
-
-
-@kernel
-def prune_bins(
-    counts: Array, origin: float, width: float, bins: int, above: int, n: int, sigma: float
-) -> tuple[int, int]:
-    return prune(counts, origin, width, bins, above, n, sigma)
-
-
-@kernel
-def sweep_sorted(ordered: Array, below: int, squares: float, n: int, sigma: float) -> tuple[float, float]:
-    return sweep(ordered, 0, ordered.size, below, squares, n, sigma)
+# The steps of the same search on a vector that is read in blocks, which Python calls.
+lay_window = kernel(lay_bins)
+prune_bins = kernel(prune)
+sweep_sorted = kernel(formulas.sweep)

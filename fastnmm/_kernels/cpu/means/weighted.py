@@ -6,82 +6,20 @@ The count, the sum of squares and the sum of variances at the edges of bins boun
 
 import numpy as np
 
-from fastnmm._kernels.compiler import helper, inline, kernel
-from fastnmm._kernels.cpu.loops import RUN
+from fastnmm._kernels.compiler import helper, kernel
+from fastnmm._kernels.cpu.means import passes
 from fastnmm._kernels.cpu.means.sure import STALLED, VALUES_A_BIN, lay_bins
-from fastnmm._kernels.cpu.means.windows import BATCH, extent
-from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, Operands, doubles, magnitudes, padded, row_operand
-from fastnmm._kernels.cpu.simd.operations import (
-    bits,
-    convert,
-    interleave,
-    lane_numbers,
-    load,
-    lowest_bit,
-    prefetch,
-    read_only,
-    splat,
-    store,
-    total,
-)
+from fastnmm._kernels.cpu.means.windows import extent, shell_sort
+from fastnmm._kernels.cpu.simd.operands import Operands, row_operand
+from fastnmm._kernels.cpu.simd.operations import read_only
+from fastnmm._kernels.formulas import searches as formulas
 from fastnmm._kernels.formulas.elementary import add_compensated
-from fastnmm._kernels.formulas.primitives import where
-from fastnmm._kernels.formulas.searches import (
-    ALL_VARIANCES,
-    COUNT,
-    SQUARES,
-    SUMS,
-    VARIANCES,
-    Bins,
-    excess_at,
-    just_above,
-    search_limit,
-    threshold_and_sure,
-    unit_for,
-    weighted_sweep,
-)
+from fastnmm._kernels.formulas.searches import COUNT, ERRORS, SQUARES, SUMS, VARIANCES, excess_at
 from fastnmm._types import Array
-
-WITH_ERRORS = 2 * SUMS  # the length of accurate sums, which are followed by what rounding has lost from each
-SPARE = 2 * LANES  # rows after the bins of a table: for what lies below the window, and then for what lies above
 
 MOST_BINS = 1 << 11  # up to twice as many are used, and they stay in the second-level cache
 FEW = 24  # pairs that are quicker to sort than to bin again
 MARGIN = 1e-8  # of the terms of a bound: more than rounding can move the sums of 2²⁴ values
-
-
-@helper
-def weigh(values: Array, sigmas: Array, low: float, high: float, bins: Bins, unit: float, table: Array) -> float:
-    """Add each pair to the row of its bin. Returns 0, or NaN unless all values are finite. `sigmas` may be empty."""
-    origin, width, count = bins
-    scale = 1.0 / width
-    # Adding to one row again and again is slow, so each lane has spare rows of its own.
-    below = lane_numbers(LANES) + count
-    above = below + LANES
-    places = np.empty(BATCH, np.int32)
-    terms = np.empty(BATCH * SUMS)
-    nans = splat(0.0, LANES)
-
-    for start in range(0, values.size, BATCH):
-        for j in range(0, BATCH, LANES):
-            i = start + j
-            prefetch(values, i + AHEAD)
-            prefetch(sigmas, i + AHEAD)
-            size = magnitudes(values, i, values.size - i)
-            nans = nans + (size - size)
-            size = padded(size, values.size - i, np.inf)
-            inside = (size >= low) & (size < high)
-
-            row = where(inside, size * scale - origin, where(size < low, below, above))
-            store(places, j, convert(row, np.int32) * SUMS)
-            scaled = size * unit
-            sigma = doubles(sigmas, i, sigmas.size - i) * unit
-            even_sums = interleave(splat(1.0, LANES), sigma * sigma)
-            odd_sums = interleave(scaled * scaled, splat(0.0, LANES))
-            store(terms, j * SUMS, interleave(even_sums, odd_sums))
-        for j in range(BATCH):
-            store(table, places[j], load(table, places[j], SUMS) + load(terms, j * SUMS, SUMS))
-    return float(total(nans))
 
 
 @kernel
@@ -103,60 +41,17 @@ def bound_bins(table: Array, origin: float, width: float, below: Array, n: int, 
     return ceiling
 
 
-@inline
-def _add_accurately(sums: Array, which: int, term: float) -> None:
-    high, low = add_compensated(sums[which], sums[SUMS + which], term)
-    sums[which], sums[SUMS + which] = add_compensated(high, 0.0, low)
-
-
-@helper
-def _sift(values: Array, sigmas: Array, low: float, high: float, unit: float, below: Array, kept: Array) -> int:
-    """Copy the magnitudes in [low, high) and their sigmas to the two rows of `kept`, which may be where they are.
-
-    What lies below is added to the accurate sums `below`, and every variance to their last, which becomes NaN unless
-    all values are finite. Returns how many pairs are kept.
-    """
-    size = 0
-    for run in range(0, values.size, RUN):
-        count = squares = variances = all_variances = splat(0.0, LANES)
-        for batch in range(run, min(run + RUN, values.size), BATCH):
-            inside = 0
-            for j in range(0, BATCH, LANES):
-                i = batch + j
-                prefetch(values, i + AHEAD)
-                prefetch(sigmas, i + AHEAD)
-                value = magnitudes(values, i, values.size - i)
-                sigma = doubles(sigmas, i, values.size - i) * unit
-                all_variances = all_variances + (sigma * sigma + (value - value))
-
-                value = padded(value, values.size - i, np.inf)
-                scaled = where(value < low, value * unit, 0.0)
-                count = count + where(value < low, 1.0, 0.0)
-                squares = squares + scaled * scaled
-                variances = variances + where(value < low, sigma * sigma, 0.0)
-                inside |= bits((value >= low) & (value < high)) << j
-            while inside:
-                index = np.uint64(batch + lowest_bit(inside))
-                kept[0, np.uint64(size)] = abs(values[index])
-                kept[1, np.uint64(size)] = sigmas[index]
-                size += 1
-                inside &= inside - 1
-        for which, terms in enumerate((count, squares, variances, all_variances)):
-            _add_accurately(below, which, total(terms))
-    return size
-
-
 @helper
 def _shrink_window(
     values: Array, sigmas: Array, low: float, high: float, n: int, unit: float, below: Array, kept: Array
 ) -> int:
-    """Bin, prune and sift once. Returns how many pairs are left."""
+    """Bin, prune and sift once, and add what is dropped to the sums `below`. Returns how many pairs are left."""
     if values.size > FEW:
         wanted = min(values.size // VALUES_A_BIN + FEW, MOST_BINS)
         origin, width, bins = lay_bins(low, high, wanted)
-        table = np.zeros((bins + SPARE, SUMS))
+        table = np.zeros((bins + passes.SPARE, SUMS))
         bounds = np.empty(bins)
-        weigh(values, sigmas, low, high, (origin, width, bins), unit, table)
+        passes.weigh(values, sigmas, (low, high, unit), (origin, width, bins), table)
         ceiling = bound_bins(table, origin, width, below, n, unit, bounds)
 
         first = stop = 0
@@ -166,29 +61,19 @@ def _shrink_window(
                 stop = j + 1
         low = (origin + first) * width
         high = min((origin + stop) * width, high)
-    return _sift(values, sigmas, low, high, unit, below, kept)
 
-
-@helper
-def _narrow(kept: Array, size: int, n: int, unit: float, below: Array) -> int:
-    """Thin out the pairs of a window for as long as that pays, and return how many are left."""
-    while size > FEW:
-        values = read_only(kept[0][:size])
-        low, high = extent(values, 0, size)
-        if low == high:
-            break
-        before = size
-        size = _shrink_window(values, read_only(kept[1][:size]), low, just_above(high), n, unit, below, kept)
-        if size > STALLED * before:
-            break
-    return size
+    sums = np.zeros(formulas.SIFTED_COLUMNS)
+    passes.sift(values, sigmas, (low, high, unit), sums, kept, np.zeros(1, np.int64))
+    for column in range(SUMS):
+        below[column] += sums[column] + sums[ERRORS + column]
+    return int(sums[formulas.INSIDE])
 
 
 @kernel
 def sweep(ordered: Array, size: int, n: int, unit: float, below: Array) -> tuple[float, float]:
     """Return the least excess at these sorted pairs, and the smallest magnitude that attains it."""
     height = below[SQUARES] - 2 * below[VARIANCES]
-    return weighted_sweep(ordered[0], ordered[1], 0, size, n - below[COUNT], height, unit)
+    return formulas.weighted_sweep(ordered[0], ordered[1], 0, size, n - below[COUNT], height, unit)
 
 
 @kernel
@@ -206,39 +91,37 @@ def sweep_curve(ordered: Array, sigmas: Array, unit: float, sure: Array) -> None
 
 
 @helper
-def _sort_pairs(kept: Array, size: int) -> None:
-    """Sort pairs by magnitude, with Shell's method, as in `windows.shell_sort`."""
-    gap = 1
-    while gap < size // 9:
-        gap = 3 * gap + 1
-    while gap:
-        for i in range(gap, size):
-            j = i
-            while j >= gap and kept[0, j - gap] > kept[0, j]:
-                for row in range(2):
-                    kept[row, j], kept[row, j - gap] = kept[row, j - gap], kept[row, j]
-                j -= gap
-        gap //= 3
+def _search(z: Array, sigmas: Array, largest_sigma: float, max_threshold: float, kept: Array) -> tuple[float, float]:
+    """Return the best threshold for one vector, and its SURE: NaN unless all values are finite."""
+    n = z.size
+    if np.isnan(extent(z, 0, n)[1]):
+        return np.nan, np.nan
+    unit = formulas.unit_for(largest_sigma)
+    below = np.zeros(SUMS)
+    size = _shrink_window(z, sigmas, 0.0, formulas.search_limit(n, largest_sigma, max_threshold), n, unit, below, kept)
+    variance = below[formulas.ALL_VARIANCES]
+
+    while size > FEW:
+        values, sigmas = read_only(kept[0][:size]), read_only(kept[1][:size])
+        low, high = extent(values, 0, size)
+        if low == high:
+            break
+        size = _shrink_window(values, sigmas, low, formulas.just_above(high), n, unit, below, kept)
+        if size > STALLED * values.size:
+            break
+    shell_sort(kept[0], size, kept[1])
+    excess, winner = sweep(kept, size, n, unit, below)
+    return formulas.threshold_and_sure(excess, winner, variance, unit)
 
 
-@kernel
-def search_rows(z: Array, operands: Operands, results: Array) -> None:
+@helper
+def search_rows(z: Array, operands: Operands, results: Array, first_row: int) -> None:
     """Write the best threshold of each row, and its SURE.
 
     The operands are the largest sigma, the greatest threshold allowed, and the sigma of each element.
     """
     largest_sigma, max_threshold, sigmas = operands
-    n = z.shape[1]
-    kept = np.empty((2, n))
+    kept = np.empty((2, z.shape[1]))
     for row in range(len(z)):
-        unit = unit_for(row_operand(largest_sigma, row))
-        limit = search_limit(n, row_operand(largest_sigma, row), row_operand(max_threshold, row))
-        below = np.zeros(WITH_ERRORS)
-        size = _shrink_window(z[row], sigmas[row], 0.0, limit, n, unit, below, kept)
-        variance = below[ALL_VARIANCES]
-        size = _narrow(kept, size, n, unit, below)
-        _sort_pairs(kept, size)
-        excess, winner = sweep(kept, size, n, unit, below)
-        threshold, sure = threshold_and_sure(excess, winner, variance, unit)
-        results[row, 0] = threshold + (variance - variance)  # NaN unless all values are finite
-        results[row, 1] = sure
+        largest, own_max = row_operand(largest_sigma, first_row + row), row_operand(max_threshold, first_row + row)
+        results[row, 0], results[row, 1] = _search(z[row], sigmas[first_row + row], largest, own_max, kept)

@@ -8,19 +8,9 @@ import numpy as np
 
 from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.loops import RUN
+from fastnmm._kernels.cpu.simd import operations as simd
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, magnitudes, padded
-from fastnmm._kernels.cpu.simd.operations import (
-    bits,
-    convert,
-    greatest,
-    lane_numbers,
-    least,
-    lowest_bit,
-    prefetch,
-    splat,
-    store,
-    total,
-)
+from fastnmm._kernels.cpu.simd.operations import prefetch, splat, store, total
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret, where
 from fastnmm._kernels.formulas.searches import COUNT, SQUARES, bin_of
@@ -46,13 +36,13 @@ def count_evenly(values: Array, size: int, origin: float, width: float, bins: in
     None may lie below the first edge. Those beyond the last are spread over LANES spare counters, since adding to one
     counter again and again is slow.
     """
-    scale, beyond, nans = 1.0 / width, lane_numbers(LANES) + bins, splat(0.0, LANES)
+    scale, beyond, nans = 1.0 / width, simd.lane_numbers(LANES) + bins, splat(0.0, LANES)
     for start in range(0, size, BATCH):
         for j in range(0, BATCH, LANES):
             prefetch(values, start + j + AHEAD)
             a = magnitudes(values, start + j, size - start - j)
             nans = nans + (a - a)
-            store(keys, j, reinterpret(convert(minimum(a * scale - origin, beyond), np.int32), np.uint32))
+            store(keys, j, reinterpret(simd.convert(minimum(a * scale - origin, beyond), np.int32), np.uint32))
         _count_batch(keys, size - start, counts)
     return bool(total(nans) == 0)
 
@@ -89,13 +79,13 @@ def sift(
                 small = where(a < low, 1.0, 0.0)
                 scaled = a * (small * unit)
                 count, terms = count + small, terms + scaled * scaled
-                inside |= bits((a >= low) & (a < high)) << j
+                inside |= simd.bits((a >= low) & (a < high)) << j
             padding = max(batch + BATCH - stop, 0)
             if padding:
                 inside &= (1 << (BATCH - padding)) - 1
                 below -= padding if low > 0 else 0
             while inside:
-                kept[np.uint64(at)] = abs(values[np.uint64(batch + lowest_bit(inside))])
+                kept[np.uint64(at)] = abs(values[np.uint64(batch + simd.lowest_bit(inside))])
                 at += 1
                 inside &= inside - 1
         below += int(total(count))
@@ -110,22 +100,25 @@ def extent(values: Array, start: int, stop: int) -> tuple[float, float]:
     for i in range(start, stop, LANES):
         a = magnitudes(values, i, stop - i)
         low, high, nans = minimum(padded(a, stop - i, np.inf), low), maximum(a, high), nans + (a - a)
-    return least(low), greatest(high) + total(nans)
+    return simd.least(low), simd.greatest(high) + total(nans)
 
 
 @helper
-def shell_sort(values: Array, size: int) -> None:
-    """Sort what a search could not thin out. numba's own sort is no quicker, and takes seconds to compile."""
+def shell_sort(values: Array, size: int, beside: Array) -> None:
+    """Sort what a search could not thin out, and put those `beside` them, which may be themselves, in the same order.
+
+    numba's own sort is no quicker, and takes seconds to compile.
+    """
     gap = 1
     while gap < size // 9:
         gap = 3 * gap + 1
     while gap:
         for i in range(gap, size):
-            value, j = values[np.uint64(i)], i
+            value, other, j = values[np.uint64(i)], beside[np.uint64(i)], i
             while j >= gap and values[np.uint64(j - gap)] > value:
-                values[np.uint64(j)] = values[np.uint64(j - gap)]
+                values[np.uint64(j)], beside[np.uint64(j)] = values[np.uint64(j - gap)], beside[np.uint64(j - gap)]
                 j -= gap
-            values[np.uint64(j)] = value
+            values[np.uint64(j)], beside[np.uint64(j)] = value, other
         gap //= 3
 
 
