@@ -7,9 +7,9 @@ import numpy as np
 from fastnmm._kernels.formulas.boxes import CLEAR, DOUBTFUL, MOST_BOXES, MOST_PAID, ROUNDS, SEED
 
 
-def given_back(removed, variance, seeds):
-    """Return what is left of one block, whose noise is white with this variance for each sample."""
-    before, removed = removed.sum(), removed.copy()
+def given_back(removed, variance, seeds, own):
+    """Return what the `own` box of a block gets back. The noise is white, with this variance for each sample."""
+    before, removed = removed, removed.copy()
 
     def clarity(box):
         return removed[box].sum() ** 2 / variance[box].sum()
@@ -40,5 +40,6 @@ def given_back(removed, variance, seeds):
         if not share:
             break
         removed[box] -= share * removed[box].mean()
+    given, variance = (before - removed)[own], variance[own]
     most = MOST_PAID * np.sqrt(variance.sum())
-    return removed + np.clip(before - removed.sum(), -most, most) * variance / variance.sum()
+    return given - np.clip(given.sum(), -most, most) * variance / variance.sum()

@@ -16,6 +16,7 @@ from tests.denoise.test_denoise import CAMERA, noisy
 
 TONE = 5 * np.sin(0.3 * np.arange(70_000))
 FRAMES = np.broadcast_to(CAMERA[100:148, 200:248] / 10, (128, 48, 48))
+WIDE_FRAMES = np.broadcast_to(CAMERA[100:148, 200:312] / 10, (64, 48, 112))
 CUBE = 20 * cube(np.random.default_rng(0), 24, 100)
 
 
@@ -37,12 +38,18 @@ def test_the_kernel_matches_plain_numpy(rng, shape, block, varies):
     for clarity in 7, -9, 12, -40:
         starts = rng.integers(shape)
         removed, _ = with_event(removed, tuple(map(slice, starts, starts + rng.integers(1, 9, 3))), clarity)
-    seeds = giving_back._seeds(block)
-    ours = removed[None].copy()
-    wavelet.give_back(ours, variance[None] if varies else None, np.ones((1, 10, 10, 10)), seeds, block, ALONE)
-    assert np.sum((ours - removed) ** 2) > 30**2
+    blocks = giving_back._blocks(shape, (0, 0, 0), shape, giving_back.Grid(block, 2))
+    ours = np.zeros(shape)
+    wavelet.give_back(
+        removed[None], variance[None] if varies else None, np.ones((1, 10, 10, 10)), blocks, ours[None], ALONE
+    )
+    assert np.sum(ours**2) > 30**2
     for box in grid(shape, block):
-        assert_allclose(ours[0][box], naive_boxes.given_back(removed[box], variance[box], seeds), atol=1e-9)
+        wide = tuple(slice(max(side.start - 2, 0), side.stop + 2) for side in box)
+        own = tuple(
+            slice(side.start - outer.start, side.stop - outer.start) for side, outer in zip(box, wide, strict=True)
+        )
+        assert_allclose(ours[box], naive_boxes.given_back(removed[wide], variance[wide], blocks.seeds, own), atol=1e-9)
 
 
 EVENTS = {
@@ -55,6 +62,10 @@ EVENTS = {
     "a voxel in one frame": (FRAMES, {}, np.s_[60:61, 20:21, 20:21]),
     "a flash over one frame": (FRAMES, {}, np.s_[60:61]),
     "a cell's transient": (FRAMES, {}, np.s_[99:104, 20:28, 20:28]),
+    "a star where four blocks meet": (np.zeros((200, 200)), {}, np.s_[63:66, 127:130]),
+    "a speck where eight blocks meet": (WIDE_FRAMES, {}, np.s_[23:25, 31:33, 95:97]),
+    "a transient where eight blocks meet": (WIDE_FRAMES, {}, np.s_[22:27, 28:36, 92:100]),
+    "a long glow where eight blocks meet": (WIDE_FRAMES, {}, np.s_[14:34, 31:33, 95:97]),
     "one pixel's band": (CUBE, {"channel_axis": 2}, np.s_[10:11, 10:11, 60:70]),
     "one spot's line": (CUBE, {"channel_axis": 2}, np.s_[10:13, 10:13, 60:61]),
 }
@@ -114,7 +125,7 @@ def test_noise_is_not_given_back(rng, monkeypatch, kind):
     truth, x, options = ordinary_noise(rng)[kind]
     denoiser = nm.fit_denoiser(x, **options)
     gain = decibels(x, denoiser(x), truth)
-    monkeypatch.setattr(giving_back, "give_back", lambda *arguments: None)
+    monkeypatch.setattr(wavelet, "give_back", lambda *arguments: None)
     assert gain > max(decibels(x, denoiser(x), truth) - 0.1, 1)
 
 

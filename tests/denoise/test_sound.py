@@ -47,7 +47,8 @@ def autoregressive(rng, length, correlation):
 def test_the_cosines_match_plain_scipy(rng, length):
     noise, known = autoregressive(rng, length, 0.7)
     x, mixes = 5 * VOICE[:length] + noise, (0.2, 0.5, 0.3)
-    ours = cosines.removed(as_row(x), np.zeros(1), HOP, known.variance, np.tile(mixes, (1, cosines.BANDS, 1)), 8 * HOP)
+    ours = np.zeros((1, 1, 1, length))
+    cosines.add_removed(as_row(x), np.zeros(1), HOP, known.variance, np.tile(mixes, (1, cosines.BANDS, 1)), ours)
     assert_allclose(ours.ravel(), plain_removal(x, known.variance[0], mixes), atol=1e-6)
 
 

@@ -72,13 +72,13 @@ def test_giving_back(cp, rng, shape, block, varies):
     removed[:, -1, -1, -2:] -= 9
     removed[0, 0, 0, 6] = 30
     levels = rng.uniform(1, 1.2, (3, 8, 8, 8)) * np.reshape([1, 0, 1], (3, 1, 1, 1))
-    theirs, ours = removed.copy(), cp.asarray(removed)
-    CPU.wavelet.give_back(theirs, variance, levels, giving_back._seeds(block), block, ALONE)
-    GPU.wavelet.give_back(
-        ours, cp.asarray(variance) if varies else None, levels, giving_back._seeds(block), block, ALONE
-    )
+    inner = shape[0], shape[1], shape[2] - 2
+    blocks = giving_back._blocks(shape, (0, 0, 1), inner, giving_back.Grid(block, 1))
+    theirs, ours = np.zeros((3, *inner)), cp.zeros((3, *inner))
+    CPU.wavelet.give_back(removed, variance, levels, blocks, theirs, ALONE)
+    GPU.wavelet.give_back(cp.asarray(removed), cp.asarray(variance) if varies else None, levels, blocks, ours, ALONE)
     assert_allclose(ours.get(), theirs, rtol=0, atol=1e-9)
-    assert np.sum((theirs - removed) ** 2) > 30**2
+    assert np.sum(theirs**2) > 30**2
 
 
 def test_little_memory_cuts_the_work_and_changes_nothing(cp, rng, monkeypatch):
@@ -152,16 +152,19 @@ def test_correlated_noise_that_follows_brightness(cp, rng):
     assert_allclose(denoiser(cp.asarray(part)).get(), denoiser(part), rtol=0, atol=1e-3)
 
 
-def test_a_fit_with_cosines(cp, rng):
-    n = 200_000
-    hum = 3 * np.sin(np.arange(n) / 3) + rng.standard_normal(n)
-    fit = nm.fit_denoiser(hum, 1)._pipeline.fitted.method.gates
-    assert fit.cosine_mixes.any()
-    rows = surelet.GateInput(hum[None, None, None], (slice(0, 1), slice(0, 1), slice(0, n)), np.ones(1), np.zeros(1))
-    for number, hop in enumerate(cosines.HOPS):
-        own = fit.centre[0], hop, fit.cosine_variance[0, :, number], fit.cosine_mixes[0, :, number], 1 << 16
-        ours = cosines.removed(rows._replace(values=cp.asarray(rows.values)), *own)
-        assert_allclose(ours.get(), cosines.removed(rows, *own), atol=1e-9)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("hop", size([8], cosines.HOPS))
+def test_cosines(cp, rng, hop, dtype):
+    n = size(50, 200_000)
+    hum = (5 + 3 * np.sin(np.arange(n) / 3) + rng.standard_normal((2, 1, 1, n))).astype(dtype)
+    variance = rng.uniform(0.5, 2, hum.shape).astype(dtype)
+    rows = surelet.GateInput(hum, np.s_[0:1, 0:1, 3:n], np.array([1, 0.8]), np.zeros(2), variance, origin=2)
+    fit = np.full(2, 5.0), hop, rng.uniform(0.5, 2, (2, hop + 1)), rng.random((2, cosines.BANDS, 3)) / 3
+    theirs, ours = np.zeros_like(hum[..., 3:]), cp.zeros((2, 1, 1, n - 3), dtype)
+    cosines.add_removed(rows, *fit, theirs)
+    cosines.add_removed(rows._replace(values=cp.asarray(hum), local_variance=cp.asarray(variance)), *fit, ours)
+    assert_allclose(ours.get(), theirs, atol=1e4 * np.finfo(dtype).eps)
+    assert theirs.std() > 0.2
 
 
 def test_a_file_passes_through_in_pieces(cp, rng, tmp_path, monkeypatch):

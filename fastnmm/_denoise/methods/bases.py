@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,11 +54,6 @@ class Bases(NamedTuple):
     def reach(self) -> Shape:
         return self.transforms[-1].reach
 
-    def workspace_bytes(self, tile: Shape, dtype: np.dtype[Any]) -> int:
-        """Return the memory that `removed` takes on each thread, beyond copies of its rows."""
-        of_cosines = cosines.COPIES * cosines.AT_ONCE * dtype.itemsize if self.hops else 0
-        return gating.workspace_bytes(self.transforms, tile, dtype) + of_cosines
-
     def removed(self, gates: Gates, rows: GateInput, tile: Shape, team: Team) -> Array:
         """Return what the gates remove from the core of some rows, which is made of whole tiles."""
         gates = gates.reshaped(2, (-1,))
@@ -67,7 +62,7 @@ class Bases(NamedTuple):
         if gates.cosine_variance is not None and gates.cosine_mixes is not None:
             for number in np.flatnonzero(gates.cosine_mixes.any(axis=(0, 2, 3))):
                 own = gates.cosine_variance[:, number], gates.cosine_mixes[:, number]
-                removed += cosines.removed(rows, gates.centre, self.hops[number], *own, tile[2])
+                cosines.add_removed(rows, gates.centre, self.hops[number], *own, removed)
         if gates.smooth_variance is not None:
             removed += _smooth_noise(rows, gates.centre, gates.smooth_variance, removed)
         return removed
@@ -140,13 +135,13 @@ class Bases(NamedTuple):
 
         def products_of_removals(rows: GateInput) -> Floats:
             tile = box_shape(rows.core)
-            each = [gating.removed(self.transforms, rows, gates.band_variance, gates.mixes, tile, ALONE)]
+            each = np.zeros((1 + len(self.hops), count, *tile), rows.values.dtype)
+            each[0] = gating.removed(self.transforms, rows, gates.band_variance, gates.mixes, tile, ALONE)
             for number, hop in enumerate(self.hops):
-                each.append(
-                    cosines.removed(rows, gates.centre, hop, variance[:, number], own_mixes[:, number], tile[2])
-                )
-            removed = np.concatenate(each, axis=2)[:, 0] * rows.live()[:, 0]
-            return np.asarray(np.einsum("rin,rjn->rij", removed, removed, dtype=float))
+                own = variance[:, number], own_mixes[:, number]
+                cosines.add_removed(rows, gates.centre, hop, *own, each[1 + number])
+            removed = (each * rows.live())[:, :, 0, 0].astype(float)
+            return np.asarray(np.einsum("irn,jrn->rij", removed, removed))
 
         scale = inputs[0].scale
         samples = np.maximum(sum(rows.live().sum(SPACE, float) for rows in inputs) * scale**2, TINY)

@@ -1,52 +1,71 @@
 """Checking what was removed. It should look like noise, and a box whose mean clearly does not is given back.
 
 SURE chooses the gates for the average sample of a few tiles, so they can erase a rare event that the fit never saw.
-Boxes lie within the blocks of a fixed grid, so the check needs no halo, and is the same however a signal is cut.
+Boxes lie within the overlapping blocks of a fixed grid, so the check is the same however a signal is cut.
 """
 
 import functools
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise.boxes import around
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import Noise
-from fastnmm._engine.tiles import Shape, kernels_of
+from fastnmm._engine.tiles import Box, Shape, box_shape, kernels_of
 from fastnmm._kernels.cpu.team import Team
-from fastnmm._kernels.formulas.boxes import doublings
+from fastnmm._kernels.formulas.boxes import Blocks, doublings
+from fastnmm._kernels.formulas.programs import Corner, corners
 from fastnmm._types import Array, Floats, Integers, Mask
 
-BLOCK = {1: (1, 1, 4096), 2: (1, 64, 128), 3: (24, 32, 96)}  # by the number of dimensions
+
+class Grid(NamedTuple):
+    block: Shape
+    overlap: int  # how far a block looks beyond its own box
 
 
-def give_back(removed: Array, tile: Tile, noise: Noise, block: Shape, across: Mask, team: Team) -> None:
-    """Take the clear boxes out of what was removed from a tile's channels.
+GRIDS = {1: Grid((1, 1, 4096), 128), 2: Grid((1, 64, 128), 4), 3: Grid((24, 32, 96), 2)}  # by the number of dimensions
 
-    In the signals that are flagged as `across`, a box may also span neighbouring channels.
+
+def widened(tile: Tile, overlap: int) -> Tile:
+    """Return the tile with as wide a core as the check looks at."""
+    sides = zip(tile.core, tile.values.shape[1:], strict=True)
+    core = [slice(max(side.start - overlap, 0), min(side.stop + overlap, length)) for side, length in sides]
+    return tile._replace(core=tuple(core))
+
+
+def checked_estimate(removed: Array, wide: Tile, core: Box, noise: Noise, grid: Grid, team: Team) -> Array:
+    """Return a core's values less what was removed from the `widened` tile, with the clear boxes of that given back."""
+    if wide.dead is not None:
+        removed[wide.crop(wide.dead)] = 0
+    lead = tuple([side.start - outer.start for side, outer in zip(core, wide.core, strict=True)])
+    inside = [slice(first, first + length) for first, length in zip(lead, box_shape(core), strict=True)]
+    estimate: Array = wide.values[:, *core] - removed[:, *inside]
+    blocks = _blocks(removed.shape[1:], lead, estimate.shape[1:], grid)
+    levels = _levels(noise, blocks.largest) * noise.scale.reshape(-1, 1, 1, 1) ** 2
+    kernels_of(removed).give_back(removed, _local_variance(removed, wide, noise), levels, blocks, estimate, team)
+    return estimate
+
+
+def check_across_channels(estimate: Array, tile: Tile, noise: Noise, block: Shape, chosen: Mask, team: Team) -> None:
+    """Give back the clear boxes that span neighbouring channels, in the `chosen` signals.
+
+    The channels become the depth of one row, and each channel's level a part of its g.
     """
-    kernels = kernels_of(removed)
-    if tile.dead is not None:
-        removed[tile.crop(tile.dead)] = 0
+    kernels = kernels_of(estimate)
+    removed = tile.crop(tile.values) - estimate
     variance = _local_variance(removed, tile, noise)
-    levels = _levels(noise, block)
-    squares = noise.scale.reshape(-1, 1, 1, 1) ** 2
-    kernels.give_back(removed, variance, levels * squares, _seeds(block), block, team)
-    if not across.any():
-        return
+    squares = kernels.table((noise.scale.reshape(-1, 1, 1, 1) ** 2).astype(removed.dtype))
+    weights = squares * (np.ones_like(removed) if variance is None else variance)
 
-    # The channels become the depth of one row, and each channel's level a part of its g.
     signals, count = noise.scale.shape
-    shape = signals, count, -1, removed.shape[3]
-    block = count, block[1] if block[0] == 1 else 1, block[2]
-    weights = kernels.table(squares.astype(removed.dtype)) * (np.ones_like(removed) if variance is None else variance)
-    in_planes = (
-        np.broadcast_to(levels[:, 0], (signals * count, *levels.shape[2:]))
-        .reshape(signals, count, *levels.shape[2:])
-        .max(axis=1, keepdims=True)
-    )
-    levels = (in_planes * across.reshape(-1, 1, 1, 1)).repeat(doublings(count) + 1, axis=1)
-    kernels.give_back(removed.reshape(shape), weights.reshape(shape), levels, _seeds(block), block, team)
+    by_row = _levels(noise, block)[:, :1] * chosen.repeat(count).reshape(-1, 1, 1, 1)
+    levels = by_row.reshape(signals, count, *by_row.shape[2:]).max(axis=1, keepdims=True)
+    shape = count, removed.shape[1] * removed.shape[2], removed.shape[3]
+    blocks = _blocks(shape, (0, 0, 0), shape, Grid((count, block[1] if block[0] == 1 else 1, block[2]), 0))
+    removed, weights, estimate = (stack.reshape(signals, *shape) for stack in (removed, weights, estimate))
+    kernels.give_back(removed, weights, levels.repeat(doublings(count) + 1, axis=1), blocks, estimate, team)
 
 
 def _local_variance(removed: Array, tile: Tile, noise: Noise) -> Array | None:
@@ -83,9 +102,21 @@ def _powers_of_two(block: Shape) -> tuple[tuple[Shape, ...], Floats]:
 
 
 @functools.lru_cache(64)
+def _blocks(outer: Shape, lead: Corner, shape: Shape, grid: Grid) -> Blocks:
+    """Return the blocks that cover a shape, which starts at `lead` within the shape of what was removed."""
+    block, overlap = grid
+    starts = corners(shape, block) + lead
+    stops = np.minimum(starts + block, np.add(lead, shape))
+    firsts = np.maximum(starts - overlap, 0)
+    sizes = np.minimum(stops + overlap, outer) - firsts
+    own = np.dstack([starts - firsts, stops - firsts]).reshape(-1, 6)
+    return Blocks(firsts, sizes, own, lead, tuple(sizes.max(axis=0).tolist()), _seeds(block))
+
+
 def _seeds(block: Shape) -> Integers:
-    """Return the sides of the boxes that a search starts from: any powers of four, and the cubes between them."""
-    seeds = set(itertools.product(*([4**k for k in range(doublings(side) // 2 + 1)] for side in block)))
-    if sorted(block)[1] > 1:
-        seeds |= {(side,) * 3 for side in (2, 8, 32)}
-    return np.unique(np.minimum(list(seeds), block), axis=0)
+    """Return the sides of the boxes that a search starts from: even powers of two, or odd ones, along every axis."""
+    even, odd = (
+        itertools.product(*(1 << np.arange(first, max(doublings(side), 1) + 1, 2) for side in block))
+        for first in (0, 1)
+    )
+    return np.unique(np.minimum([*even, *odd], block), axis=0)

@@ -11,17 +11,17 @@ import numpy as np
 from fastnmm._denoise import channels, filling, gaps, records
 from fastnmm._denoise.channels import Rotation
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.methods import cosines, giving_back
+from fastnmm._denoise.methods import cosines, gating, giving_back
 from fastnmm._denoise.methods.bases import Bases, Gates
+from fastnmm._denoise.methods.giving_back import Grid
 from fastnmm._denoise.methods.method import Method
 from fastnmm._denoise.methods.mixes import Risk
-from fastnmm._denoise.noise import model as noise_model
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.preparation import Preparation
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
 from fastnmm._engine import tasks
-from fastnmm._engine.tiles import Piece, Shape, Tiling, pieces_needed, shrunk_tile, size_with_halo
+from fastnmm._engine.tiles import Piece, Shape, Tiling, shrunk_tile, size_with_halo
 from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Array, Floats, Mask
 
@@ -68,17 +68,18 @@ class SureLet(Method[SureLetFit]):
 
     @property
     def reach(self) -> Shape:
-        return tuple([reach and reach + noise_model.REACH for reach in self.bases.reach])
+        overlap = giving_back.GRIDS[self.bases.transforms[0].ndim].overlap
+        return tuple([reach and reach + overlap for reach in self.bases.reach])
 
     def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
         tile, _ = self._grid(shape)
-        return Tiling(tile, _halo(shape, self.reach), COPIES, self.bases.workspace_bytes(tile, dtype), runs_on_gpu=True)
+        workspace = gating.workspace_bytes(self.bases.transforms, tile, dtype)
+        return Tiling(tile, _halo(shape, self.reach), COPIES, workspace, runs_on_gpu=True)
 
-    def _grid(self, shape: Shape) -> tuple[Shape, Shape]:
-        """Return the tile, and the block within which boxes are given back."""
+    def _grid(self, shape: Shape) -> tuple[Shape, Grid]:
+        """Return the tile, and the grid of blocks within which boxes are given back."""
         ndim = self.bases.transforms[0].ndim
-        hop = max(self.bases.hops, default=1)
-        return _grid(shape, TILE[ndim], giving_back.BLOCK[ndim], self.reach, LARGEST_TILE // self.channels, hop)
+        return _grid(shape, TILE[ndim], giving_back.GRIDS[ndim], self.reach, LARGEST_TILE // self.channels)
 
     def _tile_size(self, shape: Shape) -> int:
         return self.channels * size_with_halo(shape, self._grid(shape)[0], _halo(shape, self.reach))
@@ -129,19 +130,22 @@ class SureLet(Method[SureLetFit]):
     def apply(
         self, fit: SureLetFit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
-        tile_shape, block = self._grid(shape)
+        tile_shape, grid = self._grid(shape)
         team = tasks.team(workers)
         noise = preparation.noise
         tile = preparation.prepare(piece)
-        components = channels.rotate(tile, fit.rotation.forward, noise.scale) if fit.rotation else tile
-        removed = self.bases.removed(fit.gates, gate_input(fit.noise, tile, components), tile_shape, team)
-        is_spectrum = np.zeros(len(noise.scale), bool)
+        wide = giving_back.widened(tile, grid.overlap)
+        components = channels.rotate(wide, fit.rotation.forward, noise.scale) if fit.rotation else wide
+        rows = gate_input(fit.noise, wide, components)._replace(origin=piece.origin[2] + wide.core[2].start)
+        removed = self.bases.removed(fit.gates, rows, tile_shape, team)
+        del components, rows  # before more copies are made
         if fit.rotation:
             removed = channels.mix(fit.rotation.back, removed)
+        estimate = giving_back.checked_estimate(removed, wide, tile.core, noise, grid, team)
+        if fit.rotation and self.channels >= FEWEST_BANDS:
             is_rotated = np.count_nonzero(fit.rotation.back, axis=(1, 2)) > self.channels
-            is_spectrum = is_rotated & (self.channels >= FEWEST_BANDS) & (fit.noise.scale.max(axis=1) < OWN_NOISE)
-        giving_back.give_back(removed, tile, noise, block, is_spectrum, team)
-        estimate = np.subtract(tile.crop(tile.values), removed, out=removed)
+            is_spectrum = is_rotated & (fit.noise.scale.max(axis=1) < OWN_NOISE)
+            giving_back.check_across_channels(estimate, tile, noise, grid.block, is_spectrum, team)
         preparation.put_back(estimate, piece, tile.dead, out, tile_shape)
 
 
@@ -175,16 +179,16 @@ def _halo(shape: Shape, reach: Shape) -> Shape:
 
 
 @functools.lru_cache(64)
-def _grid(shape: Shape, usual: Shape, block: Shape, reach: Shape, largest: int, hop: int) -> tuple[Shape, Shape]:
-    """Return a tile and a block. The tile holds whole blocks and hops, so that they run on into the next."""
+def _grid(shape: Shape, usual: Shape, grid: Grid, reach: Shape, largest: int) -> tuple[Shape, Grid]:
+    """Return a tile and the check's grid. The tile holds whole blocks, so that they run on into the next."""
     # The kernels mirror a thin signal out to their reach, so that it leaves no room for a longer tile.
     mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, reach, strict=True))
-    depth, height, width = map(min, shape, shrunk_tile(mirrored, usual, _halo(shape, reach), largest))
-    tile = depth, height, hop * pieces_needed(width, hop)
-    has_room = size_with_halo(shape, block, _halo(shape, reach)) <= largest
-    block = tuple(map(min, block, shape if has_room else tile))
+    tile = tuple(map(min, shape, shrunk_tile(mirrored, usual, _halo(shape, reach), largest)))
+    has_room = size_with_halo(shape, grid.block, _halo(shape, reach)) <= largest
+    block = tuple(map(min, grid.block, shape if has_room else tile))
     sides = zip(tile, block, shape, strict=True)
-    return tuple(side if side >= length else step * max(round(side / step), 1) for side, step, length in sides), block
+    tile = tuple(side if side >= length else step * max(round(side / step), 1) for side, step, length in sides)
+    return tile, Grid(block, grid.overlap)
 
 
 def _sure(risk: Risk, assumed: Floats, actual: Floats) -> Floats:

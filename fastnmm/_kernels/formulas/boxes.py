@@ -6,9 +6,12 @@ eight entries. A box is an array of six integers: its start and its stop along e
 The search starts from the clearest of a lattice of boxes, the *seeds*, and moves each face of that to where the box is
 clearest. Its mean is given back, and the block is searched again, until the clearest box could be noise.
 
-The gates had spread the sum of such a box over its surroundings. So that it does not count twice, the whole block pays
-for what is given back, each sample in proportion to its variance.
+Blocks overlap, so that an event on the border of several is not judged in fragments, and each gives back only what lies
+in its *own* box. The gates had spread the sum of an event over its surroundings. So that it does not count twice, that
+whole box pays for what is given back, each sample in proportion to its variance.
 """
+
+from typing import NamedTuple
 
 from fastnmm._kernels.compiler import scalar_formula
 from fastnmm._kernels.formulas.primitives import sqrt
@@ -25,6 +28,17 @@ ROUNDS = 8  # in each of which a box may grow to three times its length
 ROUNDING = 2.0**-20  # of a block's whole variance: what its running sums may have lost
 
 
+class Blocks(NamedTuple):
+    """How what was removed is searched. The first three have a row for each block."""
+
+    corners: Array
+    sizes: Array
+    own: Array  # a box of each; together they make up the estimate
+    lead: tuple[int, int, int]  # how far before the estimate what was removed starts
+    largest: tuple[int, int, int]  # of the sizes
+    seeds: Array  # their sides
+
+
 @scalar_formula
 def box_sum(table: Array, box: Array) -> float:
     front, back, top, bottom, left, right = box[0], box[1], box[2], box[3], box[4], box[5]
@@ -36,6 +50,24 @@ def box_sum(table: Array, box: Array) -> float:
 @scalar_formula
 def box_samples(box: Array) -> int:
     return int((box[1] - box[0]) * (box[3] - box[2]) * (box[5] - box[4]))
+
+
+@scalar_formula
+def covered(box: Array, axis: int, place: int) -> int:
+    """Return how much of a box's side lies before a place."""
+    return int(min(max(place, box[2 * axis]), box[2 * axis + 1]) - box[2 * axis])
+
+
+@scalar_formula
+def face_within(box: Array, outer: Array, face: int) -> int:
+    """Return a face of what a box shares with another, which may be nothing."""
+    return int(outer[face // 2 * 2] + covered(outer, face // 2, box[face]))
+
+
+@scalar_formula
+def box_weight(variances: Array, least: float, box: Array) -> float:
+    """Return the sum of a box's g from its running sums, but no less than `least`. If that is 0, g is 1."""
+    return max(box_sum(variances, box), least) if least else float(box_samples(box))
 
 
 @scalar_formula
@@ -51,13 +83,11 @@ def doublings(side: int) -> int:
 def clarity(sums: Array, variances: Array, least: float, levels: Array, box: Array) -> float:
     """Return the square of a box's mean, in standard errors.
 
-    The variance of its sum is its entry in `levels`, by the doublings of its sides, times the sum of its g. That comes
-    from the running sums `variances`, and is at least `least`. If that is 0, g is 1 and they are not read.
+    The variance of its sum is its entry in `levels`, by the doublings of its sides, times the sum of its g.
     """
-    weight = max(box_sum(variances, box), least) if least else float(box_samples(box))
     level = levels[doublings(box[1] - box[0]), doublings(box[3] - box[2]), doublings(box[5] - box[4])]
     total = box_sum(sums, box)
-    return float(total * total / (level * weight))
+    return float(total * total / (level * box_weight(variances, least, box)))
 
 
 @scalar_formula

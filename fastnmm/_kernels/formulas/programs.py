@@ -87,9 +87,14 @@ class GateInput(NamedTuple):
     offset: Floats  # (rows,): taken from the values before the transform, so that it costs no digits
     local_variance: Array | None = None  # g
     dead: Mask | None = None
+    origin: int = 0  # where the core starts along the last axis of the whole signal
 
     def crop(self, stack: Array) -> Array:
         return stack[(slice(None), *self.core)]
+
+    def units(self, offset: Floats) -> Floats:
+        """Return each row's offset, and the factor that then takes it to units of its noise."""
+        return np.column_stack([offset, np.divide(1, self.scale, out=np.zeros(len(offset)), where=self.scale > 0)])
 
     def rows(self, some: slice) -> "GateInput":
         local_variance, dead = (None if array is None else array[some] for array in (self.local_variance, self.dead))
@@ -108,7 +113,6 @@ class GateInput(NamedTuple):
 
 
 @functools.lru_cache(64)
-def blocks(shape: Shape, block: Shape) -> Integers:
-    """Return the corner and the size of each block of a grid that covers a shape."""
-    corners = np.array(list(itertools.product(*map(range, (0, 0, 0), shape, block))))
-    return np.stack([corners, np.minimum(block, shape - corners)], axis=1)
+def corners(shape: Shape, tile: Shape) -> Integers:
+    """Return the corner of each tile of a grid that covers a shape."""
+    return np.array(list(itertools.product(*map(range, (0, 0, 0), shape, tile))))

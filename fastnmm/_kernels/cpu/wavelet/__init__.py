@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from fastnmm._kernels.compiler import Formula, Kernel, kernel, named
 from fastnmm._kernels.cpu.team import Team
 from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
 from fastnmm._kernels.cpu.wavelet.steps import LINE
-from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, blocks
-from fastnmm._types import Array, Floats, Integers
+from fastnmm._kernels.formulas.boxes import Blocks
+from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, corners
+from fastnmm._types import Array, Floats
 
 LARGEST_KEPT = 1 << 24  # bytes of a workspace that outlives its call, since fresh pages cost as much as a small tile
 SMALLEST_SHARE = 1 << 13  # samples: a smaller tile would be mostly halo
@@ -36,6 +38,24 @@ def on_host(array: Any) -> Any:
 def at_once(on_a_cpu: int) -> int:
     """Return how many samples a step that holds many copies should take, from the number that suits a CPU."""
     return on_a_cpu
+
+
+def at_each_place(formula: Formula, shape: Shape, arguments: tuple[Any, ...]) -> None:
+    """Call `formula(i, j, k, *arguments)` for each index of a shape. A CPU goes in order, and a GPU in any."""
+    _places_kernel(formula)(shape, arguments)
+
+
+@functools.cache
+def _places_kernel(formula: Formula) -> Kernel:
+    @kernel
+    @named(formula, "_at_each_place")
+    def loop(shape: Shape, arguments: tuple[Any, ...]) -> None:
+        for i in range(shape[0]):
+            for j in range(shape[1]):
+                for k in range(shape[2]):
+                    formula(i, j, k, *arguments)
+
+    return loop
 
 
 def multiply(stack: Array, factors: Array, out: Array) -> None:
@@ -67,7 +87,7 @@ def find_removed(
     out = np.empty(rows.crop(rows.values).shape, dtype)
     out[rows.scale == 0] = 0
     tile = _even_shares(out.shape[1:], tile, -(-(1 + team[1]) // len(out)))
-    places = blocks(out.shape[1:], tile)[:, 0].copy()
+    places = corners(out.shape[1:], tile)
     placement = transform.place(tile, dtype)
     with workspaces(min(1 + team[1], len(out) * len(places)), placement.room, dtype) as work:
         gates.find_removed(for_gates(rows, band_variance), placement.program, mixes.copy(), places, work, out, team)
@@ -75,14 +95,14 @@ def find_removed(
 
 
 def give_back(
-    removed: Array, variance: Array | None, levels: Floats, seeds: Integers, block: Shape, team: Team
+    removed: Array, variance: Array | None, levels: Floats, blocks: Blocks, estimate: Array, team: Team
 ) -> None:
-    """Take out of `removed` the boxes that are clearly not noise, in each block of a grid from its corner.
+    """Add to an estimate the boxes of what was `removed` that are clearly not noise.
 
     `formulas/boxes.py` has the rule. `variance` is g, like `removed`. A row whose `levels` are 0 is skipped.
     """
     variance = np.empty((0, 0, 0, 0), removed.dtype) if variance is None else variance
-    boxes.give_back(removed, variance, levels, seeds, blocks(removed.shape[1:], block), team)
+    boxes.give_back(removed, variance, levels, blocks, estimate, team)
 
 
 def for_gates(rows: GateInput, band_variance: Floats) -> gates.Stack:
@@ -118,7 +138,7 @@ def workspaces(count: int, size: int, dtype: np.dtype[Any]) -> Iterator[Array]:
 @functools.lru_cache(64)
 def _even_shares(shape: Shape, tile: Shape, threads: int) -> Shape:
     """Return a tile that covers the shape with little to spare. A small shape is cut further, for the threads."""
-    counts = [-(-length // side) for length, side in zip(shape, tile, strict=True)]
+    counts = [max(round(length / side), 1) for length, side in zip(shape, tile, strict=True)]
     wanted = min(threads, math.prod(shape) // SMALLEST_SHARE)
     while math.prod(counts) < wanted:
         counts[max(range(3), key=lambda axis: shape[axis] / counts[axis])] += 1

@@ -1,13 +1,16 @@
 """The denoiser's operations on tiles, on a GPU. `cpu/wavelet/__init__.py` has the same, and says what each does."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
+from fastnmm._kernels.compiler import Formula, Kernel
 from fastnmm._kernels.cuda import loops, runtime
 from fastnmm._kernels.cuda.runtime import cuda, launch
 from fastnmm._kernels.cuda.wavelet import boxes, gates
-from fastnmm._kernels.cuda.wavelet.gates import own_index
+from fastnmm._kernels.cuda.wavelet.gates import divided, own_index
 from fastnmm._kernels.formulas.gates import broken_line
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape
 from fastnmm._types import Array, Floats
@@ -40,6 +43,21 @@ def table(figures: Array) -> Array:
 
 def on_host(array: Any) -> Array:
     return array.get()  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _places_kernel(formula: Formula) -> Kernel:
+    def at_own_place(shape: Shape, arguments: tuple[Any, ...]) -> None:
+        line, k = divided(cuda.grid(1), shape[2])
+        i, j = divided(line, shape[1])
+        if i < shape[0]:
+            formula(i, j, k, *arguments)
+
+    return at_own_place
+
+
+def at_each_place(formula: Formula, shape: Shape, arguments: tuple[Any, ...]) -> None:
+    launch(_places_kernel(formula), math.prod(shape), shape, arguments)
 
 
 def _multiply(stack: Array, factors: Array, out: Array) -> None:

@@ -13,27 +13,31 @@ from fastnmm._kernels.cuda import runtime
 from fastnmm._kernels.cuda.collective import WARP, block_max, block_min, block_sum
 from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
 from fastnmm._kernels.cuda.wavelet.gates import divided
-from fastnmm._kernels.formulas import programs
 from fastnmm._kernels.formulas.boxes import (
     MOST_BOXES,
     ROUNDING,
     SEED,
+    Blocks,
     box_samples,
     box_sum,
+    box_weight,
     clarity,
+    covered,
     doublings,
+    face_within,
     mean_to_give_back,
     price,
 )
 from fastnmm._kernels.formulas.gates import TINY
-from fastnmm._kernels.formulas.programs import Corner, Shape
-from fastnmm._types import Array, Floats, Integers
+from fastnmm._kernels.formulas.programs import Corner
+from fastnmm._types import Array, Floats
 
 
-def _place(number: int, counts: Corner) -> Corner:
-    line, k = divided(number, counts[2])
-    i, j = divided(line, counts[1])
-    return i, j, k
+def _place(number: int, box: Any) -> Corner:
+    """Return the place of a numbered sample of a box."""
+    line, k = divided(number, box[5] - box[4])
+    i, j = divided(line, box[3] - box[2])
+    return box[0] + i, box[2] + j, box[4] + k
 
 
 def _box(front: int, depth: int, top: int, height: int, left: int, width: int) -> Any:
@@ -95,54 +99,59 @@ def _finds_seed(
 
 
 def _give_back(
-    removed: Array, variance: Array, varies: bool, levels: Array, seeds: Array, blocks: Array, tables: Array
+    removed: Array, variance: Array, varies: bool, levels: Array, blocks: Blocks, estimate: Array, tables: Array
 ) -> None:
     box = cuda.shared.array(6, np.int64)
+    part = cuda.local.array(6, np.int64)
     job = cuda.blockIdx.x
-    row, block = divided(job, blocks.shape[0])
+    row, block = divided(job, blocks.own.shape[0])
     if not levels[row, 0, 0, 0]:
         return
-    corner = blocks[block, 0, 0], blocks[block, 0, 1], blocks[block, 0, 2]
-    size = blocks[block, 1, 0], blocks[block, 1, 1], blocks[block, 1, 2]
+    corner = blocks.corners[block, 0], blocks.corners[block, 1], blocks.corners[block, 2]
+    size = blocks.sizes[block, 0], blocks.sizes[block, 1], blocks.sizes[block, 2]
+    own = blocks.own[block]
+    front, top, left = corner[0] - blocks.lead[0], corner[1] - blocks.lead[1], corner[2] - blocks.lead[2]
     sums, variances = tables[0, job], tables[tables.shape[0] - 1, job]
-    weight = float(size[0] * size[1] * size[2])
     least = given = 0.0
     if varies:
         _add_up(variance[row], corner, size, variances)
-        weight = variances[size] + TINY
-        least = ROUNDING * weight
+        least = ROUNDING * (variances[size] + TINY)
+    _add_up(removed[row], corner, size, sums)
 
     for _ in range(MOST_BOXES):
-        _add_up(removed[row], corner, size, sums)
         mean = 0.0
-        if _finds_seed(sums, variances, least, levels[row], seeds, size, box):
-            mean = mean_to_give_back(sums, variances, least, levels[row], blocks[block, 1], box)
+        if _finds_seed(sums, variances, least, levels[row], blocks.seeds, size, box):
+            mean = mean_to_give_back(sums, variances, least, levels[row], blocks.sizes[block], box)
         mean = block_sum(mean)
         if not mean:
             break
-        given += mean * box_samples(box)
-        for number in range(cuda.threadIdx.x, box_samples(box), THREADS):
-            i, j, k = _place(number, (box[1] - box[0], box[3] - box[2], box[5] - box[4]))
-            removed[row, corner[0] + box[0] + i, corner[1] + box[2] + j, corner[2] + box[4] + k] -= mean
+        for number in range(cuda.threadIdx.x, size[0] * size[1] * size[2], THREADS):
+            i, j, k = _place(number, (1, size[0] + 1, 1, size[1] + 1, 1, size[2] + 1))
+            sums[i, j, k] -= mean * covered(box, 0, i) * covered(box, 1, j) * covered(box, 2, k)
+        for face in range(6):
+            part[face] = face_within(box, own, face)
+        given += mean * box_samples(part)
+        for number in range(cuda.threadIdx.x, box_samples(part), THREADS):
+            i, j, k = _place(number, part)
+            estimate[row, front + i, top + j, left + k] += mean
         cuda.syncthreads()
 
     if given:
-        each = price(given, weight, levels[row, 0, 0, 0])
-        for number in range(cuda.threadIdx.x, size[0] * size[1] * size[2], THREADS):
-            i, j, k = _place(number, size)
-            index = row, corner[0] + i, corner[1] + j, corner[2] + k
-            removed[index] += each * variance[index] if varies else each
+        each = price(given, box_weight(variances, least, own), levels[row, 0, 0, 0])
+        for number in range(cuda.threadIdx.x, box_samples(own), THREADS):
+            i, j, k = _place(number, own)
+            weight = variance[row, corner[0] + i, corner[1] + j, corner[2] + k] if varies else 1.0
+            estimate[row, front + i, top + j, left + k] -= each * weight
 
 
 _give_back.blocks_at_once = 4  # type: ignore[attr-defined]
 
 
 def give_back(
-    removed: Array, variance: Array | None, levels: Floats, seeds: Integers, block: Shape, team: object
+    removed: Array, variance: Array | None, levels: Floats, blocks: Blocks, estimate: Array, team: object
 ) -> None:
-    blocks = programs.blocks(removed.shape[1:], block)
-    jobs = len(removed) * len(blocks)
+    jobs = len(removed) * len(blocks.own)
     varies = variance is not None
-    tables = runtime.cupy().zeros((1 + varies, jobs, *(blocks[0, 1] + 1).tolist()), removed.dtype)
-    arguments = removed, variance if varies else removed, varies, levels, seeds, blocks, tables
+    tables = runtime.cupy().zeros((1 + varies, jobs, *(side + 1 for side in blocks.largest)), removed.dtype)
+    arguments = removed, variance if varies else removed, varies, levels, blocks, estimate, tables
     launch_blocks(_give_back, (jobs,), (THREADS,), *arguments)

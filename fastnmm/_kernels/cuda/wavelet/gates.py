@@ -244,8 +244,7 @@ def find_removed(
 
     work = runtime.cupy().empty(plan.size, out.dtype)
     corner = tuple(side.start - reach for side, reach in zip(rows.core, transform.reach, strict=True))
-    per_scale = np.divide(1, rows.scale, out=np.zeros(len(out)), where=rows.scale > 0)
-    units = np.column_stack([rows.offset, per_scale]).astype(out.dtype)
+    units = rows.units(rows.offset).astype(out.dtype)
     launch(read, plan.count, work, plan.shape, plan.samples, rows.values, corner, units)
     if rows.local_variance is not None:
         units = np.tile(np.array([0, 1], out.dtype), (len(out), 1))
