@@ -14,7 +14,7 @@ from fastnmm._denoise.noise.model import NoiseModel
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._engine import gpu
-from fastnmm._engine.tiles import Shape, SignalAxes, Sliceable, Tiles, source, tiles_of
+from fastnmm._engine.tiles import Shape, SignalAxes, Sliceable, Tiles, back_end_for, source
 from fastnmm._inputs import checks
 from fastnmm._types import Array, Mask
 
@@ -42,10 +42,11 @@ class Data(NamedTuple):
     def of(cls, given: Any, name: str, complex_ok: bool = False, device: gpu.Device = None) -> "Data":
         values, mask = source(given, name, checks.split_mask)
         checks.numeric_dtype(values.dtype, name, complex_ok)
-        if math.prod(values.shape) > MOST_SAMPLES:
-            raise ValueError(f"{name} has {math.prod(values.shape):,} samples, and the limit is {MOST_SAMPLES:,}")
-        if 0 in getattr(values, "strides", ()) and values.size > MOST_BROADCAST:
-            raise ValueError(f"{name} is broadcast to {values.size:,} samples, and the limit is {MOST_BROADCAST:,}")
+        size = math.prod(values.shape)
+        if size > MOST_SAMPLES:
+            raise ValueError(f"{name} has {size:,} samples, and the limit is {MOST_SAMPLES:,}")
+        if size > MOST_BROADCAST and 0 in getattr(values, "strides", ()):
+            raise ValueError(f"{name} is broadcast to {size:,} samples, and the limit is {MOST_BROADCAST:,}")
         return cls(values, mask, isinstance(given, np.ma.MaskedArray), device)
 
     @property
@@ -55,9 +56,7 @@ class Data(NamedTuple):
     def tiles(
         self, layout: Layout, workers: int | None, progress: bool = False, operand: Sliceable | None = None
     ) -> Tiles:
-        return tiles_of(
-            layout, self.values, mask=self.mask, operand=operand, workers=workers, progress=progress, device=self.device
-        )
+        return back_end_for(self.values)(layout, self.values, self.mask, operand, workers, progress, self.device)
 
     def masked_like(self, result: Array) -> Array:
         """Return the result as a masked array if the data came as one."""
@@ -110,8 +109,7 @@ class Options(NamedTuple):
         most = max(max(layout.signal_shape) - 1, 1).bit_length()
         if levels and levels > most and all(layout.shape):
             raise ValueError(f"levels is {levels}, but x has room for {most} at most")
-        shape = tuple(max(length, 1) for length in unpacked.signal_shape)
-        return _method(method, shape, max(unpacked.channels, 1), taps, levels and min(levels, most))
+        return _method(method, unpacked.signal_shape, unpacked.channels, taps, levels and min(levels, most))
 
 
 @functools.lru_cache(64)
@@ -119,4 +117,4 @@ def _method(
     kind: type[AnyMethod], shape: Shape, channels: int, wavelet: wavelets.Wavelet | None, levels: int | None
 ) -> AnyMethod:
     """Return a method. It holds no data, so calls can share it, and the tables that it has worked out."""
-    return kind(shape, channels, wavelet, levels)
+    return kind(tuple(max(length, 1) for length in shape), max(channels, 1), wavelet, levels)

@@ -17,12 +17,12 @@ from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.fitting import Setup
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.layout import Layout
-from fastnmm._denoise.packing import PLAIN
 from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._denoise.sampling import Sample
 from fastnmm._denoise.statistics import quantile, ramp
 from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Piece, Read, Shape, Tiles, box_shape, even_tile, grid, region, spread, whole_box
+from fastnmm._engine.tiles.packing import PLAIN
 from fastnmm._means.threshold import NORMAL_QUARTILE
 from fastnmm._types import Array, Floats, Integers, Mask
 

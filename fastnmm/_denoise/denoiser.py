@@ -17,6 +17,7 @@ from fastnmm._denoise.noise import table as noise_table
 from fastnmm._denoise.noise.report import FittedNoise
 from fastnmm._denoise.pipeline import Pipeline
 from fastnmm._engine import gpu
+from fastnmm._inputs.docstrings import documented
 from fastnmm._inputs.labels import Labels, sample
 from fastnmm._inputs.public import labelled_like_fit, public
 from fastnmm._types import Estimate, PerVector
@@ -35,6 +36,39 @@ NOTHING_TO_REMOVE = (
 MOST_NAMED = 8  # of the channels or signals that are left as they were
 
 Axes = int | str | Sequence[int | str] | None
+
+with_options = documented(
+    x="""x : array_like
+        The data, real or complex. NaN, infinite and masked entries are gaps, and come back as they were. So do exactly
+        constant patches, such as saturation or padding. A raw Bayer mosaic is recognised as four channels.""",
+    sigma="""sigma : float or array_like, optional
+        The standard deviation of white noise, which is estimated by default. It may be one number, a sequence with one
+        for each channel or signal, or an array that broadcasts against `x`. In a map with one for each sample, 0 leaves
+        the sample as it is, and infinity or NaN makes it a gap. For complex data it is that of each part.""",
+    axes="""axes : int, str or sequence of them, optional
+        The one to three axes to transform. The others index separate signals. By default, all but `channel_axis`.""",
+    channel_axis="""channel_axis : int or str, optional
+        The axis of colours or other channels, which the default method denoises together.""",
+    method="""method : {"surelet", "sure", "universal", "bayes"}, default "surelet"
+        A form of SURE-LET, or a soft threshold for each band of the decimated transform: SURE's, the universal one, or
+        BayesShrink's. Those three are faster, but cannot take a map of sigmas.""",
+    wavelet="""wavelet : str or pywt.Wavelet, optional
+        An orthogonal wavelet, in place of the method's own choice.""",
+    levels="""levels : int, optional
+        How many levels of it, in place of the method's own choice.""",
+    noise="""noise : {"auto", "gaussian", "poisson", "poisson-gaussian", "correlated"}, default "auto"
+        The model of the noise: white; that of counts; white, with variance = gain × mean + a constant; or with a level
+        for each band. "auto" estimates a mixture of them, separately for each signal. It is "gaussian" if `sigma` is
+        given.""",
+    noise_sample="""noise_sample : array_like, optional
+        Noise alone, such as a dark frame or a stretch of silence, with the axes and channels of one signal and any
+        length. The level of each band is measured from it. It cannot be given with `sigma`.""",
+    out="""out : ndarray, optional
+        Where to write the result. It must not overlap `x`.""",
+    device="""device : str, optional
+        "cpu", "cuda", or a numbered GPU such as "cuda:1". By default it is where `x` lies. Data that is not on the GPU
+        passes through it in pieces, and comes back as the kind of array that it was.""",
+)
 
 
 class Denoiser:
@@ -91,6 +125,7 @@ class Denoiser:
         return f"<Denoiser for {self.noise}; mse={self.mse}>"
 
     @labelled_like_fit
+    @with_options
     def __call__(
         self,
         x: ArrayLike,
@@ -104,16 +139,7 @@ class Denoiser:
 
         Parameters
         ----------
-        x : array_like
-            The data, as for `denoise`.
-        out : ndarray, optional
-            Where to write the result. It must not overlap `x`.
-        workers : int, optional
-            The most threads to use. The result has the same bits for any number.
-        progress : bool, default False
-            Whether to show a progress bar.
-        device : str, optional
-            Where to work, as for `denoise`.
+        {x, out, workers, progress, device}
 
         Returns
         -------
@@ -132,6 +158,7 @@ class Denoiser:
 
 
 @public("fitted", noise_sample=sample)
+@with_options
 def fit_denoiser(
     x: ArrayLike,
     sigma: ArrayLike | None = None,
@@ -150,29 +177,7 @@ def fit_denoiser(
 
     Parameters
     ----------
-    x : array_like
-        The data, real or complex. NaN, infinite and masked entries are gaps.
-    sigma : float or array_like, optional
-        The standard deviation of white noise: one number, one for each channel or signal, or a map with one for each
-        sample. It is estimated by default.
-    axes : int, str or sequence of them, optional
-        The one to three axes to transform. The others index separate signals. The default is all but `channel_axis`.
-    channel_axis : int or str, optional
-        The axis of colours or other channels.
-    method : {"surelet", "sure", "universal", "bayes"}, default "surelet"
-        How the wavelet coefficients are shrunk.
-    wavelet : str or pywt.Wavelet, optional
-        An orthogonal wavelet, in place of the method's own choice.
-    levels : int, optional
-        How many levels of it, in place of the method's own choice.
-    noise : {"auto", "gaussian", "poisson", "poisson-gaussian", "correlated"}, default "auto"
-        The model of the noise.
-    noise_sample : array_like, optional
-        Noise alone, with the axes and channels of one signal and any length. It cannot be given with `sigma`.
-    workers : int, optional
-        The most threads to use. The result has the same bits for any number.
-    progress : bool, default False
-        Whether to show a progress bar.
+    {x, sigma, axes, channel_axis, method, wavelet, levels, noise, noise_sample, workers, progress}
 
     Returns
     -------
@@ -181,7 +186,7 @@ def fit_denoiser(
 
     See Also
     --------
-    denoise : Fit and apply in one call. It has the details of the parameters, and the formulas.
+    denoise : Fit and apply in one call. It describes the default method.
 
     Examples
     --------
@@ -200,6 +205,7 @@ def fit_denoiser(
 
 
 @public("estimate", noise_sample=sample)
+@with_options
 def denoise(
     x: ArrayLike,
     sigma: ArrayLike | None = None,
@@ -220,40 +226,7 @@ def denoise(
 
     Parameters
     ----------
-    x : array_like
-        The data, real or complex. NaN, infinite and masked entries are gaps, and come back as they were. So do exactly
-        constant patches, such as saturation or padding. A raw Bayer mosaic is recognised, and taken as four channels.
-    sigma : float or array_like, optional
-        The standard deviation of white noise, which is estimated by default. It may be one number, a sequence with one
-        for each channel or signal, or an array that broadcasts against `x`. In a map with one for each sample, 0 leaves
-        the sample as it is, and infinity or NaN makes it a gap. For complex data it is that of each part.
-    axes : int, str or sequence of them, optional
-        The one to three axes to transform. The others index separate signals. The default is all but `channel_axis`.
-    channel_axis : int or str, optional
-        The axis of colours or other channels, which the default method denoises together.
-    method : {"surelet", "sure", "universal", "bayes"}, default "surelet"
-        The method of the Notes, or a soft threshold for each band of the decimated transform: SURE's, the universal
-        one, or BayesShrink's. Those three are faster, but cannot take a map of sigmas.
-    wavelet : str or pywt.Wavelet, optional
-        An orthogonal wavelet, in place of the method's own choice.
-    levels : int, optional
-        How many levels of it, in place of the method's own choice.
-    noise : {"auto", "gaussian", "poisson", "poisson-gaussian", "correlated"}, default "auto"
-        The model of the noise: white; that of counts; white, with variance = gain × mean + a constant; or with a level
-        for each band. "auto" estimates a mixture of them, separately for each signal. It is "gaussian" if `sigma` is
-        given.
-    noise_sample : array_like, optional
-        Noise alone, such as a dark frame or a stretch of silence, with the axes and channels of one signal and any
-        length. The level of each band is measured from it. It cannot be given with `sigma`.
-    out : ndarray, optional
-        Where to write the result. It must not overlap `x`.
-    workers : int, optional
-        The most threads to use. The result has the same bits for any number.
-    progress : bool, default False
-        Whether to show a progress bar.
-    device : str, optional
-        "cpu", "cuda", or a numbered GPU such as "cuda:1". By default it is where `x` lies. Data that is not on the GPU
-        passes through it in pieces, and comes back as the kind of array that it was.
+    {x, sigma, axes, channel_axis, method, wavelet, levels, noise, noise_sample, out, workers, progress, device}
 
     Returns
     -------

@@ -15,13 +15,13 @@ from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, NoiseModel, Survey
-from fastnmm._denoise.packing import Packing
 from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._denoise.sampling import Sample
 from fastnmm._denoise.sigmas import GivenSigma
 from fastnmm._denoise.statistics import quantile
 from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Piece, Shape, Tiles
+from fastnmm._engine.tiles.packing import Packing
 from fastnmm._types import Array, Floats, Integers
 
 PROBES = 8  # along each axis of a tile, for its baseline
@@ -53,7 +53,7 @@ def set_up(
     packed: Tiles, layout: Layout, packing: Packing, options: Options, given: GivenSigma, to_keep: bool
 ) -> tuple[Tiles, Setup]:
     """Return an array's tiles as real channels, and how they are to be fitted."""
-    tiles = packing.tiles(packed)
+    tiles = packed.unpacked(packing)
     method = options.method_for(layout, tiles.axes, has_map=given.map is not None)
     method.check_size(tiles)
     plan = sampling.plan(tiles.axes.signal_shape, tiles.axes.channels, method.reach)

@@ -9,12 +9,11 @@ a fill value, or a lone spike, such as a hot pixel.
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise import filling, units
-from fastnmm._denoise.boxes import SPACE as SPACE
 from fastnmm._denoise.boxes import around, slide
 from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
@@ -90,17 +89,15 @@ def load(piece: Piece, unit: Floats | None = None) -> Array:
     return values
 
 
-def find(values: Array, keeps_patches: Mask | None = None, in_units: bool = True) -> Flaws:
-    """Return the flaws of a stack, whose gaps all become NaN. Only values `in_units` can be told to be wild."""
-    limits = np.finfo(values.dtype)
-    largest = 2.0 ** (limits.nmant + SPARE_BITS) if in_units else float(limits.max)
-    patch, offsets = _patch(values.shape[1:])
+def find(values: Array, keeps_patches: Mask | None = None) -> Flaws:
+    """Return the flaws of a stack in working units, whose gaps all become NaN."""
+    patch, offsets, largest = _screening(values.shape[1:], values.dtype)
     kernels = kernels_of(values)
     has_gaps, has_jumps, may_have_patches = kernels.screen(values.reshape(-1), offsets, largest, SPIKE)
 
     if has_gaps:
         values[~(np.abs(values) <= largest)] = np.nan
-    if has_jumps and in_units:
+    if has_jumps:
         has_gaps |= _blank_spikes(values)
 
     constant = None
@@ -151,10 +148,11 @@ def _reflected(index: Integers, length: int) -> Integers:
 
 
 @functools.lru_cache(256)
-def _patch(shape: Shape) -> tuple[Shape, Integers]:
-    """Return a patch's shape in a block, and the flat offsets of its samples from its first."""
+def _screening(shape: Shape, dtype: np.dtype[Any]) -> tuple[Shape, Integers, float]:
+    """Return a patch's shape in a block, the flat offsets of its samples from its first, and the largest tame value."""
     patch = tuple(min(PATCH_SIDE[dimensions(shape)], length) for length in shape)
-    return patch, np.ravel(np.ravel_multi_index(tuple(np.indices(patch)), shape))[1:]
+    offsets = np.ravel(np.ravel_multi_index(tuple(np.indices(patch)), shape))[1:]
+    return patch, offsets, 2.0 ** (np.finfo(dtype).nmant + SPARE_BITS)
 
 
 def _in_constant_patch(values: Array, patch: Shape) -> Mask:

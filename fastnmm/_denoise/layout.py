@@ -20,19 +20,7 @@ class Layout(SignalAxes):
     @classmethod
     def of(cls, shape: Shape, axes: Any, channel_axis: Any) -> "Layout":
         channel = checks.axis(channel_axis, len(shape), "channel_axis")
-        if axes is None:
-            chosen = [axis for axis, length in enumerate(shape) if length > 1 and axis != channel]
-            _refuse_ambiguity(shape, chosen)
-        else:
-            chosen = _named_axes(axes, len(shape))
-            if channel in chosen:
-                raise ValueError(f"axis {channel} cannot be both in axes and the channel_axis")
-
-        channels = () if channel is None or shape[channel] == 1 else (channel,)
-        chosen = [axis for axis in chosen if shape[axis] != 1]
-        if chosen and shape[chosen[-1]] < SHORTEST_LINE <= max(shape[axis] for axis in chosen):
-            chosen.sort(key=shape.__getitem__)  # the kernels work along the last axis, so they get the longest
-        return _shared(shape, tuple(chosen), channels)
+        return _layout(shape, None if axes is None else _named_axes(axes, len(shape)), channel)
 
     def like(self, shape: Shape) -> "Layout":
         """Return the layout of more data of this kind. Its sizes may differ, and one signal may gain batch axes."""
@@ -71,7 +59,7 @@ class Layout(SignalAxes):
             raise ValueError(f"{name} has shape {shape}, too few dimensions for a denoiser fitted on {self.shape}")
 
         place = dict(zip(used, candidates[len(candidates) - len(used) :], strict=True))
-        other = Layout(shape, tuple(place[axis] for axis in self.axes), tuple(place[axis] for axis in self.channel))
+        other = _shared(shape, tuple(place[axis] for axis in self.axes), tuple(place[axis] for axis in self.channel))
         if other.channels != self.channels:
             raise ValueError(f"{name} has {other.channels} channels, but the denoiser was fitted on {self.channels}")
         return other
@@ -83,16 +71,31 @@ class Layout(SignalAxes):
         return spread.transpose([kept.index(axis) for axis in sorted(kept)])[()]
 
 
-_shared = functools.lru_cache(64)(Layout)  # so that small calls do not work out its properties again
+# Calls share a layout, and with it all that has been worked out for one.
+_shared = functools.lru_cache(64)(Layout)
 
 
-def _named_axes(axes: Any, ndim: int) -> list[int]:
+@functools.lru_cache(64)
+def _layout(shape: Shape, axes: tuple[int, ...] | None, channel: int | None) -> Layout:
+    if axes and channel in axes:
+        raise ValueError(f"axis {channel} cannot be both in axes and the channel_axis")
+    if axes is None:
+        chosen = [axis for axis, length in enumerate(shape) if length > 1 and axis != channel]
+        _refuse_ambiguity(shape, chosen)
+    else:
+        chosen = [axis for axis in axes if shape[axis] != 1]
+    if chosen and shape[chosen[-1]] < SHORTEST_LINE <= max(shape[axis] for axis in chosen):
+        chosen.sort(key=shape.__getitem__)  # the kernels work along the last axis, so they get the longest
+    return Layout(shape, tuple(chosen), () if channel is None or shape[channel] == 1 else (channel,))
+
+
+def _named_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     given = list(axes) if np.iterable(axes) and not isinstance(axes, str) else [axes]
     numbers = {checks.axis(axis, ndim, "axes") for axis in given}
     chosen = sorted(number for number in numbers if number is not None)
     if not 1 <= len(chosen) == len(given) <= MOST_AXES:
         raise ValueError(f"axes must be one to three different axes, not {axes!r}")
-    return chosen
+    return tuple(chosen)
 
 
 def _refuse_ambiguity(shape: Shape, axes: list[int]) -> None:

@@ -14,9 +14,9 @@ from fastnmm._denoise.fitting import Fitted
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.methods.method import AnyMethod
 from fastnmm._denoise.noise.model import Noise
-from fastnmm._denoise.packing import COMPLEX, MOSAIC, PLAIN, Packing, is_mosaic
 from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._engine.tiles import Piece, Read, Sliceable, Tiles, grid, kernels_of, region
+from fastnmm._engine.tiles.packing import COMPLEX, MOSAIC, PLAIN, Packing
 from fastnmm._inputs import checks
 from fastnmm._types import Array, Floats, Integers, PerVector
 
@@ -70,7 +70,7 @@ def fit(data: Data, options: Options, *, to_keep: bool, out: Any = None) -> Pipe
     # A few stacks decide the layout for all, since an array is cut in one way.
     tiles, setup = fitting.set_up(packed, layout, packing, options, given, to_keep)
     samples = sampling.sample_tiles(tiles, setup.plan)
-    if tiles.axes.channels == 1 and is_mosaic(samples):
+    if tiles.axes.channels == 1 and sampling.is_mosaic(samples):
         packing = MOSAIC
         tiles, setup = fitting.set_up(packed, layout, packing, options, given, to_keep)
         samples = sampling.sample_tiles(tiles, setup.plan)
@@ -102,7 +102,7 @@ def apply(pipeline: Pipeline, data: Data, out: Any, workers: int | None, progres
         empty: Array = kernels_of(data.values).empty(layout.shape, packed.dtype) if out is None else out
         return empty
 
-    tiles = pipeline.packing.tiles(packed)
+    tiles = packed.unpacked(pipeline.packing)
     fitted = _fit_for(pipeline, data, tiles)
     if out is not None and fitted.preparation.noise.can_refuse:  # a call that refuses its input has written nothing
         _check_values(tiles, fitted.preparation.noise)

@@ -2,30 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from fastnmm._denoise import gaps, records, units
-from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.noise.model import HALO
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine import tasks
-from fastnmm._engine.tiles import Box, Piece, Read, Shape, Tiles
-from fastnmm._engine.tiles.geometry import (
-    even_tile,
-    grid,
-    pieces_needed,
-    region,
-    shrunk_tile,
-    size_with_halo,
-    spread,
-    whole_box,
-)
+from fastnmm._engine.tiles import Box, Piece, Read, Shape, Tiles, grid, pieces_needed, region, spread, whole_box
+from fastnmm._engine.tiles.geometry import Result, even_tile, shrunk_tile, size_with_halo
+from fastnmm._kernels.cpu.wavelet import probes
 from fastnmm._types import Array, Floats, Integers, Mask
-
-Result = TypeVar("Result")
 
 TILE = {1: (1, 1, 1 << 14), 2: (1, 128, 128), 3: (16, 32, 64)}  # by the number of dimensions
 MOST_TILES = 16
@@ -36,9 +26,13 @@ MOST_SAMPLES = 2_500_000  # in all the tiles and channels, with their halos: it 
 COPIES = 5  # of the tiles, that a fit holds
 WORKSPACE = 48  # arrays that the kernels of a fit take, each about one row of a tile and half its halo
 MOSTLY_DEAD = 1 / 4  # the share of varying samples under which better tiles are looked for
-PROBES = 256  # samples of each tile, for that share
 SEARCHED_AT_ONCE = 1 << 20  # samples
 SAMPLED_STACKS = 3  # whose tiles decide the layout of a batch
+
+# The test for a mosaic.
+PROBED_LINES = 32  # along each of the two axes
+LEAST_ALTERNATION = 0.08  # where four channels begin to do better than one: a colour of about a third of sigma
+CHANCE = 4.0  # standard errors
 
 
 class Sample(NamedTuple):
@@ -58,47 +52,22 @@ class Sample(NamedTuple):
 
 
 class TilePlan(NamedTuple):
-    """How a signal is cut into sample tiles, and how many of them are read."""
+    """How a signal is cut into sample tiles, and which of them are read unless they prove to be dead."""
 
     shape: Shape
     channels: int
     tile: Shape
     halo: Shape
-    wanted: int
+    boxes: list[Box]
+    has_all: bool  # whether there are no other tiles
     reads_whole: bool = False  # whether the whole stack is read with them
-
-    @property
-    def grid_shape(self) -> Shape:
-        return tuple(map(pieces_needed, self.shape, self.tile))
-
-    @property
-    def tile_count(self) -> int:
-        return math.prod(self.grid_shape)
-
-    def box(self, number: int) -> Box:
-        """Return the box of a tile. They are numbered in C order."""
-        sides = []
-        for length, step in zip(self.shape[::-1], self.tile[::-1], strict=True):
-            number, place = divmod(number, pieces_needed(length, step))
-            sides.append(slice(place * step, min((place + 1) * step, length)))
-        return tuple(sides[::-1])
-
-    def boxes(self, tiles: list[int] | None = None) -> list[Box]:
-        """Return the boxes to read for some numbered tiles, or for a spread of them."""
-        boxes = list(map(self.box, tiles or spread(self.tile_count, self.wanted)))
-        return boxes + [whole_box(self.shape)] * self.reads_whole
 
     def memory(self, tiles: Tiles) -> tuple[int, int]:
         """Return the bytes that each thread of a fit takes, and those that the threads share."""
-        itemsize = tiles.dtype.itemsize
-        workspace = (
-            WORKSPACE * itemsize * math.prod(side + halo for side, halo in zip(self.tile, self.halo, strict=True))
-        )
-        samples = size_with_halo(self.shape, self.tile, self.halo) * min(self.wanted, self.tile_count)
-        stack = COPIES * itemsize * samples * self.channels * tiles.axes.stack_length
-        if tiles.axes.stack_length == tiles.axes.signal_count:
-            return workspace, stack
-        return workspace + stack, 0
+        workspace = WORKSPACE * math.prod(map(operator.add, self.tile, self.halo)) * tiles.dtype.itemsize
+        samples = size_with_halo(self.shape, self.tile, self.halo) * len(self.boxes)
+        stack = COPIES * samples * self.channels * tiles.axes.stack_length * tiles.dtype.itemsize
+        return (workspace, stack) if tiles.axes.stack_length == tiles.axes.signal_count else (workspace + stack, 0)
 
 
 @functools.lru_cache(16)
@@ -113,13 +82,23 @@ def plan(shape: Shape, channels: int, reach: Shape) -> TilePlan:
     usual = TILE[dimensions(shape)]
     tile = even_tile(shape, usual)
     wanted = min(MOST_SAMPLES // (channels * size_with_halo(shape, tile, halo)), MOST_TILES)
-    if wanted < min(FEWEST_TILES, math.prod(map(pieces_needed, shape, tile))):
+    if wanted < min(FEWEST_TILES, _tile_count(shape, tile)):
         tile = shrunk_tile(shape, usual, halo, MOST_SAMPLES // (channels * FEWEST_TILES))
-    small = TilePlan(shape, channels, tile, halo, max(wanted, FEWEST_TILES))
-    if small.tile_count > small.wanted or dimensions(shape) != 2:
-        return small
-    joined = region(shape, tile, max(math.prod(tile) * small.tile_count // JOINED_TILES, SMALLEST_JOINED))
-    return small._replace(tile=even_tile(shape, joined))
+    wanted, count = max(wanted, FEWEST_TILES), _tile_count(shape, tile)
+    if count <= wanted and dimensions(shape) == 2:
+        tile = even_tile(shape, region(shape, tile, max(math.prod(tile) * count // JOINED_TILES, SMALLEST_JOINED)))
+    boxes = _boxes(shape, tile, spread(_tile_count(shape, tile), wanted))
+    return TilePlan(shape, channels, tile, halo, boxes, count <= wanted)
+
+
+def _tile_count(shape: Shape, tile: Shape) -> int:
+    return math.prod(map(pieces_needed, shape, tile))
+
+
+def _boxes(shape: Shape, tile: Shape, numbers: list[int]) -> list[Box]:
+    """Return the boxes of some tiles, which are numbered in C order."""
+    corners = np.transpose(np.unravel_index(numbers, tuple(map(pieces_needed, shape, tile)))) * tile
+    return [tuple(map(slice, corner.tolist(), np.minimum(corner + tile, shape).tolist())) for corner in corners]
 
 
 def sample_tiles(tiles: Tiles, plan: TilePlan) -> list[Sample]:
@@ -142,73 +121,73 @@ def each_stack(step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, i
 
 def _read(step: Callable[[Sample], Result], tiles: Tiles, plan: TilePlan, groups: list[range]) -> list[Result]:
     """Return what a step makes of each stack's sample. One that is mostly gaps or padding is replaced by a better."""
-    on_usual = functools.partial(_on_sample, step, plan, plan.wanted < plan.tile_count)
-    usual = plan.boxes()
-    found = dict(zip(groups, tiles.read(on_usual, [Read(group, usual) for group in groups], plan.halo), strict=True))
-    dead = [group for group in groups if found[group] is None]
+
+    def on_sample(may_search: bool, numbers: Integers, pieces: list[Piece]) -> Result | None:
+        sample = Sample(numbers, pieces[:-1], pieces[-1]) if plan.reads_whole else Sample(numbers, pieces, None)
+        if may_search and len(numbers) == 1 and _varies(units.probe(sample.pieces)).mean(axis=1).min() < MOSTLY_DEAD:
+            return None
+        return step(sample)
+
+    whole = [whole_box(plan.shape)] if plan.reads_whole else []
+    reads = [Read(group, plan.boxes + whole) for group in groups]
+    found = tiles.read(functools.partial(on_sample, not plan.has_all), reads, plan.halo)
+    dead = [group for group, result in zip(groups, found, strict=True) if result is None]
     if dead:
-        reads = list(map(Read, dead, map(plan.boxes, _find_live_tiles(tiles, plan, dead))))
-        found.update(
-            zip(dead, tiles.read(functools.partial(_on_sample, step, plan, False), reads, plan.halo), strict=True)
-        )
-    return [result for result in found.values() if result is not None]
+        reads = [Read(group, boxes + whole) for group, boxes in _find_live_tiles(tiles, plan, dead)]
+        better = iter(tiles.read(functools.partial(on_sample, False), reads, plan.halo))
+        found = [next(better) if result is None else result for result in found]
+    return cast(list[Result], found)
 
 
-def _on_sample(
-    step: Callable[[Sample], Result], plan: TilePlan, may_search: bool, numbers: Integers, pieces: list[Piece]
-) -> Result | None:
-    """Return what a step makes of some pieces, or None if better ones should be looked for."""
-    sample = Sample(numbers, pieces[:-1], pieces[-1]) if plan.reads_whole else Sample(numbers, pieces, None)
-    if may_search and len(numbers) == 1 and _is_mostly_dead(sample.pieces):
-        return None
-    return step(sample)
-
-
-def _is_mostly_dead(pieces: list[Piece]) -> bool:
-    """Return whether few samples vary in some channel, judging by a lattice of them."""
-    values, masks = [], []
-    for piece in pieces:
-        lattice = units.lattice(piece.values.shape[1:], PROBES)
-        values.append(piece.values[lattice].reshape(len(piece.values), 1, 1, -1))
-        masks.append(
-            np.zeros(values[-1].shape, bool) if piece.mask is None else piece.mask[lattice].reshape(values[-1].shape)
-        )
-    probes = Piece(np.concatenate(values, axis=3), (), np.concatenate(masks, axis=3))
-    return bool(_varies(probes).mean(SPACE).min() < MOSTLY_DEAD)
-
-
-def _varies(piece: Piece) -> Mask:
+def _varies(values: Array) -> Mask:
     """Return which samples are no gap and differ from the next, as those of saturation and padding do not."""
-    values = gaps.load(piece)
-    return np.asarray(np.isfinite(values) & (values != np.roll(values, -1, SPACE[-1])))
+    return np.asarray(np.isfinite(values) & (values != np.roll(values, -1, -1)))
 
 
-def _find_live_tiles(tiles: Tiles, plan: TilePlan, signals: list[range]) -> list[list[int]]:
-    """Return for each signal the numbers of tiles in which many samples vary. It is read whole."""
+def _find_live_tiles(tiles: Tiles, plan: TilePlan, signals: list[range]) -> list[Read]:
+    """Return for each signal the tiles in which many samples vary. It is read whole."""
     regions = grid(plan.shape, region(plan.shape, plan.tile, SEARCHED_AT_ONCE // plan.channels))
     reads = [Read(signal, [box]) for signal in signals for box in regions]
     parts = iter(tiles.read(functools.partial(_count_varying, plan.tile), reads, (0, 0, 0)))
 
-    counts = np.empty((len(signals), plan.channels, *plan.grid_shape))
+    counts = np.empty((len(signals), plan.channels, *map(pieces_needed, plan.shape, plan.tile)))
     for own in counts:
         for box in regions:
             sides = zip(box, plan.tile, strict=True)
             own[:, *(slice(side.start // step, pieces_needed(side.stop, step)) for side, step in sides)] = next(parts)
-    return [_liveliest(own, plan.wanted) for own in counts]
+    return [Read(signal, _liveliest(own, plan)) for signal, own in zip(signals, counts, strict=True)]
 
 
 def _count_varying(tile: Shape, numbers: Integers, pieces: list[Piece]) -> Array:
-    counts = _varies(pieces[0])
+    counts = _varies(gaps.load(pieces[0]))
     for axis, step in enumerate(tile, 1):
         counts = np.add.reduceat(counts, np.arange(0, counts.shape[axis], step), axis, np.int32)
     return counts
 
 
-def _liveliest(counts: Floats, wanted: int) -> list[int]:
+def _liveliest(counts: Floats, plan: TilePlan) -> list[Box]:
     """Return a spread, for each channel, of the tiles that have over half as many varying samples as its best."""
+    wanted = len(plan.boxes)
     chosen: set[int] = set()
     for channel in counts.reshape(len(counts), -1):
         good = np.flatnonzero(channel > channel.max() / 2)
         if len(chosen.intersection(good.tolist())) < min(wanted // 2, good.size):
             chosen.update(good[spread(good.size, wanted)].tolist())
-    return sorted(chosen)
+    return _boxes(plan.shape, plan.tile, sorted(chosen)) if chosen else plan.boxes
+
+
+def is_mosaic(samples: Sequence[Sample]) -> bool:
+    """Return whether most of the sampled signals alternate between two levels, both across and down."""
+    votes = []
+    for sample in samples:
+        planes = [piece.values[:, piece.core[0].start, *piece.core[1:]] for piece in sample.pieces]
+        found = np.full(len(planes[0]), min(planes[0].shape[1:]) > 2 * max(probes.LAGS))
+        for _ in range(2):
+            if found.any():
+                step = planes[0].shape[1] * len(planes) // PROBED_LINES | 1  # odd, to see both kinds of line
+                lines = np.concatenate([plane[:, ::step].reshape(len(found), -1) for plane in planes], 1, dtype=float)
+                least = max(LEAST_ALTERNATION, CHANCE / math.sqrt(lines.shape[1] - 2))
+                probes.keep_alternating(np.ascontiguousarray(lines), least, found)
+                planes = [plane.swapaxes(1, 2) for plane in planes]
+        votes += found.tolist()
+    return 2 * sum(votes) > len(votes)

@@ -13,9 +13,9 @@ from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey
 from fastnmm._denoise.noise.table import MODELS
-from fastnmm._denoise.packing import COMPLEX, Packing
 from fastnmm._denoise.statistics import quantile
 from fastnmm._engine.tiles import Piece, Read, Shape, Sliceable, grid, kernels_of, region
+from fastnmm._engine.tiles.packing import COMPLEX, Packing
 from fastnmm._inputs import checks
 from fastnmm._means.threshold import NORMAL_QUARTILE
 from fastnmm._types import Array, Floats, Integers, Mask
@@ -120,12 +120,12 @@ def sample_pieces(noise_sample: Any, layout: Layout, packing: Packing, workers: 
     if packing == COMPLEX and not data.is_complex:
         raise TypeError("noise_sample must be complex, as x is")
     own = layout.of_sample(data.values.shape)
-    tiles = packing.tiles(data.tiles(own, workers))
+    tiles = data.tiles(own, workers).unpacked(packing)
     if math.prod(tiles.axes.signal_shape) < FEWEST_SAMPLES:
         raise ValueError(f"noise_sample has shape {own.shape}, but needs {FEWEST_SAMPLES} samples in each channel")
 
     plan = sampling.plan(tiles.axes.signal_shape, tiles.axes.channels, (0, 0, 0))
-    (pieces,) = tiles.read(lambda _, pieces: pieces, [Read(range(1), plan.boxes())], plan.halo)
+    (pieces,) = tiles.read(lambda _, pieces: pieces, [Read(range(1), plan.boxes)], plan.halo)
     if not np.any([np.isfinite(gaps.load(piece)).any(SPACE) for piece in pieces], axis=0).all():
         raise ValueError("noise_sample has a channel with nothing but gaps")
     return pieces

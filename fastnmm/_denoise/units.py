@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnmm._denoise.statistics import quantile
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles import Piece, Shape, kernels_of
+from fastnmm._kernels.cpu.wavelet.probes import median_steps
 from fastnmm._types import Array, Floats
 
-PROBES = 512  # pairs of neighbours in each row, over all the pieces
+PROBES = 512  # samples in each row of a piece
 
 
 def multiply(stack: Array, factors: Floats, out: Array) -> None:
@@ -33,31 +33,25 @@ def lattice(piece_shape: Shape, count: int) -> tuple[slice, ...]:
     return slice(None), slice(None, None, step), slice(None, None, step), slice(start, start + run)
 
 
+def probe(pieces: Sequence[Piece], count: int | None = PROBES) -> Floats:
+    """Return about so many samples from each row of each piece, or all of them, with NaN where they are masked."""
+    parts = []
+    for piece in pieces:
+        index = lattice(piece.values.shape[1:], count) if count else ()
+        values = piece.values[index] if piece.mask is None else np.where(piece.mask[index], np.nan, piece.values[index])
+        parts.append(values.reshape(len(values), -1))
+    return np.ascontiguousarray(np.concatenate(parts, axis=1, dtype=float))
+
+
 def typical_step(pieces: Sequence[Piece]) -> Floats:
-    """Return for each row half the median of the differences between neighbours that are not 0; or 0 if none is."""
-    count = max(PROBES // len(pieces), 16)
-    steps = _median_step([_with_gaps(piece, lattice(piece.values.shape[1:], count)) for piece in pieces])
-    if np.isfinite(steps).all():
+    """Return for each row about half the median difference between neighbours that differ, or 0 if none do."""
+    steps = np.empty(len(pieces[0].values))
+    median_steps(probe(pieces), steps)
+    if steps.all():
         return steps
-    # The data is sparse, with nothing at the probes.
-    steps = np.where(np.isfinite(steps), steps, _median_step([_with_gaps(piece, ()) for piece in pieces]))
-    return np.where(np.isfinite(steps), steps, 0)
-
-
-def _with_gaps(piece: Piece, index: tuple[slice, ...]) -> Floats:
-    """Return some of each row's values, halved so that no difference overflows, with NaN where they are masked."""
-    values = np.multiply(piece.values[index], 0.5, dtype=float)
-    if piece.mask is not None:
-        values[piece.mask[index]] = np.nan
-    return np.reshape(values, (len(values), -1))
-
-
-def _median_step(parts: list[Floats]) -> Floats:
-    values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-    with np.errstate(invalid="ignore"):
-        steps = np.abs(values[:, 1:] - values[:, :-1])
-    steps[steps == 0] = np.inf
-    return quantile(steps, 0.5) if steps.size else np.full(len(steps), np.inf)
+    of_all = np.empty_like(steps)  # the data is sparse, with nothing at the probes
+    median_steps(probe(pieces, None), of_all)
+    return np.where(steps > 0, steps, of_all)
 
 
 def unit_for(step: Floats, dtype: np.dtype[np.generic]) -> Floats:

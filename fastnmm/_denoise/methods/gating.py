@@ -18,7 +18,7 @@ from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.recipes import place
 from fastnmm._denoise.transforms.undecimated import Transforms
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
-from fastnmm._engine.tiles import Shape, box_corner, box_shape, box_size, kernels_of, pieces_needed
+from fastnmm._engine.tiles import Shape, box_corner, box_shape, kernels_of, pieces_needed
 from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._kernels.cpu.wavelet import filters, for_gates, gates, workspaces
 from fastnmm._kernels.formulas.gates import GATES
@@ -156,7 +156,7 @@ def line_spacing(survey: Survey, inputs: Sequence[GateInput]) -> Integers:
 
     roughness = np.zeros((len(varies), 2, spacing))
     for rows in inputs:
-        filters.add_roughness(rows.values, box_corner(rows.core), box_size(rows.core), rows.scale.copy(), roughness)
+        filters.add_roughness(rows.values, box_corner(rows.core), box_shape(rows.core), rows.scale.copy(), roughness)
     by_phase = roughness[:, 0] / np.maximum(roughness[:, 1], 1)
     usual = by_phase.sum(axis=1) / spacing
     is_unlike = np.abs(by_phase[:, 0] - usual) > UNLIKE * math.sqrt(2 * spacing / sampled) * usual

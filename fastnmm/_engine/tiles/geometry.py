@@ -8,19 +8,20 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Union
 
 import numpy as np
 
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT
-from fastnmm._types import Array, Mask
+from fastnmm._types import Array, Integers, Mask
 
 if TYPE_CHECKING:
     import dask.array
     import zarr
 
+Result = TypeVar("Result")
 Shape = tuple[int, ...]
 Corner = tuple[int, int, int]
 Box = tuple[slice, ...]
@@ -34,18 +35,13 @@ STACKS_WANTED = 16  # so that every thread has some
 STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each
 
 
-def box_shape(box: Box) -> Shape:
-    return tuple([side.stop - side.start for side in box])
+def box_shape(box: Box) -> Corner:
+    depth, height, width = box
+    return depth.stop - depth.start, height.stop - height.start, width.stop - width.start
 
 
 def box_corner(box: Box) -> Corner:
     return box[0].start, box[1].start, box[2].start
-
-
-def box_size(box: Box) -> Corner:
-    """Return the shape of a box of a stack, as kernels take it."""
-    depth, height, width = box_shape(box)
-    return depth, height, width
 
 
 def whole_box(shape: Shape) -> Box:
@@ -117,9 +113,9 @@ class Piece(NamedTuple):
     """A box of a stack, with as much around it as was asked for and the stack has."""
 
     values: Sliceable
+    mask: Mask | None
+    operand: Sliceable | None  # a second array, with an entry for each of the values
     core: Box
-    mask: Mask | None = None
-    operand: Sliceable | None = None  # a second array, with an entry for each of the values
     origin: Shape = 0, 0, 0  # where the values start in the whole signal
 
     @property
@@ -128,34 +124,50 @@ class Piece(NamedTuple):
 
     def part(self, box: Box, halo: Sequence[int]) -> "Piece":
         """Return a box of the core and its halo, as views."""
-        outer = [slice(None)]
-        core = []
-        for mine, wanted, margin, length in zip(self.core, box, halo, self.values.shape[1:], strict=True):
-            start = mine.start + wanted.start
-            stop = mine.start + wanted.stop
-            first = max(start - margin, 0)
-            outer.append(slice(first, min(stop + margin, length)))
+        outer, core, origin = [slice(None)], [], []
+        for mine, wanted, margin, corner in zip(self.core, box, halo, self.origin, strict=True):
+            start, stop = mine.start + wanted.start, mine.start + wanted.stop
+            first = start - margin if start > margin else 0
+            outer.append(slice(first, stop + margin))
             core.append(slice(start - first, stop - first))
-        origin = tuple([start + side.start for start, side in zip(self.origin, outer[1:], strict=True)])
-        return self._sliced(tuple(outer), tuple(core), origin)
+            origin.append(corner + first)
+        return self.converted(itemgetter(tuple(outer)), tuple(core), tuple(origin))
+
+    def converted(self, convert: Callable[[Sliceable], Sliceable], core: Box = (), origin: Shape = ()) -> "Piece":
+        """Return the piece with a function applied to each of its arrays, and perhaps with a new core and origin."""
+        mask = None if self.mask is None else convert(self.mask)
+        operand = None if self.operand is None else convert(self.operand)
+        return Piece(convert(self.values), mask, operand, core or self.core, origin or self.origin)
 
     def rows(self, rows: slice) -> "Piece":
-        return self._sliced((rows,), self.core, self.origin)
-
-    def converted(self, convert: Callable[[Sliceable], Sliceable]) -> "Piece":
-        """Return the piece with a function applied to each of its arrays."""
-        values, mask, operand = (
-            None if array is None else convert(array) for array in (self.values, self.mask, self.operand)
-        )
-        return self._replace(values=values, mask=mask, operand=operand)
-
-    def _sliced(self, index: Box, core: Box, origin: Shape) -> "Piece":
-        mask = None if self.mask is None else self.mask[index]
-        operand = None if self.operand is None else self.operand[index]
-        return Piece(self.values[index], core, mask, operand, origin)
+        return self.converted(itemgetter(rows))
 
 
-@dataclass(frozen=True)
+# Each takes the numbers of a stack's signals first. One is given some pieces of the stack, in the host's memory. The
+# other is given one piece, and fills the last argument with the result for its core.
+ReadFunction = Callable[[Integers, list[Piece]], Result]
+TileFunction = Callable[[Integers, Piece, Array], None]
+
+
+class Read(NamedTuple):
+    """Some boxes of a stack."""
+
+    group: range  # the numbers of its signals
+    boxes: list[Box]
+
+
+class Tiling(NamedTuple):
+    """How a function that is mapped over signals needs them cut, and the memory that a call of it takes."""
+
+    tile: Shape  # pieces are cut along its multiples
+    halo: Shape
+    copies: int = 0  # of its piece
+    workspace: int = 0  # bytes
+    runs_on_gpu: bool = False  # whether it takes a piece that lies on one
+    at_once: int = 0  # samples in a piece, if that is for a GPU, where each call costs far more than its samples
+
+
+@dataclass(eq=False)
 class SignalAxes:
     """Which axes span one signal, and which holds its channels. The rest index signals, unless their length is 1."""
 
@@ -163,52 +175,23 @@ class SignalAxes:
     axes: tuple[int, ...]
     channel: tuple[int, ...]  # one axis, or none
 
-    @cached_property
-    def batch(self) -> tuple[int, ...]:
-        taken = self.axes + self.channel
-        return tuple(axis for axis, length in enumerate(self.shape) if length != 1 and axis not in taken)
+    def __post_init__(self) -> None:
+        others = [axis for axis in range(len(self.shape)) if axis not in self.axes + self.channel]
+        self.batch = tuple(axis for axis in others if self.shape[axis] != 1)
+        self.batch_shape = tuple(self.shape[axis] for axis in self.batch)
+        self.signal_count = math.prod(self.batch_shape)
+        self.channels = self.shape[self.channel[0]] if self.channel else 1
+        self.signal_shape = (1,) * (3 - len(self.axes)) + tuple(self.shape[axis] for axis in self.axes)
+        self.signal_size = self.channels * math.prod(self.signal_shape)  # in all its channels
+        self.order = (*others, *self.channel, *self.axes)
 
-    @cached_property
-    def batch_shape(self) -> Shape:
-        return tuple(self.shape[axis] for axis in self.batch)
-
-    @cached_property
-    def signal_count(self) -> int:
-        return math.prod(self.batch_shape)
-
-    @cached_property
-    def channels(self) -> int:
-        return self.shape[self.channel[0]] if self.channel else 1
-
-    @cached_property
-    def signal_shape(self) -> Shape:
-        """Depth, height and width."""
-        return (1,) * (3 - len(self.axes)) + tuple(self.shape[axis] for axis in self.axes)
-
-    @cached_property
-    def signal_size(self) -> int:
-        """The samples in all the channels of one signal."""
-        return self.channels * math.prod(self.signal_shape)
+        samples = min(max(self.signal_count * self.signal_size // STACKS_WANTED, SMALLEST_STACK), LARGEST_STACK)
+        self.stack_length = max(min(samples // max(self.signal_size, 1), self.signal_count), 1)  # in signals
 
     def signals(self, array: Sliceable) -> Sliceable:
         """Return a view with the batch axes first, and then (channels, depth, height, width)."""
-        order, index = self._as_signals
-        return array.transpose(order)[index]
-
-    @cached_property
-    def _as_signals(self) -> tuple[Shape, tuple[Any, ...]]:
-        used = self.batch + self.channel + self.axes
-        unused = tuple(axis for axis in range(len(self.shape)) if axis not in used)
-        index: list[Any] = [0] * len(unused) + [slice(None)] * len(self.batch)
-        index.append(slice(None) if self.channel else None)
-        index += [None] * (3 - len(self.axes))
-        return unused + used, (*index, ...)
-
-    @cached_property
-    def stack_length(self) -> int:
-        """How many signals go in a stack."""
-        samples = min(max(self.signal_count * self.signal_size // STACKS_WANTED, SMALLEST_STACK), LARGEST_STACK)
-        return max(min(samples // self.signal_size, self.signal_count), 1)
+        lengths = (1,) * (3 - len(self.axes)) + tuple([array.shape[axis] for axis in self.axes])
+        return array.transpose(self.order).reshape(*self.batch_shape, self.channels, *lengths)
 
     def groups(self, length: int = 0) -> list[range]:
         """Return the numbers of the signals that go in each stack, of this length or the usual one."""
@@ -217,24 +200,11 @@ class SignalAxes:
 
     def shares_stacks(self, count: int, workers: int | None) -> bool:
         """Return whether threads should share out so many stacks, and not the tiles of each in turn."""
-        is_small = math.prod(self.signal_shape) < SHORT
+        is_small = self.signal_size < SHORT * self.channels
         return count > 1 and (is_small or count >= STACKS_FOR_A_THREAD * tasks.thread_count(workers))
 
     def index(self, group: range) -> tuple[Any, ...]:
         """Return the index of a group in `signals`. It gives a view, unless several signals span several axes."""
-        if len(self.batch) == 1 and len(group) > 1:
-            return (slice(group.start, group.stop),)
-        if not self.batch:
-            return ()
+        if len(self.batch) < 2:
+            return (slice(group.start, group.stop),) * len(self.batch)
         return np.unravel_index(group[0] if len(group) == 1 else np.array(group), self.batch_shape)
-
-    def stack(self, group: range, values: Sliceable, mask: Sliceable = None, operand: Sliceable = None) -> Piece:
-        """Return a group of signals, from arrays of this shape."""
-
-        def rows(array: Sliceable) -> Sliceable:
-            if array is None:
-                return None
-            picked = self.signals(array)[self.index(group)]
-            return picked.reshape(-1, *self.signal_shape) if len(group) > 1 else picked
-
-        return Piece(rows(values), whole_box(self.signal_shape), rows(mask), rows(operand))

@@ -1,8 +1,8 @@
-"""One level of the decimated transform with symmetric edges, on a box of 3-D arrays.
+"""One level of the decimated transform with symmetric edges, or of its inverse, on a box of a stack.
 
-Axes are taken in turn, plane by plane and line by line, so nothing large is held between them. The last `ndim` axes are
-transformed. Bands are numbered as their names sort in PyWavelets: aa, ad, da, dd. A *side* is 0 for the low-pass half
-of a split and 1 for the high-pass half.
+The last `ndim` axes are transformed. Bands are numbered as their names sort in PyWavelets: aa, ad, da, dd. Along each
+axis, both directions take *pairs* to pairs through two filters: even and odd samples to low-pass and high-pass
+coefficients, or back. So they differ only in their taps, and in how a line is read and written.
 """
 
 from typing import NamedTuple
@@ -11,227 +11,145 @@ import numpy as np
 
 from fastnmm._kernels.compiler import helper, inline, kernel
 from fastnmm._kernels.cpu.simd.operations import evens, interleave, lanes_in, load, load_some, store, store_some
+from fastnmm._kernels.cpu.team import share
 from fastnmm._kernels.cpu.wavelet.filters import STRIP, Corner
 from fastnmm._kernels.formulas.gates import mirrored
 from fastnmm._kernels.formulas.primitives import muladd
 from fastnmm._kernels.formulas.thresholds import soft_threshold
-from fastnmm._types import Array
+from fastnmm._types import Array, Team
 
-SLACK = 128  # spare elements after each line, for loops that overshoot
+TILE = (1, 1, 4064), (1, 64, 249), (64, 32, 57)  # pairs, by the number of dimensions: they stay in the cache
 
 
-class Halves(NamedTuple):
-    """Where the low-pass and the high-pass coefficients of a split start in a flat array, and how many each has."""
-
-    low: int
-    high: int
-    length: int
+class Level(NamedTuple):
+    samples: Array  # (rows, any, depth, height, width), of which [:, 0] is used
+    origin: Corner  # where they start in the whole signal
+    bands: Array  # (rows, bands, depth, height, width)
+    thresholds: Array  # (rows, bands) for the inverse, and otherwise empty
+    taps: Array  # (2, length)
+    ndim: int
 
 
 @inline
-def _copy(source: Array, start: int, out: Array, at: int, length: int) -> None:
+def _filter(source: Array, starts: Array, taps: Array, out: Array, length: int) -> None:
+    """Set out[side·length + i] = Σₜ taps[side, t]·source[starts[t] + i], for a length of whole strips."""
     lanes = lanes_in(source, STRIP)
     for i in range(0, length, lanes):
-        store_some(out, at + i, load_some(source, start + i, lanes, length - i), length - i)
-
-
-@helper
-def _split(source: Array, starts: Array, taps: Array, out: Array, halves: Halves) -> None:
-    """Set out[low + i] = Σₜ taps[0, t]·source[starts[t] + i], and out[high + i] likewise with taps[1]."""
-    lanes = lanes_in(source, STRIP)
-    rest = halves.length % lanes
-    whole = halves.length - rest
-    for i in range(0, whole, lanes):
         x = load(source, starts[0] + i, lanes)
-        smooth, detail = x * taps[0, 0], x * taps[1, 0]
-        for t in range(1, taps.shape[1]):
+        first, second = x * taps[0, 0], x * taps[1, 0]
+        for t in range(np.uint64(1), np.uint64(starts.size)):
             x = load(source, starts[t] + i, lanes)
-            smooth, detail = muladd(x, taps[0, t], smooth), muladd(x, taps[1, t], detail)
-        store(out, halves.high + i, detail)
-        store(out, halves.low + i, smooth)
-    if rest:
-        x = load_some(source, starts[0] + whole, lanes, rest)
-        smooth, detail = x * taps[0, 0], x * taps[1, 0]
-        for t in range(1, taps.shape[1]):
-            x = load_some(source, starts[t] + whole, lanes, rest)
-            smooth, detail = muladd(x, taps[0, t], smooth), muladd(x, taps[1, t], detail)
-        store_some(out, halves.high + whole, detail, rest)
-        store_some(out, halves.low + whole, smooth, rest)
+            first, second = muladd(x, taps[0, t], first), muladd(x, taps[1, t], second)
+        store(out, i, first)
+        store(out, length + i, second)
 
 
 @inline
-def _set_starts_across(base: int, stride: int, count: int, first: int, starts: Array) -> None:
-    """Set the `starts` of a filter across `count` lines or planes that lie `stride` apart, from number `first` on."""
-    for t in range(starts.size):
-        starts[t] = base + mirrored(first + t, count) * stride
+def _read_samples(line: Array, first: int, out: Array, at: int, half: int) -> None:
+    """Part the even and the odd samples from `first` on into two halves, which makes every later load whole."""
+    lanes = lanes_in(line, STRIP)
+    inside = min(max(-first // 2 + 1, 0), half)
+    outside = max(min((line.size - first) // 2, half), inside)
+    for side in range(2):
+        for i in range(inside, outside, lanes // 2):
+            place = first + 2 * i + side
+            store_some(out, at + side * half + i, evens(load_some(line, place, lanes, line.size - place)), half - i)
+        for begin, end in (0, inside), (outside, half):
+            for i in range(begin, end):
+                out[at + side * half + i] = line[mirrored(first + 2 * i + side, line.size)]
 
 
-@helper
-def _set_starts_along(
-    lines: Array, start: int, length: int, first: int, count: int, phases: Array, starts: Array
-) -> None:
-    """Set the `starts` of a filter for `count` coefficients along a line, from sample `first` on.
-
-    The line's even and odd samples are parted into the two halves of `phases`, which makes every load whole.
-    """
-    lanes = lanes_in(lines, STRIP)
-    pairs = count + starts.size // 2 - 1
-    odd = phases.size // 2
-    inside = min(max(-first // 2 + 1, 0), pairs)
-    outside = max(min((length - first) // 2, pairs), inside)
-    for i in range(inside, outside, lanes // 2):
-        at = start + first + 2 * i
-        rest = length - first - 2 * i
-        store(phases, i, evens(load_some(lines, at, lanes, rest)))
-        store(phases, odd + i, evens(load_some(lines, at + 1, lanes, rest - 1)))
-    for begin, end in (0, inside), (outside, pairs):
-        for i in range(begin, end):
-            phases[i] = lines[start + mirrored(first + 2 * i, length)]
-            phases[odd + i] = lines[start + mirrored(first + 2 * i + 1, length)]
-    for t in range(starts.size):
-        starts[t] = t % 2 * odd + t // 2
-
-
-@helper
-def _analyse(values: Array, origin: Corner, taps: Array, ndim: int, corner: Corner, box: Corner, bands: Array) -> None:
-    depth, height, width = values.shape
-    _, band_depth, band_height, band_width = bands.shape
-    plane_size = height * width
-    band_size = band_depth * band_height * band_width
-    lead = taps.shape[1] - 2  # samples before its own pair that a coefficient looks at
-    first = 2 * corner[0] - lead - origin[0], 2 * corner[1] - lead - origin[1], 2 * corner[2] - lead - origin[2]
-
-    source = values.reshape(-1)
-    starts = np.empty(taps.shape[1], np.int64)
-    planes = np.empty(2 * plane_size, values.dtype) if ndim == 3 else source
-    lines = np.empty(2 * width, values.dtype) if ndim >= 2 else source
-    phases = np.empty(2 * (box[2] + taps.shape[1] + SLACK), values.dtype)
-
-    for i in range(box[0]):
-        if ndim == 3:
-            _set_starts_across(0, plane_size, depth, first[0] + 2 * i, starts)
-            _split(source, starts, taps, planes, Halves(0, plane_size, plane_size))
-        for plane_side in range(1 + (ndim == 3)):
-            for j in range(box[1]):
-                if ndim >= 2:
-                    _set_starts_across(plane_side * plane_size, width, height, first[1] + 2 * j, starts)
-                    _split(planes, starts, taps, lines, Halves(0, width, width))
-                place = ((corner[0] + i) * band_height + corner[1] + j) * band_width + corner[2]
-                for line_side in range(1 + (ndim >= 2)):
-                    low = (4 * plane_side + 2 * line_side) * band_size + place
-                    _set_starts_along(lines, line_side * width, width, first[2], box[2], phases, starts)
-                    _split(phases, starts, taps, bands, Halves(low, low + band_size, box[2]))
-
-
-@helper
-def _merge(source: Array, starts: Array, taps: Array, out: Array, at: int, length: int) -> None:
-    """Set out[at + i] = Σₜ taps[t]·source[starts[t] + i]. It reads and writes up to a strip further."""
-    lanes = lanes_in(source, STRIP)
-    for i in range(0, length, lanes):
-        value = load(source, starts[0] + i, lanes) * taps[0]
-        for t in range(1, starts.size):
-            value = muladd(load(source, starts[t] + i, lanes), taps[t], value)
-        store(out, at + i, value)
-
-
-@helper
-def _merge_along(
-    bands: Array, halves: Halves, thresholds: Array, taps: Array, starts: Array, scratch: Array, out: Array, at: int
-) -> None:
-    """Soft-threshold two lines of coefficients, and make as many pairs of samples as their `length`.
-
-    The quarters of `scratch` hold the two lines, and then the even and the odd samples.
-    """
+@inline
+def _read_line(level: Level, row: int, plane: int, line: int, first: int, out: Array, at: int, half: int) -> None:
+    """Write the two halves of a line from pair `first` on. Planes and lines are numbered with two to a pair."""
+    samples, origin, bands, thresholds, taps, _ = level
+    if not thresholds.size:
+        lead = taps.shape[1] - 2  # samples before its own pair that a coefficient looks at
+        plane = mirrored(plane - lead - origin[0], samples.shape[2])
+        line = mirrored(line - lead - origin[1], samples.shape[3])
+        _read_samples(samples[row, 0, plane, line], 2 * first - lead - origin[2], out, at, half)
+        return
     lanes = lanes_in(bands, STRIP)
-    span = taps.shape[1] // 2  # coefficients of each side that a sample is made from
-    quarter = scratch.size // 4
-    needed = halves.length + span - 1
-    for side, start in enumerate((halves.low, halves.high)):
-        for i in range(0, needed, lanes):
-            w = load_some(bands, start + i, lanes, needed - i)
-            store(scratch, side * quarter + i, soft_threshold(w, thresholds[side]))
-        for t in range(span):
-            starts[side * span + t] = side * quarter + t
-
-    for parity in range(2):
-        _merge(scratch, starts, taps[parity], scratch, (2 + parity) * quarter, halves.length)
-    for i in range(0, halves.length, lanes):
-        even = load(scratch, 2 * quarter + i, lanes)
-        odd = load(scratch, 3 * quarter + i, lanes)
-        store(out, at + 2 * i, interleave(even, odd))
+    for side in range(2):
+        band = 4 * (plane % 2) + 2 * (line % 2) + side
+        source = bands[row, band, plane // 2, line // 2]
+        for i in range(0, half, lanes):
+            coefficients = load_some(source, first + i, lanes, source.size - first - i)
+            store(out, at + side * half + i, soft_threshold(coefficients, thresholds[row, band]))
 
 
 @inline
-def _set_starts_in_rings(stride: int, number: int, starts: Array) -> None:
-    """Set the `starts` that make a numbered line or plane from two rings, which hold the latest of each side."""
-    span = starts.size // 2
-    for t in range(starts.size):
-        starts[t] = (t // span * span + (number // 2 + t % span) % span) * stride
+def _write_line(level: Level, row: int, plane: int, line: int, first: int, count: int, pairs: Array) -> None:
+    """Write the first `count` of the pairs, whose two sides fill half of that array each."""
+    samples, origin, bands, thresholds, _, _ = level
+    lanes = lanes_in(pairs, STRIP)
+    half = pairs.size // 2
+    if not thresholds.size:
+        for side in range(2):
+            target = bands[row, 4 * (plane % 2) + 2 * (line % 2) + side, plane // 2, line // 2]
+            for i in range(0, count, lanes):
+                store_some(target, first + i, load(pairs, side * half + i, lanes), count - i)
+    elif plane - origin[0] < samples.shape[2] and line - origin[1] < samples.shape[3]:
+        target = samples[row, 0, plane - origin[0], line - origin[1]]
+        start = 2 * first - origin[2]
+        for i in range(0, count, lanes):
+            both = interleave(load(pairs, i, lanes), load(pairs, half + i, lanes))
+            store_some(target, start + 2 * i, both, min(2 * count, target.size - start) - 2 * i)
 
 
 @helper
-def _synthesise(
-    bands: Array, thresholds: Array, taps: Array, ndim: int, corner: Corner, box: Corner, out: Array, origin: Corner
-) -> None:
-    _, band_depth, band_height, band_width = bands.shape
-    _, height, width = out.shape
-    band_size = band_depth * band_height * band_width
-    span = taps.shape[1] // 2
-    line_size = box[2] + SLACK
-    plane_size = box[1] * line_size
-    first = corner[0] // 2, corner[1] // 2, corner[2] // 2
-    target = ((corner[0] - origin[0]) * height + corner[1] - origin[1]) * width + corner[2] - origin[2]
+def _transform_tile(job: tuple[Level, Array], number: int) -> None:
+    """Filter across the planes of a tile, which pass through a ring; then across the lines of each; then along them."""
+    level, tiles = job
+    row, (plane0, line0, first, depth, height, width) = number // len(tiles), tiles[number % len(tiles)]
+    taps, dtype = level.taps, level.taps.dtype
+    lanes = lanes_in(taps, STRIP)
+    length = taps.shape[1]
+    half = -(-(width + length // 2 - 1) // lanes) * lanes
+    line_count = 2 * height + length - 2 if level.ndim >= 2 else 1
+    ring_count = length if level.ndim == 3 else 1
+    plane_size = line_count * 2 * half
 
-    starts = np.empty(2 * span, np.int64)
-    scratch = np.zeros(4 * (line_size // 2 + span + SLACK), bands.dtype)
-    finished = np.empty(plane_size if ndim == 3 else line_size, bands.dtype)
-    lines = np.zeros(2 * span * line_size if ndim >= 2 else 0, bands.dtype)
-    planes = np.zeros(2 * span * plane_size if ndim == 3 else 0, bands.dtype)
+    starts = np.empty(length, np.int64)
+    ring = np.empty(ring_count * plane_size + length, dtype)
+    planes = np.empty(2 * plane_size, dtype) if level.ndim == 3 else ring
+    lines = np.zeros(4 * half + length, dtype) if level.ndim >= 2 else ring
+    pairs = np.empty(2 * half, dtype)
+    for i in range(depth):
+        for plane in range(2 * i + length - 2 if i else 0, 2 * i + ring_count):
+            for line in range(line_count):
+                at = plane % ring_count * plane_size + line * 2 * half
+                _read_line(level, row, 2 * plane0 + plane, 2 * line0 + line, first, ring, at, half)
+        if level.ndim == 3:
+            for t in range(length):
+                starts[t] = (2 * i + t) % length * plane_size
+            _filter(ring, starts, taps, planes, plane_size)
 
-    for i in range((box[0] + 1) // 2 + span - 1 if ndim == 3 else 1):
-        for plane_side in range(1 + (ndim == 3)):
-            for j in range((box[1] + 1) // 2 + span - 1 if ndim >= 2 else 1):
-                place = ((first[0] + i) * band_height + first[1] + j) * band_width + first[2]
-                for line_side in range(1 + (ndim >= 2)):
-                    band = 4 * plane_side + 2 * line_side
-                    halves = Halves(band * band_size + place, (band + 1) * band_size + place, (box[2] + 1) // 2)
-                    ring, at = (lines, (line_side * span + j % span) * line_size) if ndim >= 2 else (finished, 0)
-                    _merge_along(bands, halves, thresholds[band:], taps, starts, scratch, ring, at)
-                if ndim == 1:
-                    _copy(finished, 0, out, target, box[2])
-                    return
-
-                # Each line of coefficients completes two lines of samples, once the ring is full.
-                for line in range(max(2 * (j + 1 - span), 0), min(2 * (j + 2 - span), box[1])):
-                    in_planes = (plane_side * span + i % span) * plane_size + line * line_size
-                    ring, at = (planes, in_planes) if ndim == 3 else (finished, 0)
-                    _set_starts_in_rings(line_size, line, starts)
-                    _merge(lines, starts, taps[line % 2], ring, at, box[2])
-                    if ndim == 2:
-                        _copy(finished, 0, out, target + line * width, box[2])
-
-        for plane in range(max(2 * (i + 1 - span), 0), min(2 * (i + 2 - span), box[0]) if ndim == 3 else 0):
-            _set_starts_in_rings(plane_size, plane, starts)
-            _merge(planes, starts, taps[plane % 2], finished, 0, plane_size - SLACK)
-            for line in range(box[1]):
-                _copy(finished, line * line_size, out, target + (plane * height + line) * width, box[2])
+        for plane in range(1 + (level.ndim == 3)):
+            for j in range(height):
+                if level.ndim >= 2:
+                    for t in range(length):
+                        starts[t] = plane * plane_size + (2 * j + t) * 2 * half
+                    _filter(planes, starts, taps, lines, 2 * half)
+                for line in range(1 + (level.ndim >= 2)):
+                    for t in range(length):
+                        starts[t] = (2 * line + t % 2) * half + t // 2
+                    _filter(lines, starts, taps, pairs, half)
+                    _write_line(level, row, 2 * (plane0 + i) + plane, 2 * (line0 + j) + line, first, width, pairs)
 
 
 @kernel
-def analyse(values: Array, origin: Corner, taps: Array, ndim: int, corner: Corner, box: Corner, bands: Array) -> None:
-    """Write a box of each band of each row, from values[row, 0], which starts at `origin` of the whole."""
-    for row in range(len(bands)):
-        _analyse(values[row, 0], origin, taps, ndim, corner, box, bands[row])
+def transform(level: Level, corner: Corner, size: Corner, team: Team) -> None:
+    """Make the coefficients of a box of samples with an even corner; or make that box, if there are thresholds.
 
-
-@kernel
-def synthesise(
-    bands: Array, thresholds: Array, taps: Array, ndim: int, corner: Corner, box: Corner, out: Array, origin: Corner
-) -> None:
-    """Write a box with an even corner to out[row, 0], from soft-thresholded bands.
-
-    `out` starts at `origin` of the whole. taps[p] makes the samples of parity p, from the low-pass coefficients and
-    then the high-pass ones.
+    The coefficients of a box need a filter's length of samples around it.
     """
-    for row in range(len(bands)):
-        _synthesise(bands[row], thresholds[row], taps, ndim, corner, box, out[row, 0], origin)
+    extra = 0 if level.thresholds.size else level.taps.shape[1] // 2 - 1  # pairs that the edges add
+    tile = TILE[level.ndim - 1]
+    cuts = []
+    for axis in range(3):
+        start = corner[axis] // 2 + extra if corner[axis] else 0
+        stop = min((corner[axis] + size[axis] + 1) // 2 + extra, level.bands.shape[2 + axis])
+        cuts.append([(at, min(tile[axis], stop - at)) for at in range(start, stop, tile[axis])])
+    tiles = np.array([(z, y, x, d, h, w) for z, d in cuts[0] for y, h in cuts[1] for x, w in cuts[2]])
+    share(team, len(level.bands) * len(tiles), _transform_tile, (level, tiles))
