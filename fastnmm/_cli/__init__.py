@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fastnmm._cli import commands, errors, report, stopping
+from fastnmm._cli import commands, errors, report, stopping, streaming
 
 FAILED = 1
 BAD_USAGE = 2
@@ -49,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
     options = _parser().parse_args(_with_sigmas_joined(sys.argv[1:] if argv is None else argv))
     options.progress = sys.stderr.isatty()
+    streaming.WORKERS.set(options.workers)
+    streaming.PROGRESS.set(options.progress)
     try:
         with errors.printing_warnings():
             figures = stopping.run(lambda: options.run(options))

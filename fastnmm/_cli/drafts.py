@@ -9,12 +9,14 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from fastnmm._cli.errors import decoding
+
 ZARR_METADATA = {"zarr.json", ".zarray", ".zattrs"}
 CHUNK_KEY_CHARACTERS = "c.0123456789"
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, is_zarr: bool = False) -> Iterator[Path]:
+def replacing(path: Path, *, is_folder: bool = False) -> Iterator[Path]:
     """Yield a name to write to, which takes the place of `path` if the block succeeds.
 
     The draft has the name of `path`, in a hidden folder beside it. Scratch files may go in that folder too.
@@ -24,7 +26,7 @@ def replacing(path: Path, *, is_zarr: bool = False) -> Iterator[Path]:
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    is_of_this_kind = _holds_only_a_zarr_array(target) if is_zarr else target.is_file()
+    is_of_this_kind = _holds_only_a_zarr_array(target) if is_folder else target.is_file()
     if target.exists() and not is_of_this_kind:
         raise FileExistsError(
             f"will not replace {path}, which is not an earlier output of this kind; choose another name"
@@ -62,12 +64,17 @@ def _publish(draft: Path, target: Path) -> None:
             earlier.rename(target)
 
 
+def is_zarr(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+
+
+def is_zarr_group(path: Path) -> bool:
+    if not (path / "zarr.json").is_file():
+        return (path / ".zgroup").is_file()
+    with decoding(path, "Zarr"):
+        return bool(json.loads((path / "zarr.json").read_bytes())["node_type"] != "array")
+
+
 def _holds_only_a_zarr_array(folder: Path) -> bool:
-    if not folder.is_dir():
-        return False
-    names = {entry.name for entry in folder.iterdir()}
-    if any(name.strip(CHUNK_KEY_CHARACTERS) for name in names - ZARR_METADATA):
-        return False
-    if "zarr.json" in names:
-        return bool(json.loads((folder / "zarr.json").read_bytes()).get("node_type") == "array")
-    return ".zarray" in names
+    is_array = is_zarr(folder) and not is_zarr_group(folder)
+    return is_array and not any(name.strip(CHUNK_KEY_CHARACTERS) for name in set(os.listdir(folder)) - ZARR_METADATA)

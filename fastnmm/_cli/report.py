@@ -1,22 +1,21 @@
 """What a command shows: its figures as text or JSON, and the pictures that `--plot` draws."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from fastnmm import Posterior, plot
+from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import require
 from fastnmm._cli.streaming import AnyArray
 from fastnmm._denoise.layout import Layout
 from fastnmm._types import Array
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Report = dict[str, object]  # numbers, text, arrays, records or lists of reports; None for a figure that is not known
 MOST_LISTED = 8  # a longer array or list is summarised, to fit on a line
@@ -55,14 +54,15 @@ def _readable(figure: object) -> str:
     return " ".join(format(value, style) for value in values)
 
 
-def check_plot(picture: Path | None, others: Iterable[Path | None]) -> None:
-    """Refuse a `--plot` that cannot be drawn, or that would take the place of one of a command's other files."""
+def plot_draft(picture: Path | None, others: Iterable[Path | None]) -> contextlib.AbstractContextManager[Path | None]:
+    """Return a draft for any `--plot`, unless it would take the place of one of a command's other files."""
     if picture is None:
-        return
+        return contextlib.nullcontext()
     require("matplotlib", "plot", "--plot")
     taken = {os.path.realpath(path).casefold() for path in others if path}
     if picture.suffix.lower() != ".png" or os.path.realpath(picture).casefold() in taken:
         raise ValueError("--plot needs a name that ends in .png, and is not that of an input or of OUT")
+    return replacing(picture)
 
 
 def draw_denoised(path: Path, before: AnyArray, after: AnyArray, layout: Layout) -> None:
@@ -79,10 +79,8 @@ def draw_fit(path: Path, posterior: Posterior) -> None:
     figure.savefig(path, format="png")
 
 
-def _new_figure() -> "Figure":
-    from matplotlib.figure import Figure
-
-    return Figure(figsize=(12, 4.5), layout="constrained")
+def _new_figure() -> Any:
+    return require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 4.5), layout="constrained")
 
 
 def _middle(values: AnyArray, layout: Layout) -> Array:

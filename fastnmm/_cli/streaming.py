@@ -8,7 +8,7 @@ import shutil
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -30,13 +30,9 @@ Box = tuple[slice, ...]
 BLOCK = 1 << 22  # samples: long enough to hide the cost of a task, and 32 MB as float64
 PART = 1 << 27  # bytes of a result that may wait in memory to be written
 
-
-@dataclass(frozen=True)
-class Execution:
-    """How a command was asked to run."""
-
-    workers: int | None
-    progress: bool
+# How the command was asked to run.
+WORKERS: ContextVar[int | None] = ContextVar("workers", default=None)
+PROGRESS = ContextVar("progress", default=False)
 
 
 def block_shape(shape: Shape, unit: Shape, size: int | None = None) -> Shape:
@@ -50,61 +46,57 @@ def block_shape(shape: Shape, unit: Shape, size: int | None = None) -> Shape:
     return tuple(block)
 
 
-def boxes(shape: Shape, block: Shape) -> Iterator[Box]:
-    cuts = [
-        [slice(start, start + step) for start in range(0, length, step)]
-        for length, step in zip(shape, block, strict=True)
-    ]
+def boxes(shape: Shape, unit: Shape, size: int | None = None) -> Iterator[Box]:
+    """Yield the places of the blocks that `block_shape` gives."""
+    steps = zip(shape, block_shape(shape, unit, size), strict=True)
+    cuts = [[slice(start, start + step) for start in range(0, length, step)] for length, step in steps]
     return itertools.product(*cuts)
 
 
-def as_dask(values: AnyArray) -> "dask.array.Array":
-    """Return a Zarr or Dask array as a Dask one, on which NumPy's functions work without loading it."""
-    dask_array = require("dask.array", "scale", "Zarr")
-    if isinstance(values, dask_array.Array):
-        return values
-    return dask_array.from_array(values, block_shape(values.shape, _unit(values)), name=False)
-
-
 def computable(values: AnyArray) -> "Array | dask.array.Array":
-    return values if isinstance(values, np.ndarray) else as_dask(values)
+    """Return an array on which NumPy's functions work without loading it, which for Zarr is a Dask array."""
+    if isinstance(values, np.ndarray) or hasattr(values, "compute"):
+        return values
+    return _dask().from_array(values, block_shape(values.shape, _unit(values)), name=False)
 
 
-def each_block(function: Callable[[Array], Array], values: AnyArray, dtype: DTypeLike) -> AnyArray:
+def _dask() -> Any:
+    return require("dask.array", "scale", "Zarr")
+
+
+def each_block(function: Callable[[Array], Array], values: AnyArray, dtype: DTypeLike) -> Any:
     """Return an elementwise function of the values, lazily if they are lazy. The function gives `dtype`."""
     if isinstance(values, np.ndarray):
         return function(values)
-    return as_dask(values).map_blocks(function, meta=np.empty((0,) * values.ndim, dtype))
+    return _dask().map_blocks(function, computable(values), meta=np.empty((0,) * values.ndim, dtype))
 
 
-def computed(values: object, execution: Execution, doing: str = "reading") -> Array:
+def computed(values: object, doing: str = "reading") -> Array:
     """Return the value of a lazy expression. No thread outlives the call, so none writes to a removed draft."""
     if not hasattr(values, "compute"):
         return np.asarray(values)
-    bar = require("tqdm.dask", "scale", "Zarr").TqdmCallback(desc=doing, leave=False, disable=not execution.progress)
-    with bar, ThreadPoolExecutor(thread_count(execution.workers)) as threads:
+    bar = require("tqdm.dask", "scale", "Zarr").TqdmCallback(desc=doing, leave=False, disable=not PROGRESS.get())
+    with bar, ThreadPoolExecutor(thread_count(WORKERS.get())) as threads:
         return np.asarray(values.compute(scheduler="threads", pool=threads))
 
 
-def store(values: AnyArray, encode: Callable[[Array], Array], out: AnyArray, execution: Execution) -> None:
+def store(values: AnyArray, encode: Callable[[Array], Array], out: AnyArray) -> None:
     """Fill a NumPy or Zarr array with `encode` of the values."""
     if isinstance(values, np.ndarray):
-        _store_in_turn(values, encode, out, execution)
-        return
-    encoded = as_dask(each_block(encode, values, out.dtype))
+        _store_in_turn(values, encode, out)
+    elif values.size:
+        _store_lazily(each_block(encode, values, out.dtype), out)
+
+
+def _store_lazily(encoded: "dask.array.Array", out: AnyArray) -> None:
     # Two tasks must never write to one file of a Zarr array.
-    whole_units = tuple(
-        max(length // unit, 1) * unit for length, unit in zip(encoded.chunksize, _unit(out), strict=True)
-    )
-    if not encoded.size:
-        return
+    lengths = zip(encoded.chunksize, _unit(out), strict=True)
+    whole_units = tuple(max(length // unit, 1) * unit for length, unit in lengths)
     regrouped = encoded.rechunk(whole_units)
     # Dask may keep any number of chunks waiting to be regrouped, so then it gets one part of the array at a time.
-    is_regrouped = regrouped.chunks != encoded.chunks
-    part = block_shape(out.shape, whole_units, PART // out.dtype.itemsize) if is_regrouped else out.shape
-    for box in boxes(out.shape, part):
-        writes = regrouped[box].store(_Target(out), regions=box, lock=False, compute=False)
-        computed(writes, execution, "writing")
+    least_part = out.shape if regrouped.chunks == encoded.chunks else whole_units
+    for box in boxes(out.shape, least_part, PART // out.dtype.itemsize):
+        computed(regrouped[box].store(_Target(out), regions=box, lock=False, compute=False), "writing")
 
 
 class _Target:
@@ -125,31 +117,30 @@ def _unit(out: AnyArray) -> Shape:
     return (1,) * out.ndim if isinstance(out, np.ndarray) else tuple(out.shards or out.chunks)
 
 
-def _store_in_turn(values: Array, encode: Callable[[Array], Array], out: AnyArray, execution: Execution) -> None:
+def _store_in_turn(values: Array, encode: Callable[[Array], Array], out: AnyArray) -> None:
     if isinstance(out, np.ndarray) and np.isfortran(out):  # follow the order on disk
         values = values.T
         out = out.T
-    with progress_bar(values.size, "samples written", execution.progress) as advance:
-        for box in boxes(values.shape, block_shape(values.shape, _unit(out))):
+    with progress_bar(values.size, "samples written", PROGRESS.get() and values.size > BLOCK) as advance:
+        for box in boxes(values.shape, _unit(out)):
             block = np.asarray(values[box])
             out[box] = encode(block)
             advance(block.size)
 
 
-def in_whole_vectors(values: AnyArray, axis: int, scratch: Path, execution: Execution) -> AnyArray:
+def in_whole_vectors(values: AnyArray, axis: int, scratch: Path) -> AnyArray:
     """Return a lazy array whose chunks span an axis. They go by way of a file: Dask would shuffle them in memory."""
-    if as_dask(values).numblocks[axis] == 1:
+    if _dask().asarray(computable(values)).numblocks[axis] == 1:
         return values
-    store(values, np.asarray, new_npy(scratch, values.shape, values.dtype), execution)
+    store(values, np.asarray, new_npy(scratch, values, values.dtype))
 
     def read(block_info: dict[None, dict[str, Any]]) -> Array:
         box = tuple(slice(*ends) for ends in block_info[None]["array-location"])
         return np.array(np.load(scratch, "r")[box])
 
     vector = tuple(length if at == axis else 1 for at, length in enumerate(values.shape))
-    dask_array = require("dask.array", "scale", "Zarr")
-    chunks = dask_array.core.normalize_chunks(block_shape(values.shape, vector), values.shape)
-    return dask_array.map_blocks(read, chunks=chunks, meta=np.empty((0,) * values.ndim, values.dtype))
+    chunks = _dask().core.normalize_chunks(block_shape(values.shape, vector), values.shape)
+    return _dask().map_blocks(read, chunks=chunks, meta=np.empty((0,) * values.ndim, values.dtype))
 
 
 def reserve(path: Path) -> None:
@@ -163,7 +154,9 @@ def reserve(path: Path) -> None:
             os.posix_fallocate(file.fileno(), 0, size)
 
 
-def new_npy(path: Path, shape: Shape, dtype: DTypeLike, *, fortran: bool = False) -> Array:
-    array: Array = np.lib.format.open_memmap(path, "w+", dtype, shape, fortran)
+def new_npy(path: Path, like: AnyArray, dtype: DTypeLike) -> Array:
+    """Return a mapped file with the shape of an array, and with its order if that is mapped too."""
+    is_fortran = isinstance(like, np.memmap) and np.isfortran(like)
+    array: Array = np.lib.format.open_memmap(path, "w+", dtype, like.shape, is_fortran)
     reserve(path)
     return array

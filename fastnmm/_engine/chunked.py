@@ -16,11 +16,12 @@ DaskArray: TypeAlias = "dask.array.Array"
 Data = Union[Array, DaskArray]  # noqa: UP007 (`|` would need Dask at run time)
 Box = tuple[slice, ...]
 
+LIBRARIES = "dask.", "zarr."
 CHUNK = 1 << 23  # elements in the chunks that we choose: 64 MB, near Dask's own choice
 
 
 def is_chunked(value: object) -> TypeGuard[DaskArray]:
-    return type(value).__module__.startswith(("dask.", "zarr.")) and hasattr(value, "chunks")
+    return hasattr(value, "chunks") and any(base.__module__.startswith(LIBRARIES) for base in type(value).__mro__)
 
 
 def dask_array() -> Any:

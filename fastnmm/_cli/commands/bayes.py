@@ -3,12 +3,11 @@
 import argparse
 import codecs
 import functools
-from contextlib import nullcontext
 from pathlib import Path
 
 from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import require
-from fastnmm._cli.report import Report, check_plot
+from fastnmm._cli.report import Report, plot_draft
 from fastnmm._inputs import checks
 from fastnmm._means.bayes.fitting import FAMILIES
 
@@ -53,9 +52,8 @@ def run(options: argparse.Namespace) -> Report:
         checks.number(options.sigma, "--sigma")
     if isinstance(options.df, float):
         checks.number(options.df, "--df", infinite=True)
-    check_plot(options.plot, [options.input, options.output])
     require("pyarrow", "tables", "reading a table")
     from fastnmm._cli import tables
 
-    with replacing(options.plot) if options.plot else nullcontext() as picture, replacing(options.output) as draft:
+    with plot_draft(options.plot, [options.input, options.output]) as picture, replacing(options.output) as draft:
         return tables.add_posteriors(options, draft, picture)

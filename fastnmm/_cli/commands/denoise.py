@@ -2,28 +2,34 @@
 
 import argparse
 import functools
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
-from fastnmm._cli import errors, formats, report
-from fastnmm._cli.denoising import DenoiseFlags, denoise_file, read_noise_sample
-from fastnmm._cli.formats import FORMATS, zarr
-from fastnmm._cli.formats.recording import Encoding
+from fastnmm import fit_denoiser
+from fastnmm._cli import errors, formats, report, rounding, streaming
+from fastnmm._cli.drafts import is_zarr, is_zarr_group
+from fastnmm._cli.errors import Unsupported
+from fastnmm._cli.formats import FORMATS, Format, npy
+from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.report import Report
-from fastnmm._cli.streaming import Execution
 from fastnmm._denoise.denoiser import METHODS, NOISES
+from fastnmm._denoise.layout import Layout
 from fastnmm._engine import gpu
+from fastnmm._types import Array
 
+EXACT_IN_FLOAT64 = 1 << 53
 INTEGERS = "uint8", "int8", "uint16", "int16", "int24", "uint32", "int32", "uint64", "int64"
 DTYPES = *INTEGERS, "float16", "float32", "float64", "complex64", "complex128"
 
 
-def sigmas(text: str) -> list[float]:
+def sigmas(text: str) -> float | list[float]:
     """Return the numbers that follow --sigma, which the program has joined with commas."""
-    return [float(word) for word in text.split(",")]
+    return [float(word) for word in text.split(",")] if "," in text else float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,26 +61,142 @@ def run(options: argparse.Namespace) -> Report:
     to_folder = len(inputs) > 1 or _is_plain_folder(inputs[0]) or _names_a_folder(options.output)
     if options.plot and to_folder:
         raise ValueError("--plot draws one file, so OUT cannot be a folder")
-    report.check_plot(options.plot, [*inputs, output, options.noise_sample])
-
     gpu.chosen(options.device)  # refused before any file is read
-    sigma = options.sigma
-    flags = DenoiseFlags(
-        sigma=sigma[0] if sigma and len(sigma) == 1 else sigma,
-        axes=options.axes,
-        channel_axis=options.channel_axis,
-        method=options.method,
-        noise=options.noise,
-        noise_sample=options.noise_sample and read_noise_sample(options.noise_sample),
-        encoding=options.dtype and Encoding.named(options.dtype),
-        plot=options.plot,
-        device=options.device,
-        execution=Execution(options.workers, options.progress),
-    )
-    job = functools.partial(denoise_file, flags)
-    if to_folder:
-        return _run_each(job, inputs, output, progress=options.progress, print_lines=not options.json)
-    return job(inputs[0], output)
+    sample = options.noise_sample and _read_noise_sample(options.noise_sample)
+
+    def job(path: Path, output: Path) -> Report:
+        with report.plot_draft(options.plot, [path, output, options.noise_sample]) as picture:
+            return formats.transform(path, output, functools.partial(_denoise, options, sample, path, picture))
+
+    return _run_each(job, inputs, output, options) if to_folder else job(inputs[0], output)
+
+
+def _denoise(
+    options: argparse.Namespace,
+    sample: Recording | None,
+    path: Path,
+    picture: Path | None,
+    sources: list[Recording],
+    target: Format,
+    draft: Path,
+) -> Report:
+    """Denoise each array of a file, after refusing all that can be refused before the work begins."""
+    wanted = options.dtype and Encoding.named(options.dtype)
+    if len(sources) > 1 and target.name != "TIFF":
+        raise Unsupported(f"{path} holds images of different sizes or kinds, and {target.name} one; write a TIFF")
+    jobs = []
+    for source in sources:
+        _refuse_long_integers(source, path)
+        layout = _layout_of(source, options.axes, options.channel_axis)
+        if source.axes is None:
+            source = source._replace(channel_axis=next(iter(layout.channel), None))
+        jobs.append((source, layout, target.convert(source, wanted)))
+
+    estimates, reports = [], []
+    for source, layout, converted in jobs:
+        noisy = source.colours()
+        execution = {"workers": options.workers, "progress": options.progress}
+        denoiser = fit_denoiser(
+            noisy,
+            options.sigma,
+            axes=layout.axes or None,
+            channel_axis=next(iter(layout.channel), None),
+            method=options.method,
+            noise=options.noise,
+            noise_sample=sample and _matched_sample(sample, source, layout, axes_were_given=bool(options.axes)),
+            **execution,
+        )
+        room = npy.mapped_output(source, converted.encoding, draft)
+        estimates.append(source.with_colours(denoiser(noisy, out=room, device=options.device, **execution)))
+        scale = {"scale": np.squeeze(source.encoding.scale)} if source.encoding.is_packed else {}
+        reports.append({"noise": denoiser.noise, "sigma": denoiser.sigma, "mse": denoiser.mse} | scale)
+
+    _, layouts, unchanged = zip(*jobs, strict=True)
+    stored, note = rounding.as_stored(unchanged, estimates, target, wanted)
+    target.write(draft, *stored)
+    if picture:
+        report.draw_denoised(picture, sources[0].values, estimates[0].values, layouts[0])
+    each = [figures | {"dtype": kept.encoding.name} for figures, kept in zip(reports, stored, strict=True)]
+    return (each[0] if len(each) == 1 else {"images": each}) | ({"note": note} if note else {})
+
+
+def _refuse_long_integers(recording: Recording, path: Path) -> None:
+    if recording.encoding.is_float or recording.encoding.highest <= EXACT_IN_FLOAT64 or not recording.values.size:
+        return
+    values = streaming.computable(recording.values)
+    extremes = streaming.computed(np.stack([np.nanmin(values), np.nanmax(values)]))
+    if any(abs(extreme) >= EXACT_IN_FLOAT64 for extreme in extremes.tolist()):
+        raise Unsupported(f"{path} has integers of 2⁵³ or more, which would lose digits; subtract an offset first")
+
+
+def _layout_of(recording: Recording, axes_flag: Sequence[str] | None, channel_flag: str | None) -> Layout:
+    """Return which axes to transform: as the file says, unless the flags say otherwise."""
+    shape = recording.values.shape
+    axes = [axis for word in axes_flag or () for axis in _axes_named(word, recording, "--axes")] or recording.axes
+    channel_axis = None
+    if channel_flag is not None:
+        channel_axis, *others = _axes_named(channel_flag, recording, "--channel-axis")
+        if others:
+            raise ValueError(f"--channel-axis takes one axis, and {channel_flag} names {1 + len(others)}")
+    elif recording.channel_axis not in [axis % len(shape) for axis in axes or () if shape]:
+        channel_axis = recording.channel_axis
+
+    try:
+        return Layout.of(shape, axes, channel_axis)
+    except ValueError as error:  # give the library's advice in the words of the command line
+        message = re.sub(r"axes=\((.*?),?\)", lambda axes: "--axes " + axes[1].replace(",", ""), str(error))
+        message = message.replace("channel_axis=", "--channel-axis ").replace("pass axes", "pass --axes")
+        raise ValueError("; ".join(filter(None, [message, _axis_names(recording)]))) from None
+
+
+def _axes_named(word: str, recording: Recording, flag: str) -> list[int]:
+    """Return the axes that a word means: a number, a name, or several names of one letter, such as ZYX."""
+    if re.fullmatch(r"[+-]?\d+", word):
+        return [int(word)]
+    names = recording.axis_names
+    folded = [name and name.casefold() for name in names]
+    for wanted, known in ([word], names), ([word.casefold()], folded), (list(word.casefold()), folded):
+        if wanted and all(known.count(name) == 1 for name in wanted):
+            return [known.index(name) for name in wanted]
+    raise ValueError(f"{flag} {word} does not name one axis; {_axis_names(recording) or 'the file names none'}")
+
+
+def _axis_names(recording: Recording) -> str:
+    named = [f"{name} ({axis})" for axis, name in enumerate(recording.axis_names) if name]
+    return f"the file's axes are {', '.join(named)}" if named else ""
+
+
+def _read_noise_sample(path: Path) -> Recording:
+    """Return the file that `--noise-sample` names, copied to memory since an output may replace its file."""
+    recording = formats.format_of(path).numbers_in(path)[0]
+    errors.check_size(path, recording.values.size, "samples", "give a part of it")
+    return recording._replace(values=np.array(recording.values))
+
+
+def _matched_sample(sample: Recording, source: Recording, layout: Layout, *, axes_were_given: bool) -> Array:
+    """Return the first signal of a noise sample, in the source's units, and with its axes in the source's order."""
+    values: Array = sample.colours()
+    if sample.sound and source.sound:
+        rate, source_rate = sample.sound.rate, source.sound.rate
+        if rate != source_rate:
+            raise ValueError(f"the noise sample is at {rate} Hz, and the input at {source_rate}; resample it")
+        values = values * (source.encoding.full_scale / sample.encoding.full_scale)
+    elif sample.encoding.is_packed or source.encoding.is_packed:
+        values = (sample.encoding.meaning(values) - source.encoding.offset) / source.encoding.scale
+
+    follows_source = sample.axes is None or axes_were_given
+    if follows_source and values.ndim != len(layout.shape):
+        return values  # it must then have just the axes of one signal
+    own = layout if follows_source else _layout_of(sample, None, None)
+    signal = values[tuple(slice(None) if axis in own.axes + own.channel else 0 for axis in range(values.ndim))]
+    if own.channel and layout.channel and len(own.axes) == len(layout.axes):
+        return np.moveaxis(signal, _channel_place(own), _channel_place(layout))
+    return signal
+
+
+def _channel_place(layout: Layout) -> int:
+    """Return the place of the channels among the axes of one signal."""
+    return sorted(layout.axes + layout.channel).index(layout.channel[0])
 
 
 def _names_a_folder(output: str) -> bool:
@@ -86,7 +208,7 @@ def _names_a_folder(output: str) -> bool:
 
 
 def _is_plain_folder(path: Path) -> bool:
-    return path.is_dir() and not zarr.is_node(path)
+    return path.is_dir() and not is_zarr(path)
 
 
 def _files_in(inputs: Sequence[Path]) -> list[Path]:
@@ -108,13 +230,13 @@ def _outputs_in(folder: Path, inputs: Sequence[Path]) -> list[tuple[Path, Path]]
     """Return each input with its output. Names that differ only in case are one name on many disks."""
     if not folder.is_dir() and (folder.exists() or folder.suffix.lower() in FORMATS):
         raise ValueError(f"with several inputs OUT must be a folder, and {folder} is the name of a file")
-    if zarr.is_node(folder) and not zarr.is_group(folder):
+    if is_zarr(folder) and not is_zarr_group(folder):
         raise ValueError(f"with several inputs OUT must be a folder, and {folder} is a Zarr array")
 
     jobs: dict[str, tuple[Path, Path]] = {}
     for path in inputs:
         output = folder / path.name
-        if zarr.is_node(path) and formats.suffix_of(output) != ".zarr":  # it comes out of a group
+        if is_zarr(path) and formats.suffix_of(output) != ".zarr":  # it comes out of a group
             output = folder / f"{path.name}.zarr"
         name = output.name.casefold()
         if name in jobs:
@@ -124,14 +246,14 @@ def _outputs_in(folder: Path, inputs: Sequence[Path]) -> list[tuple[Path, Path]]
 
 
 def _run_each(
-    job: Callable[[Path, Path], Report], inputs: Sequence[Path], folder: Path, *, progress: bool, print_lines: bool
+    job: Callable[[Path, Path], Report], inputs: Sequence[Path], folder: Path, options: argparse.Namespace
 ) -> Report:
     """Run a job on each file, and return a summary. A file that fails is reported, and the rest go on."""
     jobs = _outputs_in(folder, _files_in(inputs))
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     results: list[Report] = []
-    for path, output in tqdm(jobs, unit=" files", leave=False, disable=not progress):
+    for path, output in tqdm(jobs, unit=" files", leave=False, disable=not options.progress):
         try:
             with errors.printing_warnings(f"{path}: "):
                 figures = job(path, output)
@@ -140,13 +262,10 @@ def _run_each(
             tqdm.write(f"fastnmm: {path}: {errors.one_line(error)}", sys.stderr)
             continue
         results.append({"input": str(path), "output": str(output)} | figures)
-        if print_lines:
+        if not options.json:
             tqdm.write(f"{path}: {report.as_line(figures)}")
 
     failed = sum("error" in result for result in results)
     if is_new and failed == len(results):
         folder.rmdir()
-    summary: Report = {"written": len(results) - failed, "failed": failed}
-    if not print_lines:
-        summary["files"] = results
-    return summary
+    return {"written": len(results) - failed, "failed": failed, "files": results if options.json else None}

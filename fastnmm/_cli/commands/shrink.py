@@ -2,24 +2,20 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from fastnmm import estimate_sigma, soft_threshold, sure_threshold
 from fastnmm._cli import formats, streaming
-from fastnmm._cli.errors import require
 from fastnmm._cli.formats import Format, npy
 from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.report import Report
-from fastnmm._cli.streaming import AnyArray, Execution
 from fastnmm._inputs import checks
 from fastnmm._types import Array, PerVector
-
-if TYPE_CHECKING:
-    import dask.array
 
 SUFFIXES = ".npy", ".zarr"
 LONGEST_WHOLE_VECTOR = 1 << 24  # samples; the library searches a longer one where it lies, in several passes
@@ -35,34 +31,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Report:
-    target = formats.format_of(options.output, SUFFIXES)
-    with formats.drafting(options.output) as draft:
-        return _shrink_into(draft, target, options)
+    return formats.transform(options.input, options.output, functools.partial(_shrink, options), SUFFIXES)
 
 
-def _shrink_into(draft: Path, target: Format, options: argparse.Namespace) -> Report:
-    execution = Execution(options.workers, options.progress)
-    with formats.format_of(options.input, SUFFIXES).read(options.input) as (stored,):
-        checks.numeric_dtype(stored.encoding.dtype, str(options.input))
-        source = _in_floats(stored)
-        unit = abs(float(stored.encoding.scale))
-        sigma = None if options.estimate_sigma else options.sigma * unit
-        axis = checks.axis(options.axis, source.values.ndim)
-        z = source.values
-        if axis is not None and not isinstance(z, np.ndarray) and z.shape[axis] <= LONGEST_WHOLE_VECTOR:
-            z = streaming.in_whole_vectors(z, axis, draft.with_name(f"{draft.name}.vectors"), execution)
-        gaps = np.zeros((), int)  # in each vector
-        if source.encoding.missing:  # otherwise NaN is an error
-            gaps = streaming.computed(np.isnan(streaming.computable(z)).sum(axis, keepdims=True), execution)
-        sigma, threshold, sure = _choose_threshold(z, sigma, gaps, axis, execution)
+def _shrink(options: argparse.Namespace, recordings: list[Recording], target: Format, draft: Path) -> Report:
+    (stored,) = recordings
+    checks.numeric_dtype(stored.encoding.dtype, str(options.input))
+    source = _in_floats(stored)
+    unit = np.abs(stored.encoding.scale).item()
+    axis = checks.axis(options.axis, source.values.ndim)
+    z = source.values
+    if axis is not None and not isinstance(z, np.ndarray) and z.shape[axis] <= LONGEST_WHOLE_VECTOR:
+        z = streaming.in_whole_vectors(z, axis, draft.with_name(f"{draft.name}.vectors"))
+    gaps = np.zeros((), int)  # in each vector
+    if source.encoding.missing:  # otherwise NaN is an error
+        gaps = streaming.computed(np.isnan(streaming.computable(z)).sum(axis, keepdims=True))
 
-        out = npy.mapped_output(source, source.encoding, draft)
-        shrunk = soft_threshold(source.values, threshold, out=out, workers=execution.workers)
-        target.write(draft, [target.convert(source.replace(values=shrunk), None)], execution)
+    if not options.estimate_sigma:
+        sigma = options.sigma * unit
+    elif gaps.any():
+        sigma = _sigma_between_gaps(streaming.computable(z), axis, options.workers)
+    else:
+        sigma = estimate_sigma(z, axis=axis, keepdims=True, workers=options.workers)
+    # A zero adds −σ² to SURE at every threshold. So zeros in the gaps do not move the minimum.
+    if gaps.any():
+        z = streaming.each_block(lambda block: np.where(np.isnan(block), 0, block), z, z.dtype)
+    threshold, sure = sure_threshold(z, sigma, axis=axis, keepdims=True, workers=options.workers)
+    sure = sure + gaps * np.square(sigma)
 
-    with target.read(draft) as (written,):
-        values = streaming.computable(written.values)
-        nonzero = int(streaming.computed(np.count_nonzero(values), execution))
+    out = npy.mapped_output(source, source.encoding, draft)
+    shrunk = soft_threshold(source.values, threshold, out=out, workers=options.workers)
+    target.write(draft, target.convert(source._replace(values=shrunk), None))
+    values = streaming.computable(target.read(draft)[0].values)
+    nonzero = int(streaming.computed(np.count_nonzero(values)))
 
     in_stored_units = {"sigma": sigma / unit, "threshold": threshold / unit, "sure": sure / unit**2}
     figures: Report = {
@@ -82,40 +83,23 @@ def _in_floats(stored: Recording) -> Recording:
     return recording.replace(encoding=encoding)
 
 
-def _choose_threshold(
-    z: AnyArray, sigma: PerVector | None, gaps: Array, axis: int | None, execution: Execution
-) -> tuple[PerVector, PerVector, PerVector]:
-    """Return sigma, the threshold and its SURE, from the entries that are not gaps."""
-    if sigma is None and gaps.any():
-        sigma = _sigma_between_gaps(streaming.as_dask(z), axis, execution)
-    elif sigma is None:
-        sigma = estimate_sigma(z, axis=axis, keepdims=True, workers=execution.workers)
-
-    # A zero adds −σ² to SURE at every threshold. So zeros in the gaps do not move the minimum.
-    if gaps.any():
-        z = streaming.each_block(lambda block: np.where(np.isnan(block), 0, block), z, z.dtype)
-    threshold, sure = sure_threshold(z, sigma, axis=axis, keepdims=True, workers=execution.workers)
-    return sigma, threshold, sure + gaps * np.square(sigma)
-
-
-def _sigma_between_gaps(z: "dask.array.Array", axis: int | None, execution: Execution) -> PerVector:
+def _sigma_between_gaps(z: Any, axis: int | None, workers: int | None) -> PerVector:
     """Return the sigma of each vector of a Dask array, from its entries that are not NaN."""
     if axis is None:
-        return _sigma_of_long_vector(z, execution)
+        return _sigma_of_long_vector(z, workers)
     if z.numblocks[axis] == 1:
-        along_axis = require("dask.array", "scale", "Zarr").apply_along_axis
-        return streaming.computed(along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)), execution)
+        return streaming.computed(np.apply_along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)))
     vectors = np.moveaxis(z, axis, -1)
-    sigmas = [_sigma_of_long_vector(vectors[index], execution) for index in np.ndindex(vectors.shape[:-1])]
+    sigmas = [_sigma_of_long_vector(vectors[index], workers) for index in np.ndindex(vectors.shape[:-1])]
     return np.expand_dims(np.reshape(sigmas, vectors.shape[:-1]), axis)
 
 
-def _sigma_of_long_vector(z: "dask.array.Array", execution: Execution) -> PerVector:
+def _sigma_of_long_vector(z: Any, workers: int | None) -> PerVector:
     # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
-    flat: dask.array.Array = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
-    lengths = streaming.computed(flat.map_blocks(lambda chunk: np.sum(~np.isnan(chunk), keepdims=True)), execution)
+    flat: Any = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
+    lengths = streaming.computed(flat.map_blocks(lambda chunk: np.sum(~np.isnan(chunk), keepdims=True)))
     known = flat.map_blocks(lambda chunk: chunk[~np.isnan(chunk)], chunks=(tuple(lengths.tolist()),))
-    return estimate_sigma(known, workers=execution.workers) if known.size else np.float64(0)
+    return estimate_sigma(known, workers=workers) if known.size else np.float64(0)
 
 
 def _sigma_of_known(vector: Array) -> Array:

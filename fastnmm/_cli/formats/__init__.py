@@ -1,69 +1,84 @@
-"""File formats. Each is a module with the names of `Format`, and a line in `FORMATS`."""
+"""File formats. Each is a subclass of `Format`, and a line in `FORMATS`."""
 
-import contextlib
-import importlib
-from collections.abc import Collection, Iterator, Sequence
+import pkgutil
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Protocol
 
-from fastnmm._cli.drafts import replacing
-from fastnmm._cli.errors import require
-from fastnmm._cli.formats import zarr
+from fastnmm._cli.drafts import is_zarr, is_zarr_group, replacing
+from fastnmm._cli.errors import decoding, require
+from fastnmm._cli.formats import colours
 from fastnmm._cli.formats.recording import Encoding, Recording
-from fastnmm._cli.streaming import Execution
+from fastnmm._cli.report import Report
+from fastnmm._inputs import checks
 
-# The module for each suffix, and the packages of the `io` extra that it imports. It is loaded only when it is needed.
+# For each suffix: its class, which is loaded only when it is needed, its extra, and the packages that it imports.
 FORMATS = {
-    ".npy": ["npy"],
-    ".zarr": ["zarr"],
-    ".tif": ["tiff", "tifffile", "imagecodecs", "PIL"],
-    ".tiff": ["tiff", "tifffile", "imagecodecs", "PIL"],
-    ".png": ["png", "imagecodecs", "PIL"],
-    ".jpg": ["jpeg", "PIL"],
-    ".jpeg": ["jpeg", "PIL"],
-    ".wav": ["wav", "soundfile"],
-    ".flac": ["flac", "soundfile"],
+    ".npy": ["npy:Npy", ""],
+    ".zarr": ["zarr:Zarr", "scale", "zarr"],
+    ".tif": ["tiff:Tiff", "io", "tifffile", "imagecodecs", "PIL"],
+    ".tiff": ["tiff:Tiff", "io", "tifffile", "imagecodecs", "PIL"],
+    ".png": ["pictures:Png", "io", "imagecodecs", "PIL"],
+    ".jpg": ["pictures:Jpeg", "io", "imagecodecs", "PIL"],
+    ".jpeg": ["pictures:Jpeg", "io", "imagecodecs", "PIL"],
+    ".wav": ["sounds:Wav", "io", "soundfile"],
+    ".flac": ["sounds:Flac", "io", "soundfile"],
 }
 
 
-class Format(Protocol):
-    NAME: str
-    HOLDS_SEVERAL: bool  # recordings of different shapes, in one file
+class Format:
+    """A reader and writer of one kind of file. One that has read a file keeps all else of it, to write it again."""
 
-    def read(self, path: Path) -> contextlib.AbstractContextManager[list[Recording]]:
-        """Yield what a file holds. Refuse, by name, any variant that is not known to be read rightly."""
+    name: str
+    write: Callable[..., None]  # takes a path and a converted recording, or for TIFF several
+
+    def read(self, path: Path) -> list[Recording]:
+        """Return what a file holds. Refuse, by name, any variant that is not known to be read rightly."""
+        raise NotImplementedError
 
     def convert(self, recording: Recording, wanted: Encoding | None) -> Recording:
         """Return a recording with the same meaning, in a form that this format holds, and with the wanted dtype.
 
         This is called on the input, so that `Unsupported` comes before any work, and again on the result.
         """
+        return colours.standard(recording).unpacked().retyped(wanted)
 
-    def write(self, path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
-        """Store converted recordings. Those from this format keep everything of their file but the samples."""
+    def finish(self, path: Path) -> None:
+        """Do whatever is left once a file has taken its place."""
+
+    def numbers_in(self, path: Path) -> list[Recording]:
+        """Read a file that must hold numbers, and name it in any error."""
+        with decoding(path, self.name):
+            recordings = self.read(path)
+        for recording in recordings:
+            checks.numeric_dtype(recording.encoding.dtype, str(path), complex_ok=True)
+        return recordings
+
+
+Job = Callable[[list[Recording], Format, Path], Report]  # takes the input's arrays, and OUT's format and draft
 
 
 def suffix_of(path: Path) -> str:
     """Return the suffix of a file's format. A member of a Zarr group needs none of its own."""
-    is_unnamed_member = path.suffix.lower() not in FORMATS and zarr.is_group(path.parent)
-    return ".zarr" if zarr.is_node(path) or is_unnamed_member else path.suffix.lower()
+    is_unnamed_member = path.suffix.lower() not in FORMATS and is_zarr_group(path.parent)
+    return ".zarr" if is_zarr(path) or is_unnamed_member else path.suffix.lower()
 
 
 def format_of(path: Path, suffixes: Collection[str] = FORMATS) -> Format:
     suffix = suffix_of(path)
     if suffix not in suffixes:
         raise ValueError(f"{path} is not in a format that this command knows; use one of {', '.join(suffixes)}")
-    module, *packages = FORMATS[suffix]
+    name, extra, *packages = FORMATS[suffix]
     for package in packages:
-        require(package, "io", f"a {suffix} file")
-    return importlib.import_module(f"{__name__}.{module}")
+        require(package, extra, f"a {suffix} file")
+    kind: type[Format] = pkgutil.resolve_name(f"{__name__}.{name}")
+    return kind()
 
 
-@contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """Yield a draft of `path`. The block must leave no file mapped, since Windows could not then rename it."""
-    is_zarr = suffix_of(path) == ".zarr"
-    with replacing(path, is_zarr=is_zarr) as draft:
-        yield draft
-    if is_zarr:
-        zarr.reconsolidate(path)
+def transform(path: Path, output: Path, job: Job, suffixes: Collection[str] = FORMATS) -> Report:
+    """Make one file from another. The job must leave no file mapped, since Windows could not then rename it."""
+    source = format_of(path, suffixes)
+    target = format_of(output, suffixes)
+    with replacing(output, is_folder=target.name == "Zarr") as draft:
+        figures = job(source.numbers_in(path), source if source.name == target.name else target, draft)
+    target.finish(output)
+    return figures

@@ -1,13 +1,13 @@
 """Converting a picture's samples to what another format means by them: grey or RGB, with alpha apart."""
 
-import dataclasses
 import io
 from typing import Any
 
 import numpy as np
 
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.formats.recording import Appearance, ColourSpace, Encoding, Recording
+from fastnmm._cli.formats.recording import Appearance, Encoding, Recording
+from fastnmm._cli.streaming import AnyArray
 from fastnmm._types import Array
 
 BYTES = Encoding(np.dtype(np.uint8))
@@ -21,26 +21,26 @@ def standard(recording: Recording) -> Recording:
         return recording
     if appearance.premultiplied:
         recording = _with_appearance(recording, premultiplied=False).with_colours(recording.colours())
-    if appearance.space is ColourSpace.INVERTED:
+    if appearance.space == "inverted":
         encoding = recording.encoding
-        recording = _with_appearance(recording, space=ColourSpace.LIGHT)
+        recording = _with_appearance(recording, space="light")
         if not encoding.is_float:  # floats have no value for black, so readers take them as they are
             darkness = recording.colours().astype(encoding.float_dtype)
             return recording.with_colours(encoding.lowest + encoding.highest - darkness)
-    if appearance.space is ColourSpace.YCBCR:
+    if appearance.space == "YCbCr":
         return _from_ycbcr(recording, appearance)
-    if appearance.space is ColourSpace.LAB:
+    if appearance.space == "LAB":
         return _through_pillow(recording, "LAB")
     return recording
 
 
 def displayed(recording: Recording, *, keep_inks: bool = False) -> Recording:
     """Return a recording as a viewer shows it: in light, through any tint, and in 8 bits at least."""
-    recording = standard(recording)
+    recording = standard(_gaps_as_alpha(recording))
     appearance = recording.appearance
     if appearance is None:
         return recording
-    if appearance.space is ColourSpace.CMYK and not keep_inks:
+    if appearance.space == "CMYK" and not keep_inks:
         return _through_pillow(recording, "CMYK")
     if appearance.tint is not None and recording.channel_axis is None:
         return _tinted(recording, appearance.tint)
@@ -49,14 +49,35 @@ def displayed(recording: Recording, *, keep_inks: bool = False) -> Recording:
     return recording
 
 
+def _gaps_as_alpha(recording: Recording) -> Recording:
+    """Return a picture whose gaps are transparent, as a map viewer shows them."""
+    encoding = recording.encoding
+    if recording.appearance is None or encoding.dtype.kind != "u" or encoding.is_packed or not encoding.missing:
+        return recording
+    values = channels_last(recording.values, recording.channel_axis)
+    is_gap = np.isnan(values)
+    values = np.where(is_gap, next(iter(encoding.markers), 0), values)
+    alpha = recording.alpha
+    if not alpha:
+        alpha = (recording.channels,)
+        values = np.concatenate([values, np.full_like(values[..., :1], encoding.highest)], axis=-1)
+    values[is_gap.all(axis=-1), alpha[0]] = 0
+    unmarked = Encoding(encoding.dtype, encoding.bits)
+    return recording._replace(values=values, encoding=unmarked, channel_axis=values.ndim - 1, alpha=alpha)
+
+
+def channels_last(values: AnyArray, channel_axis: int | None) -> Array:
+    return np.asarray(values)[..., None] if channel_axis is None else np.moveaxis(np.asarray(values), channel_axis, -1)
+
+
 def in_bytes(recording: Recording) -> Recording:
     """Return unsigned integers rescaled, so that white is 255."""
     gain = np.float32(BYTES.highest / recording.encoding.highest)
-    return recording.replace(values=recording.values * gain, encoding=BYTES)
+    return recording._replace(values=recording.values * gain, encoding=BYTES)
 
 
 def _with_appearance(recording: Recording, **changes: Any) -> Recording:
-    return recording.replace(appearance=dataclasses.replace(recording.appearance or Appearance(), **changes))
+    return recording._replace(appearance=(recording.appearance or Appearance())._replace(**changes))
 
 
 def _tinted(recording: Recording, tint: Array) -> Recording:
@@ -64,7 +85,7 @@ def _tinted(recording: Recording, tint: Array) -> Recording:
     if (tint == intensities[:, None]).all():
         return recording
     colours = tint[recording.encoding.encode(recording.values)]
-    tinted = recording.replace(values=colours, encoding=BYTES, channel_axis=colours.ndim - 1)
+    tinted = recording._replace(values=colours, encoding=BYTES, channel_axis=colours.ndim - 1)
     return _with_appearance(tinted, tint=None)
 
 
@@ -73,7 +94,7 @@ def _colours_last(recording: Recording, count: int, space: str) -> Array:
         raise Unsupported(f"{space} needs {count} channels to be converted, and this has others; write a TIFF")
     if recording.encoding.dtype.kind != "u":
         raise Unsupported(f"{space} in {recording.encoding.name} cannot be converted; write a TIFF")
-    return np.moveaxis(np.asarray(recording.colours()), recording.channel_axis, -1)
+    return channels_last(recording.colours(), recording.channel_axis)
 
 
 def _with_rgb(recording: Recording, rgb: Array) -> Recording:
@@ -81,8 +102,8 @@ def _with_rgb(recording: Recording, rgb: Array) -> Recording:
     axis = recording.channel_axis or 0
     alpha = np.take(recording.values, np.array(recording.alpha, int), axis)
     values = np.concatenate([np.moveaxis(rgb, -1, axis), alpha], axis)
-    converted = recording.replace(values=values, alpha=tuple(range(3, values.shape[axis])))
-    return _with_appearance(converted, space=ColourSpace.LIGHT)
+    converted = recording._replace(values=values, alpha=tuple(range(3, values.shape[axis])))
+    return _with_appearance(converted, space="light")
 
 
 def _from_ycbcr(recording: Recording, appearance: Appearance) -> Recording:

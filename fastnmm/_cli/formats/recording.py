@@ -1,11 +1,9 @@
 """A recording: an array from a file, with how its numbers are stored and what its samples and axes mean."""
 
 import dataclasses
-import enum
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,8 +12,13 @@ from fastnmm._cli.errors import Unsupported
 from fastnmm._cli.streaming import AnyArray
 from fastnmm._types import Array
 
+# What the colour channels of a picture are. Light is grey, RGB or any channels in which more is brighter. Inverted
+# is grey in which 0 is white. Lab has a and b shifted, so that the middle of their range is neutral.
+ColourSpace = Literal["light", "inverted", "CMYK", "LAB", "YCbCr"]
+PerChannel = float | list["PerChannel"]  # one number for all, or nested lists that broadcast against the values
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(unsafe_hash=True)
 class Encoding:
     """How numbers are stored: their type, the values that mark gaps, and any scale and offset."""
 
@@ -25,60 +28,30 @@ class Encoding:
     missing: tuple[float, ...] = ()  # the stored values that mark a gap; the first is the one that we write
     # Zarr's own fill value marks gaps too, but other programs read it as a number. So it stays one in any format.
     missing_is_literal: bool = False
-    # A stored value means value * scale + offset. Each is a number, or an array with one for each channel.
-    scale: float | Array = 1.0
-    offset: float | Array = 0.0
+    scale: PerChannel = dataclasses.field(default=1.0, hash=False)  # a stored value means value * scale + offset
+    offset: PerChannel = dataclasses.field(default=0.0, hash=False)
 
     def __post_init__(self) -> None:
-        if not (np.all(self.scale) and np.isfinite(self.scale + self.offset).all()):
+        if not (np.all(self.scale) and np.isfinite(np.add(self.scale, self.offset)).all()):
             raise ValueError("its scale must be finite and not 0, and its offset finite")
+        self.name = f"{self.dtype.name.rstrip('0123456789')}{self.bits}" if self.bits else self.dtype.name
+        self.is_float = self.dtype.kind in "fc"
+        self.is_complex = self.dtype.kind == "c"
+        self.is_packed = (self.scale, self.offset) != (1, 0)
+        self.depth = self.bits or (1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize)
+        self.lowest = -(1 << (self.depth - 1)) if self.dtype.kind == "i" else 0
+        self.highest = self.lowest + (1 << self.depth) - 1
+        self.full_scale = 1.0 if self.is_float else -self.lowest  # the amplitude of the loudest sound
+        self.markers = [value for value in self.missing if not math.isnan(value)]  # which could be mistaken for data
 
     @classmethod
     def named(cls, name: str) -> "Encoding":
         return cls(np.dtype(np.int32), bits=24) if name == "int24" else cls(np.dtype(name))
 
     @property
-    def name(self) -> str:
-        return f"{self.dtype.name.rstrip('0123456789')}{self.bits}" if self.bits else self.dtype.name
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.kind in "fc"
-
-    @property
-    def is_complex(self) -> bool:
-        return self.dtype.kind == "c"
-
-    @property
-    def is_packed(self) -> bool:
-        return bool(np.any(self.scale != 1) or np.any(self.offset != 0))
-
-    @property
-    def depth(self) -> int:
-        return self.bits or (1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize)
-
-    @property
-    def lowest(self) -> int:
-        return -(1 << (self.depth - 1)) if self.dtype.kind == "i" else 0
-
-    @property
-    def highest(self) -> int:
-        return self.lowest + (1 << self.depth) - 1
-
-    @property
-    def full_scale(self) -> float:
-        """The amplitude of the loudest sound."""
-        return 1.0 if self.is_float else -self.lowest
-
-    @property
     def float_dtype(self) -> np.dtype:
         """The dtype that estimates of these values are computed in."""
         return np.result_type(self.dtype, np.float32)
-
-    @property
-    def markers(self) -> list[float]:
-        """The marks of gaps that could be mistaken for data."""
-        return [value for value in self.missing if not math.isnan(value)]
 
     def holds(self, value: float) -> bool:
         """Return whether a value can be stored exactly."""
@@ -86,6 +59,12 @@ class Encoding:
             return self.lowest <= value <= self.highest and value == round(value)
         with np.errstate(over="ignore"):
             return math.isnan(value) or self.dtype.type(value).item() == value
+
+    def as_marks(self, numbers: Sequence[float]) -> tuple[float, ...]:
+        """Return the stored values that a file means by its marks of gaps. Every NaN is the same object, so equal."""
+        with np.errstate(over="ignore"):
+            stored = np.array(numbers, self.dtype).real.tolist() if self.is_float else numbers
+        return tuple(math.nan if math.isnan(value) else value for value in stored if self.holds(value))
 
     def retyped(self, wanted: "Encoding | None") -> "Encoding":
         """Return this encoding with another's dtype. Gaps keep their mark, and values their units."""
@@ -99,12 +78,11 @@ class Encoding:
         missing = self.missing if wanted.is_float else tuple(self.markers)
         return dataclasses.replace(self, dtype=wanted.dtype, bits=wanted.bits, step=1, missing=missing)
 
-    def decoded(self, stored: AnyArray) -> AnyArray:
+    def decoded(self, stored: Array) -> Array:
         """Return stored values with NaN in their gaps."""
-        return streaming.each_block(self._with_nan, stored, self.float_dtype) if self.markers else stored
-
-    def _with_nan(self, stored: Array) -> Array:
-        values = stored.astype(self.float_dtype)
+        if not self.markers:
+            return stored
+        values = np.array(stored, self.float_dtype)
         for marker in self.markers:
             values[stored == marker] = np.nan
         return values
@@ -158,25 +136,14 @@ class Encoding:
     def encode_whole(self, values: Array) -> Array:
         """Return `encode` of a large array, without temporary copies of all of it."""
         stored = np.empty(values.shape, self.dtype)
-        streaming.store(values, self.encode, stored, streaming.Execution(workers=1, progress=False))
+        streaming.store(values, self.encode, stored)
         return stored
 
 
-class ColourSpace(enum.Enum):
-    """What the colour channels of a picture are."""
-
-    LIGHT = "grey, RGB, or any other channels in which more is brighter"
-    INVERTED = "grey in which 0 is white"
-    CMYK = "inks"
-    LAB = "CIELab, with a and b shifted so that the middle of their range is neutral"
-    YCBCR = "luma and chroma"
-
-
-@dataclass(frozen=True)
-class Appearance:
+class Appearance(NamedTuple):
     """How a picture's samples are shown."""
 
-    space: ColourSpace = ColourSpace.LIGHT
+    space: ColourSpace = "light"
     premultiplied: bool = False  # by alpha
     tint: Array | None = None  # an 8-bit colour for each intensity
     luma: tuple[float, ...] = (0.299, 0.587, 0.114)  # YCbCr's weights of red, green and blue; these are TIFF's default
@@ -186,17 +153,15 @@ class Appearance:
     dpi: tuple[float, float] | None = None
 
 
-@dataclass(frozen=True)
-class Sound:
+class Sound(NamedTuple):
     """How samples are played."""
 
     rate: int
-    speakers: int | None = None  # WAV's channel mask
-    tags: Mapping[str, str] = field(default_factory=dict)  # by their Vorbis names, such as TITLE
+    speakers: int | None  # WAV's channel mask
+    tags: Mapping[str, str]  # by their Vorbis names, such as TITLE
 
 
-@dataclass(frozen=True)
-class Recording:
+class Recording(NamedTuple):
     values: AnyArray  # in the units of the stored samples, with NaN in gaps
     encoding: Encoding
     axis_names: tuple[str | None, ...] = ()
@@ -205,17 +170,21 @@ class Recording:
     alpha: tuple[int, ...] = ()  # the channels that are transparency
     appearance: Appearance | None = None
     sound: Sound | None = None
-    original: object = None  # the format's own record of the file, with which it keeps everything else
 
     @property
     def channels(self) -> int:
         return 1 if self.channel_axis is None else int(self.values.shape[self.channel_axis])
 
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+    def page_count(self, format_name: str) -> int:
+        shape = self.values.shape
+        lengths = [length for axis, length in enumerate(shape) if axis != self.channel_axis]
+        if len(lengths) < 2 or 0 in shape:
+            advice = "write .npy or its own format"
+            raise Unsupported(f"data of shape {shape} is not a picture, so it cannot be {format_name}; {advice}")
+        return math.prod(lengths[:-2])
 
-    def retyped(self, wanted: Encoding | None) -> Self:
-        return self.replace(encoding=self.encoding.retyped(wanted))
+    def retyped(self, wanted: Encoding | None) -> "Recording":
+        return self._replace(encoding=self.encoding.retyped(wanted))
 
     def colours(self) -> AnyArray:
         """Return the channels other than alpha, with any premultiplication undone."""
@@ -225,17 +194,17 @@ class Recording:
         opacity = self._opacity()
         return colours if opacity is None else colours / np.where(opacity > 0, opacity, 1)
 
-    def with_colours(self, colours: AnyArray) -> Self:
+    def with_colours(self, colours: AnyArray) -> "Recording":
         """Return this recording with other colours, and its own alpha."""
         if not self.alpha or self.channel_axis is None:
-            return self.replace(values=colours)
+            return self._replace(values=colours)
         opacity = self._opacity()
         if opacity is not None:
             colours = np.where(opacity > 0, colours * opacity, self.colours())
         values = self.values.astype(np.result_type(colours.dtype, self.values.dtype))
         channels = np.moveaxis(values, self.channel_axis, 0)
         channels[np.delete(np.arange(self.channels), self.alpha)] = np.moveaxis(colours, self.channel_axis, 0)
-        return self.replace(values=values)
+        return self._replace(values=values)
 
     def _opacity(self) -> Array | None:
         """Return what the stored colours have been multiplied by, if anything."""
@@ -244,15 +213,15 @@ class Recording:
         alpha: Array = np.take(self.values, self.alpha[:1], self.channel_axis).astype(np.float64)
         return alpha if self.encoding.is_float else alpha / self.encoding.highest
 
-    def unpacked(self) -> Self:
+    def unpacked(self) -> "Recording":
         """Return the values with their scale and offset applied and NaN in gaps, for a format that stores neither."""
         encoding = self.encoding
         if encoding.is_packed:
             missing = (math.nan,) if encoding.missing else ()
             double = np.result_type(encoding.dtype, np.float64)
             meant = streaming.each_block(encoding.meaning, self.values, double)
-            return self.replace(values=meant, encoding=Encoding(double, missing=missing))
+            return self._replace(values=meant, encoding=Encoding(double, missing=missing))
         needs_nan = encoding.markers or (encoding.missing and not encoding.is_float)
         if needs_nan and not encoding.missing_is_literal:
-            return self.replace(encoding=Encoding(encoding.float_dtype, missing=(math.nan,)))
+            return self._replace(encoding=Encoding(encoding.float_dtype, missing=(math.nan,)))
         return self

@@ -2,30 +2,20 @@
 
 import asyncio
 import base64
-import contextlib
 import math
 import shutil
 import struct
-import traceback
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import zarr
 
 from fastnmm._cli import streaming
-from fastnmm._cli.drafts import ZARR_METADATA
-from fastnmm._cli.errors import Unsupported, check_size, decoding, require
-from fastnmm._cli.formats import colours
+from fastnmm._cli.drafts import ZARR_METADATA, is_zarr_group
+from fastnmm._cli.errors import Unsupported, check_size, decoding
+from fastnmm._cli.formats import Format
 from fastnmm._cli.formats.recording import Encoding, Recording
-from fastnmm._cli.streaming import Execution
-
-if TYPE_CHECKING:
-    import zarr
-
-NAME = "Zarr"
-HOLDS_SEVERAL = False
 
 NAMES_IN_VERSION_2 = "_ARRAY_DIMENSIONS"  # the attribute that xarray names axes with
 PACKED_LIMITS = "valid_min", "valid_max", "valid_range"  # attributes in the units of the stored values
@@ -33,83 +23,104 @@ MOST_STREAMED = 500_000_000_000  # samples, which take hours
 MOST_CHUNKS = 100_000_000  # each takes a fraction of a millisecond, even if it is absent
 
 
-class _OriginalArray(NamedTuple):
-    path: Path
-    array: "zarr.Array"
-    encoding: Encoding
+class _Decoded(zarr.Array):  # type: ignore[misc]
+    """An array that is read with NaN in its gaps. Unlike a Dask array, it lets each tile fetch its own halo."""
 
+    def __init__(self, folder: Path, stored: zarr.Array) -> None:
+        super().__init__(stored.async_array)
+        self.folder = folder
+        # xarray takes the fill value for a gap in version 2. Version 3 has an attribute for it.
+        self.fill_marks_gaps = self.metadata.zarr_format == 2 and NAMES_IN_VERSION_2 in self.attrs
+        self.encoding = self._stored_encoding(stored.dtype)
 
-def is_node(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+    @property
+    def dtype(self) -> np.dtype:
+        return self.encoding.float_dtype if self.encoding.markers else self.encoding.dtype
 
+    def __getitem__(self, box: Any) -> Any:
+        with decoding(self.folder, "Zarr", part="a chunk of "):
+            return self.encoding.decoded(super().__getitem__(box))
 
-def is_group(path: Path) -> bool:
-    return is_node(path) and isinstance(_open(path), _library().Group)
+    def _stored_encoding(self, dtype: np.dtype) -> Encoding:
+        plain = Encoding(dtype)
+        if dtype.kind == "c" and self.attrs.keys() & {"scale_factor", "add_offset", "missing_value"}:
+            raise Unsupported("complex values cannot be packed, or mark gaps with a number; save them plain, with NaN")
+        if dtype.kind not in "iuf":
+            return plain
+        fill = [] if self.fill_value is None else [self.fill_value.item()]
+        declared = fill.copy() if self.fill_marks_gaps else []
+        for name in "_FillValue", "missing_value":
+            declared += [_number(value) for value in np.ravel(self.attrs.get(name, [])).tolist()]
+        return Encoding(
+            dtype,
+            # Zero is what Zarr fills with when nobody chose a value.
+            missing=plain.as_marks(declared or [value for value in fill if value != 0]),
+            missing_is_literal=not declared,
+            scale=np.array(self.attrs.get("scale_factor", 1.0), float).item(),
+            offset=np.array(self.attrs.get("add_offset", 0.0), float).item(),
+        )
 
+    def identical(self, path: Path) -> zarr.Array:
+        """Return an empty array with a copy of this one's metadata."""
+        path.mkdir()
+        for name in ZARR_METADATA:
+            if (self.folder / name).is_file():
+                shutil.copyfile(self.folder / name, path / name)
+        return zarr.open_array(path, mode="r+")
 
-def _library() -> ModuleType:
-    return require("zarr", "scale", NAME)
+    def recoded(self, path: Path, encoding: Encoding) -> zarr.Array:
+        """Return an empty array like this one, but for its dtype, the mark of its gaps, or its packing."""
+        fill = self.fill_value
+        if self.encoding.missing and (self.fill_marks_gaps or fill in self.encoding.markers):
+            fill = encoding.missing[0] if encoding.missing else None
+        elif fill is not None and not encoding.holds(fill.item()):
+            fill = None
 
+        metadata = self.metadata
+        is_old = metadata.zarr_format == 2
+        keys = {"name": "v2", "separator": metadata.dimension_separator} if is_old else metadata.chunk_key_encoding
+        return zarr.create_array(
+            path,
+            shape=self.shape,
+            dtype=encoding.dtype,
+            chunks=self.chunks,
+            shards=self.shards,
+            filters=[step for step in self.filters if "transpose" in str(step).lower()],  # the others suit one dtype
+            compressors=self.compressors,
+            fill_value=fill,
+            attributes=self._attributes(encoding),
+            zarr_format=metadata.zarr_format,
+            chunk_key_encoding=keys,
+            order=self.order if is_old else None,
+            dimension_names=None if is_old else metadata.dimension_names,
+        )
 
-def _open(path: Path) -> "zarr.Array | zarr.Group":
-    with decoding(path, NAME):
-        return _library().open(path, mode="r")
+    def _attributes(self, encoding: Encoding) -> dict[str, Any]:
+        """Return the attributes, with those of packing and gaps changed to suit another encoding."""
+        attributes = dict(self.attrs)
+        before = self.encoding
+        if before.is_packed and not encoding.is_packed:
+            attributes.pop("scale_factor", None)
+            attributes.pop("add_offset", None)
+            for name in attributes.keys() & PACKED_LIMITS:
+                attributes[name] = (np.array(attributes[name]) * before.scale + before.offset).tolist()
 
+        if encoding.markers != before.markers and attributes.pop("missing_value", None) is not None:
+            attributes["_FillValue"] = None
+        if "_FillValue" in attributes:
+            del attributes["_FillValue"]
+            if encoding.missing and not self.fill_marks_gaps:
+                attributes["_FillValue"] = self._as_attribute(encoding)
+        return attributes
 
-@contextlib.contextmanager
-def read(path: Path) -> Iterator[list[Recording]]:
-    array = _open(path)
-    if isinstance(array, _library().Group):
-        raise Unsupported(f"{path} is a Zarr group; name one of its arrays: {', '.join(sorted(array.keys()))}")
-    if "_Unsigned" in array.attrs:
-        raise Unsupported(f"{path} has the attribute _Unsigned, which we do not follow; save it with its true dtype")
-    with decoding(path, NAME):
-        check_size(path, math.prod(array.shape), "samples", "split it", MOST_STREAMED)
-        shard = math.prod(array.shards or array.chunks)
-        check_size(path, shard, "samples in a chunk or shard", "save it in smaller ones")
-        check_size(path, math.prod(array.cdata_shape), "chunks", "save it in larger ones", MOST_CHUNKS)
-        encoding = _encoding(array)
-
-    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get(NAMES_IN_VERSION_2, ())
-    try:
-        yield [
-            Recording(encoding.decoded(array), encoding, tuple(names), original=_OriginalArray(path, array, encoding))
-        ]
-    except Exception as error:  # a damaged chunk is decoded only now, deep inside other calls
-        calls = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if _library().Array.__getitem__.__code__ not in calls:
-            raise
-        with decoding(path, NAME, part="a chunk of "):
-            raise
-
-
-def _fill_marks_gaps(array: "zarr.Array") -> bool:
-    """Return whether xarray takes the fill value for a gap, as in version 2. Version 3 has an attribute for it."""
-    return bool(array.metadata.zarr_format == 2 and NAMES_IN_VERSION_2 in array.attrs)
-
-
-def _encoding(array: "zarr.Array") -> Encoding:
-    plain = Encoding(array.dtype)
-    if array.dtype.kind == "c" and array.attrs.keys() & {"scale_factor", "add_offset", "missing_value"}:
-        raise Unsupported("complex values cannot be packed, or mark gaps with a number; save them plain, with NaN")
-    if array.dtype.kind not in "iuf":
-        return plain
-    attributes = array.attrs
-    fill = [] if array.fill_value is None else [array.fill_value.item()]
-    declared = fill.copy() if _fill_marks_gaps(array) else []
-    for name in "_FillValue", "missing_value":
-        declared += [_number(value) for value in np.ravel(attributes.get(name, [])).tolist()]
-    # Zero is what Zarr fills with when nobody chose a value.
-    missing = declared or [value for value in fill if value != 0]
-    if plain.is_float:
-        missing = [float(array.dtype.type(value)) for value in missing]
-    return Encoding(
-        array.dtype,
-        missing=tuple(value for value in missing if plain.holds(value)),
-        missing_is_literal=not declared,
-        scale=np.array(attributes.get("scale_factor", 1.0), float).item(),
-        offset=np.array(attributes.get("add_offset", 0.0), float).item(),
-    )
+    def _as_attribute(self, encoding: Encoding) -> float | str:
+        """Return the mark of gaps, as xarray writes it."""
+        marker = encoding.missing[0]
+        if not encoding.is_float:
+            return int(marker)
+        if self.metadata.zarr_format == 2:
+            return "NaN" if math.isnan(marker) else marker
+        return base64.b64encode(struct.pack("<d", marker)).decode()
 
 
 def _number(value: float | str) -> float:
@@ -119,133 +130,56 @@ def _number(value: float | str) -> float:
     return float(struct.unpack("<d", base64.b64decode(value))[0] if value.endswith("=") else value)
 
 
-def convert(recording: Recording, wanted: Encoding | None) -> Recording:
-    if isinstance(recording.original, _OriginalArray):
-        return recording.retyped(wanted)
-    return colours.standard(recording).unpacked().retyped(wanted)
+class Zarr(Format):
+    name = "Zarr"
+    array: _Decoded | None = None
 
+    def read(self, path: Path) -> list[Recording]:
+        stored = zarr.open(path, mode="r")
+        if isinstance(stored, zarr.Group):
+            raise Unsupported(f"{path} is a Zarr group; name one of its arrays: {', '.join(sorted(stored.keys()))}")
+        if "_Unsigned" in stored.attrs:
+            raise Unsupported(
+                f"{path} has the attribute _Unsigned, which we do not follow; save it with its true dtype"
+            )
+        check_size(path, math.prod(stored.shape), "samples", "split it", MOST_STREAMED)
+        shard = math.prod(stored.shards or stored.chunks)
+        check_size(path, shard, "samples in a chunk or shard", "save it in smaller ones")
+        check_size(path, math.prod(stored.cdata_shape), "chunks", "save it in larger ones", MOST_CHUNKS)
 
-def write(path: Path, recordings: Sequence[Recording], execution: Execution) -> None:
-    (recording,) = recordings
-    original = recording.original
-    with _finishing_writes():
-        if not isinstance(original, _OriginalArray):
-            shape = recording.values.shape
-            names = recording.axis_names if len(set(recording.axis_names)) == len(shape) else None
-            out = _library().create_array(path, shape=shape, dtype=recording.encoding.dtype, dimension_names=names)
-        elif recording.encoding is original.encoding:
-            out = _identical(path, original)
-        else:
-            out = _recoded(path, original, recording.encoding)
-        streaming.store(recording.values, recording.encoding.encode, out, execution)
+        names = getattr(stored.metadata, "dimension_names", None) or stored.attrs.get(NAMES_IN_VERSION_2, ())
+        self.array = _Decoded(path, stored)
+        return [Recording(self.array, self.array.encoding, tuple(names))]
 
+    def convert(self, recording: Recording, wanted: Encoding | None) -> Recording:
+        return super().convert(recording, wanted) if self.array is None else recording.retyped(wanted)
 
-def staged(recording: Recording, scratch: Path, execution: Execution) -> Recording:
-    """Return a recording whose values, if they have marked gaps, have been copied to a store of floats.
+    def write(self, path: Path, recording: Recording) -> None:
+        try:
+            if self.array is None:
+                shape = recording.values.shape
+                names = recording.axis_names if len(set(recording.axis_names)) == len(shape) else None
+                out = zarr.create_array(path, shape=shape, dtype=recording.encoding.dtype, dimension_names=names)
+            elif recording.encoding is self.array.encoding:
+                out = self.array.identical(path)
+            else:
+                out = self.array.recoded(path, recording.encoding)
+            # With no fill value, an absent chunk would have no defined content.
+            out = out.with_config({"write_empty_chunks": out.fill_value is None})
+            streaming.store(recording.values, recording.encoding.encode, out)
+        finally:
+            zarr.core.sync.sync(_other_tasks_ended())
 
-    A tile of the denoiser reads its halo from a store, where lazily decoded chunks would wait for it in memory.
-    """
-    original = recording.original
-    if not isinstance(original, _OriginalArray) or recording.values is original.array:
-        return recording
-    values = recording.values
-    with _finishing_writes():
-        floats = _library().create_array(scratch, shape=values.shape, dtype=values.dtype, chunks=original.array.chunks)
-        streaming.store(values, Encoding(values.dtype).encode, floats, execution)
-    return recording.replace(values=floats)
-
-
-@contextlib.contextmanager
-def _finishing_writes() -> Iterator[None]:
-    """Wait for Zarr's own thread, which goes on writing after an error, and would bring a removed draft back."""
-    try:
-        yield
-    finally:
-        _library().core.sync.sync(_other_tasks_ended())
+    def finish(self, path: Path) -> None:
+        """Bring up to date any copy of an array's metadata that the groups around it keep."""
+        for folder in path.resolve().parents:
+            if not is_zarr_group(folder):
+                return
+            if zarr.open_group(folder, mode="r").metadata.consolidated_metadata is not None:
+                zarr.consolidate_metadata(folder)
 
 
 async def _other_tasks_ended() -> None:
+    """Wait for Zarr's own thread, which goes on writing after an error, and would bring a removed draft back."""
     while others := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.gather(*others, return_exceptions=True)
-
-
-def _identical(path: Path, original: _OriginalArray) -> "zarr.Array":
-    """Return an empty array with a copy of the original's metadata."""
-    path.mkdir()
-    for name in ZARR_METADATA:
-        if (original.path / name).is_file():
-            shutil.copyfile(original.path / name, path / name)
-    array = _library().open_array(path, mode="r+")
-    # With no fill value, an absent chunk would have no defined content.
-    return array.with_config({"write_empty_chunks": array.fill_value is None})
-
-
-def _recoded(path: Path, original: _OriginalArray, encoding: Encoding) -> "zarr.Array":
-    """Return an empty array like another, but for its dtype, the mark of its gaps, or its packing."""
-    array = original.array
-    fill = array.fill_value
-    if original.encoding.missing and (_fill_marks_gaps(array) or fill in original.encoding.markers):
-        fill = encoding.missing[0] if encoding.missing else None
-    elif fill is not None and not encoding.holds(fill.item()):
-        fill = None
-
-    if array.metadata.zarr_format == 2:
-        keys = {"name": "v2", "separator": array.metadata.dimension_separator}
-        by_version = {"chunk_key_encoding": keys, "order": array.order}
-    else:
-        by_version = {
-            "chunk_key_encoding": array.metadata.chunk_key_encoding,
-            "dimension_names": array.metadata.dimension_names,
-            "shards": array.shards,
-        }
-    return _library().create_array(
-        path,
-        shape=array.shape,
-        dtype=encoding.dtype,
-        chunks=array.chunks,
-        filters=[step for step in array.filters if "transpose" in str(step).lower()],  # the others suit one dtype
-        compressors=array.compressors,
-        fill_value=fill,
-        attributes=_attributes(original, encoding),
-        zarr_format=array.metadata.zarr_format,
-        config={"write_empty_chunks": fill is None},
-        **by_version,
-    )
-
-
-def _attributes(original: _OriginalArray, encoding: Encoding) -> dict[str, Any]:
-    """Return an array's attributes, with those of packing and gaps changed to suit another encoding."""
-    attributes = dict(original.array.attrs)
-    before = original.encoding
-    if before.is_packed and not encoding.is_packed:
-        attributes.pop("scale_factor", None)
-        attributes.pop("add_offset", None)
-        for name in attributes.keys() & PACKED_LIMITS:
-            attributes[name] = (np.array(attributes[name]) * before.scale + before.offset).tolist()
-
-    if encoding.markers != before.markers and attributes.pop("missing_value", None) is not None:
-        attributes["_FillValue"] = None
-    if "_FillValue" in attributes:
-        del attributes["_FillValue"]
-        if encoding.missing and not _fill_marks_gaps(original.array):
-            attributes["_FillValue"] = _as_attribute(encoding, original.array.metadata.zarr_format)
-    return attributes
-
-
-def _as_attribute(encoding: Encoding, version: int) -> float | str:
-    """Return the mark of gaps, as xarray writes it."""
-    marker = encoding.missing[0]
-    if not encoding.is_float:
-        return int(marker)
-    if version == 2:
-        return "NaN" if math.isnan(marker) else marker
-    return base64.b64encode(struct.pack("<d", marker)).decode()
-
-
-def reconsolidate(path: Path) -> None:
-    """Bring up to date any copy of an array's metadata that the groups around it keep."""
-    for folder in path.resolve().parents:
-        if not is_group(folder):
-            return
-        if _open(folder).metadata.consolidated_metadata is not None:
-            _library().consolidate_metadata(folder)

@@ -4,6 +4,7 @@ tifffile reads them. Its writer leaves out Exif and GPS, and gives a copied rati
 are put together here.
 """
 
+import functools
 import io
 import struct
 import warnings
@@ -22,6 +23,12 @@ class Entry(NamedTuple):
     code: int
     type: int
     value: bytes
+
+
+class Directory(NamedTuple):
+    entries: list[Entry]
+    places: dict[int, Sequence[int]]  # the offsets and sizes of segments, by their tags
+    links: dict[int, list["Directory"]]  # the directories that it points to, by their tags
 
 
 def _tag_offsets(file: TiffFile, offset: int) -> range:
@@ -62,69 +69,61 @@ def integers(byte_order: str, code: int, field_type: int, numbers: Sequence[int]
     return Entry(code, field_type, struct.pack(f"{byte_order}{len(numbers)}{letter}", *numbers))
 
 
-class Writer:
-    """A writer of directories to a file that has its samples already, after `HEADER_SIZE` bytes."""
+def copy_of(tags: Iterable[TiffTag], within: tuple[int, ...] = ()) -> Directory:
+    """Return a directory with some tags, and with the directories of metadata that they point to."""
+    directory = Directory([], {}, {})
+    for tag in tags:
+        is_known_pointer = tag.code in POINTING_TO_METADATA and tag.dtype in OFFSET_TYPES
+        if not is_known_pointer and tag.dtype not in DIRECTORY_TYPES:
+            directory.entries.append(entry_of(tag))
+            continue
+        # tifffile follows the pointers that it knows, and then has their target as the place of the value.
+        offset = tag.valueoffset if tag.code in TIFF.TAG_READERS else tag.value
+        try:
+            inner = [TiffTag.fromfile(tag.parent, offset=at) for at in _tag_offsets(tag.parent, offset)]
+        except (TiffFileError, struct.error, TypeError) as error:  # editors often leave such a pointer dangling
+            warnings.warn(f"the directory of the tag {tag.name} is left out ({error})", stacklevel=1)
+            continue
+        if offset not in within:
+            directory.links[tag.code] = [copy_of(inner, (*within, offset))]
+    return directory
 
-    def __init__(self, file: BinaryIO, variant: TiffFormat) -> None:
-        self._file = file
-        self._variant = variant
-        self._values: dict[bytes, int] = {}  # where each is, since pages often share a large one such as a palette
 
-    def offsets(self, code: int, numbers: Sequence[int]) -> Entry:
-        """Return an entry of offsets or sizes, as wide as this file has them."""
-        return integers(self._variant.byteorder, code, OFFSET_TYPES[self._variant.is_bigtiff], numbers)
+def write(file: BinaryIO, variant: TiffFormat, pages: Sequence[Directory]) -> None:
+    """Add the directories and the header to a file that has its samples already, after `HEADER_SIZE` bytes."""
+    order = variant.byteorder
 
-    def copies(self, tags: Iterable[TiffTag], within: tuple[int, ...] = ()) -> Iterator[Entry]:
-        """Yield the entries for some tags, and write the directories of metadata that they point to."""
-        for tag in tags:
-            is_known_pointer = tag.code in POINTING_TO_METADATA and tag.dtype in OFFSET_TYPES
-            if not is_known_pointer and tag.dtype not in DIRECTORY_TYPES:
-                yield entry_of(tag)
-                continue
-            # tifffile follows the pointers that it knows, and then has their target as the place of the value.
-            offset = tag.valueoffset if tag.code in TIFF.TAG_READERS else tag.value
-            try:
-                inner = [TiffTag.fromfile(tag.parent, offset=at) for at in _tag_offsets(tag.parent, offset)]
-            except (TiffFileError, struct.error, TypeError) as error:  # editors often leave such a pointer dangling
-                warnings.warn(f"the directory of the tag {tag.name} is left out ({error})", stacklevel=1)
-                continue
-            if offset not in within:
-                yield self.offsets(tag.code, self.chain([list(self.copies(inner, (*within, offset)))]))
-
-    def chain(self, directories: Sequence[Sequence[Entry]]) -> list[int]:
-        """Write directories that are linked in turn, and return their offsets."""
-        variant = self._variant
-        tables = [self._table(entries) for entries in directories]
-        offsets = [self._append(b"")]
-        for number, table in enumerate(tables, start=1):
-            offsets.append(offsets[-1] + len(table) + variant.offsetsize)
-            self._file.write(table + struct.pack(variant.offsetformat, offsets[-1] if number < len(tables) else 0))
-        return offsets[:-1]
-
-    def finish(self, first_page: int) -> None:
-        """Write the file's header."""
-        variant = self._variant
-        version = (variant.version, variant.offsetsize, 0) if variant.is_bigtiff else (variant.version,)
-        self._file.seek(0)
-        self._file.write(b"II" if variant.byteorder == "<" else b"MM")
-        self._file.write(struct.pack(variant.byteorder + "H" * len(version), *version))
-        self._file.write(struct.pack(variant.offsetformat, first_page))
-
-    def _append(self, data: bytes) -> int:
+    def append(data: bytes) -> int:
         """Write at the end, and return where. Everything but samples must begin on an even byte."""
-        offset = self._file.seek(0, io.SEEK_END)
-        self._file.write(bytes(offset % 2) + data)
+        offset = file.seek(0, io.SEEK_END)
+        file.write(bytes(offset % 2) + data)
         return offset + offset % 2
 
-    def _table(self, entries: Sequence[Entry]) -> bytes:
-        """Write the values that do not fit in a directory's table, and return the table."""
-        variant = self._variant
+    append_once = functools.cache(append)  # pages often share a large value, such as a palette
+
+    def table_of(directory: Directory) -> bytes:
+        """Write all that does not fit in a directory's table, and return the table."""
+        offsets = directory.places | {code: chain(linked) for code, linked in directory.links.items()}
+        entries = [integers(order, code, OFFSET_TYPES[variant.is_bigtiff], offsets[code]) for code in offsets]
+        entries += directory.entries
         table = struct.pack(variant.tagnoformat, len(entries))
         for code, field_type, value in sorted(entries, key=lambda entry: entry.code):
-            count = len(value) // struct.calcsize(variant.byteorder + TIFF.DATA_FORMATS[field_type])
+            count = len(value) // struct.calcsize(order + TIFF.DATA_FORMATS[field_type])
             if len(value) > variant.offsetsize:
-                if value not in self._values:
-                    self._values[value] = self._append(value)
-                value = struct.pack(variant.offsetformat, self._values[value])
+                value = struct.pack(variant.offsetformat, append_once(value))
             table += struct.pack(variant.tagformat1, code, field_type) + struct.pack(variant.tagformat2, count, value)
         return table
+
+    def chain(directories: Sequence[Directory]) -> list[int]:
+        """Write directories that are linked in turn, and return their offsets."""
+        tables = [table_of(directory) for directory in directories]
+        offsets = [append(b"")]
+        for number, table in enumerate(tables, start=1):
+            offsets.append(offsets[-1] + len(table) + variant.offsetsize)
+            file.write(table + struct.pack(variant.offsetformat, offsets[-1] if number < len(tables) else 0))
+        return offsets[:-1]
+
+    first_page = struct.pack(variant.offsetformat, chain(pages)[0])
+    version = (variant.version, variant.offsetsize, 0) if variant.is_bigtiff else (variant.version,)
+    file.seek(0)
+    file.write((b"II" if order == "<" else b"MM") + struct.pack(order + "H" * len(version), *version) + first_page)
