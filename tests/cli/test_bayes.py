@@ -621,7 +621,7 @@ def test_a_page_with_a_wrong_checksum_is_refused(run):
 def test_values_that_repeat_do_not_swell_a_batch(tmp_path, monkeypatch, value):
     monkeypatch.setattr(parquet, "BATCH_BYTES", 2**18)
     pq.write_table(pa.table({"note": [None] * 3000 + [value] * 3000}), tmp_path / "in.parquet")
-    sizes = [batch.nbytes for batch in parquet.open_parquet(tmp_path / "in.parquet").batches(None)]
+    sizes = [batch.nbytes for batch in parquet.ParquetTable(tmp_path / "in.parquet").batches(None)]
     assert sum(sizes) > 4e6
     assert max(sizes) < 1.1 * 2**18
 

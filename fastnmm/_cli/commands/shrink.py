@@ -80,7 +80,7 @@ def _in_floats(stored: Recording) -> Recording:
     encoding = encoding.retyped(Encoding(encoding.float_dtype))
     if 0 in encoding.missing:  # most of the result is zeros, and they are data
         encoding = dataclasses.replace(encoding, missing=(math.nan,))
-    return recording.replace(encoding=encoding)
+    return recording._replace(encoding=encoding)
 
 
 def _sigma_between_gaps(z: Any, axis: int | None, workers: int | None) -> PerVector:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnmm._cli.errors import Unsupported, check_size, decoding
-from fastnmm._cli.tables.table import MOST_COLUMNS, Table
+from fastnmm._cli.tables.table import MOST_COLUMNS, Table, as_text, may_hold
 from fastnmm._types import Estimate
 
 PARQUET_ENDINGS = ".parquet", ".parq", ".pq"
@@ -50,95 +50,132 @@ def is_parquet(path: Path) -> bool:
         return file.read() in SIGNATURES
 
 
-@contextlib.contextmanager
-def _opened(path: Path, int96_unit: str = "ns") -> Iterator[pq.ParquetFile]:
-    """Yield a file, and name it in any error. PyArrow gets the name as bytes, which it never takes for a URL."""
-    with decoding(path, "Parquet"), pa.OSFile(os.fsencode(path)) as source:
-        try:
-            yield pq.ParquetFile(
-                source,
-                buffer_size=READ_BYTES,
-                pre_buffer=False,
-                coerce_int96_timestamp_unit=int96_unit,
-                page_checksum_verification=True,
-            )
-        except pa.ArrowNotImplementedError as error:
-            raise Unsupported(f"{path} uses a part of Parquet that PyArrow does not read ({error})") from error
-        except OSError as error:
-            if "decrypt" in str(error).lower():
-                raise Unsupported(
-                    f"{path} is encrypted: save a decrypted copy with the program that has its key"
-                ) from None
-            raise
+class ParquetTable(Table):
+    """The table in a Parquet file. An index that pandas stored as a range becomes its last column."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.int96_unit = self._int96_unit()
+        with self._opened(self.int96_unit) as self.file:  # which keeps its metadata once it is closed
+            self.stored = self.file.schema_arrow
+            check_size(path, len(self.stored), "columns", "leave some out", MOST_COLUMNS)
+            # This refuses an encrypted column, on whose metadata PyArrow would later abort.
+            next(self.file.iter_batches(1), None)
+            self.batch_rows = [self._batch_rows(group) for group in range(self.file.num_row_groups)]
+            metadata = {key: value for key, value in (self.file.metadata.metadata or {}).items() if key not in OUTDATED}
+            self.ranges = self._range_indexes(json.loads(metadata.get(PANDAS, "{}")))
+        self.schema = pa.schema([*self.stored, *((name, pa.int64()) for name in self.ranges)], metadata)
 
-def open_parquet(path: Path) -> Table:
-    """Return the table in a Parquet file. An index that pandas stored as a range becomes its last column."""
-    unit = _int96_unit(path)
-    with _opened(path, unit) as file:
-        check_size(path, len(file.schema_arrow), "columns", "leave some out", MOST_COLUMNS)
-        # This refuses an encrypted column, on whose metadata PyArrow would later abort.
-        next(file.iter_batches(1), None)
-        metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key not in OUTDATED}
-        stored = file.schema_arrow.with_metadata(metadata)
-        ranges = _range_indexes(stored, file.metadata.num_rows)
-        batch_rows = [_batch_rows(file, group) for group in range(file.num_row_groups)]
-        not_for_text = _not_for_text(file)
-    schema = pa.schema([*stored, *((name, pa.int64()) for name in ranges)], metadata)
+        types = [(field.name, kind) for field in self.stored for kind in _extension_names(field)]
+        types += [(leaf.path, _logical_type(leaf)) for leaf in self.file.schema]
+        special = [(leaf, NOT_FOR_TEXT[kind]) for leaf, kind in types if kind in NOT_FOR_TEXT]
+        self.not_for_text = {name: contents for leaf, contents in special for name in _columns_with(self.file, [leaf])}
 
-    def batches(column: int | None) -> Iterator[pa.RecordBatch]:
-        only_these = None if column is None else [name for name in stored.names if name == schema.names[column]]
+    @contextlib.contextmanager
+    def _opened(self, int96_unit: str) -> Iterator[pq.ParquetFile]:
+        """Yield the file, and name it in any error. PyArrow gets the name as bytes, which it never takes for a URL."""
+        path = self.path
+        reading = {"buffer_size": READ_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+        with decoding(path, "Parquet"), pa.OSFile(os.fsencode(path)) as source:
+            try:
+                yield pq.ParquetFile(source, coerce_int96_timestamp_unit=int96_unit, **reading)
+            except pa.ArrowNotImplementedError as error:
+                raise Unsupported(f"{path} uses a part of Parquet that PyArrow does not read ({error})") from error
+            except OSError as error:
+                if "decrypt" not in str(error).lower():
+                    raise
+                raise Unsupported(f"{path} is encrypted: decrypt it with the program that has its key") from None
+
+    def _int96_unit(self) -> str:
+        """Return a unit that loses none of Spark's INT96 times. In nanoseconds, those outside 1677 to 2262 wrap."""
+        has_nanoseconds = has_far_years = False
+        with self._opened("us") as coarse_file, self._opened("ns") as fine_file:
+            names = _columns_with(fine_file, [leaf.path for leaf in fine_file.schema if leaf.physical_type == "INT96"])
+            batches = [file.iter_batches(columns=names) for file in (coarse_file, fine_file) if names]
+            for coarse, fine in zip(*batches, strict=True):
+                has_nanoseconds |= not coarse.cast(fine.schema, safe=False).equals(fine)
+                try:
+                    coarse.cast(fine.schema)
+                except pa.ArrowInvalid:
+                    has_far_years = True
+            if has_nanoseconds and has_far_years:
+                problem = "INT96 times with both nanoseconds and years outside 1677 to 2262"
+                raise Unsupported(f"{self.path} has {problem}: round them")
+        return "ns" if has_nanoseconds else "us"
+
+    def _batch_rows(self, group: int) -> int:
+        """Return how many rows of a group make a batch. Strings and lists that repeat are far smaller in the file."""
+        sizes = self.file.metadata.row_group(group)
+        row_bytes = sizes.total_byte_size // max(sizes.num_rows, 1) + CELL_BYTES * sizes.num_columns
+        fixed_width = pa.types.is_primitive, pa.types.is_dictionary
+        others = [field.name for field in self.stored if not any(test(field.type) for test in fixed_width)]
+        probes = others and self.file.iter_batches(min(BATCH_BYTES // row_bytes + 1, PROBE_ROWS), [group], others)
+        row_bytes += max((probe.get_total_buffer_size() // len(probe) for probe in probes), default=0)
+        return int(BATCH_BYTES // row_bytes + 1)
+
+    def _range_indexes(self, pandas_metadata: dict[str, Any]) -> dict[str, range]:
+        """Return any index that is only in pandas' metadata, by name, unless it merely counts the rows."""
+        for index in pandas_metadata.get("index_columns", ()):
+            if isinstance(index, dict):
+                labels = range(index["start"], index["stop"], index["step"])
+                name = "" if index["name"] is None else str(index["name"])
+                if len(labels) == self.file.metadata.num_rows and (name or labels != range(len(labels))):
+                    return {name if name and name not in self.stored.names else "__index_level_0__": labels}
+        return {}
+
+    def batches(self, column: int | None) -> Iterator[pa.RecordBatch]:
+        wanted = None if column is None else [self.schema.names[column]]
+        only_these = wanted and [name for name in self.stored.names if name in wanted]
         start = 0
-        with _opened(path, unit) as file:
+        with self._opened(self.int96_unit) as file:
             # PyArrow cannot make a batch of nested categories from two row groups.
-            for group, rows in enumerate(batch_rows):
+            for group, rows in enumerate(self.batch_rows):
                 for batch in file.iter_batches(rows, [group], only_these):
-                    for name, index in ranges.items():
+                    for name, index in self.ranges.items():
                         part = index[start : start + len(batch)]
                         batch = batch.append_column(name, pa.array(np.arange(part.start, part.stop, part.step)))
                     start += len(batch)
-                    yield batch if column is None else batch.select([schema.names[column]])
+                    yield batch.select(wanted) if wanted else batch
 
-    return Table(path, schema, batches, lambda row: f"row {row + 1}", not_for_text=not_for_text)
+    def exact_text(self, name: str, cells: pa.Array) -> pa.Array:
+        forms = [] if name in self.not_for_text else [cells]
+        if forms and getattr(cells.type, "tz", None):  # PyArrow drops the seconds of a zone's offset before about 1900
+            forms.append(cells.cast(pa.timestamp(cells.type.unit, "UTC")))
+        for form in forms:
+            with contextlib.suppress(OverflowError, ValueError):
+                if _reads_back(text := as_text(form), form):
+                    return text
+        contents = self.not_for_text.get(name, "a date or time that is infinite or out of range")
+        raise Unsupported(f"{self.path}, column {name!r}: {contents} cannot be written as text; convert it to strings")
+
+    def options_that_keep(self, added_names: list[str]) -> dict[str, Any]:
+        """Return the writer's options that keep the types and compression, or refuse a type that would be lost."""
+        file = self.file
+        decimals = {leaf.physical_type for leaf in file.schema if _logical_type(leaf) == "Decimal"}
+        options: dict[str, Any] = {
+            "use_deprecated_int96_timestamps": any(leaf.physical_type == "INT96" for leaf in file.schema),
+            "store_decimal_as_integer": bool(decimals & {"INT32", "INT64"}),
+            "write_time_adjusted_to_utc": "Time in UTC" in _logical_types(file),
+        }
+        empty = io.BytesIO()
+        pq.ParquetWriter(empty, self.stored, **options).close()
+        trial = pq.ParquetFile(empty)
+        if lost := min(_logical_types(file) - _logical_types(trial), default=""):
+            beside = {"Timestamp": " beside INT96 times", "Time": " beside times in UTC"}.get(lost.split()[0], "")
+            problem = f"Parquet's {lost} type, which PyArrow cannot write back{beside}"
+            raise Unsupported(f"{self.path} has {problem}: convert it first")
+
+        group = max(map(file.metadata.row_group, range(file.num_row_groups)), key=lambda group: group.num_rows)
+        codecs = {leaf.path: group.column(number).compression for number, leaf in enumerate(trial.schema)}
+        codecs |= dict.fromkeys(added_names, group.column(0).compression)
+        return options | {"compression": {leaf: WRITTEN_CODECS.get(codec, codec) for leaf, codec in codecs.items()}}
 
 
-def _batch_rows(file: pq.ParquetFile, group: int) -> int:
-    """Return how many rows of a row group make a batch. Strings and lists that repeat are far smaller in the file."""
-    sizes = file.metadata.row_group(group)
-    row_bytes = sizes.total_byte_size // max(sizes.num_rows, 1) + CELL_BYTES * sizes.num_columns
-    fixed_width = pa.types.is_primitive, pa.types.is_dictionary
-    others = [field.name for field in file.schema_arrow if not any(test(field.type) for test in fixed_width)]
-    probes = file.iter_batches(min(BATCH_BYTES // row_bytes + 1, PROBE_ROWS), [group], others) if others else ()
-    row_bytes += max((probe.get_total_buffer_size() // len(probe) for probe in probes), default=0)
-    return int(BATCH_BYTES // row_bytes + 1)
-
-
-def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
-    """Return any index that is only in pandas' metadata, by name, unless it merely counts the rows."""
-    ranges = {}
-    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict):
-            labels = range(index["start"], index["stop"], index["step"])
-            name = "" if index["name"] is None else str(index["name"])
-            if len(labels) == rows and (name or labels != range(rows)):
-                ranges[name if name and name not in schema.names else "__index_level_0__"] = labels
-    return ranges
-
-
-def is_categorical(table: Table, column: int) -> bool:
-    """Return whether a column is stored as categories. Of categories that are numbers, only pandas' metadata tells."""
-    field = table.schema.field(column)
-    described = (table.schema.pandas_metadata or {}).get("columns", ())
-    kinds = [entry["pandas_type"] for entry in described if entry.get("field_name") == field.name]
-    return pa.types.is_dictionary(field.type) or "categorical" in kinds
-
-
-def _not_for_text(file: pq.ParquetFile) -> dict[str, str]:
-    """Return what each column holds that text cannot, by the column's name."""
-    types = [(field.name, kind) for field in file.schema_arrow for kind in _extension_names(field)]
-    types += [(leaf.path, _logical_type(leaf)) for leaf in file.schema]
-    special = [(path, NOT_FOR_TEXT[kind]) for path, kind in types if kind in NOT_FOR_TEXT]
-    return {name: contents for path, contents in special for name in _columns_with(file, [path])}
+def _reads_back(text: pa.Array, cells: pa.Array) -> bool:
+    """Return whether dates were printed rightly. PyArrow prints one that is out of range as another, or in <...>."""
+    if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
+        return bool(text.cast(cells.type).equals(cells))
+    return not (pa.types.is_time(cells.type) and may_hold(text, "<"))
 
 
 def _extension_names(field: pa.Field) -> Iterator[str]:
@@ -154,31 +191,8 @@ def _columns_with(file: pq.ParquetFile, leaf_paths: Sequence[str]) -> list[str]:
     return [name for name in file.schema_arrow.names if any(f"{leaf}.".startswith(f"{name}.") for leaf in leaf_paths)]
 
 
-def _int96_unit(path: Path) -> str:
-    """Return a unit that loses none of Spark's INT96 times. In nanoseconds, those outside 1677 to 2262 wrap round."""
-    has_nanoseconds = has_far_years = False
-    with _opened(path, "us") as coarse_file, _opened(path, "ns") as fine_file:
-        names = _columns_with(fine_file, [leaf.path for leaf in fine_file.schema if leaf.physical_type == "INT96"])
-        batches = [file.iter_batches(columns=names) for file in (coarse_file, fine_file) if names]
-        for coarse, fine in zip(*batches, strict=True):
-            has_nanoseconds |= not coarse.cast(fine.schema, safe=False).equals(fine)
-            try:
-                coarse.cast(fine.schema)
-            except pa.ArrowInvalid:
-                has_far_years = True
-    if has_nanoseconds and has_far_years:
-        raise Unsupported(f"{path} has INT96 times with both nanoseconds and years outside 1677 to 2262: round them")
-    return "ns" if has_nanoseconds else "us"
-
-
 def write_parquet(table: Table, added: Mapping[str, Estimate], path: Path) -> None:
     """Write the table with the added columns after its own."""
-    if table.dialect:
-        fields, options = [(name, pa.string()) for name in _distinct(table.schema.names)], {}
-    else:
-        with _opened(table.path) as file:
-            fields = list(table.schema)[: len(file.schema_arrow)]  # a range of labels stays in the metadata
-            options = _options_that_keep(table.path, file, pa.schema(fields))
     metadata = dict(table.schema.metadata or {})
     names = list(added)
     if PANDAS in metadata:
@@ -187,38 +201,16 @@ def write_parquet(table: Table, added: Mapping[str, Estimate], path: Path) -> No
         listed = json.loads(metadata[SPARK])
         listed["fields"] += [{"name": name, "type": "double", "nullable": True, "metadata": {}} for name in names]
         metadata[SPARK] = json.dumps(listed).encode()
-    schema = pa.schema(fields + [(name, pa.float64()) for name in names], metadata)
-    if codecs := options.get("compression"):
-        codecs |= dict.fromkeys(names, next(iter(codecs.values())))
+    if isinstance(table, ParquetTable):  # a range of labels stays in the metadata
+        fields, options = list(table.stored), table.options_that_keep(names)
+    else:
+        fields, options = [(name, pa.string()) for name in _distinct(table.schema.names)], {}
 
-    with (
-        pa.OSFile(os.fsencode(path), "wb") as sink,
-        pq.ParquetWriter(sink, schema, write_page_checksum=True, **options) as writer,
-    ):
+    schema = pa.schema(fields + [(name, pa.float64()) for name in names], metadata)
+    sink = pa.OSFile(os.fsencode(path), "wb")
+    with sink, pq.ParquetWriter(sink, schema, write_page_checksum=True, **options) as writer:
         for columns in table.batches_with(added):
             writer.write_batch(pa.record_batch(columns[: len(fields)] + columns[-len(added) :], schema))
-
-
-def _options_that_keep(path: Path, file: pq.ParquetFile, schema: pa.Schema) -> dict[str, Any]:
-    """Return the writer's options that keep a file's types and compression, or refuse a type that would be lost."""
-    decimals = {leaf.physical_type for leaf in file.schema if _logical_type(leaf) == "Decimal"}
-    options: dict[str, Any] = {
-        "use_deprecated_int96_timestamps": any(leaf.physical_type == "INT96" for leaf in file.schema),
-        "store_decimal_as_integer": bool(decimals & {"INT32", "INT64"}),
-        "write_time_adjusted_to_utc": "Time in UTC" in _logical_types(file),
-    }
-    empty = io.BytesIO()
-    pq.ParquetWriter(empty, schema, **options).close()
-    trial = pq.ParquetFile(empty)
-    if lost := min(_logical_types(file) - _logical_types(trial), default=""):
-        beside = {"Timestamp": " beside INT96 times", "Time": " beside times in UTC"}.get(lost.split()[0], "")
-        raise Unsupported(
-            f"{path} has Parquet's {lost} type, which PyArrow cannot write back{beside}: convert it first"
-        )
-
-    group = max(map(file.metadata.row_group, range(file.num_row_groups)), key=lambda group: group.num_rows)
-    codecs = {leaf.path: group.column(number).compression for number, leaf in enumerate(trial.schema)}
-    return options | {"compression": {leaf: WRITTEN_CODECS.get(codec, codec) for leaf, codec in codecs.items()}}
 
 
 def _logical_types(file: pq.ParquetFile) -> set[str]:
