@@ -1,19 +1,29 @@
 """The `fastnmm` program."""
 
+import _thread
 import argparse
 import importlib
 import pkgutil
 import re
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import NoReturn
 
-from fastnmm._cli import commands, errors, report, stopping, streaming
+from fastnmm._cli import commands, errors, report, streaming
 
 FAILED = 1
 BAD_USAGE = 2
 INTERRUPTED = 130  # what a shell reports after Ctrl-C
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
+REPEAT_AFTER = 0.1  # seconds: too short for a person to notice
+
+
+class Stopped(KeyboardInterrupt):
+    """A request to stop. Once a plain KeyboardInterrupt has left an `exec`, Python kills itself at exit."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,6 +55,51 @@ def _with_sigmas_joined(words: Sequence[str]) -> list[str]:
     return joined
 
 
+def _until_stopped(command: Callable[[], report.Report]) -> report.Report:
+    """Return the command's result, or raise `Stopped` on a signal, so that its drafts are removed.
+
+    The exception comes up wherever the main thread happens to be. Python drops it in a finaliser or a callback, a
+    library may catch it or raise another, and it would cut short any cleaning up. So the request is kept, and repeated
+    until the command has ended. A signal that is ignored, as under `nohup`, stays ignored.
+    """
+    request: signal.Signals | None = None
+    is_running = False
+    ended = threading.Event()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal request
+        request = signal.Signals(number)
+        is_cleaning_up = sys.exception() is not None
+        if is_running and not is_cleaning_up:
+            raise Stopped
+
+    def repeat() -> None:
+        while not ended.wait(REPEAT_AFTER):
+            if request:
+                _thread.interrupt_main(request)
+
+    heeded = [stop for stop in SIGNALS if signal.getsignal(stop) is not signal.SIG_IGN]
+    earlier_handlers = {stop: signal.signal(stop, handle) for stop in heeded}
+    earlier_hook = sys.unraisablehook
+    sys.unraisablehook = lambda dropped: None if dropped.exc_type is Stopped else earlier_hook(dropped)
+    repeater = threading.Thread(target=repeat)
+    repeater.start()
+    try:
+        is_running = True
+        return command()
+    except Exception:
+        if request:  # the error is what a library made of the request
+            raise Stopped from None
+        raise
+    finally:
+        is_running = False  # before any call, in which a signal could be handled
+        ended.set()
+        repeater.join()
+        sys.unraisablehook = earlier_hook
+        for stop, handler in earlier_handlers.items():
+            signal.signal(stop, handler)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
     options = _parser().parse_args(_with_sigmas_joined(sys.argv[1:] if argv is None else argv))
@@ -53,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     streaming.PROGRESS.set(options.progress)
     try:
         with errors.printing_warnings():
-            figures = stopping.run(lambda: options.run(options))
+            figures = _until_stopped(lambda: options.run(options))
     except KeyboardInterrupt:
         print("fastnmm: interrupted", file=sys.stderr)
         return INTERRUPTED

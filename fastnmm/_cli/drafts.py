@@ -26,11 +26,12 @@ def replacing(path: Path, *, is_folder: bool = False) -> Iterator[Path]:
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    is_of_this_kind = _holds_only_a_zarr_array(target) if is_folder else target.is_file()
+    if is_folder and is_zarr(target) and not is_zarr_group(target):  # it must hold the array and nothing else
+        is_of_this_kind = not any(name.strip(CHUNK_KEY_CHARACTERS) for name in set(os.listdir(target)) - ZARR_METADATA)
+    else:
+        is_of_this_kind = not is_folder and target.is_file()
     if target.exists() and not is_of_this_kind:
-        raise FileExistsError(
-            f"will not replace {path}, which is not an earlier output of this kind; choose another name"
-        )
+        raise FileExistsError(f"will not replace {path}, which is no earlier output of this kind; choose another name")
 
     # A TemporaryDirectory would be left behind by a stop that came while it was being made or removed.
     folder = target.with_name(f".fastnmm-{secrets.token_hex(8)}.partial")
@@ -73,8 +74,3 @@ def is_zarr_group(path: Path) -> bool:
         return (path / ".zgroup").is_file()
     with decoding(path, "Zarr"):
         return bool(json.loads((path / "zarr.json").read_bytes())["node_type"] != "array")
-
-
-def _holds_only_a_zarr_array(folder: Path) -> bool:
-    is_array = is_zarr(folder) and not is_zarr_group(folder)
-    return is_array and not any(name.strip(CHUNK_KEY_CHARACTERS) for name in set(os.listdir(folder)) - ZARR_METADATA)

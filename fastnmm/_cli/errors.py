@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 from tqdm import tqdm
 
@@ -28,7 +28,7 @@ def one_line(error: BaseException | str) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
+def require(module: str, extra: str, purpose: str) -> Any:
     """Return an optional package, or raise an error that says which extra has it."""
     try:
         return importlib.import_module(module)
@@ -72,18 +72,14 @@ def heeding_log(library: str, *, fatal: str, harmless: str) -> Iterator[None]:
 
     Decoders log that data is missing, and go on with what they have.
     """
-    messages = []
-
-    def hold_back(record: logging.LogRecord) -> bool:
-        messages.append(record.getMessage())
-        return False
-
+    records: list[logging.LogRecord] = []
+    hold_back: Any = records.append  # a filter that returns None passes nothing on
     logging.getLogger(library).addFilter(hold_back)
     try:
         yield
     finally:
         logging.getLogger(library).removeFilter(hold_back)
-    for message in messages:
+    for message in map(logging.LogRecord.getMessage, records):
         if re.search(fatal, message):
             raise ValueError(message)
         if not re.search(harmless, message):

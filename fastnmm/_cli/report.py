@@ -13,8 +13,8 @@ import numpy as np
 from fastnmm import Posterior, plot
 from fastnmm._cli.drafts import replacing
 from fastnmm._cli.errors import require
-from fastnmm._cli.streaming import AnyArray
 from fastnmm._denoise.layout import Layout
+from fastnmm._engine.tiles import Sliceable
 from fastnmm._types import Array
 
 Report = dict[str, object]  # numbers, text, arrays, records or lists of reports; None for a figure that is not known
@@ -65,7 +65,7 @@ def plot_draft(picture: Path | None, others: Iterable[Path | None]) -> contextli
     return replacing(picture)
 
 
-def draw_denoised(path: Path, before: AnyArray, after: AnyArray, layout: Layout) -> None:
+def draw_denoised(path: Path, before: Sliceable, after: Sliceable, layout: Layout) -> None:
     figure = _new_figure()
     plot.denoised(_middle(before, layout), _middle(after, layout), ax=figure.subplots())
     figure.savefig(path, format="png", dpi=130, bbox_inches="tight")
@@ -83,7 +83,7 @@ def _new_figure() -> Any:
     return require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 4.5), layout="constrained")
 
 
-def _middle(values: AnyArray, layout: Layout) -> Array:
+def _middle(values: Sliceable, layout: Layout) -> Array:
     """Return the middle of the first signal, or of its middle slice, with colour last. Complex gives magnitudes."""
     shown = layout.axes[-2:]
     colours = layout.channel if len(shown) == 2 and layout.channels in (3, 4) else ()

@@ -98,7 +98,7 @@ def _sampled_rows(recording: Recording) -> Array:
     """Return a row of samples for each channel but alpha."""
     values = streaming.computable(recording.values)
     values = values[None] if recording.channel_axis is None else np.moveaxis(values, recording.channel_axis, 0)
-    boxes = list(streaming.boxes(values.shape, (len(values),) + (1,) * (values.ndim - 1), SAMPLED_BLOCK_SIZE))
+    boxes = streaming.boxes(values.shape, (len(values),) + (1,) * (values.ndim - 1), SAMPLED_BLOCK_SIZE)
     chosen = np.unique((np.arange(SAMPLED_BLOCKS) + 0.5) * len(boxes) // SAMPLED_BLOCKS).astype(int)
     parts = [values[boxes[number]].reshape(len(values), -1) for number in chosen]
     rows = streaming.computed(np.concatenate(parts, axis=1))

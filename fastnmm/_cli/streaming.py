@@ -1,38 +1,35 @@
 """Moving arrays a block at a time, so that they may be larger than memory."""
 
 import errno
-import itertools
 import math
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnmm._cli.errors import require
 from fastnmm._engine.tasks import progress_bar, thread_count
+from fastnmm._engine.tiles.geometry import Box, Shape, Sliceable, grid
 from fastnmm._types import Array
 
-if TYPE_CHECKING:
-    import dask.array
-    import zarr
-
-AnyArray: TypeAlias = "Array | zarr.Array | dask.array.Array"  # the last two are worked on lazily
-Shape = tuple[int, ...]
-Box = tuple[slice, ...]
-
+DaskArray: TypeAlias = Any  # Dask is optional, and has no types of its own
 BLOCK = 1 << 22  # samples: long enough to hide the cost of a task, and 32 MB as float64
 PART = 1 << 27  # bytes of a result that may wait in memory to be written
 
 # How the command was asked to run.
 WORKERS: ContextVar[int | None] = ContextVar("workers", default=None)
 PROGRESS = ContextVar("progress", default=False)
+
+
+def dask_array() -> Any:
+    return require("dask.array", "scale", "Zarr")
 
 
 def block_shape(shape: Shape, unit: Shape, size: int | None = None) -> Shape:
@@ -46,29 +43,22 @@ def block_shape(shape: Shape, unit: Shape, size: int | None = None) -> Shape:
     return tuple(block)
 
 
-def boxes(shape: Shape, unit: Shape, size: int | None = None) -> Iterator[Box]:
-    """Yield the places of the blocks that `block_shape` gives."""
-    steps = zip(shape, block_shape(shape, unit, size), strict=True)
-    cuts = [[slice(start, start + step) for start in range(0, length, step)] for length, step in steps]
-    return itertools.product(*cuts)
+def boxes(shape: Shape, unit: Shape, size: int | None = None) -> list[Box]:
+    return grid(shape, block_shape(shape, unit, size))
 
 
-def computable(values: AnyArray) -> "Array | dask.array.Array":
+def computable(values: Sliceable) -> Array | DaskArray:
     """Return an array on which NumPy's functions work without loading it, which for Zarr is a Dask array."""
     if isinstance(values, np.ndarray) or hasattr(values, "compute"):
         return values
-    return _dask().from_array(values, block_shape(values.shape, _unit(values)), name=False)
+    return dask_array().from_array(values, block_shape(values.shape, _unit(values)), name=False)
 
 
-def _dask() -> Any:
-    return require("dask.array", "scale", "Zarr")
-
-
-def each_block(function: Callable[[Array], Array], values: AnyArray, dtype: DTypeLike) -> Any:
+def each_block(function: Callable[[Array], Array], values: Sliceable, dtype: DTypeLike) -> Array | DaskArray:
     """Return an elementwise function of the values, lazily if they are lazy. The function gives `dtype`."""
     if isinstance(values, np.ndarray):
         return function(values)
-    return _dask().map_blocks(function, computable(values), meta=np.empty((0,) * values.ndim, dtype))
+    return dask_array().map_blocks(function, computable(values), meta=np.empty((0,) * values.ndim, dtype))
 
 
 def computed(values: object, doing: str = "reading") -> Array:
@@ -80,15 +70,22 @@ def computed(values: object, doing: str = "reading") -> Array:
         return np.asarray(values.compute(scheduler="threads", pool=threads))
 
 
-def store(values: AnyArray, encode: Callable[[Array], Array], out: AnyArray) -> None:
+def store(values: Sliceable, encode: Callable[[Array], Array], out: Sliceable) -> None:
     """Fill a NumPy or Zarr array with `encode` of the values."""
-    if isinstance(values, np.ndarray):
-        _store_in_turn(values, encode, out)
-    elif values.size:
-        _store_lazily(each_block(encode, values, out.dtype), out)
+    if not isinstance(values, np.ndarray):
+        if values.size:
+            _store_lazily(each_block(encode, values, out.dtype), out)
+        return
+    if isinstance(out, np.ndarray) and np.isfortran(out):  # follow the order on disk
+        values = values.T
+        out = out.T
+    with progress_bar(values.size, "samples written", PROGRESS.get() and values.size > BLOCK) as advance:
+        for box in boxes(values.shape, _unit(out)):
+            out[box] = encode(np.asarray(values[box]))
+            advance(values[box].size)
 
 
-def _store_lazily(encoded: "dask.array.Array", out: AnyArray) -> None:
+def _store_lazily(encoded: DaskArray, out: Sliceable) -> None:
     # Two tasks must never write to one file of a Zarr array.
     lengths = zip(encoded.chunksize, _unit(out), strict=True)
     whole_units = tuple(max(length // unit, 1) * unit for length, unit in lengths)
@@ -102,7 +99,7 @@ def _store_lazily(encoded: "dask.array.Array", out: AnyArray) -> None:
 class _Target:
     """An array hidden from Dask, which would read all of it to name its tasks, and would keep its file mapped."""
 
-    def __init__(self, array: AnyArray) -> None:
+    def __init__(self, array: Sliceable) -> None:
         self.array = weakref.proxy(array)
 
     def __setitem__(self, box: Box, block: Array) -> None:
@@ -112,25 +109,14 @@ class _Target:
         return id(self)
 
 
-def _unit(out: AnyArray) -> Shape:
+def _unit(out: Sliceable) -> Shape:
     """Return the shape of one stored piece of an array: a sample, a chunk or a shard."""
     return (1,) * out.ndim if isinstance(out, np.ndarray) else tuple(out.shards or out.chunks)
 
 
-def _store_in_turn(values: Array, encode: Callable[[Array], Array], out: AnyArray) -> None:
-    if isinstance(out, np.ndarray) and np.isfortran(out):  # follow the order on disk
-        values = values.T
-        out = out.T
-    with progress_bar(values.size, "samples written", PROGRESS.get() and values.size > BLOCK) as advance:
-        for box in boxes(values.shape, _unit(out)):
-            block = np.asarray(values[box])
-            out[box] = encode(block)
-            advance(block.size)
-
-
-def in_whole_vectors(values: AnyArray, axis: int, scratch: Path) -> AnyArray:
+def in_whole_vectors(values: Sliceable, axis: int, scratch: Path) -> Sliceable:
     """Return a lazy array whose chunks span an axis. They go by way of a file: Dask would shuffle them in memory."""
-    if _dask().asarray(computable(values)).numblocks[axis] == 1:
+    if dask_array().asarray(computable(values)).numblocks[axis] == 1:
         return values
     store(values, np.asarray, new_npy(scratch, values, values.dtype))
 
@@ -139,8 +125,8 @@ def in_whole_vectors(values: AnyArray, axis: int, scratch: Path) -> AnyArray:
         return np.array(np.load(scratch, "r")[box])
 
     vector = tuple(length if at == axis else 1 for at, length in enumerate(values.shape))
-    chunks = _dask().core.normalize_chunks(block_shape(values.shape, vector), values.shape)
-    return _dask().map_blocks(read, chunks=chunks, meta=np.empty((0,) * values.ndim, values.dtype))
+    chunks = dask_array().core.normalize_chunks(block_shape(values.shape, vector), values.shape)
+    return dask_array().map_blocks(read, chunks=chunks, meta=np.empty((0,) * values.ndim, values.dtype))
 
 
 def reserve(path: Path) -> None:
@@ -154,7 +140,7 @@ def reserve(path: Path) -> None:
             os.posix_fallocate(file.fileno(), 0, size)
 
 
-def new_npy(path: Path, like: AnyArray, dtype: DTypeLike) -> Array:
+def new_npy(path: Path, like: Sliceable, dtype: DTypeLike) -> Array:
     """Return a mapped file with the shape of an array, and with its order if that is mapped too."""
     is_fortran = isinstance(like, np.memmap) and np.isfortran(like)
     array: Array = np.lib.format.open_memmap(path, "w+", dtype, like.shape, is_fortran)

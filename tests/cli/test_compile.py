@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import ndimage
 
 import fastnmm as nm
-from fastnmm._cli import warm_up
+from fastnmm._cli.commands.compile import PARTS
 from fastnmm._kernels.compiler import KERNELS
 from tests.conftest import output_of, python, sparse
 from tests.inputs.test_inputs import LAYOUTS
@@ -106,7 +106,7 @@ def variants():
 
 
 def print_variants_that_were_not_rehearsed():
-    for part in warm_up.PARTS:
+    for part in PARTS:
         part()
     rehearsed = variants()
     rng = np.random.default_rng(0)
@@ -130,7 +130,7 @@ def test_a_cache_that_cannot_be_written_is_an_error(tmp_path):
     (tmp_path / "file").touch()
     code = """
         import fastnmm as nm
-        from fastnmm._cli.warm_up import warm_up
+        from fastnmm._cli.commands.compile import warm_up
         try:
             warm_up(lambda: nm.soft_threshold([1.0], 1))
         except OSError as error:

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageSequence
 
 import fastnmm as nm
-from fastnmm._cli.formats.tiff import rewriting
+from fastnmm._cli.formats import tiff as tiff_format
 from tests.cli.samples import PICTURE, denoised, picture, rms
 
 SEGMENTS = {"StripOffsets", "StripByteCounts", "TileOffsets", "TileByteCounts", "SubIFDs"}
@@ -107,7 +107,7 @@ def test_exif_and_a_resolution_of_0_over_0_are_kept(run, rng):
 def test_a_file_that_outgrows_tiff_becomes_bigtiff(run, rng, monkeypatch):
     x = picture(rng, np.uint16, (5,))
     tifffile.imwrite("x.tif", x)
-    monkeypatch.setattr(rewriting, "CLASSIC_LIMIT", 100_000)
+    monkeypatch.setattr(tiff_format, "CLASSIC_LIMIT", 100_000)
     run("denoise x.tif y.tif --sigma 0 --dtype float32")
     assert Path("y.tif").read_bytes().startswith(b"II+")
     assert_array_equal(imagecodecs.tiff_decode(Path("y.tif").read_bytes(), None), x)

@@ -14,7 +14,7 @@ from fastnmm import fit_denoiser
 from fastnmm._cli import errors, formats, report, rounding, streaming
 from fastnmm._cli.drafts import is_zarr, is_zarr_group
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.formats import FORMATS, Format, npy
+from fastnmm._cli.formats import FORMATS, Format
 from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.report import Report
 from fastnmm._denoise.denoiser import METHODS, NOISES
@@ -58,27 +58,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Report:
     inputs = options.inputs
     output = Path(options.output)
-    to_folder = len(inputs) > 1 or _is_plain_folder(inputs[0]) or _names_a_folder(options.output)
+    # A pattern may match a single file, and that too goes into a folder.
+    names_folder = _is_plain_folder(output) or (options.output.endswith("/") and not output.exists())
+    is_many = len(inputs) > 1 or _is_plain_folder(inputs[0])
+    to_folder = is_many or (names_folder and output.suffix.lower() not in FORMATS)
     if options.plot and to_folder:
         raise ValueError("--plot draws one file, so OUT cannot be a folder")
     gpu.chosen(options.device)  # refused before any file is read
-    sample = options.noise_sample and _read_noise_sample(options.noise_sample)
+    options.sample = options.noise_sample and _read_noise_sample(options.noise_sample)
 
     def job(path: Path, output: Path) -> Report:
         with report.plot_draft(options.plot, [path, output, options.noise_sample]) as picture:
-            return formats.transform(path, output, functools.partial(_denoise, options, sample, path, picture))
+            return formats.transform(path, output, functools.partial(_denoise, options, path, picture))
 
     return _run_each(job, inputs, output, options) if to_folder else job(inputs[0], output)
 
 
 def _denoise(
-    options: argparse.Namespace,
-    sample: Recording | None,
-    path: Path,
-    picture: Path | None,
-    sources: list[Recording],
-    target: Format,
-    draft: Path,
+    options: argparse.Namespace, path: Path, picture: Path | None, sources: list[Recording], target: Format, draft: Path
 ) -> Report:
     """Denoise each array of a file, after refusing all that can be refused before the work begins."""
     wanted = options.dtype and Encoding.named(options.dtype)
@@ -103,10 +100,10 @@ def _denoise(
             channel_axis=next(iter(layout.channel), None),
             method=options.method,
             noise=options.noise,
-            noise_sample=sample and _matched_sample(sample, source, layout, axes_were_given=bool(options.axes)),
+            noise_sample=options.sample and _matched_sample(options.sample, source, layout, bool(options.axes)),
             **execution,
         )
-        room = npy.mapped_output(source, converted.encoding, draft)
+        room = formats.mapped_output(source, converted.encoding, draft)
         estimates.append(source.with_colours(denoiser(noisy, out=room, device=options.device, **execution)))
         scale = {"scale": np.squeeze(source.encoding.scale)} if source.encoding.is_packed else {}
         reports.append({"noise": denoiser.noise, "sigma": denoiser.sigma, "mse": denoiser.mse} | scale)
@@ -173,7 +170,7 @@ def _read_noise_sample(path: Path) -> Recording:
     return recording._replace(values=np.array(recording.values))
 
 
-def _matched_sample(sample: Recording, source: Recording, layout: Layout, *, axes_were_given: bool) -> Array:
+def _matched_sample(sample: Recording, source: Recording, layout: Layout, axes_were_given: bool) -> Array:
     """Return the first signal of a noise sample, in the source's units, and with its axes in the source's order."""
     values: Array = sample.colours()
     if sample.sound and source.sound:
@@ -190,21 +187,9 @@ def _matched_sample(sample: Recording, source: Recording, layout: Layout, *, axe
     own = layout if follows_source else _layout_of(sample, None, None)
     signal = values[tuple(slice(None) if axis in own.axes + own.channel else 0 for axis in range(values.ndim))]
     if own.channel and layout.channel and len(own.axes) == len(layout.axes):
-        return np.moveaxis(signal, _channel_place(own), _channel_place(layout))
+        places = (sorted(each.axes + each.channel).index(each.channel[0]) for each in (own, layout))
+        return np.moveaxis(signal, *places)
     return signal
-
-
-def _channel_place(layout: Layout) -> int:
-    """Return the place of the channels among the axes of one signal."""
-    return sorted(layout.axes + layout.channel).index(layout.channel[0])
-
-
-def _names_a_folder(output: str) -> bool:
-    """Return whether OUT is a folder. A pattern may match a single file, and that too goes into it."""
-    path = Path(output)
-    return path.suffix.lower() not in FORMATS and (
-        _is_plain_folder(path) or (output.endswith("/") and not path.exists())
-    )
 
 
 def _is_plain_folder(path: Path) -> bool:

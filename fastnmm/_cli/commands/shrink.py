@@ -5,15 +5,15 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fastnmm import estimate_sigma, soft_threshold, sure_threshold
 from fastnmm._cli import formats, streaming
-from fastnmm._cli.formats import Format, npy
+from fastnmm._cli.formats import Format
 from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.report import Report
+from fastnmm._cli.streaming import DaskArray
 from fastnmm._inputs import checks
 from fastnmm._types import Array, PerVector
 
@@ -59,7 +59,7 @@ def _shrink(options: argparse.Namespace, recordings: list[Recording], target: Fo
     threshold, sure = sure_threshold(z, sigma, axis=axis, keepdims=True, workers=options.workers)
     sure = sure + gaps * np.square(sigma)
 
-    out = npy.mapped_output(source, source.encoding, draft)
+    out = formats.mapped_output(source, source.encoding, draft)
     shrunk = soft_threshold(source.values, threshold, out=out, workers=options.workers)
     target.write(draft, target.convert(source._replace(values=shrunk), None))
     values = streaming.computable(target.read(draft)[0].values)
@@ -83,20 +83,21 @@ def _in_floats(stored: Recording) -> Recording:
     return recording._replace(encoding=encoding)
 
 
-def _sigma_between_gaps(z: Any, axis: int | None, workers: int | None) -> PerVector:
+def _sigma_between_gaps(z: DaskArray, axis: int | None, workers: int | None) -> PerVector:
     """Return the sigma of each vector of a Dask array, from its entries that are not NaN."""
     if axis is None:
         return _sigma_of_long_vector(z, workers)
     if z.numblocks[axis] == 1:
-        return streaming.computed(np.apply_along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)))
+        along_axis = streaming.dask_array().apply_along_axis
+        return streaming.computed(along_axis(_sigma_of_known, axis, z, dtype=float, shape=(1,)))
     vectors = np.moveaxis(z, axis, -1)
     sigmas = [_sigma_of_long_vector(vectors[index], workers) for index in np.ndindex(vectors.shape[:-1])]
     return np.expand_dims(np.reshape(sigmas, vectors.shape[:-1]), axis)
 
 
-def _sigma_of_long_vector(z: Any, workers: int | None) -> PerVector:
+def _sigma_of_long_vector(z: DaskArray, workers: int | None) -> PerVector:
     # Chunk by chunk, since flattening the whole array would gather whole rows of chunks.
-    flat: Any = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
+    flat: DaskArray = np.concatenate([chunk.ravel() for chunk in z.blocks.ravel()])
     lengths = streaming.computed(flat.map_blocks(lambda chunk: np.sum(~np.isnan(chunk), keepdims=True)))
     known = flat.map_blocks(lambda chunk: chunk[~np.isnan(chunk)], chunks=(tuple(lengths.tolist()),))
     return estimate_sigma(known, workers=workers) if known.size else np.float64(0)

@@ -4,24 +4,27 @@ import pkgutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+import numpy as np
+
+from fastnmm._cli import streaming
 from fastnmm._cli.drafts import is_zarr, is_zarr_group, replacing
 from fastnmm._cli.errors import decoding, require
-from fastnmm._cli.formats import colours
 from fastnmm._cli.formats.recording import Encoding, Recording
 from fastnmm._cli.report import Report
 from fastnmm._inputs import checks
+from fastnmm._types import Array
 
 # For each suffix: its class, which is loaded only when it is needed, its extra, and the packages that it imports.
 FORMATS = {
-    ".npy": ["npy:Npy", ""],
-    ".zarr": ["zarr:Zarr", "scale", "zarr"],
-    ".tif": ["tiff:Tiff", "io", "tifffile", "imagecodecs", "PIL"],
-    ".tiff": ["tiff:Tiff", "io", "tifffile", "imagecodecs", "PIL"],
-    ".png": ["pictures:Png", "io", "imagecodecs", "PIL"],
-    ".jpg": ["pictures:Jpeg", "io", "imagecodecs", "PIL"],
-    ".jpeg": ["pictures:Jpeg", "io", "imagecodecs", "PIL"],
-    ".wav": ["sounds:Wav", "io", "soundfile"],
-    ".flac": ["sounds:Flac", "io", "soundfile"],
+    ".npy": [":Npy", ""],
+    ".zarr": [".zarr:Zarr", "scale", "zarr"],
+    ".tif": [".tiff:Tiff", "io", "tifffile", "imagecodecs", "PIL"],
+    ".tiff": [".tiff:Tiff", "io", "tifffile", "imagecodecs", "PIL"],
+    ".png": [".pictures:Png", "io", "imagecodecs", "PIL"],
+    ".jpg": [".pictures:Jpeg", "io", "imagecodecs", "PIL"],
+    ".jpeg": [".pictures:Jpeg", "io", "imagecodecs", "PIL"],
+    ".wav": [".sounds:Wav", "io", "soundfile"],
+    ".flac": [".sounds:Flac", "io", "soundfile"],
 }
 
 
@@ -40,7 +43,7 @@ class Format:
 
         This is called on the input, so that `Unsupported` comes before any work, and again on the result.
         """
-        return colours.standard(recording).unpacked().retyped(wanted)
+        return recording.standard().unpacked().retyped(wanted)
 
     def finish(self, path: Path) -> None:
         """Do whatever is left once a file has taken its place."""
@@ -52,6 +55,30 @@ class Format:
         for recording in recordings:
             checks.numeric_dtype(recording.encoding.dtype, str(path), complex_ok=True)
         return recordings
+
+
+class Npy(Format):
+    """NumPy's own files, which are mapped, and so may be larger than memory."""
+
+    name = ".npy"
+
+    def read(self, path: Path) -> list[Recording]:
+        values = np.lib.format.open_memmap(path, "r")
+        return [Recording(values, Encoding(values.dtype))]
+
+    def write(self, path: Path, recording: Recording) -> None:
+        if not path.exists():  # or else `mapped_output` put the estimate there
+            out = streaming.new_npy(path, recording.values, recording.encoding.dtype)
+            streaming.store(recording.values, recording.encoding.encode, out)
+
+
+def mapped_output(source: Recording, stored_as: Encoding, draft: Path) -> Array | None:
+    """Return a mapped array for the estimate of a mapped file, or else None. It is the draft itself if that can be."""
+    if not isinstance(source.values, np.memmap):
+        return None
+    dtype = source.encoding.float_dtype
+    is_final = draft.suffix.lower() == Npy.name and stored_as.dtype == dtype
+    return streaming.new_npy(draft if is_final else draft.with_name(f"{draft.name}.floats"), source.values, dtype)
 
 
 Job = Callable[[list[Recording], Format, Path], Report]  # takes the input's arrays, and OUT's format and draft
@@ -70,7 +97,7 @@ def format_of(path: Path, suffixes: Collection[str] = FORMATS) -> Format:
     name, extra, *packages = FORMATS[suffix]
     for package in packages:
         require(package, extra, f"a {suffix} file")
-    kind: type[Format] = pkgutil.resolve_name(f"{__name__}.{name}")
+    kind: type[Format] = pkgutil.resolve_name(f"{__name__}{name}")
     return kind()
 
 

@@ -14,8 +14,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile, putchunk
 
 from fastnmm._cli.errors import Unsupported, check_read_whole, check_size, heeding_log
-from fastnmm._cli.formats import Format, colours
-from fastnmm._cli.formats.recording import Appearance, Encoding, Recording
+from fastnmm._cli.formats import Format
+from fastnmm._cli.formats.recording import Appearance, Encoding, Recording, channels_last
 from fastnmm._types import Array
 
 BAD_METADATA = SyntaxError, struct.error, ValueError, OSError  # what Pillow raises for it
@@ -95,7 +95,7 @@ class _PictureFormat(Format):
         if (pages := recording.page_count(self.name)) > 1:
             raise Unsupported(f"{self.name} holds one page, and the input has {pages}; write a TIFF")
         check_size(f"this {self.name}", recording.values.size, "samples", "write a TIFF")
-        return colours.displayed(recording, keep_inks=self.name == "JPEG")
+        return recording.displayed(keep_inks=self.name == "JPEG")
 
     def _check_dtype(self, encoding: Encoding, *names: str) -> None:
         if encoding.dtype.name not in names:
@@ -104,7 +104,7 @@ class _PictureFormat(Format):
 
     def _stored_pixels(self, recording: Recording) -> Array:
         """Return the rounded samples, as rows, columns and channels, in native byte order."""
-        values = colours.channels_last(recording.values, recording.channel_axis)
+        values = channels_last(recording.values, recording.channel_axis)
         stored = recording.encoding.encode_whole(values.reshape(values.shape[-3:]))
         return stored.astype(stored.dtype.name, copy=False)
 
@@ -214,7 +214,7 @@ class Jpeg(_PictureFormat):
                 raise Unsupported("JPEG cannot hold transparent or missing pixels; write a PNG or a TIFF")
         recording = recording._replace(values=recording.colours(), alpha=()).unpacked()
         if recording.appearance and recording.encoding.dtype.name == "uint16" and wanted is None:
-            recording = colours.in_bytes(recording)
+            recording = recording.in_bytes()
         recording = recording.retyped(wanted)
 
         appearance = recording.appearance or Appearance()

@@ -1,20 +1,22 @@
-"""A recording: an array from a file, with how its numbers are stored and what its samples and axes mean."""
+"""A recording: an array from a file, with how its numbers are stored and what they mean in another format."""
 
 import dataclasses
+import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from fastnmm._cli import streaming
 from fastnmm._cli.errors import Unsupported
-from fastnmm._cli.streaming import AnyArray
+from fastnmm._engine.tiles import Sliceable
 from fastnmm._types import Array
 
 # What the colour channels of a picture are. Light is grey, RGB or any channels in which more is brighter. Inverted
 # is grey in which 0 is white. Lab has a and b shifted, so that the middle of their range is neutral.
 ColourSpace = Literal["light", "inverted", "CMYK", "LAB", "YCbCr"]
+NEUTRAL_CHROMA = 128  # in 8 bits
 PerChannel = float | list["PerChannel"]  # one number for all, or nested lists that broadcast against the values
 
 
@@ -140,6 +142,9 @@ class Encoding:
         return stored
 
 
+BYTES = Encoding.named("uint8")
+
+
 class Appearance(NamedTuple):
     """How a picture's samples are shown."""
 
@@ -152,6 +157,29 @@ class Appearance(NamedTuple):
     exif: bytes | None = None  # a TIFF structure, with the orientation in it
     dpi: tuple[float, float] | None = None
 
+    def rgb_of(self, colours: Array) -> Array:
+        """Return YCbCr, Lab or CMYK as RGB. Both have the range of a byte, and their channels last."""
+        if self.space == "YCbCr":  # by section 21 of the TIFF 6.0 specification
+            black, white = np.array(self.black_and_white, np.float32).reshape(3, 2).T
+            ranges = np.array([BYTES.highest, NEUTRAL_CHROMA - 1, NEUTRAL_CHROMA - 1], np.float32)
+            luma, blue_chroma, red_chroma = np.moveaxis((colours - black) * ranges / (white - black), -1, 0)
+            red_weight, green_weight, blue_weight = self.luma
+            red = luma + red_chroma * (2 - 2 * red_weight)
+            blue = luma + blue_chroma * (2 - 2 * blue_weight)
+            return np.stack([red, (luma - red_weight * red - blue_weight * blue) / green_weight, blue], -1)
+
+        from PIL import Image, ImageCms  # here, since arrays need no extra
+
+        rows = BYTES.encode_whole(colours).reshape(-1, *colours.shape[-2:])
+        image = Image.merge(self.space, [Image.fromarray(channel) for channel in np.moveaxis(rows, -1, 0)])
+        if self.space == "CMYK" and self.profile:
+            try:
+                srgb = ImageCms.createProfile("sRGB")
+                image = ImageCms.profileToProfile(image, io.BytesIO(self.profile), srgb, outputMode="RGB") or image
+            except ImageCms.PyCMSError as error:
+                raise Unsupported(f"the picture's CMYK profile cannot be used ({error}); write a TIFF") from error
+        return np.asarray(image.convert("RGB")).reshape(*colours.shape[:-1], 3)
+
 
 class Sound(NamedTuple):
     """How samples are played."""
@@ -162,7 +190,7 @@ class Sound(NamedTuple):
 
 
 class Recording(NamedTuple):
-    values: AnyArray  # in the units of the stored samples, with NaN in gaps
+    values: Sliceable  # in the units of the stored samples, with NaN in gaps
     encoding: Encoding
     axis_names: tuple[str | None, ...] = ()
     axes: tuple[int, ...] | None = None  # those of one signal; None if the file does not say
@@ -186,7 +214,7 @@ class Recording(NamedTuple):
     def retyped(self, wanted: Encoding | None) -> "Recording":
         return self._replace(encoding=self.encoding.retyped(wanted))
 
-    def colours(self) -> AnyArray:
+    def colours(self) -> Sliceable:
         """Return the channels other than alpha, with any premultiplication undone."""
         if not self.alpha:
             return self.values
@@ -194,7 +222,7 @@ class Recording(NamedTuple):
         opacity = self._opacity()
         return colours if opacity is None else colours / np.where(opacity > 0, opacity, 1)
 
-    def with_colours(self, colours: AnyArray) -> "Recording":
+    def with_colours(self, colours: Sliceable) -> "Recording":
         """Return this recording with other colours, and its own alpha."""
         if not self.alpha or self.channel_axis is None:
             return self._replace(values=colours)
@@ -225,3 +253,72 @@ class Recording(NamedTuple):
         if needs_nan and not encoding.missing_is_literal:
             return self._replace(encoding=Encoding(encoding.float_dtype, missing=(math.nan,)))
         return self
+
+    def standard(self) -> "Recording":
+        """Return a picture as grey, RGB or CMYK that is not premultiplied, which is all that an array needs."""
+        space = self.appearance and self.appearance.space
+        plain = self
+        if self.appearance and self.appearance.premultiplied:
+            plain = self._shown_with(premultiplied=False).with_colours(self.colours())
+        if space != "inverted":
+            return plain._in_rgb() if space in ("YCbCr", "LAB") else plain
+        plain = plain._shown_with(space="light")
+        if self.encoding.is_float:  # floats have no value for black, so readers take them as they are
+            return plain
+        darkness = plain.colours().astype(self.encoding.float_dtype)
+        return plain.with_colours(self.encoding.lowest + self.encoding.highest - darkness)
+
+    def displayed(self, *, keep_inks: bool) -> "Recording":
+        """Return a picture as a viewer shows it: in light, through any tint, and in 8 bits at least."""
+        if self.appearance is None:
+            return self
+        picture = self._gaps_as_alpha().standard()
+        tint = self.appearance.tint
+        if self.appearance.space == "CMYK" and not keep_inks:
+            return picture._in_rgb()
+        if tint is None or picture.channel_axis is not None:
+            return picture.in_bytes() if picture.encoding.depth < BYTES.depth else picture
+        if (tint == np.arange(len(tint))[:, None]).all():
+            return picture
+        colours = tint[picture.encoding.encode(picture.values)]
+        return picture._replace(values=colours, encoding=BYTES, channel_axis=colours.ndim - 1)._shown_with(tint=None)
+
+    def in_bytes(self) -> "Recording":
+        """Return unsigned integers rescaled, so that white is 255."""
+        return self._replace(values=self.values * np.float32(BYTES.highest / self.encoding.highest), encoding=BYTES)
+
+    def _shown_with(self, **changes: Any) -> "Recording":
+        return self._replace(appearance=(self.appearance or Appearance())._replace(**changes))
+
+    def _gaps_as_alpha(self) -> "Recording":
+        """Return a picture whose gaps are transparent, as a map viewer shows them."""
+        encoding = self.encoding
+        if encoding.dtype.kind != "u" or encoding.is_packed or not encoding.missing:
+            return self
+        values = channels_last(self.values, self.channel_axis)
+        is_gap = np.isnan(values)
+        values = np.where(is_gap, next(iter(encoding.markers), 0), values)
+        if not self.alpha:
+            values = np.concatenate([values, np.full_like(values[..., :1], encoding.highest)], axis=-1)
+        alpha = self.alpha or (self.channels,)
+        values[is_gap.all(axis=-1), alpha[0]] = 0
+        unmarked = Encoding(encoding.dtype, encoding.bits)
+        return self._replace(values=values, encoding=unmarked, channel_axis=values.ndim - 1, alpha=alpha)
+
+    def _in_rgb(self) -> "Recording":
+        """Return a picture in YCbCr, Lab or CMYK as 8-bit RGB, followed by its alpha."""
+        appearance = self.appearance or Appearance()
+        space, axis = appearance.space, self.channel_axis
+        count = 4 if space == "CMYK" else 3
+        if axis is None or self.channels - len(self.alpha) != count:
+            raise Unsupported(f"{space} needs {count} channels to be converted, and this has others; write a TIFF")
+        if self.encoding.dtype.kind != "u" or (space == "YCbCr" and self.encoding.depth != BYTES.depth):
+            raise Unsupported(f"{space} in {self.encoding.name} cannot be converted; write a TIFF")
+        picture = self if space == "YCbCr" else self.in_bytes()._shown_with(profile=None)
+        rgb = np.moveaxis(appearance.rgb_of(channels_last(picture.colours(), axis)), -1, axis)
+        values = np.concatenate([rgb, np.take(picture.values, np.array(self.alpha, int), axis)], axis)
+        return picture._replace(values=values, alpha=tuple(range(3, values.shape[axis])))._shown_with(space="light")
+
+
+def channels_last(values: Sliceable, channel_axis: int | None) -> Array:
+    return np.asarray(values)[..., None] if channel_axis is None else np.moveaxis(np.asarray(values), channel_axis, -1)

@@ -158,36 +158,40 @@ class Wav(_SoundFormat):
             if self.signature not in BYTE_ORDERS or not head.endswith(b"WAVE"):
                 raise ValueError("it does not begin like one")
             self.order = BYTE_ORDERS[self.signature]
-            chunks = self._read_chunks(file, path.stat().st_size)
-            self.trailer = file.read()
+            size = path.stat().st_size
+            chunks: list[tuple[bytes, bytes]] = []
+            while (left := size - file.tell() - CHUNK_HEAD) >= 0:
+                kind, length = struct.unpack(self.order + "4sI", file.read(CHUNK_HEAD))
+                if kind == b"data" and length >= LENGTH_UNKNOWN:
+                    ds64 = dict(chunks).get(b"ds64")
+                    length = DS64.unpack_from(ds64)[1] if ds64 and length == SEE_DS64 else min(length, left)
+                if kind == b"data":
+                    if (length_of_samples := length) > left:
+                        raise ValueError(f"it has {left} of {length} bytes of sound")
+                    file.seek(length, io.SEEK_CUR)
+                elif length > left or not (kind.isascii() and kind.decode().isprintable()):
+                    file.seek(-CHUNK_HEAD, io.SEEK_CUR)
+                    break
+                chunks.append((kind, b"" if kind == b"data" else file.read(length)))
+                if length % 2 and file.read(1).strip(b"\0 "):  # some programs leave out the byte that pads a chunk
+                    file.seek(-1, io.SEEK_CUR)
+            self.chunks, self.trailer = chunks, file.read()
         if [kind for kind, _ in chunks].count(b"data") != 1:
             raise ValueError("it does not have one chunk of samples")
-        if self.trailer and not dict(chunks)[b"data"]:
+        if self.trailer and not length_of_samples:
             raise ValueError("its header gives no samples, as when a recording is broken off")
-        self.chunks = [(kind, b"" if kind == b"data" else body) for kind, body in chunks]
-
-    def _read_chunks(self, file: BinaryIO, size: int) -> list[tuple[bytes, bytes]]:
-        """Return the chunks of a file or of a list, and stop before whatever follows the last whole one."""
-        chunks: list[tuple[bytes, bytes]] = []
-        while (left := size - file.tell() - CHUNK_HEAD) >= 0:
-            kind, length = struct.unpack(self.order + "4sI", file.read(CHUNK_HEAD))
-            if kind == b"data" and length >= LENGTH_UNKNOWN:
-                ds64 = dict(chunks).get(b"ds64")
-                length = DS64.unpack_from(ds64)[1] if ds64 and length == SEE_DS64 else min(length, left)
-            if kind == b"data" and length > left:
-                raise ValueError(f"it has {left} of {length} bytes of sound")
-            if length > left or not (kind.isascii() and kind.decode().isprintable()):
-                file.seek(-CHUNK_HEAD, io.SEEK_CUR)
-                break
-            chunks.append((kind, file.read(length)))
-            if length % 2 and file.read(1).strip(b"\0 "):  # some programs leave out the byte that pads an odd length
-                file.seek(-1, io.SEEK_CUR)
-        return chunks
 
     def _tags(self) -> dict[str, str]:
-        lists = [body[4:] for kind, body in self.chunks if kind == b"LIST" and body.startswith(b"INFO")]
-        items = [item for body in lists for item in self._read_chunks(io.BytesIO(body), len(body))]
-        return {TAGS[kind]: _text(body.rstrip(b"\0")) for kind, body in items if kind in TAGS}
+        tags = {}
+        for body in (body for kind, body in self.chunks if kind == b"LIST" and body.startswith(b"INFO")):
+            at = len(b"INFO")
+            while at + CHUNK_HEAD <= len(body):
+                kind, length = struct.unpack_from(self.order + "4sI", body, at)
+                at += CHUNK_HEAD
+                if kind in TAGS:
+                    tags[TAGS[kind]] = _text(body[at : at + length].rstrip(b"\0"))
+                at += length + length % 2
+        return tags
 
     def _without_padding(self, path: Path, recording: Recording, block_frames: int) -> Recording:
         """Return a recording without the frames that only fill its last block, as the `fact` chunk tells."""

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import math
+import os
 import shutil
 import struct
 from pathlib import Path
@@ -60,16 +61,14 @@ class _Decoded(zarr.Array):  # type: ignore[misc]
             offset=np.array(self.attrs.get("add_offset", 0.0), float).item(),
         )
 
-    def identical(self, path: Path) -> zarr.Array:
-        """Return an empty array with a copy of this one's metadata."""
-        path.mkdir()
-        for name in ZARR_METADATA:
-            if (self.folder / name).is_file():
-                shutil.copyfile(self.folder / name, path / name)
-        return zarr.open_array(path, mode="r+")
-
-    def recoded(self, path: Path, encoding: Encoding) -> zarr.Array:
+    def empty_like(self, path: Path, encoding: Encoding) -> zarr.Array:
         """Return an empty array like this one, but for its dtype, the mark of its gaps, or its packing."""
+        if encoding is self.encoding:
+            path.mkdir()
+            for name in ZARR_METADATA.intersection(os.listdir(self.folder)):
+                shutil.copyfile(self.folder / name, path / name)
+            return zarr.open_array(path, mode="r+")
+
         fill = self.fill_value
         if self.encoding.missing and (self.fill_marks_gaps or fill in self.encoding.markers):
             fill = encoding.missing[0] if encoding.missing else None
@@ -105,10 +104,9 @@ class _Decoded(zarr.Array):  # type: ignore[misc]
             for name in attributes.keys() & PACKED_LIMITS:
                 attributes[name] = (np.array(attributes[name]) * before.scale + before.offset).tolist()
 
-        if encoding.markers != before.markers and attributes.pop("missing_value", None) is not None:
-            attributes["_FillValue"] = None
-        if "_FillValue" in attributes:
-            del attributes["_FillValue"]
+        mark_has_changed = encoding.markers != before.markers and attributes.pop("missing_value", None) is not None
+        if "_FillValue" in attributes or mark_has_changed:
+            attributes.pop("_FillValue", None)
             if encoding.missing and not self.fill_marks_gaps:
                 attributes["_FillValue"] = self._as_attribute(encoding)
         return attributes
@@ -139,9 +137,7 @@ class Zarr(Format):
         if isinstance(stored, zarr.Group):
             raise Unsupported(f"{path} is a Zarr group; name one of its arrays: {', '.join(sorted(stored.keys()))}")
         if "_Unsigned" in stored.attrs:
-            raise Unsupported(
-                f"{path} has the attribute _Unsigned, which we do not follow; save it with its true dtype"
-            )
+            raise Unsupported(f"{path} has the attribute _Unsigned, which we do not follow; save it in its true dtype")
         check_size(path, math.prod(stored.shape), "samples", "split it", MOST_STREAMED)
         shard = math.prod(stored.shards or stored.chunks)
         check_size(path, shard, "samples in a chunk or shard", "save it in smaller ones")
@@ -160,10 +156,8 @@ class Zarr(Format):
                 shape = recording.values.shape
                 names = recording.axis_names if len(set(recording.axis_names)) == len(shape) else None
                 out = zarr.create_array(path, shape=shape, dtype=recording.encoding.dtype, dimension_names=names)
-            elif recording.encoding is self.array.encoding:
-                out = self.array.identical(path)
             else:
-                out = self.array.recoded(path, recording.encoding)
+                out = self.array.empty_like(path, recording.encoding)
             # With no fill value, an absent chunk would have no defined content.
             out = out.with_config({"write_empty_chunks": out.fill_value is None})
             streaming.store(recording.values, recording.encoding.encode, out)

@@ -25,6 +25,7 @@ CELL_BYTES = 16  # in memory, beside what a cell takes in the file
 PROBE_ROWS = 2**10  # are read at once, to learn how large rows are in memory
 READ_BYTES = 2**16  # at once, of each column
 WRITTEN_CODECS = {"UNCOMPRESSED": "NONE", "UNKNOWN": "LZ4"}  # PyArrow has no name for Hadoop's old form of LZ4
+NUMERAL = r"-?\d+(\.\d+)?(e[+-]\d+)?"  # as Python prints a number
 PANDAS = b"pandas"
 SPARK = b"org.apache.spark.sql.parquet.row.metadata"
 OUTDATED = (b"ARROW:schema", b"parquet.avro.schema", b"avro.schema")  # lists of the columns that readers can do without
@@ -251,17 +252,12 @@ def _for_pandas(metadata: dict[str, Any], names: list[str]) -> tuple[bytes, list
     for column in metadata["columns"] if any(is_numeric) else ():
         if column["field_name"] not in metadata["index_columns"]:
             parts = ast.literal_eval(column["name"]) if len(levels) > 1 else [column["name"]]
-            label = tuple(_number(part) if flag else part for part, flag in zip(parts, is_numeric, strict=True))
+            label = tuple(
+                ast.literal_eval(str(part)) if flag and re.fullmatch(NUMERAL, str(part)) else part
+                for part, flag in zip(parts, is_numeric, strict=True)
+            )
             column["name"] = repr(label) if len(levels) > 1 else label[0]
 
     if len(levels) > 1:
         names = [repr((name, *[""] * (len(levels) - 1))) for name in names]
     return json.dumps(metadata).encode(), names
-
-
-def _number(label: str) -> object:
-    """Return the number that a label spells, or else the label: an earlier run may have left a name among them."""
-    try:
-        return ast.literal_eval(label)
-    except (ValueError, SyntaxError):
-        return label

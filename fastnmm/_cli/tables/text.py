@@ -14,10 +14,11 @@ import itertools
 import os
 import re
 import zlib
+from _csv import Reader
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -27,9 +28,6 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 from fastnmm._cli.errors import check_size, decoding
 from fastnmm._cli.tables.columns import LIKE_A_NUMBER, MISSING, Column, columns_named, find_column
 from fastnmm._cli.tables.table import GZIP_ENDINGS, MOST_COLUMNS, Dialect, Table
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 ESCAPE = "\uffff"  # a code point that Unicode leaves to programs for their own use
 DELIMITERS = ("\t", ";", ",", "|", " ")  # the first of equals wins: a lone column may hold decimal commas
@@ -63,7 +61,7 @@ class Syntax(NamedTuple):
             text = re.sub(rf'([{self.delimiter}\r\n]) (?! *")', rf"\1{ESCAPE} ", text)
         return io.StringIO(text[1:], newline="").readlines()
 
-    def reader(self, lines: Iterable[str], *, strict: bool = True) -> "Reader":
+    def reader(self, lines: Iterable[str], *, strict: bool = True) -> Reader:
         """Return a `csv` reader of the lines."""
         quote = None if self.quoting is Quoting.NONE else '"'
         skips = quote is not None or self.delimiter == " "

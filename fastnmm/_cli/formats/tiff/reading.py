@@ -13,7 +13,6 @@ from fastnmm._cli.errors import Unsupported, check_read_whole, heeding_log
 from fastnmm._cli.formats.recording import Recording
 from fastnmm._cli.formats.tiff import directories
 from fastnmm._cli.formats.tiff.pages import PixelFormat, appearance_of, decode, pixel_format
-from fastnmm._cli.streaming import Shape
 from fastnmm._types import Array, Mask
 
 GUESSED_SERIES = "generic", "uniform"  # tifffile groups these by their compression, out of order, so we do our own
@@ -29,7 +28,7 @@ HANDLED = "parsing GDAL_NODATA|Missing data are zeroed|coercing invalid ASCII"  
 class PageStack(NamedTuple):
     """Pages that make one array."""
 
-    shape: Shape
+    shape: tuple[int, ...]
     axes: str
     pixels: PixelFormat
     # In the array's order. None is a plane that was never recorded. ImageJ and others describe only the first of
