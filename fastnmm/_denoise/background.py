@@ -7,16 +7,15 @@ brightness of a whole frame is part of the background, since it can be clear tho
 
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from fastnmm._denoise import filling, fitting, gaps, records, sampling, sigmas
+from fastnmm._denoise import fitting, gaps, records, sampling, sigmas
 from fastnmm._denoise.arguments import Data, Options
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.fitting import Setup
-from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.layout import Layout
+from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.preparation import Background, Preparation
 from fastnmm._denoise.sampling import Sample
 from fastnmm._denoise.statistics import quantile, ramp
@@ -44,10 +43,7 @@ def frame_axis(setup: Setup, samples: list[Sample]) -> int | None:
     """Return which of the three axes indexes frames of one scene in most of the sampled signals, if any does."""
     if not setup.method.takes_background or min(setup.plan.shape) <= LAG:
         return None
-    votes = []
-    for sample in samples:
-        survey = fitting.survey_of(setup, sample._replace(pieces=_probed(sample)))
-        votes.append(_still_axes(survey.tiles, survey.shape, survey.channels))
+    votes = [_still_axes(fitting.survey_of(setup, sample._replace(pieces=_probed(sample)))) for sample in samples]
     shares = np.concatenate(votes).mean(axis=0)
     return int(shares.argmax()) if shares.max() > 0.5 else None
 
@@ -56,10 +52,10 @@ def _probed(sample: Sample) -> list[Piece]:
     return [sample.pieces[at] for at in spread(len(sample.pieces), PROBED_TILES)]
 
 
-def _still_axes(tiles: Sequence[Tile], shape: Shape, channels: int) -> Mask:
+def _still_axes(survey: Survey) -> Mask:
     """Return for each signal and axis whether it seems to index frames of one scene. At most one axis does."""
-    signals = len(tiles[0].values) // channels
-    cores = [tile.crop(tile.values) for tile in tiles]
+    signals = len(survey.unit)
+    cores = [tile.crop(tile.values) for tile in survey.tiles]
     if min(min(core.shape[1:]) for core in cores) <= LAG:
         return np.zeros((signals, 3), bool)
 
@@ -71,7 +67,8 @@ def _still_axes(tiles: Sequence[Tile], shape: Shape, channels: int) -> Mask:
     near, far = (np.stack([mean_square(axis, lag) for axis in SPACE], axis=1) for lag in (1, LAG))
     # Along the frames, the difference between neighbours is the noise, and anything more is the scene's change.
     least, second, _ = np.sort(far).T[..., None]
-    return np.asarray((far == least) & (far - near < STILL * (second - near)) & (np.array(shape) >= FEWEST_FRAMES))
+    is_long = np.array(survey.shape) >= FEWEST_FRAMES
+    return np.asarray((far == least) & (far - near < STILL * (second - near)) & is_long)
 
 
 def noise_of_frames(setup: Setup, sample: Sample) -> Preparation:
@@ -97,28 +94,26 @@ def denoised_mean(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Ba
     left = np.nan_to_num(sigma**2 - (mean - scene) ** 2).mean(axis=(2, 3, 4))
     scale = preparation.noise.scale
     rows = scene.reshape(-1, *scene.shape[2:])
-    filling.fill(rows, np.isnan(rows), None, None)
+    gaps.fill(rows, np.isnan(rows))
     error = np.maximum(left, 0) / np.where(scale > 0, scale, np.inf) ** 2
-    return Background(scene, _flicker(of_lines[0], of_lines[1], axis)), error
+    return Background(scene, _flicker(of_lines, axis)), error
 
 
-def _flicker(total: Floats, count: Floats, axis: int) -> Floats:
-    """Return how much brighter than usual each frame clearly is, from the sums over its lines.
+def _flicker(sums: Floats, axis: int) -> Floats:
+    """Return how much brighter than usual each frame clearly is, from the sums of values and ones over its lines.
 
     A median over the lines leaves out what happens in one place. Lines with more gaps than usual take no part.
     """
-    frames = 2 + axis
-    is_usual = (count > 0) & (count == count.max(frames, keepdims=True))
+    shape = [length if other in (0, 1, 2 + axis) else 1 for other, length in enumerate(sums.shape[1:])]
+    total, count = np.moveaxis(sums, 3 + axis, 3).reshape(2, shape[0] * shape[1], shape[2 + axis], -1)
+    is_usual = (count > 0) & (count == count.max(1, keepdims=True))
     means = total / np.maximum(count, 1)
-    means -= (means * is_usual).sum(frames, keepdims=True) / np.maximum(is_usual.sum(frames, keepdims=True), 1)
-    lines = np.moveaxis(np.where(is_usual, means, np.nan), frames, 2).reshape(*total.shape[:2], total.shape[frames], -1)
+    means -= (means * is_usual).sum(1, keepdims=True) / np.maximum(is_usual.sum(1, keepdims=True), 1)
+    lines = np.where(is_usual, means, np.nan)
     middle = quantile(lines, 0.5)
-    scatter = (
-        quantile(np.abs(lines - middle[..., None]).reshape(*total.shape[:2], -1), 0.5)[..., None] / NORMAL_QUARTILE
-    )
+    scatter = quantile(np.abs(lines - middle[..., None]).reshape(len(lines), 1, -1), 0.5) / NORMAL_QUARTILE
     with np.errstate(divide="ignore", invalid="ignore"):
-        clarity = np.abs(middle) * np.sqrt(2 / np.pi * np.isfinite(lines).sum(axis=3)) / scatter
-    shape = [length if other < 2 or other == frames else 1 for other, length in enumerate(total.shape)]
+        clarity = np.abs(middle) * np.sqrt(2 / np.pi * is_usual.sum(axis=2)) / scatter
     return np.reshape(np.nan_to_num(middle) * ramp(clarity, *FLICKER), shape)
 
 
@@ -178,12 +173,10 @@ def _add_frames(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Floa
 def _sums(preparation: Preparation, summed: Shape, numbers: Integers, pieces: list[Piece]) -> tuple[Floats, Floats]:
     preparation = records.of_signals(preparation, len(preparation.noise.sigma), numbers)
     tile = preparation.prepare(pieces[0])
-    live = tile.live()
-    local_variance = (
-        preparation.noise.local_variance(tile.values) if tile.local_variance is None else tile.local_variance
-    )
+    noise, live = preparation.noise, tile.live()
+    local_variance = noise.local_variance(tile.values) if tile.local_variance is None else tile.local_variance
     values = tile.crop(tile.values) * live
     variance = live if local_variance is None else live * tile.crop(local_variance)
     of_frames = np.stack([term.sum(1 + summed[0], float) for term in (values, variance, live)])
-    of_frames[1] *= preparation.noise.scale.reshape(-1, 1, 1) ** 2
+    of_frames[1] *= noise.scale.reshape(-1, 1, 1) ** 2
     return of_frames, np.stack([term.sum(1 + summed[1], float) for term in (values, live)])

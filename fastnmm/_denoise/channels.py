@@ -11,7 +11,7 @@ from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.statistics import marchenko_pastur
 from fastnmm._engine.tiles import box_shape, kernels_of
-from fastnmm._types import Array, Floats, Integers, Mask
+from fastnmm._types import Array, Floats, Mask
 
 LAG = 2  # between the samples that are compared: further than demosaicing spreads the noise
 SAMPLES_PER_CHANNEL = 4096  # enough for a covariance, so that other lines are skipped
@@ -50,25 +50,17 @@ def rotate(tile: Tile, forward: Floats, scale: Floats | None = None) -> Tile:
         totals = shares.sum(axis=2, keepdims=True)
         local_variance = mix(shares / np.where(totals > 0, totals, 1), tile.local_variance)
 
-    takes_part = np.asarray(forward.any(axis=1))
-
-    def in_any(flags: Mask | None) -> Mask | None:
-        return None if flags is None else _in_any_channel(flags, takes_part).repeat(forward.shape[1], axis=0)
-
-    return Tile(
-        values=mix(forward, tile.values),
-        core=tile.core,
-        dead=in_any(tile.dead),
-        constant=in_any(tile.constant),
-        local_variance=local_variance,
-        background=None if tile.background is None else mix(forward, tile.background),
-    )
+    dead = None if tile.dead is None else _in_any(tile.dead, forward.any(axis=1))
+    constant = None if tile.constant is None else _in_any(tile.constant, forward.any(axis=1))
+    background = None if tile.background is None else mix(forward, tile.background)
+    return Tile(mix(forward, tile.values), tile.core, dead, constant, local_variance, background)
 
 
-def _in_any_channel(flags: Mask, takes_part: Mask) -> Mask:
-    """Return a row for each signal, with the samples that are flagged in any channel that takes part."""
-    by_channel = flags.reshape(*takes_part.shape, *flags.shape[1:])
-    return (by_channel & kernels_of(flags).table(takes_part)[..., None, None, None]).any(axis=1)  # type: ignore[no-any-return]
+def _in_any(flags: Mask, takes_part: Array) -> Mask:
+    """Return for each row the samples that are flagged in any channel of its signal that takes part."""
+    by_channel = flags.reshape(*takes_part.shape, -1) & kernels_of(flags).table(takes_part)[..., None]
+    in_any: Mask = by_channel.any(axis=1).repeat(takes_part.shape[1], axis=0)
+    return in_any.reshape(flags.shape)
 
 
 def principal_components(tiles: Sequence[Tile], sigma: Floats) -> Components:
@@ -83,8 +75,14 @@ def principal_components(tiles: Sequence[Tile], sigma: Floats) -> Components:
     weight = np.divide(1, sigma, out=np.zeros_like(sigma), where=is_noisy)
     of_values, of_steps, samples = _scatter(tiles, weight)
 
-    related = _are_related(of_steps, is_noisy)
-    onto_empty, empty_count = _onto_noise(of_values, samples)
+    squares = np.diagonal(of_steps, axis1=1, axis2=2)
+    is_clear = of_steps**2 > RELATED**2 * squares[:, None] * squares[..., None]
+    related = np.asarray(((is_clear.sum(axis=2) > 1) | ~is_noisy).all(axis=1))
+
+    variances, vectors = np.linalg.eigh(of_values)
+    is_empty = variances < (SIGMA_ERROR * samples * marchenko_pastur(count, samples)[1])[:, None]
+    vectors *= is_empty[:, None]
+    onto_empty = vectors @ vectors.swapaxes(1, 2)
     onto_rest = np.subtract(np.eye(count), onto_empty, out=of_values)
 
     # One matrix has both kinds as its eigenvectors: the empty ones with negative eigenvalues.
@@ -95,16 +93,7 @@ def principal_components(tiles: Sequence[Tile], sigma: Floats) -> Components:
     vectors *= takes_part[:, None]
 
     rotation = Rotation(forward=vectors.swapaxes(1, 2) * weight[:, None], back=vectors * sigma[..., None])
-    empty = takes_part & (np.arange(count) < empty_count[:, None])
-    return Components(rotation, empty, related)
-
-
-def _onto_noise(scatter: Floats, samples: Floats) -> tuple[Floats, Integers]:
-    """Return the projection onto the directions that vary no more than unit noise would, and their number."""
-    variances, vectors = np.linalg.eigh(scatter)
-    is_noise = variances < (SIGMA_ERROR * samples * marchenko_pastur(scatter.shape[1], samples)[1])[:, None]
-    vectors *= is_noise[:, None]
-    return vectors @ vectors.swapaxes(1, 2), np.count_nonzero(is_noise, axis=1)
+    return Components(rotation, takes_part & is_empty, related)
 
 
 def _scatter(tiles: Sequence[Tile], weight: Floats) -> tuple[Floats, Floats, Floats]:
@@ -113,45 +102,29 @@ def _scatter(tiles: Sequence[Tile], weight: Floats) -> tuple[Floats, Floats, Flo
     every = 1 + sum(math.prod(box_shape(tile.core)) for tile in tiles) // (SAMPLES_PER_CHANNEL * count) // 2 * 2
     origin = tiles[0].crop(tiles[0].values)[:, :1, :1, :1]  # so that an offset costs no digits
 
-    def live_part(values: Array, dead: Mask | None) -> tuple[Floats, Array]:
-        columns = values.reshape(signals, count, -1) * weight[..., None]
-        if dead is None:
-            return columns, np.full(signals, columns.shape[2])
-        live = ~_in_any_channel(dead, weight > 0).reshape(signals, 1, -1)
-        return columns * live, live.sum(axis=(1, 2))
+    def add(scatter: Floats, ahead: Array, behind: Array) -> tuple[Floats, Mask]:
+        columns = (ahead[:, :, ::every] - behind[:, :, ::every]).reshape(signals, count, -1) * weight[..., None]
+        is_dead = np.isnan(columns[:, :1])
+        if is_dead.any():
+            np.copyto(columns, 0, where=is_dead)
+        scatter += columns @ columns.swapaxes(1, 2)
+        return columns, is_dead
 
     of_values, of_steps = np.zeros((2, signals, count, count))
-    total = np.zeros((signals, count, 1))
-    samples = np.zeros(signals)
+    total, samples = np.zeros(weight.shape), np.zeros(signals)
     for tile in tiles:
         values = tile.crop(tile.values)
-        dead = None if tile.dead is None else tile.crop(tile.dead)
-        columns, live = live_part(values[:, :, ::every] - origin, None if dead is None else dead[:, :, ::every])
-        of_values += columns @ columns.swapaxes(1, 2)
-        total += columns.sum(axis=2, keepdims=True)
-        samples += live
+        if tile.dead is not None:
+            values = np.where(_in_any(tile.crop(tile.dead), weight > 0), np.nan, values)
+        columns, is_dead = add(of_values, values, origin)
+        total += columns.sum(axis=2)
+        samples += (~is_dead).sum(axis=(1, 2))
         for axis in SPACE:
             if values.shape[axis] > LAG:
-                ahead, behind = (_lines(axis, side, every) for side in (slice(LAG, None), slice(-LAG)))
-                steps, _ = live_part(
-                    values[ahead] - values[behind], None if dead is None else dead[ahead] | dead[behind]
-                )
-                of_steps += steps @ steps.swapaxes(1, 2)
+                others = (slice(None),) * axis
+                add(of_steps, values[*others, LAG:], values[*others, :-LAG])
     samples = np.maximum(samples, 1)
-    return of_values - total * total.swapaxes(1, 2) / samples[:, None, None], of_steps, samples
-
-
-def _lines(axis: int, side: slice, every: int) -> tuple[slice, ...]:
-    """Return the index of one side of a stack along an axis, in every so many lines."""
-    index = [side if other == axis else slice(None) for other in range(4)]
-    index[2] = slice(index[2].start, index[2].stop, every)
-    return tuple(index)
-
-
-def _are_related(scatter: Floats, is_noisy: Mask) -> Mask:
-    squares = np.diagonal(scatter, axis1=1, axis2=2)
-    is_clear = scatter**2 > RELATED**2 * squares[:, None] * squares[..., None]
-    return np.asarray(((is_clear.sum(axis=2) > 1) | ~is_noisy).all(axis=1))
+    return of_values - total[..., None] * total[:, None] / samples[:, None, None], of_steps, samples
 
 
 def unit_mean(variances: Floats, count: Array) -> Floats:

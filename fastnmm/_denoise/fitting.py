@@ -93,8 +93,7 @@ def survey_of(setup: Setup, sample: Sample) -> Survey:
     unit = units.unit_for(step, sample.pieces[0].values.dtype)
 
     def tile_of(piece: Piece) -> Tile:
-        values = gaps.load(piece, unit.ravel()[: len(piece.values)])
-        return gaps.filled_tile(values, piece.core, gaps.find(values))
+        return gaps.filled(gaps.examine(piece, unit.ravel()[: len(piece.values)]))
 
     return Survey(
         tiles=tasks.collect(tile_of, sample.pieces, setup.workers),

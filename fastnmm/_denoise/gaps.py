@@ -5,6 +5,8 @@ take no part in a fit, and come back as they were. Among sparse counts, the patc
 
 A *wild* sample counts as a gap, so that it disturbs nothing: one so large that its rounding exceeds the noise, such as
 a fill value, or a lone spike, such as a hot pixel.
+
+Gaps are filled only to let a transform pass over them. What fills them never reaches the result.
 """
 
 import functools
@@ -13,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import filling, units
-from fastnmm._denoise.boxes import around, slide
+from fastnmm._denoise import units
+from fastnmm._denoise.boxes import SPACE, around, slide
 from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import working_dtype
@@ -29,9 +31,14 @@ CALM = 64.0  # spikes are sought only at steps so many times another nearby, whi
 CALM_REACH = 3  # samples, within which that other step lies
 SPARE_BITS = 3  # a value is wild once its last bit is worth so many doublings of the working unit
 
+# For filling gaps.
+RADIUS = {1: 12, 2: 4, 3: 2}  # how far a gap looks, by the number of dimensions: some 25 to 125 samples
+CLEARLY_APART = 2.0  # sigmas
+AT_ONCE = 1 << 18  # samples, or one row: the work takes several copies
+
 
 class Tile(NamedTuple):
-    """A piece that is contiguous and finite."""
+    """A piece that is contiguous, and finite once its gaps are filled."""
 
     values: Array
     core: Box
@@ -68,13 +75,6 @@ def margin(shape: Shape) -> Shape:
     return tuple(reach if length > 1 else 0 for length in shape)
 
 
-class Flaws(NamedTuple):
-    """Each is None if there are none."""
-
-    gaps: Mask | None
-    constant: Mask | None
-
-
 def load(piece: Piece, unit: Floats | None = None) -> Array:
     """Return a contiguous copy in floats, over each row's unit, with NaN where a mask or a map of sigmas says so."""
     values: Array = kernels_of(piece.values).empty(piece.values.shape, working_dtype(piece.values.dtype))
@@ -89,34 +89,26 @@ def load(piece: Piece, unit: Floats | None = None) -> Array:
     return values
 
 
-def find(values: Array, keeps_patches: Mask | None = None) -> Flaws:
-    """Return the flaws of a stack in working units, whose gaps all become NaN."""
+def examine(piece: Piece, unit: Floats, keeps_patches: Mask | None = None) -> Tile:
+    """Return the tile of a piece in working units, with NaN in all its gaps. `keeps_patches` is by signal."""
+    values = load(piece, unit)
     patch, offsets, largest = _screening(values.shape[1:], values.dtype)
     kernels = kernels_of(values)
-    has_gaps, has_jumps, may_have_patches = kernels.screen(values.reshape(-1), offsets, largest, SPIKE)
-
+    has_gaps, has_jumps, may_have_patches = kernels.screen(values.ravel(), offsets, largest, SPIKE)
     if has_gaps:
         values[~(np.abs(values) <= largest)] = np.nan
     if has_jumps:
         has_gaps |= _blank_spikes(values)
 
-    constant = None
+    dead = constant = None
     if may_have_patches and (keeps_patches is None or not keeps_patches.all()):
-        constant = _in_constant_patch(values, patch)
+        found = _in_constant_patch(values, patch)
         if keeps_patches is not None:
-            constant[kernels.table(keeps_patches)] = False
-    return Flaws(np.isnan(values) if has_gaps else None, constant if constant is not None and constant.any() else None)
-
-
-def filled_tile(
-    values: Array, core: Box, flaws: Flaws, baseline: Floats | None = None, scale: Floats | None = None
-) -> Tile:
-    """Return the tile, with its gaps filled in place. The last two arguments are those of `filling.fill`."""
-    gaps, constant = flaws
-    if gaps is None:
-        return Tile(values, core, constant, constant)
-    filling.fill(values, gaps, baseline, scale)
-    return Tile(values, core, gaps if constant is None else constant | gaps, constant)
+            found[kernels.table(keeps_patches.repeat(len(values) // len(keeps_patches)))] = False
+        dead = constant = found if found.any() else None
+    if has_gaps:
+        dead = np.isnan(values) if constant is None else np.isnan(values) | constant
+    return Tile(values, piece.core, dead, constant)
 
 
 def _blank_spikes(values: Array) -> bool:
@@ -167,3 +159,70 @@ def _in_constant_patch(values: Array, patch: Shape) -> Mask:
     for axis, side in enumerate(patch, 1):
         covered = slide(covered, axis, side, np.logical_or)
     return covered
+
+
+def filled(tile: Tile, baseline: Floats | None = None, scale: Floats | None = None) -> Tile:
+    """Return the tile, after `fill` has filled its gaps in place."""
+    if tile.dead is not tile.constant:
+        fill(tile.values, tile.gaps(), baseline, scale)
+    return tile
+
+
+def fill(values: Array, gaps: Mask, baseline: Floats | None = None, scale: Floats | None = None) -> None:
+    """Give each gap the mean of the values near it, or its row's `baseline` if there are none.
+
+    The mean has little noise, but misses where the signal is steep. So if the `scale` of each row's noise is known, a
+    straight line across the gap takes its place where the two are clearly apart.
+    """
+    kernels = kernels_of(values)
+    values[gaps] = 0
+    if baseline is None:
+        baseline = values.sum(SPACE, float) / np.maximum((~gaps).sum(SPACE), 1)
+    baselines = kernels.table(baseline.ravel())
+    radius = RADIUS[dimensions(values.shape[1:])]
+    size = values[0].size
+    count = max(kernels.at_once(AT_ONCE) // size, 1)
+    for start in range(0, len(values), count):
+        rows, missing = values[start : start + count], gaps[start : start + count]
+        places = np.flatnonzero(missing)
+        sums = around(rows, radius, np.add)[missing]
+        counts = around((~missing).astype(np.uint16), radius, np.add)[missing]
+        means = np.where(counts > 0, sums / np.maximum(counts, 1), baselines[start + places // size])
+        if scale is not None:
+            line = _across(rows, missing, places, radius)
+            is_apart = np.abs(line - means) > CLEARLY_APART * kernels.table(scale.ravel())[start + places // size]
+            means = np.where(is_apart, line, means)
+        rows[missing] = means
+
+
+def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
+    """Return a linear interpolation at some flat places, or NaN. The axes along which a gap is short count most."""
+    flat = values.reshape(-1)
+    total = np.zeros_like(places, float)
+    weights = np.zeros_like(places, float)
+    for axis in SPACE:
+        if values.shape[axis] > 2:
+            stride = values.strides[axis] // values.itemsize
+            position = places // stride % values.shape[axis]
+            back = _distance(gaps, places, -stride, np.minimum(position, radius))
+            ahead = _distance(gaps, places, stride, np.minimum(values.shape[axis] - 1 - position, radius))
+
+            span = back * ahead  # the error of a line grows with this
+            weight = np.where(span > 0, 1 / np.maximum(span, 1), 0)
+            line = flat[places - back * stride] * ahead + flat[places + ahead * stride] * back
+            total += weight * line / np.maximum(back + ahead, 1)
+            weights += weight
+    means: Floats = total / np.where(weights > 0, weights, np.nan)
+    return means
+
+
+def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers) -> Integers:
+    """Return how many strides from each place the first value is, or 0 if it is beyond the `furthest`."""
+    distance = np.zeros_like(places)
+    searching = np.flatnonzero(furthest)
+    for step in range(1, int(furthest.max()) + 1 if furthest.size else 0):
+        searching = searching[furthest[searching] >= step]
+        is_gap = gaps.reshape(-1)[places[searching] + step * stride]
+        distance[searching[~is_gap]] = step
+        searching = searching[is_gap]
+    return distance

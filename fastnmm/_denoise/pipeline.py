@@ -142,9 +142,7 @@ def _map_for(pipeline: Pipeline, layout: Layout) -> Sliceable | None:
 def _check_values(tiles: Tiles, noise: Noise) -> None:
     def check(numbers: Integers, pieces: list[Piece]) -> None:
         own = records.of_signals(noise, len(noise.sigma), numbers)
-        values = gaps.load(pieces[0], own.unit)
-        gaps.find(values)  # a wild value is a gap, and no count
-        own.check(values)
+        own.check(gaps.examine(pieces[0], own.unit).values)  # a wild value is a gap, and no count
 
     shape = tiles.axes.signal_shape
     boxes = grid(shape, region(shape, (1, 1, 1), math.ceil(CHECKED_AT_ONCE / tiles.axes.channels)))

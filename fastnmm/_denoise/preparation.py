@@ -36,10 +36,10 @@ class Preparation:
     def prepare(self, piece: Piece) -> Tile:
         """Return the stabilised tile of a piece, whose operand is the user's map of sigmas if there is one."""
         noise = self.noise
-        values = gaps.load(piece, noise.unit)
-        flaws = gaps.find(values, noise.keeps_patches.repeat(noise.unit.shape[1]))
+        tile = gaps.examine(piece, noise.unit, noise.keeps_patches)
+        values = tile.values
         noise.stabilise(values)
-        tile = gaps.filled_tile(values, piece.core, flaws, self.baseline, noise.scale)
+        tile = gaps.filled(tile, self.baseline, noise.scale)
         if self.background is not None:
             scene, flicker = (
                 _part_under(piece, part).astype(values.dtype, "C") for part in vars(self.background).values()

@@ -28,11 +28,7 @@ WORKSPACE = 48  # arrays that the kernels of a fit take, each about one row of a
 MOSTLY_DEAD = 1 / 4  # the share of varying samples under which better tiles are looked for
 SEARCHED_AT_ONCE = 1 << 20  # samples
 SAMPLED_STACKS = 3  # whose tiles decide the layout of a batch
-
-# The test for a mosaic.
-PROBED_LINES = 32  # along each of the two axes
-LEAST_ALTERNATION = 0.08  # where four channels begin to do better than one: a colour of about a third of sigma
-CHANCE = 4.0  # standard errors
+PROBED_LINES = 32  # along each of the two axes, in the test for a mosaic
 
 
 class Sample(NamedTuple):
@@ -178,16 +174,16 @@ def _liveliest(counts: Floats, plan: TilePlan) -> list[Box]:
 
 def is_mosaic(samples: Sequence[Sample]) -> bool:
     """Return whether most of the sampled signals alternate between two levels, both across and down."""
-    votes = []
+    votes = 0
     for sample in samples:
         planes = [piece.values[:, piece.core[0].start, *piece.core[1:]] for piece in sample.pieces]
-        found = np.full(len(planes[0]), min(planes[0].shape[1:]) > 2 * max(probes.LAGS))
-        for _ in range(2):
-            if found.any():
-                step = planes[0].shape[1] * len(planes) // PROBED_LINES | 1  # odd, to see both kinds of line
-                lines = np.concatenate([plane[:, ::step].reshape(len(found), -1) for plane in planes], 1, dtype=float)
-                least = max(LEAST_ALTERNATION, CHANCE / math.sqrt(lines.shape[1] - 2))
-                probes.keep_alternating(np.ascontiguousarray(lines), least, found)
-                planes = [plane.swapaxes(1, 2) for plane in planes]
-        votes += found.tolist()
-    return 2 * sum(votes) > len(votes)
+        found = np.ones(len(planes[0]), bool)
+        if min(planes[0].shape[1:]) > 2 * max(probes.LAGS) and _alternating(planes, found):
+            votes += _alternating([plane.swapaxes(1, 2) for plane in planes], found)
+    return 2 * votes > sum([len(sample.numbers) for sample in samples])
+
+
+def _alternating(planes: list[Array], found: Mask) -> int:
+    step = planes[0].shape[1] * len(planes) // PROBED_LINES | 1  # odd, to see both kinds of line
+    lines = np.concatenate([plane[:, ::step].reshape(len(found), -1) for plane in planes], axis=1, dtype=float)
+    return probes.keep_alternating(np.ascontiguousarray(lines), found)

@@ -45,13 +45,10 @@ def probe(pieces: Sequence[Piece], count: int | None = PROBES) -> Floats:
 
 def typical_step(pieces: Sequence[Piece]) -> Floats:
     """Return for each row about half the median difference between neighbours that differ, or 0 if none do."""
-    steps = np.empty(len(pieces[0].values))
-    median_steps(probe(pieces), steps)
-    if steps.all():
-        return steps
-    of_all = np.empty_like(steps)  # the data is sparse, with nothing at the probes
-    median_steps(probe(pieces, None), of_all)
-    return np.where(steps > 0, steps, of_all)
+    steps = np.zeros(len(pieces[0].values))
+    if median_steps(probe(pieces), steps):  # the data is sparse, with nothing at the probes
+        median_steps(probe(pieces, None), steps)
+    return steps
 
 
 def unit_for(step: Floats, dtype: np.dtype[np.generic]) -> Floats:

@@ -1,5 +1,7 @@
 """The wavelet kernels against PyWavelets, scikit-image and plain NumPy."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import pywt
@@ -7,9 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from skimage.restoration import denoise_wavelet
 
 import fastnmm as nm
-from fastnmm._denoise.methods import gating, surelet
-from fastnmm._denoise.transforms import decimated, undecimated, wavelets
-from fastnmm._engine.tiles import whole_box
+from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.methods import classic, gating, surelet
+from fastnmm._denoise.transforms import undecimated, wavelets
+from fastnmm._engine.tiles import Piece, whole_box
 from tests import naive
 from tests.denoise import naive_surelet
 
@@ -27,15 +30,16 @@ def scene(rng, shape, sigma=1.0):
 def check_decimated(x, name, levels=2):
     stack = x.reshape(1, *(1,) * (3 - x.ndim), *x.shape)
     transform = wavelets.Transform(wavelets.named(name), (0,) * (3 - x.ndim) + (levels,) * x.ndim)
-    ours = decimated.decompose(lambda _: (stack, (0, 0, 0)), stack.shape, transform, np.empty(0), None)
+    as_it_is = SimpleNamespace(prepare=lambda piece: Tile(piece.values.copy(), piece.core))
+    ours, _ = classic.decompose(transform, as_it_is, Piece(stack, None, None, whole_box(stack.shape[1:])), None, None)
     approximation = x
     for bands in ours:
         theirs = [band for _, band in sorted(pywt.dwtn(approximation, name, "symmetric").items())]
         assert_allclose(bands.reshape(np.shape(theirs)), theirs, atol=1e-12)
         approximation = theirs[0]
     back = np.full(stack.shape[1:], np.nan)
-    cuts = np.zeros((1, levels, 2**x.ndim))
-    decimated.rebuild(ours, cuts, back.shape, transform, lambda box, part: back.__setitem__(box, part[0]), None)
+    cuts = np.zeros((levels, 1, 2**x.ndim))
+    classic.rebuild(transform, ours, cuts, back.shape, lambda box, part: back.__setitem__(box, part[0]), None)
     assert_allclose(back.reshape(x.shape), x, atol=1e-9)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._denoise import channels, filling, gaps, records
+from fastnmm._denoise import channels, gaps, records
 from fastnmm._denoise.channels import Rotation
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.methods import cosines, gating, giving_back
@@ -155,7 +155,7 @@ def gate_input(noise: Noise, tile: Tile, components: Tile) -> GateInput:
     if components.background is not None:
         values = values - components.background
         if components.dead is not None:
-            filling.fill(values, components.dead, np.zeros(len(values)), None)
+            gaps.fill(values, components.dead, np.zeros(len(values)))
     local_variance = noise.local_variance(tile.values) if tile.local_variance is None else components.local_variance
     return GateInput(values, tile.core, noise.scale.ravel(), np.zeros(len(values)), local_variance, components.dead)
 

@@ -66,7 +66,8 @@ class ChunkedTiles(Tiles):
                 calls.append(dask.delayed(task)([each[number] for each in blocks]))
         return [result for results in chunked.compute(*calls, workers=self.workers) for result in results]
 
-    def _map(self, function: TileFunction, tiling: Tiling, out: Any) -> Sliceable:
+    def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
+        function, tiling = self._on_own_pieces(function, tiling)
         da = chunked.dask_array()
         halo_along = dict(zip(self.layout.axes[::-1], tiling.halo[::-1], strict=False))
         halo = [halo_along.get(axis, 0) for axis in range(len(self.layout.shape))]

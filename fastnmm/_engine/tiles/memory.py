@@ -47,7 +47,7 @@ WORKER_ALLOWANCE = 64_000_000  # bytes more for each thread after the first
 
 @dataclass
 class Tiles:
-    """The signals of a NumPy array. Other back ends have their own `_read` and `_map`."""
+    """The signals of a NumPy array. Other back ends have their own `_read` and `map`."""
 
     layout: SignalAxes
     values: Sliceable
@@ -92,21 +92,10 @@ class Tiles:
 
     def read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
         """Return `function` of the pieces of each read. The reads share one pass over a store."""
-        packing, shape = self.packing, self.layout.signal_shape
-        if packing != PLAIN:
-            function, halo = functools.partial(packing.read, function), packing.scaled(halo)
-            reads = [Read(group, [packing.in_samples(box, shape) for box in boxes]) for group, boxes in reads]
-        return self._read(function, reads, halo)
-
-    def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
-        """Return the result of `function` on every tile. It is lazy if the array is."""
         if self.packing != PLAIN:
-            function = functools.partial(self.packing.map, function)
-            tile, halo = self.packing.scaled(tiling.tile), self.packing.scaled(tiling.halo)
-            tiling = tiling._replace(tile=tile, halo=halo, copies=tiling.copies + 2)
-        if self.device is not None and not gpu.is_on_gpu(self.values):
-            function, tiling = device.streamed(function, tiling, self.result_dtype, self.device)
-        return self._map(function, tiling, out)
+            function, halo = functools.partial(self.packing.read, function), self.packing.scaled(halo)
+            reads = [Read(group, list(map(self.packing.in_samples, boxes))) for group, boxes in reads]
+        return self._read(function, reads, halo)
 
     def _read(self, function: ReadFunction[Result], reads: Sequence[Read], halo: Shape) -> list[Result]:
         cut = self._cutter(halo)
@@ -121,7 +110,9 @@ class Tiles:
                 return tasks.collect(read_one, reads, self.workers)
             return list(map(read_one, reads))
 
-    def _map(self, function: TileFunction, tiling: Tiling, out: Any) -> Sliceable:
+    def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
+        """Return the result of `function` on every tile. It is lazy if the array is."""
+        function, tiling = self._on_own_pieces(function, tiling)
         layout = self.layout
         result = np.empty(layout.shape, self.result_dtype) if out is None else out
         signals = layout.signals(result if gpu.is_on_gpu(result) else np.asarray(result))
@@ -146,6 +137,16 @@ class Tiles:
                 for part in parts:
                     map_part(part)
         return result
+
+    def _on_own_pieces(self, function: TileFunction, tiling: Tiling) -> tuple[TileFunction, Tiling]:
+        """Return a function and its tiling for pieces as the array has them: packed, or on the host."""
+        if self.packing != PLAIN:
+            function = functools.partial(self.packing.map, function)
+            tile, halo = self.packing.scaled(tiling.tile), self.packing.scaled(tiling.halo)
+            tiling = tiling._replace(tile=tile, halo=halo, copies=tiling.copies + 2)
+        if self.device is not None and not gpu.is_on_gpu(self.values):
+            function, tiling = device.streamed(function, tiling, self.result_dtype, self.device)
+        return function, tiling
 
     def _cutter(self, halo: Shape) -> Callable[[range, list[Box]], list[Piece]]:
         """Return a function that gives some boxes of the stack of a group of signals."""
@@ -188,17 +189,20 @@ class DeviceTiles(Tiles):
                 advance(len(calls))
         return results
 
-    def _map(self, function: TileFunction, tiling: Tiling, out: Any) -> Sliceable:
+    def map(self, function: TileFunction, tiling: Tiling, out: Any = None) -> Sliceable:
+        on_own, tiling = self._on_own_pieces(function, tiling)
+
         def on_gpu(numbers: Integers, piece: Piece, target: Array) -> None:
-            function(numbers, device.piece_on_gpu(piece), target)
+            on_own(numbers, device.piece_on_gpu(piece), target)
 
         with gpu.using(gpu.device_of(self.values)):
             result = gpu.new_result(self.values, self.layout.shape, self.result_dtype) if out is None else out
             if tiling.runs_on_gpu:
                 at_once = max(GPU.wavelet.half_of_memory() // (tiling.copies * self.result_dtype.itemsize), 1)
-                return Tiles._map(replace(self, workers=1), on_gpu, tiling._replace(at_once=at_once), result)
-            on_host = replace(self, values=gpu.to_host(self.values))
-            result[...] = gpu.to_gpu(Tiles._map(on_host, function, tiling, None))
+                in_turn = Tiles(self.layout, self.values, None, self.operand, 1, self.progress)
+                return in_turn.map(on_gpu, tiling._replace(at_once=at_once), result)
+            on_host = Tiles(self.layout, gpu.to_host(self.values), None, self.operand, self.workers, self.progress)
+            result[...] = gpu.to_gpu(on_host.map(on_own, tiling))
             return result
 
 

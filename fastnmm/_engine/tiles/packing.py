@@ -25,10 +25,8 @@ class Packing(NamedTuple):
         """Return lengths in samples, from lengths in cells."""
         return tuple(map(operator.mul, lengths, self.cell))
 
-    def in_samples(self, box: Box, shape: Shape) -> Box:
-        """Return the part of a signal of this shape that a box of cells covers."""
-        sides = zip(box, self.cell, shape, strict=True)
-        return tuple(slice(side.start * step, min(side.stop * step, length)) for side, step, length in sides)
+    def in_samples(self, box: Box) -> Box:
+        return tuple(slice(side.start * step, side.stop * step) for side, step in zip(box, self.cell, strict=True))
 
     def read(self, function: ReadFunction[Result], numbers: Integers, pieces: list[Piece]) -> Result:
         return function(numbers, list(map(self._unpacked, pieces)))
