@@ -37,14 +37,14 @@ UNLIKE = 4.0  # standard errors of the roughness of noise
 
 
 def covariances(transforms: Transforms, noise: Noise) -> Floats:
-    """Return the covariances of coefficients by row, band and lag, in the kernels' order of lags. The first is 0."""
+    """Return the covariances of coefficients by row, band and lag. The first lag is 0."""
     parts = []
     for transform in transforms:
         found = noise.covariances(transform)
         if found is None:
             parts.append(undecimated.white_covariance(transform)[None].repeat(noise.scale.size, axis=0))
         else:
-            part = np.take_along_axis(found.covariance, undecimated.lag_order(transform)[None], axis=2).astype(float)
+            part = found.covariance.astype(float)
             part[..., 0] = np.maximum(found.variance, LEAST_VARIANCE)
             parts.append(part)
     return np.concatenate(parts, axis=1)

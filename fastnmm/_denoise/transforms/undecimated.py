@@ -43,10 +43,11 @@ class _Cascade:
         (tap,) = self._down(self.recipe.variance, level + 1, np.mean(self.pair**2, axis=0))
         return tap.source
 
-    def gate(self, band: Band, parts: int = 1, more_taps: Sum = ()) -> Step:
+    def gate(self, band: Band, parts: int = 1) -> Step:
         """Return what a mix of the gates removes from a band, or with a part for each gate, what each removes."""
         coefficients = self.coefficients(band)
         lags = self.transform.lags(band.level)
+        others = _shifted(coefficients, lags[1:]) if parts > 1 else ()  # a fit needs them for the derivative
         columns = np.zeros((3, 3), int)  # along a single axis there is nothing to share, and one sum stands thrice
         last_axis = self.transform.split_axes(band.level)[-1]
         if np.count_nonzero(lags.any(axis=0)) > 1:  # neighbours share the sums over the columns of their boxes
@@ -55,7 +56,7 @@ class _Cascade:
         squares = self.recipe.add(Step(programs.SQUARES, _shifted(coefficients, lags)))
         step = Step(
             programs.GATE,
-            (Tap(coefficients), *_shifted(squares, columns), *more_taps),
+            (Tap(coefficients), *_shifted(squares, columns), *others),
             parts,
             band=self.first_band + self.transform.bands.index(band),
             neighbours=len(lags) * len(columns),
@@ -75,7 +76,7 @@ class _Cascade:
         are kept go before them, since all that come after can skip the other lines.
         """
         level = bands[0].level
-        gates = {band: self.gate(band, GATES, self._neighbours(band)) for band in bands}
+        gates = {band: self.gate(band, GATES) for band in bands}
         between_lines = spacing.bit_length() - 1
         order = sorted(range(level + 1), key=lambda own: own if own < between_lines else between_lines + level - own)
 
@@ -91,10 +92,6 @@ class _Cascade:
                         taps = self._up(taps, int(own == level and bands[0].high[axis]), axis, own)
             results.append(self.recipe.step_for(taps))
         return results
-
-    def _neighbours(self, band: Band) -> Sum:
-        others = self.transform.lags(band.level)[own_first(self.transform, band.level)][1:]
-        return _shifted(self.coefficients(band), others)
 
     def _rebuilt(self, level: int, last: int, detail: Callable[[Band], Sum]) -> Sum:
         """Return the low-pass band above `level`, rebuilt from the `detail` in each band from there to `last`."""
@@ -176,25 +173,12 @@ def expansion(transforms: Transforms, spacing: int) -> Recipe:
     return recipe.finish(terms, spacing)
 
 
-def own_first(transform: Transform, level: int) -> Integers:
-    """Return the order in which the kernels take `Transform.lags`: a coefficient itself, and then its neighbours."""
-    return np.argsort(transform.lags(level).any(axis=1), kind="stable")
-
-
-@functools.lru_cache(64)
-def lag_order(transform: Transform) -> Integers:
-    """Return `own_first` for each band, padded to one length with the places that are not used."""
-    orders = [own_first(transform, band.level) for band in transform.bands]
-    most = max(map(len, orders))
-    return np.array([[*order, *range(len(order), most)] for order in orders])
-
-
 @functools.lru_cache(64)
 def white_covariance(transform: Transform) -> Floats:
-    """Return the covariance of each band's coefficients under unit white noise, in the order `own_first`."""
-    covariance = np.zeros(lag_order(transform).shape)
+    """Return the covariance of each band's coefficients at each of its lags, under unit white noise."""
+    covariance = np.zeros((len(transform.bands), max(len(transform.lags(level)) for level in range(transform.levels))))
     for number, band in enumerate(transform.bands):
-        lags = np.abs(transform.lags(band.level))[own_first(transform, band.level)]
+        lags = np.abs(transform.lags(band.level))
         along = [
             [np.sum(taps[lag:] * taps[: max(taps.size - lag, 0)]) for lag in distances]
             for taps, distances in zip(transform.filters(band), lags.T, strict=True)

@@ -156,6 +156,6 @@ class Transform:
         return range(-reach, reach + 1, spacing)
 
     def lags(self, level: int) -> Integers:
-        """Return the whole neighbourhood, with a row of three offsets for each coefficient."""
+        """Return the whole neighbourhood, with a row of three offsets for each coefficient, and its centre first."""
         along = [self.neighbourhood(level) if levels > level else [0] for levels in self.depth]
-        return np.array(list(itertools.product(*along)))
+        return np.array(sorted(itertools.product(*along), key=any))
