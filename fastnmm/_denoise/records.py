@@ -4,12 +4,13 @@ A record is a frozen dataclass. Each field is an array whose first axis is the s
 stands for zeros.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fastnmm._types import Integers, Mask
+from fastnmm._types import Array, Integers, Mask
 
 Record = TypeVar("Record")
 
@@ -35,17 +36,20 @@ def joined(records: Sequence[Record], counts: Sequence[int]) -> Record:
     return records[0] if len(records) == 1 else cast(Record, _joined(records, counts))
 
 
-def _indexed(record: Any, index: tuple[Any, ...]) -> Any:
-    if record is None:
-        return None
-    if isinstance(record, np.ndarray):
-        return record[index[: record.ndim]]
-    return type(record)(**{name: _indexed(field, index) for name, field in vars(record).items()})
+def mapped(record: Record, function: Callable[[Array], Array]) -> Record:
+    """Return the record with a function of each of its arrays."""
+    result = object.__new__(type(record))  # a frozen dataclass's own constructor is several times slower
+    fields = vars(result)
+    for name, field in vars(record).items():
+        if field is not None:
+            field = function(field) if isinstance(field, np.ndarray) else mapped(field, function)
+        fields[name] = field
+    return result
 
 
-def picked(record: Record, signals: Integers) -> Record:
+def picked(record: Record, signals: Integers | slice) -> Record:
     """Return the record of some numbered signals."""
-    return cast(Record, _indexed(record, (signals,)))
+    return mapped(record, operator.itemgetter(signals))
 
 
 def of_signals(record: Record, count: int, numbers: Integers) -> Record:
@@ -53,12 +57,13 @@ def of_signals(record: Record, count: int, numbers: Integers) -> Record:
     first = int(numbers[0]) % count
     if first + len(numbers) > count or numbers[-1] - numbers[0] >= len(numbers):
         return picked(record, numbers % count)
-    return record if len(numbers) == count else cast(Record, _indexed(record, (slice(first, first + len(numbers)),)))
+    return record if len(numbers) == count else picked(record, slice(first, first + len(numbers)))
 
 
 def of_channel(record: Record, signal: int, channel: int) -> Record:
     """Return the record of one channel, as if it were a signal. Any second axis of a field must be the channel."""
-    return cast(Record, _indexed(record, (slice(signal, signal + 1), slice(channel, channel + 1))))
+    index = slice(signal, signal + 1), slice(channel, channel + 1)
+    return mapped(record, lambda field: field[index[: field.ndim]])
 
 
 def chosen(first_is_better: Mask, first: Record, second: Record) -> Record:

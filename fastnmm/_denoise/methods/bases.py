@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import units
+from fastnmm._denoise import records, units
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.methods import cosines, gating, mixes
 from fastnmm._denoise.methods.mixes import Moments, Risk
@@ -40,23 +40,14 @@ class Gates:
     cosine_variance: Floats | None = None  # (hops, frequencies)
     cosine_mixes: Floats | None = None  # (hops, bands, gates), times the share of each hop
 
-    def reshaped(self, axes: int, shape: Shape) -> "Gates":
-        """Return the gates with another shape in place of so many first axes: by row, or by signal and channel."""
-        fields = vars(self).items()
-        return Gates(**{name: own.reshape(shape + own.shape[axes:]) for name, own in fields if own is not None})
-
 
 class Bases(NamedTuple):
     transforms: Transforms
     hops: tuple[int, ...]  # of the cosines, which reach no further than the last transform
 
-    @property
-    def reach(self) -> Shape:
-        return self.transforms[-1].reach
-
     def removed(self, gates: Gates, rows: GateInput, tile: Shape, team: Team) -> Array:
         """Return what the gates remove from the core of some rows, which is made of whole tiles."""
-        gates = gates.reshaped(2, (-1,))
+        gates = records.mapped(gates, lambda field: field.reshape(-1, *field.shape[2:]))
         rows = rows._replace(offset=gates.offset)
         removed = gating.removed(self.transforms, rows, gates.band_variance, gates.mixes, tile, team)
         if gates.cosine_variance is not None and gates.cosine_mixes is not None:
@@ -67,7 +58,7 @@ class Bases(NamedTuple):
             removed += _smooth_noise(rows, gates.centre, gates.smooth_variance, removed)
         return removed
 
-    def fit(self, survey: Survey, inputs: Sequence[GateInput], noise: Noise, empty: Mask) -> tuple[Gates, Risk]:
+    def fit(self, survey: Survey, inputs: Sequence[GateInput], noise: Noise, empty: Mask | None) -> tuple[Gates, Risk]:
         """Return the gates for some sample tiles, and the risk of each row.
 
         The rows of a signal that are `empty` share one fit. They, and rows with a background, may hold only rare
@@ -75,40 +66,39 @@ class Bases(NamedTuple):
         """
         offset = _shared_offset(inputs)
         inputs = [rows._replace(offset=offset) for rows in inputs]
-        is_sparse = empty.ravel() | (survey.tiles[0].background is not None)
         covariance = gating.covariances(self.transforms, noise)
         band_variance = covariance[..., 0]
-        sizes = undecimated.group_sizes(self.transforms)
+        groups = undecimated.groups(self.transforms)
+        wavelets = len(self.transforms)
 
-        moments = self._moments(survey, inputs, covariance).pooled(empty)
-        own = mixes.solve(moments, band_variance[:, sizes.cumsum() - 1], len(self.transforms))
-        if is_sparse.any():
+        moments = self._moments(survey, inputs, covariance)
+        if empty is not None:
+            moments = moments.pooled(empty)
+        own = mixes.solve(moments, band_variance.take(groups.last_bands, axis=1), wavelets)
+
+        smooth_variance = None
+        has_background = survey.tiles[0].background is not None
+        if empty is not None or has_background:
+            empty = np.zeros(noise.scale.shape, bool) if empty is None else empty
             pooled = np.where(empty, empty.sum(axis=1, keepdims=True), 1).ravel()
-            is_sparse &= mixes.shows_nothing(own, moments, pooled, len(self.transforms))
-            own[is_sparse] = np.divide(mixes.WIDEST_GATE, len(self.transforms))
-        risk = moments.risk(own)
-        own = own.repeat(sizes, axis=1)
+            is_sparse = (empty.ravel() | has_background) & mixes.shows_nothing(own, moments, pooled, wavelets)
+            own[is_sparse] = np.divide(mixes.WIDEST_GATE, wavelets)
+            smooth_variance = is_sparse * self.transforms[0].smooth_variance if is_sparse.any() else None
 
-        gates = Gates(band_variance, own, offset, _mean(inputs) if self.hops or is_sparse.any() else offset)
+        centre = _mean(inputs) if self.hops or smooth_variance is not None else offset
+        gates = Gates(band_variance, own.take(groups.of_bands, axis=1), offset, centre, smooth_variance)
+        risk = moments.risk(own)
         if self.hops:
             gates, risk = self._with_cosines(gates, risk, inputs, noise, survey.workers)
-        if is_sparse.any():
-            gates = dataclasses.replace(
-                gates, smooth_variance=np.where(is_sparse, self.transforms[0].smooth_variance, 0)
-            )
-        return gates.reshaped(1, empty.shape), risk
+        return records.mapped(gates, lambda field: field.reshape(noise.scale.shape + field.shape[1:])), risk
 
     def _moments(self, survey: Survey, inputs: Sequence[GateInput], covariance: Floats) -> Moments:
         """Return the sums for the wavelets, over the lines that each row is fitted on."""
-        spacings = gating.line_spacing(survey, inputs)
-        terms = GATES * len(undecimated.group_sizes(self.transforms))
+        terms = GATES * len(undecimated.groups(self.transforms).last_bands)
         parts = []
-        for spacing in set(spacings.tolist()):
+        for spacing, chosen in gating.by_line_spacing(survey, inputs):
             transforms = gating.fitted_transforms(self.transforms, inputs, spacing)
-            own = covariance[:, : sum(len(transform.bands) for transform in transforms)]
-            scale = inputs[0].scale * (spacings == spacing)
-            chosen = [rows._replace(scale=scale) for rows in inputs]
-            sums = functools.partial(gating.moments, transforms, survey.shape, covariance=own, spacing=spacing)
+            sums = functools.partial(gating.moments, transforms, survey.shape, covariance=covariance, spacing=spacing)
             if len(chosen) == 1:
                 total = sums(chosen[0], team=tasks.team(survey.workers))
             else:
@@ -141,7 +131,7 @@ class Bases(NamedTuple):
                 own = variance[:, number], own_mixes[:, number]
                 cosines.add_removed(rows, gates.centre, hop, *own, each[1 + number])
             removed = (each * rows.live())[:, :, 0, 0].astype(float)
-            return np.asarray(np.einsum("irn,jrn->rij", removed, removed))
+            return np.asarray(np.einsum("irn,jrn->rij", removed, removed, order="C"))
 
         scale = inputs[0].scale
         samples = np.maximum(sum(rows.live().sum(SPACE, float) for rows in inputs) * scale**2, TINY)
@@ -160,7 +150,7 @@ def _shared_offset(inputs: Sequence[GateInput]) -> Floats:
     """Return an offset that a lattice of each row's samples shares. Taking it away gains digits, and can lose none."""
     probes = [rows.values[units.lattice(rows.values.shape[1:], PROBES)] for rows in inputs]
     values = np.concatenate([some.reshape(len(some), -1) for some in probes], axis=1, dtype=float)
-    return np.asarray(np.maximum(values.min(axis=1), 0) + np.minimum(values.max(axis=1), 0))
+    return np.asarray(np.minimum(np.maximum(values.min(axis=1), 0), values.max(axis=1)))
 
 
 def _mean(inputs: Sequence[GateInput]) -> Floats:

@@ -124,7 +124,8 @@ def moments(centre: Floats, hop: int, noise: FrameNoise, rows: GateInput) -> Mom
     by_band = np.add.reduceat(sums, _band_ends(hop)[:-1], axis=1).reshape(-1, GATES + 1, GATES)
     samples = in_cells.sum(axis=1)
     total_variance = hop * (weights * spectra.local_variance[:, 1:-1]).sum(axis=1)
-    return Moments(by_band[:, :GATES], by_band[:, GATES], samples.repeat(BANDS), total_variance.repeat(BANDS))
+    products, divergences = by_band[:, :GATES].copy(), by_band[:, GATES].copy()
+    return Moments(products, divergences, samples.repeat(BANDS), total_variance.repeat(BANDS))
 
 
 def band_variance(noise: FrameNoise) -> Floats:

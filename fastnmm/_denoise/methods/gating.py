@@ -23,7 +23,7 @@ from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._kernels.cpu.wavelet import filters, for_gates, gates, workspaces
 from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Level, Placement
-from fastnmm._types import Array, Floats, Integers, Mask
+from fastnmm._types import Array, Floats, Mask
 
 LEAST_VARIANCE = 1e-12  # of a band, over the scale²: the gates divide by it
 SHORTEST_HALVED = 128  # samples along each side
@@ -61,8 +61,8 @@ def removed(
             transforms = (transforms[used[0]],)
             mixes = by_wavelet[:, used[0]]
             band_variance = band_variance.reshape(by_wavelet.shape[:3])[:, used[0]]
+        rows = rows._replace(scale=rows.scale * mixes.any(axis=(1, 2)))  # or the cosines alone
 
-    rows = rows._replace(scale=rows.scale * mixes.any(axis=(1, 2)))
     found: Array = kernels_of(rows.values).find_removed(rows, _gated(transforms), band_variance, mixes, tile, team)
     return found
 
@@ -86,41 +86,47 @@ def moments(
     transforms: Transforms, shape: Shape, rows: GateInput, covariance: Floats, spacing: int, team: Team = ALONE
 ) -> Moments:
     """Return the sums of a fit, over the live samples in every `spacing`-th line of a tile of a signal of `shape`."""
-    dtype = rows.values.dtype
-    count, bands, _ = covariance.shape
-    core = box_shape(rows.core)
+    dtype, count = rows.values.dtype, len(rows.values)
+    parts, placement, terms = _fit_plan(transforms, shape, box_shape(rows.core), spacing, dtype)
+    live = None if rows.dead is None else ~rows.crop(rows.dead)[:, :, ::spacing]
+    if live is not None:
+        in_slot, in_term = _masks(placement, live, spacing, dtype)
+        terms = terms._replace(live=in_slot, kept=in_term)
+
+    size = GATES * (int(terms.groups[-1]) + 1)
+    products, divergences = np.zeros((parts, count, size, size)), np.zeros((parts, count, size))
+    stack = for_gates(rows, covariance[..., 0])
+    work = workspaces(min(1 + team[1], count * parts), placement.room, dtype)
+    gates.add_moments(stack, placement.program, terms, covariance.astype(dtype, "C"), work, products, divergences, team)
+    for part in range(1, parts):
+        products[0] += products[part]
+        divergences[0] += divergences[part]
+
+    fitted = np.sign(rows.scale)
+    samples = fitted * (rows.crop(rows.values)[0, :, ::spacing].size if live is None else live.sum(SPACE))
+    if rows.local_variance is None:
+        return Moments(products[0], divergences[0], samples, samples)
+    variance = rows.crop(rows.local_variance)[:, :, ::spacing].sum(SPACE, float, where=live is None or live)
+    return Moments(products[0], divergences[0], samples, fitted * variance)
+
+
+@functools.lru_cache(16)
+def _fit_plan(
+    transforms: Transforms, shape: Shape, core: Shape, spacing: int, dtype: np.dtype[Any]
+) -> tuple[int, Placement, gates.Terms]:
+    """Return into how many parts a core is cut, their program, and its terms if every sample is live."""
     # An image that is fitted as one tile is halved, for two threads. That must not depend on whether there are two.
     parts = 2 if core == shape and core[0] == 1 and min(core[1:]) >= SHORTEST_HALVED else 1
     height = core[1] if parts == 1 else spacing * pieces_needed(core[1], parts * spacing)
     placement = place(undecimated.expansion(transforms, spacing), (core[0], height, core[2]), dtype)
-    lines = core[0], pieces_needed(core[1], spacing), core[2]
-    if rows.dead is None:
-        live = None
-        terms = _terms_when_all_live(transforms, spacing, placement.program.tile, lines, dtype)
-    else:
-        live = ~rows.crop(rows.dead)[:, :, ::spacing]
-        terms = _terms(placement, live, spacing, dtype)
-
-    sizes = undecimated.group_sizes(transforms)
-    products = np.zeros((count, parts, len(sizes) * GATES, len(sizes) * GATES))
-    slopes = np.zeros((count, parts, bands, GATES))
-    stack = for_gates(rows, covariance[..., 0])
-    with workspaces(min(1 + team[1], count * parts), placement.room, dtype) as work:
-        gates.add_moments(stack, placement.program, terms, covariance.astype(dtype, "C"), work, products, slopes, team)
-
-    products = products[:, 0] if parts == 1 else products[:, 0] + products[:, 1]
-    by_band = slopes.sum(axis=1) * undecimated.divergences(transforms, shape)[:, None]
-    divergences = np.add.reduceat(by_band, sizes.cumsum() - sizes, axis=1).reshape(count, -1)
-    fitted = rows.scale > 0
-    samples = fitted * (math.prod(lines) if live is None else live.sum(SPACE))
-    if rows.local_variance is None:
-        return Moments(products, divergences, samples, samples)
-    variance = rows.crop(rows.local_variance)[:, :, ::spacing].sum(SPACE, float, where=live is None or live)
-    return Moments(products, divergences, samples, fitted * variance)
+    groups, shares = undecimated.groups(transforms).of_bands, undecimated.divergences(transforms, shape)
+    live, kept = _masks(placement, np.ones((1, *core), bool)[:, :, ::spacing], spacing, dtype)
+    terms = gates.Terms(kept.shape[1], placement.packed_stride, live, kept[:0] if kept.all() else kept, groups, shares)
+    return parts, placement, terms
 
 
-def _terms(placement: Placement, live: Mask, spacing: int, dtype: np.dtype[Any]) -> gates.Terms:
-    """Return where the terms lie, with the samples that count as they lie in a slot and as they lie in a term."""
+def _masks(placement: Placement, live: Mask, spacing: int, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """Return the samples that count, as they lie in a slot and as they lie in a term."""
     lines = placement.result_shape[1]
     live = np.pad(live, [(0, 0), (0, 0), (0, -live.shape[2] % lines), (0, 0)]).reshape(-1, *placement.result_shape)
     program = placement.program
@@ -131,36 +137,35 @@ def _terms(placement: Placement, live: Mask, spacing: int, dtype: np.dtype[Any])
 
     in_term = np.zeros((len(live), *placement.packed_shape), dtype)
     in_term[..., : live.shape[3]] = live
-    return gates.Terms(in_term[0].size, placement.packed_stride, in_slot, in_term.reshape(len(live), -1))
+    return in_slot, in_term.reshape(len(live), -1)
 
 
-@functools.lru_cache(16)
-def _terms_when_all_live(
-    transforms: Transforms, spacing: int, tile: Shape, lines: Shape, dtype: np.dtype[Any]
-) -> gates.Terms:
-    placement = place(undecimated.expansion(transforms, spacing), tile, dtype)
-    terms = _terms(placement, np.ones((1, *lines), bool), spacing, dtype)
-    return terms._replace(kept=terms.kept[:0]) if terms.kept.all() else terms
+def by_line_spacing(survey: Survey, inputs: Sequence[GateInput]) -> list[tuple[int, Sequence[GateInput]]]:
+    """Return each spacing of the lines to fit on, and the inputs with a scale of 0 for the rows that take another.
 
-
-def line_spacing(survey: Survey, inputs: Sequence[GateInput]) -> Integers:
-    """Return the spacing for each row. Noise that was given gets every line, since SURE's value is then reported."""
+    Noise that was given gets every line, since SURE's value is then reported.
+    """
     _, height, _ = box_shape(inputs[0].core)
     sampled = _sampled(inputs)
     wanted = max(FEWEST_SAMPLES, SHARE * math.prod(survey.shape))
     enough = (spacing for spacing in SPACINGS if sampled >= spacing * wanted and height >= spacing * FEWEST_LINES)
     spacing = next(enough, 1)
-    varies = functools.reduce(np.logical_or, [rows.varies() for rows in inputs])
-    if spacing == 1 or survey.given is not None or survey.sample or varies.all():
-        return np.ones(len(varies), int)
+    if spacing == 1 or survey.given is not None or survey.sample:
+        return [(1, inputs)]
 
+    varies = functools.reduce(np.logical_or, [rows.varies() for rows in inputs])
     roughness = np.zeros((len(varies), 2, spacing))
     for rows in inputs:
         filters.add_roughness(rows.values, box_corner(rows.core), box_shape(rows.core), rows.scale.copy(), roughness)
     by_phase = roughness[:, 0] / np.maximum(roughness[:, 1], 1)
     usual = by_phase.sum(axis=1) / spacing
     is_unlike = np.abs(by_phase[:, 0] - usual) > UNLIKE * math.sqrt(2 * spacing / sampled) * usual
-    return np.where(is_unlike | varies, 1, spacing)
+    is_thinned = ~(is_unlike | varies)
+    return [
+        (own, [rows._replace(scale=rows.scale * chosen) for rows in inputs])
+        for own, chosen in [(1, ~is_thinned), (spacing, is_thinned)]
+        if chosen.any()
+    ]
 
 
 def fitted_transforms(transforms: Transforms, inputs: Sequence[GateInput], spacing: int) -> Transforms:

@@ -15,7 +15,6 @@ from fastnmm._denoise.methods import cosines, gating, giving_back
 from fastnmm._denoise.methods.bases import Bases, Gates
 from fastnmm._denoise.methods.giving_back import Grid
 from fastnmm._denoise.methods.method import Method
-from fastnmm._denoise.methods.mixes import Risk
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.preparation import Preparation
 from fastnmm._denoise.transforms import wavelets
@@ -54,35 +53,32 @@ class SureLet(Method[SureLetFit]):
     def __init__(self, shape: Shape, channels: int, wavelet: Wavelet | None, levels: int | None) -> None:
         self.channels = channels
         self.bases = _bases(shape, wavelet, levels, math.inf)
-        deepest = self.bases.transforms[0].levels
-        while levels is None and deepest > FEWEST_LEVELS and self._tile_size(shape) > LARGEST_TILE:
-            deepest -= 1
+        for deepest in range(self.bases.transforms[0].levels - 1, FEWEST_LEVELS - 1, -1) if levels is None else ():
+            tile, _ = self._grid(shape)
+            if channels * size_with_halo(shape, tile, _halo(self.bases, shape)) <= LARGEST_TILE:
+                break
             self.bases = _bases(shape, wavelet, levels, deepest)
 
-        widest = math.prod(length + 2 * reach for length, reach in zip(self._grid(shape)[0], self.reach, strict=True))
+        tile, _ = self._grid(shape)
+        widest = math.prod(length + 2 * reach for length, reach in zip(tile, self.reach, strict=True))
         if widest > WIDEST_TILE:
             raise ValueError(
-                f"with {deepest} levels of this wavelet, a tile and its halo would hold {widest:,} samples, and the "
-                f"limit is {WIDEST_TILE:,}: use fewer levels, a shorter wavelet or method='sure'"
+                f"with {self.bases.transforms[0].levels} levels of this wavelet, a tile and its halo would hold "
+                f"{widest:,} samples, and the limit is {WIDEST_TILE:,}: use fewer levels, a shorter wavelet or "
+                "method='sure'"
             )
 
     @property
     def reach(self) -> Shape:
-        overlap = giving_back.GRIDS[self.bases.transforms[0].ndim].overlap
-        return tuple([reach and reach + overlap for reach in self.bases.reach])
+        return _reach(self.bases)
 
     def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
         tile, _ = self._grid(shape)
         workspace = gating.workspace_bytes(self.bases.transforms, tile, dtype)
-        return Tiling(tile, _halo(shape, self.reach), COPIES, workspace, runs_on_gpu=True)
+        return Tiling(tile, _halo(self.bases, shape), COPIES, workspace, runs_on_gpu=True)
 
     def _grid(self, shape: Shape) -> tuple[Shape, Grid]:
-        """Return the tile, and the grid of blocks within which boxes are given back."""
-        ndim = self.bases.transforms[0].ndim
-        return _grid(shape, TILE[ndim], giving_back.GRIDS[ndim], self.reach, LARGEST_TILE // self.channels)
-
-    def _tile_size(self, shape: Shape) -> int:
-        return self.channels * size_with_halo(shape, self._grid(shape)[0], _halo(shape, self.reach))
+        return _grid(self.bases, shape, self.channels, TILE[self.bases.transforms[0].ndim])
 
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> SureLetFit:
         """Return the gates of the channels' principal components, or of the channels where SURE prefers those."""
@@ -105,9 +101,9 @@ class SureLet(Method[SureLetFit]):
 
     def _fit_channels(self, survey: Survey, noise: Noise) -> SureLetFit:
         inputs = [gate_input(noise, tile, tile) for tile in survey.tiles]
-        gates, risk = self.bases.fit(survey, inputs, noise, np.zeros(noise.scale.shape, bool))
-        noisy = np.sign(noise.scale)
-        return SureLetFit(noise, gates, _sure(risk, noisy, noisy))
+        gates, risk = self.bases.fit(survey, inputs, noise, None)
+        error = (risk.excess() + risk.variance).reshape(noise.scale.shape)
+        return SureLetFit(noise, gates, error * np.sign(noise.scale))
 
     def _fit_components(
         self, survey: Survey, noise: Noise, model: NoiseModel, rotation: Rotation, empty: Mask
@@ -119,11 +115,14 @@ class SureLet(Method[SureLetFit]):
         )
         own_noise = model.fit_components(survey, noise, components, rotation.forward)
         inputs = list(map(functools.partial(gate_input, own_noise), survey.tiles, components.tiles))
-        gates, risk = self.bases.fit(components, inputs, own_noise, empty & (own_noise.scale > 0))
+        empty = empty & (own_noise.scale > 0)
+        gates, risk = self.bases.fit(components, inputs, own_noise, empty if empty.any() else None)
 
         # The channels are taken to have unit noise, so that the components do not gain by their own estimate of it.
-        variance = own_noise.scale**2
-        error = _sure(risk, variance, channels.unit_mean(variance, np.count_nonzero(noise.scale, axis=1)))
+        assumed = own_noise.scale**2
+        actual = channels.unit_mean(assumed, np.count_nonzero(noise.scale, axis=1))
+        squares, divergence, mean_g = (figure.reshape(assumed.shape) for figure in risk)
+        error = assumed * squares + actual * (mean_g - 2 * divergence)
         shares = rotation.back * rotation.forward.swapaxes(1, 2)
         return SureLetFit(own_noise, gates, np.einsum("sck,sk->sc", shares, error), rotation)
 
@@ -174,24 +173,26 @@ def _bases(shape: Shape, wavelet: Wavelet | None, levels: int | None, most_level
     return Bases(transforms, tuple(hop for hop in hops if cosines.REACH * hop <= transforms[-1].reach[2]))
 
 
-def _halo(shape: Shape, reach: Shape) -> Shape:
-    return tuple([own + margin for own, margin in zip(reach, gaps.margin(shape), strict=True)])
+def _reach(bases: Bases) -> Shape:
+    """Return how far a sample's estimate looks: the check's overlap, and from there the longest wavelet's reach."""
+    longest = bases.transforms[-1]
+    return tuple([reach and reach + giving_back.GRIDS[longest.ndim].overlap for reach in longest.reach])
+
+
+def _halo(bases: Bases, shape: Shape) -> Shape:
+    return tuple([own + margin for own, margin in zip(_reach(bases), gaps.margin(shape), strict=True)])
 
 
 @functools.lru_cache(64)
-def _grid(shape: Shape, usual: Shape, grid: Grid, reach: Shape, largest: int) -> tuple[Shape, Grid]:
+def _grid(bases: Bases, shape: Shape, channels: int, usual: Shape) -> tuple[Shape, Grid]:
     """Return a tile and the check's grid. The tile holds whole blocks, so that they run on into the next."""
+    halo, largest = _halo(bases, shape), LARGEST_TILE // channels
     # The kernels mirror a thin signal out to their reach, so that it leaves no room for a longer tile.
-    mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, reach, strict=True))
-    tile = tuple(map(min, shape, shrunk_tile(mirrored, usual, _halo(shape, reach), largest)))
-    has_room = size_with_halo(shape, grid.block, _halo(shape, reach)) <= largest
-    block = tuple(map(min, grid.block, shape if has_room else tile))
+    mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, _reach(bases), strict=True))
+    tile = tuple(map(min, shape, shrunk_tile(mirrored, usual, halo, largest)))
+    block, overlap = giving_back.GRIDS[bases.transforms[0].ndim]
+    has_room = size_with_halo(shape, block, halo) <= largest
+    block = tuple(map(min, block, shape if has_room else tile))
     sides = zip(tile, block, shape, strict=True)
     tile = tuple(side if side >= length else step * max(round(side / step), 1) for side, step, length in sides)
-    return tile, Grid(block, grid.overlap)
-
-
-def _sure(risk: Risk, assumed: Floats, actual: Floats) -> Floats:
-    """Return the error of a sample, if the gates took its noise to have one variance and it has another."""
-    squares, divergence, mean_g = (figure.reshape(assumed.shape) for figure in risk)
-    return assumed * squares + actual * (mean_g - 2 * divergence)
+    return tile, Grid(block, overlap)

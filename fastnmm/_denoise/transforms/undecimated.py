@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -143,10 +144,17 @@ def _groups(transform: Transform) -> list[tuple[Band, ...]]:
     return [tuple(bands) for _, bands in itertools.groupby(transform.bands, group_of)]
 
 
+class Groups(NamedTuple):
+    """The runs of successive bands that share their mixes."""
+
+    of_bands: Integers
+    last_bands: Integers
+
+
 @functools.lru_cache(64)
-def group_sizes(transforms: Transforms) -> Integers:
-    """Return how many successive bands share each set of mixes."""
-    return np.array([len(group) for transform in transforms for group in _groups(transform)])
+def groups(transforms: Transforms) -> Groups:
+    sizes = [len(group) for transform in transforms for group in _groups(transform)]
+    return Groups(np.arange(len(sizes)).repeat(sizes), np.cumsum(sizes) - 1)
 
 
 def _cascades(recipe: Recipe, transforms: Transforms) -> list[_Cascade]:
@@ -187,7 +195,6 @@ def white_covariance(transform: Transform) -> Floats:
     return covariance
 
 
-@functools.lru_cache(64)
 def divergences(transforms: Transforms, shape: Shape) -> Floats:
     """Return the divergence, for one sample, of keeping each band whole in a signal of this shape."""
     return np.array(

@@ -4,10 +4,9 @@ A *stack* has shape (rows, depth, height, width), is contiguous, and lies on the
 NumPy arrays. Each operation is one compiled call, and a result does not depend on how the stack was cut.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
+import threading
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from fastnmm._types import Array, Floats
 LARGEST_KEPT = 1 << 24  # bytes of a workspace that outlives its call, since fresh pages cost as much as a small tile
 SMALLEST_SHARE = 1 << 13  # samples: a smaller tile would be mostly halo
 
-_spare_workspaces: dict[np.dtype[Any], list[Array]] = {np.dtype(np.float32): [], np.dtype(np.float64): []}
+_kept = threading.local()  # each thread's workspace
 
 empty = np.empty
 table = np.asarray  # returns fitted figures where the stacks lie
@@ -85,12 +84,11 @@ def find_removed(
     """Return what mixes[row, band] remove from the core of some rows. A `tile` is as much as suits the cache."""
     dtype = rows.values.dtype
     out = np.empty(rows.crop(rows.values).shape, dtype)
-    out[rows.scale == 0] = 0
     tile = _even_shares(out.shape[1:], tile, -(-(1 + team[1]) // len(out)))
     places = corners(out.shape[1:], tile)
     placement = transform.place(tile, dtype)
-    with workspaces(min(1 + team[1], len(out) * len(places)), placement.room, dtype) as work:
-        gates.find_removed(for_gates(rows, band_variance), placement.program, mixes.copy(), places, work, out, team)
+    work = workspaces(min(1 + team[1], len(out) * len(places)), placement.room, dtype)
+    gates.find_removed(for_gates(rows, band_variance), placement.program, mixes.copy(), places, work, out, team)
     return out
 
 
@@ -106,7 +104,6 @@ def give_back(
 
 
 def for_gates(rows: GateInput, band_variance: Floats) -> gates.Stack:
-    local_variance = np.empty((0, 0, 0, 0)) if rows.local_variance is None else rows.local_variance
     return gates.Stack(
         values=rows.values,
         corner=(rows.core[0].start, rows.core[1].start, rows.core[2].start),
@@ -114,25 +111,20 @@ def for_gates(rows: GateInput, band_variance: Floats) -> gates.Stack:
         scale=rows.scale.copy(),
         offset=rows.offset.copy(),
         varies=rows.varies(),
-        local_variance=np.ascontiguousarray(local_variance, rows.values.dtype),
+        local_variance=rows.values if rows.local_variance is None else rows.local_variance,
         band_variance=band_variance.copy(),
     )
 
 
-@contextlib.contextmanager
-def workspaces(count: int, size: int, dtype: np.dtype[Any]) -> Iterator[Array]:
-    """Lend rows of scratch memory that start on cache lines, and hold zeros or what the kernels left there."""
-    spare = _spare_workspaces[dtype]
-    try:
-        work = spare.pop()
-    except IndexError:
-        work = np.empty(0, dtype)
-    if work.size < count * size:
+def workspaces(count: int, size: int, dtype: np.dtype[Any]) -> Array:
+    """Return rows of scratch memory for one call. They start on cache lines, and hold whatever was left there."""
+    work: Array | None = getattr(_kept, dtype.char, None)
+    if work is None or work.size < count * size:
         work = np.zeros(count * size + LINE, dtype)
         work = work[-work.ctypes.data % LINE // work.itemsize :]
-    yield work[: count * size].reshape(count, size)
-    if work.nbytes <= LARGEST_KEPT:
-        spare.append(work)
+        if work.nbytes <= LARGEST_KEPT:
+            setattr(_kept, dtype.char, work)
+    return work[: count * size].reshape(count, size)
 
 
 @functools.lru_cache(64)

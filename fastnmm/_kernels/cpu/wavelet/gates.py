@@ -11,7 +11,7 @@ from fastnmm._kernels.cpu.wavelet.filters import STRIP
 from fastnmm._kernels.cpu.wavelet.quadratic import SUM, add_gram
 from fastnmm._kernels.cpu.wavelet.steps import LINE, add_squares, add_taps, read
 from fastnmm._kernels.formulas import programs
-from fastnmm._kernels.formulas.gates import TINY, each_gate, gate_divergence, removed_share
+from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence, removed_share
 from fastnmm._kernels.formulas.primitives import maximum, muladd, where
 from fastnmm._kernels.formulas.programs import Corner, Program
 from fastnmm._types import Array
@@ -22,10 +22,10 @@ class Stack(NamedTuple):
 
     values: Array
     corner: Corner  # of the core
-    scale: Array  # (rows,): a row with 0 is skipped
+    scale: Array  # (rows,): nothing is removed from a row with 0
     offset: Array  # (rows,)
     varies: Array  # (rows,): whether g is needed
-    local_variance: Array  # g, like the values; it may be empty if no row varies
+    local_variance: Array  # g, like the values; it is read only for the rows that vary
     band_variance: Array  # (rows, bands): V
 
 
@@ -56,13 +56,12 @@ def _gate(
 
 @leaf_helper
 def _gate_terms(
-    step: Array, program: Program, covariance: Array, varies: bool, live: Array, work: Array, slopes: Array
-) -> None:
-    """Fill three slots with what each gate removes from a band.
+    step: Array, program: Program, covariance: Array, varies: bool, live: Array, work: Array
+) -> tuple[float, float, float]:
+    """Fill three slots with what each gate removes from a band, and return the derivative of each along the noise.
 
-    Its taps are those of `_gate`, and then the coefficient's other neighbours.
-    Each of the `slopes` gains its term's derivative along the noise, over the coefficients that are centred on live
-    samples. `covariance` is that of a coefficient's noise with itself, and then with its other neighbours'.
+    Its taps are those of `_gate`, and then the coefficient's other neighbours. The derivatives are summed over the
+    coefficients that are centred on live samples. `covariance` is that of a coefficient's noise at each lag.
     """
     lanes = lanes_in(work, SUM)
     offsets = program.offsets
@@ -73,10 +72,8 @@ def _gate_terms(
     target, local_variance, live_start = step["target"], step["variance"], step["live"]
     variance = covariance[0]
     per_square = 1 / (step["neighbours"] * variance)
-    zero = load_some(work, 0, lanes, 0)
-
+    slope0 = slope1 = slope2 = load_some(work, 0, lanes, 0)
     for i in range(step["planes"]):
-        slope0 = slope1 = slope2 = zero
         for j in range(step["lines"]):
             at = i * program.plane + j * program.line
             end = at + step["length"]
@@ -105,9 +102,7 @@ def _gate_terms(
                     slope1 = muladd(weight, gate_divergence(gate1, variance, response), slope1)
                     slope2 = muladd(weight, gate_divergence(gate2, variance, response), slope2)
                 at += lanes
-        slopes[0] += total(slope0)
-        slopes[1] += total(slope1)
-        slopes[2] += total(slope2)
+    return total(slope0), total(slope1), total(slope2)
 
 
 @leaf_helper
@@ -139,11 +134,9 @@ def _remove_in_tiles(arguments: tuple[Stack, Program, Array, Array, Array, Array
     for job in range(thread, rows * len(places), len(workspaces)):
         row, tile = divmod(job, len(places))
         scale = stack.scale[row]
-        if not scale:
-            continue
         z, y, x = places[tile, 0], places[tile, 1], places[tile, 2]
         corner = stack.corner[0] + z, stack.corner[1] + y, stack.corner[2] + x
-        for number in range(len(program.steps)):
+        for number in range(len(program.steps) if scale else 0):
             step = program.steps[number]
             if step["kind"] == programs.GATE:
                 variance, mix = stack.band_variance[row, step["band"]], mixes[row, step["band"]]
@@ -157,7 +150,8 @@ def _remove_in_tiles(arguments: tuple[Stack, Program, Array, Array, Array, Array
                 removed = program.result + i * program.plane + j * program.line
                 at = ((row * depth + z + i) * height + y + j) * width + x
                 for k in range(0, length, lanes):
-                    store_some(out, at + k, load(work, removed + k, lanes) * scale, length - k)
+                    found = load_some(work, removed + k, lanes, lanes if scale else 0)
+                    store_some(out, at + k, found * scale, length - k)
 
 
 @kernel
@@ -175,6 +169,8 @@ class Terms(NamedTuple):
     stride: int
     live: Array  # (rows × tiles, slot): 1 at the samples that count, and otherwise 0; one row's may serve all
     kept: Array  # (rows × tiles, size): the same as they lie in a term; it is empty if all of a term counts
+    groups: Array  # (bands,): the number of the group whose mixes each has
+    shares: Array  # (bands,): the divergence, for one sample, of keeping each whole
 
 
 @leaf_helper
@@ -183,7 +179,7 @@ def _add_moments_of_tiles(arguments: tuple[Stack, Program, Terms, Array, Array, 
     stack, program, terms, covariance, workspaces, products, slopes = arguments
     work = workspaces[thread]
     lanes = lanes_in(work, LINE)
-    rows, tiles, count, _ = products.shape
+    tiles, rows, count, _ = products.shape
     for job in range(thread, rows * tiles, len(workspaces)):
         row, tile = divmod(job, tiles)
         if not stack.scale[row]:
@@ -193,10 +189,10 @@ def _add_moments_of_tiles(arguments: tuple[Stack, Program, Terms, Array, Array, 
         for number in range(len(program.steps)):
             step = program.steps[number]
             if step["kind"] == programs.GATE:
-                live, band = terms.live[own], step["band"]
-                _gate_terms(
-                    step, program, covariance[row, band], stack.varies[row], live, work, slopes[row, tile, band]
-                )
+                band = step["band"]
+                found = _gate_terms(step, program, covariance[row, band], stack.varies[row], terms.live[own], work)
+                for gate in range(GATES):
+                    slopes[tile, row, GATES * terms.groups[band] + gate] += terms.shares[band] * found[gate]
             else:
                 _plain_step(step, stack, row, corner, program, work)
 
@@ -205,7 +201,7 @@ def _add_moments_of_tiles(arguments: tuple[Stack, Program, Terms, Array, Array, 
             for k in range(0, terms.size, lanes):
                 kept = load(terms.kept, own * terms.size + k, lanes) > 0.0
                 store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
-        add_gram(work, program.result, terms.stride, terms.size, products[row, tile])
+        add_gram(work, program.result, terms.stride, terms.size, products[tile, row])
 
 
 @kernel
@@ -219,7 +215,7 @@ def add_moments(
     slopes: Array,
     team: Team,
 ) -> None:
-    """Add the Gram matrix of a tile's terms to products[row, tile], and their derivatives to slopes[row, tile].
+    """Add the Gram matrix of a tile's terms to products[tile, row], and their divergences to slopes[tile, row].
 
     The tiles lie one under another, from the stack's corner.
     """

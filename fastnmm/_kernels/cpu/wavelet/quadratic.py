@@ -3,12 +3,14 @@
 SciPy's bounded least squares takes milliseconds and holds the GIL, which is most of the cost for a small signal.
 """
 
+import numpy as np
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-from fastnmm._kernels.compiler import kernel, leaf_helper
+from fastnmm._kernels.compiler import helper, kernel, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store_some, total
 from fastnmm._kernels.cpu.wavelet.steps import LINE
+from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._kernels.formulas.primitives import muladd
 from fastnmm._types import Array
 
@@ -17,6 +19,7 @@ _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 # Bytes in each of nine sums that must stay in registers. AVX2 has only 16, of half a line each.
 SUM = LINE if "+avx512f" in _FEATURES else LINE // 2
 RUN = 2048  # samples summed in the data's precision before they are added to a float64
+PRIOR = 0.0, 0.5, 0.5  # of a band's unknowns: the two lower gates in equal parts
 ROUNDS = 100  # for each unknown; about one is needed, and the cap guards against cycles of rounding
 NEGLIGIBLE = 1e-11  # a move away from a bound that is only rounding
 
@@ -51,6 +54,15 @@ def add_gram(work: Array, start: int, stride: int, size: int, out: Array) -> Non
 
 
 @leaf_helper
+def _dot(left: Array, right: Array) -> float:
+    lanes = lanes_in(left, LINE)
+    terms = load_some(left, 0, lanes, 0)
+    for i in range(0, len(left), lanes):
+        terms = muladd(load_some(left, i, lanes, len(left) - i), load_some(right, i, lanes, len(left) - i), terms)
+    return float(total(terms))
+
+
+@leaf_helper
 def _sweep(table: Array, pivot: int, sign: float) -> None:
     """Free an unknown (sign 1) or hold it (−1), by Goodnight's sweep of a symmetric table.
 
@@ -71,56 +83,121 @@ def _sweep(table: Array, pivot: int, sign: float) -> None:
     table[pivot, pivot] = -inverse
 
 
-@kernel
-def minimise_in_unit_box(matrices: Array, linear: Array, points: Array, tables: Array, work: Array) -> None:
-    """Move each point x to the minimum of xᵀ·matrix·x/2 − linearᵀx over 0 ≤ x ≤ 1, by an active-set method.
+@helper
+def _minimise(matrix: Array, linear: Array, x: Array) -> None:
+    """Move x to the minimum of xᵀ·matrix·x/2 − linearᵀx over 0 ≤ x ≤ 1, by an active-set method."""
+    n = len(x)
+    table = matrix.copy()
+    free, descent, step = np.empty(n), np.empty(n), np.empty(n)
+    for i in range(n):
+        free[i] = 0 < x[i] < 1
+        if free[i]:
+            _sweep(table, i, 1.0)
 
-    `tables` is a copy of the matrices, which is used up. `work` has three rows like a point.
-    """
-    n = points.shape[1]
-    free, descent, step = work[0], work[1], work[2]
-    for row in range(len(points)):
-        matrix, table, x = matrices[row], tables[row], points[row]
+    at_minimum = False  # over the free unknowns
+    for _ in range(ROUNDS * n):
+        strongest = NEGLIGIBLE
+        released = -1
         for i in range(n):
-            free[i] = 0 < x[i] < 1
-            if free[i]:
-                _sweep(table, i, 1.0)
+            descent[i] = linear[i] - _dot(matrix[i], x)
+            inward = (descent[i] if x[i] <= 0 else -descent[i]) / matrix[i, i]
+            if not free[i] and inward > strongest:
+                strongest = inward
+                released = i
+        if at_minimum:
+            if released < 0:
+                break
+            free[released] = 1
+            _sweep(table, released, 1.0)
 
-        at_minimum = False  # over the free unknowns
-        for _ in range(ROUNDS * n):
-            strongest = NEGLIGIBLE
-            released = -1
-            for i in range(n):
-                slope = linear[row, i]
-                for j in range(n):
-                    slope -= matrix[i, j] * x[j]
-                descent[i] = slope
-                inward = (slope if x[i] <= 0 else -slope) / matrix[i, i]
-                if not free[i] and inward > strongest:
-                    strongest = inward
-                    released = i
-            if at_minimum:
-                if released < 0:
-                    break
-                free[released] = 1
-                _sweep(table, released, 1.0)
+        length = 1.0
+        blocked = -1
+        for i in range(n):
+            descent[i] *= free[i]
+        for i in range(n):
+            step[i] = -_dot(table[i], descent) if free[i] else 0.0
+            if step[i] and ((step[i] > 0) - x[i]) / step[i] < length:
+                length = ((step[i] > 0) - x[i]) / step[i]
+                blocked = i
+        for i in range(n):
+            x[i] = min(max(x[i] + length * step[i], 0.0), 1.0)
 
-            length = 1.0
-            blocked = -1
-            for i in range(n):
-                move = 0.0
-                for j in range(n if free[i] else 0):
-                    move -= table[i, j] * descent[j] * free[j]
-                step[i] = move
-                if move and ((move > 0) - x[i]) / move < length:
-                    length = ((move > 0) - x[i]) / move
-                    blocked = i
-            for i in range(n):
-                moved = x[i] + length * step[i]
-                x[i] = 0.0 if moved < 0 else 1.0 if moved > 1 else moved
+        at_minimum = blocked < 0
+        if not at_minimum:
+            x[blocked] = step[blocked] > 0
+            free[blocked] = 0
+            _sweep(table, blocked, -1.0)
 
-            at_minimum = blocked < 0
-            if not at_minimum:
-                x[blocked] = step[blocked] > 0
-                free[blocked] = 0
-                _sweep(table, blocked, -1.0)
+
+@kernel
+def minimise_in_unit_box(matrices: Array, linear: Array, points: Array) -> None:
+    for row in range(len(points)):
+        _minimise(matrices[row], linear[row], points[row])
+
+
+@helper
+def _best_mixes(products: Array, divergences: Array, ridge: Array, first: int, count: int, share: float) -> Array:
+    """Return the mixes that are best for `count` terms from `first` on, with zeros for the others.
+
+    With gates h, a band keeps share·(1 − h₀) + a₀h₀ + a₁(h₀ − h₁) + a₂(h₀ − h₂) of a coefficient. So its mixes are
+    (share − a₀ − a₁ − a₂, a₁, a₂): each a takes from the widest gate, and all but a₀ give to their own. Each a lies
+    between 0 and 1, which keeps the fit sane when sigma is wrong, and is drawn toward a prior, which does so when
+    samples are few.
+    """
+    matrix, linear, a = np.empty((count, count)), np.empty(count), np.empty(count)
+    for i in range(count):
+        own, widest, gives = first + i, first + i - i % GATES, i % GATES > 0
+        linear[i] = gives * divergences[own] - divergences[widest]
+        for band in range(0, count, GATES):
+            with_widest = gives * products[own, first + band] - products[widest, first + band]
+            linear[i] -= share * with_widest
+            matrix[i, band] = -with_widest
+            for j in range(band + 1, band + GATES):
+                matrix[i, j] = gives * products[own, first + j] - products[widest, first + j] - with_widest
+        a[i] = share * PRIOR[i % GATES]
+        matrix[i, i] += ridge[own // GATES]
+        linear[i] += ridge[own // GATES] * a[i]
+    _minimise(matrix, linear, a)
+
+    mixes = np.zeros(len(divergences))
+    for band in range(0, count, GATES):
+        mixes[first + band] = share - a[band] - a[band + 1] - a[band + 2]
+        mixes[first + band + 1], mixes[first + band + 2] = a[band + 1], a[band + 2]
+    return mixes
+
+
+@leaf_helper
+def _risk(products: Array, divergences: Array, mixes: Array) -> tuple[float, float]:
+    """Return the sum of the squares of what some mixes remove, and its divergence."""
+    squares = 0.0
+    for i in range(len(mixes)):
+        squares += mixes[i] * _dot(products[i], mixes)
+    return squares, _dot(divergences, mixes)
+
+
+@kernel
+def risks(products: Array, divergences: Array, samples: Array, mixes: Array, out: Array) -> None:
+    """Write each row's `_risk` for one sample to out[:, row]."""
+    for row in range(len(mixes)):
+        squares, divergence = _risk(products[row], divergences[row], mixes[row])
+        out[0, row], out[1, row] = squares / max(samples[row], 1), divergence / max(samples[row], 1)
+
+
+@kernel
+def solve(products: Array, divergences: Array, ridge: Array, wavelets: int, out: Array) -> None:
+    """Write each row's mixes. The wavelets have equal shares, unless SURE prefers one alone.
+
+    One that does not suit a signal keeps its share of the noise, as Haar's does on a strong smooth wave.
+    """
+    terms = out.shape[1]
+    each = terms // wavelets
+    for row in range(len(out)):
+        least = np.inf
+        for alone in range(-1, wavelets if wavelets > 1 else 0):
+            first, count = (0, terms) if alone < 0 else (alone * each, each)
+            mixes = _best_mixes(products[row], divergences[row], ridge[row], first, count, each / count)
+            squares, divergence = _risk(products[row], divergences[row], mixes)
+            if alone < 0 or squares - 2 * divergence < least:
+                least = squares - 2 * divergence
+                for term in range(terms):
+                    out[row, term] = mixes[term]
