@@ -70,7 +70,7 @@ class SureLet(Method[SureLetFit]):
 
     @property
     def reach(self) -> Shape:
-        return _reach(self.bases)
+        return self.bases.transforms[-1].reach
 
     def tiling(self, shape: Shape, dtype: np.dtype[Any]) -> Tiling:
         tile, _ = self._grid(shape)
@@ -173,14 +173,13 @@ def _bases(shape: Shape, wavelet: Wavelet | None, levels: int | None, most_level
     return Bases(transforms, tuple(hop for hop in hops if cosines.REACH * hop <= transforms[-1].reach[2]))
 
 
-def _reach(bases: Bases) -> Shape:
-    """Return how far a sample's estimate looks: the check's overlap, and from there the longest wavelet's reach."""
-    longest = bases.transforms[-1]
-    return tuple([reach and reach + giving_back.GRIDS[longest.ndim].overlap for reach in longest.reach])
-
-
 def _halo(bases: Bases, shape: Shape) -> Shape:
-    return tuple([own + margin for own, margin in zip(_reach(bases), gaps.margin(shape), strict=True)])
+    """Return how far a sample's estimate looks: the check's overlap, the longest wavelet, and what gaps need."""
+    longest = bases.transforms[-1]
+    overlap = giving_back.GRIDS[longest.ndim].overlap
+    return tuple(
+        [own + bool(own) * overlap + more for own, more in zip(longest.reach, gaps.margin(shape), strict=True)]
+    )
 
 
 @functools.lru_cache(64)
@@ -188,7 +187,7 @@ def _grid(bases: Bases, shape: Shape, channels: int, usual: Shape) -> tuple[Shap
     """Return a tile and the check's grid. The tile holds whole blocks, so that they run on into the next."""
     halo, largest = _halo(bases, shape), LARGEST_TILE // channels
     # The kernels mirror a thin signal out to their reach, so that it leaves no room for a longer tile.
-    mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, _reach(bases), strict=True))
+    mirrored = tuple(max(length, 2 * own) for length, own in zip(shape, bases.transforms[-1].reach, strict=True))
     tile = tuple(map(min, shape, shrunk_tile(mirrored, usual, halo, largest)))
     block, overlap = giving_back.GRIDS[bases.transforms[0].ndim]
     has_room = size_with_halo(shape, block, halo) <= largest
