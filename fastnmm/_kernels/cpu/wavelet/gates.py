@@ -8,7 +8,7 @@ from fastnmm._kernels.compiler import kernel, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.cpu.wavelet.filters import STRIP
-from fastnmm._kernels.cpu.wavelet.quadratic import SUM, add_gram
+from fastnmm._kernels.cpu.wavelet.quadratic import add_gram
 from fastnmm._kernels.cpu.wavelet.steps import LINE, add_squares, add_taps, read
 from fastnmm._kernels.formulas import programs
 from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence, removed_share
@@ -63,7 +63,7 @@ def _gate_terms(
     Its taps are those of `_gate`, and then the coefficient's other neighbours. The derivatives are summed over the
     coefficients that are centred on live samples. `covariance` is that of a coefficient's noise at each lag.
     """
-    lanes = lanes_in(work, SUM)
+    lanes = lanes_in(work, LINE)
     offsets = program.offsets
     first = step["first_tap"]
     centre, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
