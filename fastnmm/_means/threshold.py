@@ -297,8 +297,8 @@ def sure_curve(
     sigma : float or array_like
         The standard deviation of the noise: one number, or one for each element.
     thresholds : array_like, optional
-        By default, 0 and each distinct magnitude, which sorts a copy of the data. With one sigma, given thresholds take
-        one pass in bounded memory.
+        By default, 0 and each distinct magnitude, which sorts a copy of the data. Given thresholds take one pass
+        in bounded memory.
     {workers}
 
     Returns
@@ -315,10 +315,8 @@ def sure_curve(
     noise = checks.parameter(sigma, "sigma", vector.array)
     vector.require_values()
 
-    if thresholds is None:
-        return SureCurve(*curve.whole_curve(vector, noise))
-    grid = checks.values(thresholds, "thresholds", infinite=True).astype(np.float64)
-    return SureCurve(grid, curve.curve_on_grid(vector, noise, grid))
+    grid = None if thresholds is None else checks.values(thresholds, "thresholds", infinite=True).astype(np.float64)
+    return SureCurve(*curve.sure_curve(vector, noise, grid))
 
 
 @public("reduction")

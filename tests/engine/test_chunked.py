@@ -34,6 +34,7 @@ SUMS = {
     "sure": lambda z, axis: nm.soft_sure(z, 1, abs(z[::-1]), axis=axis),
     "minimum": lambda z, axis: nm.sure_threshold(z, 1, axis=axis).sure,
     "grid": lambda z, axis: nm.sure_curve(z, 1, [2, 0, 1]).sure,
+    "unequal grid": lambda z, axis: nm.sure_curve(z, np.linspace(0.5, 2, 30)[None], [2, 0, 1]).sure,
     "james_stein": lambda z, axis: nm.james_stein(z, 1, target="mean", axis=axis),
     "linear": lambda z, axis: nm.linear_sure(z, z / 9, 1, axis=axis),
 }
@@ -100,7 +101,6 @@ def test_what_needs_everything_at_once_is_refused(rng):
     z = da.from_array(sparse(rng, 100), 30)
     for call, message in [
         (lambda: nm.sure_curve(z, 1), "grid of thresholds"),
-        (lambda: nm.sure_curve(z, rng.random(100), [1.0]), "soft_sure"),
         (lambda: nm.denoise(da.zeros((10**5, 10**5)), method="sure"), "surelet"),
         (lambda: nm.soft_threshold(z, 1, out=np.empty(100)), "to_zarr"),
         (lambda: nm.estimate_sigma(z[z > 0]), "compute_chunk_sizes"),

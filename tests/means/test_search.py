@@ -39,20 +39,23 @@ SIZES = [1, 2, 7, 8, 9, 16, 17, 63, 64, 65, 160, 161, 2047, 2048, 2049, 2**16 + 
 
 
 def assert_exact(z, sigma, max_threshold=np.inf):
-    threshold, sure = nm.sure_threshold(z, sigma, max_threshold=max_threshold)
+    found = nm.sure_threshold(z, sigma, max_threshold=max_threshold)
     candidates, curve = naive.sure_curve(z, sigma)
+    in_passes = nm.sure_threshold(z, sigma, axis=0, max_threshold=max_threshold)  # an axis rules out the short cut
     tolerance = 1e-12 * np.sum(np.broadcast_to(sigma, len(z)) ** 2)
-    assert threshold <= max_threshold
-    (true_sure,) = curve[candidates == threshold]
-    assert true_sure <= curve[candidates <= max_threshold].min() + tolerance
-    assert abs(sure - true_sure) <= tolerance
+    for threshold, sure in found, in_passes:
+        assert threshold <= max_threshold
+        (true_sure,) = curve[candidates == threshold]
+        assert true_sure <= curve[candidates <= max_threshold].min() + tolerance
+        assert abs(sure - true_sure) <= tolerance
+    return found, in_passes
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_exact_at_sizes_around_every_boundary(rng, kind):
     for n in SIZES:
         z = KINDS[kind](rng, n)
-        assert_exact(z, 1.0)
+        assert_array_equal(*assert_exact(z, 1.0))
         assert nm.estimate_sigma(z) == naive.estimate_sigma(z)
     assert_array_equal(nm.sure_curve(z, 1).thresholds, naive.sure_curve(z, 1)[0])
 
@@ -80,7 +83,7 @@ SIGMAS = {
 @pytest.mark.parametrize("sigmas", SIGMAS)
 def test_exact_with_a_sigma_for_each_element(rng, monkeypatch, kind, sigmas):
     for n in 2, 9, 24, 25, 65, 2049, 2**18 + 1:
-        assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n))
+        assert_array_equal(*assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n)))
     monkeypatch.setattr(reductions, "capacity", lambda _: 40_000 if "flat" in kind else 600)
     assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n), max_threshold=1.5)
 

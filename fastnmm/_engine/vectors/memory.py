@@ -137,13 +137,19 @@ class MemoryVectors(Vectors):
 
     def _results(self, search: Search, operands: Operands, alongside: Operands) -> Array:
         whole, size, width = search.whole, self.array.size, self.length
+        is_plain_vector = self.axis is None and _needs_no_plan(self.array, operands)
+        if is_plain_vector and search.plain and (alongside or width > SHORT) and all(map(self._fits, alongside)):
+            arguments = single_row(self.array), *operands, *map(single_row, alongside)  # type: ignore[arg-type]
+            found = search.plain(tasks.team_for(size, self.workers), *arguments)
+            if not math.isnan(found[0]):
+                return np.array([found])
         if whole is None or width > SHORT:
             is_many = width <= SHORT or self.count >= VECTORS_A_THREAD * tasks.thread_count(self.workers)
             return self._search_in_passes(search, operands, alongside, at_once=is_many)
 
         results: Array = np.empty((self.count, search.results), search.dtype)
-        if self.axis is None and _needs_no_plan(self.array, operands + alongside):
-            whole(Block(single_row(self.array), operands + alongside), results, self.workers)
+        if is_plain_vector and not alongside:
+            whole(Block(single_row(self.array), operands), results, self.workers)
             return results
         source = self.source(operands + alongside)
 
@@ -156,6 +162,9 @@ class MemoryVectors(Vectors):
         else:
             tasks.run(search_block, cut((0, size), width, CONVERTED, width), self.workers)
         return results
+
+    def _fits(self, operand: Any) -> bool:
+        return is_plain(operand) and operand.dtype is blocks.FLOAT64 and operand.shape == self.array.shape
 
     def _search_in_passes(self, search: Search, operands: Operands, alongside: Operands, at_once: bool) -> Array:
         """Return the results of vectors that are searched `at_once`, each by one thread, or else in turn by all."""

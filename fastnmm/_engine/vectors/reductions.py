@@ -48,12 +48,14 @@ class Search(NamedTuple):
 
     `whole(block, results, workers)` searches short vectors, one in each row, and writes a row of results for each.
     `in_passes(n, capacity, *operands)` searches one vector of n values, of which it may hold `capacity` at a time.
+    `plain(team, values, *operands)` is a short cut for one plain vector, unless its first result is NaN.
     """
 
     whole: Callable[[Block, Array, int | None], None] | None
     in_passes: Callable[..., Passes]
     results: int = 1
     dtype: type = float  # results that are objects are not tested for NaN
+    plain: Callable[..., tuple[float, ...]] | None = None
     # Whether short vectors cost far more to search than to copy. Then they are searched on the host, a few at a time.
     is_heavy: bool = False
 

@@ -1,29 +1,21 @@
 """The operations that the exact searches are made of, as `Kernels.searches` offers them on a CPU.
 
 A pass goes through `pairs`: some flat blocks of one vector, each with its sigmas, which may be empty. A team shares
-out each. Counts end with one more entry, which is not zero if a value is not finite.
+out each.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from fastnmm._kernels.compiler import named
-from fastnmm._kernels.cpu.means import passes, ranks, sure, weighted, windows
+from fastnmm._kernels.compiler import Constants, named
+from fastnmm._kernels.cpu.means import passes, ranks, sure, weighted
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands
-from fastnmm._kernels.formulas.searches import COUNT, SIFTED_COLUMNS, SQUARES, SUMS, Bins, Pairs
+from fastnmm._kernels.formulas.searches import SIFTED_COLUMNS, SUMS, Bins, Pairs
 from fastnmm._types import Array, Floats, Integers, Team
 
-# Up to twice as many are laid, and they stay in the second-level cache.
-MOST_COUNTED_BINS = 1 << 16
-MOST_WEIGHED_BINS = 1 << 13
-
-SHORTEST_PART = 1 << 14  # elements that are worth a thread
-SIFTED_PARTS = 256  # at most: enough that many threads finish together
-# Rounding in a table of weights depends on how a block is cut, so that depends on its size alone.
-WEIGHED_PARTS = 32
-VALUES_A_WEIGHED_BIN = 32  # in each part, at least, since each has a table to clear and to merge
+MOST_COUNTED_BINS = passes.MOST_COUNTED_BINS
+MOST_WEIGHED_BINS = passes.MOST_WEIGHED_BINS
 
 
 def _of_rows(search_rows: Callable[[Array, Operands, Array, int], None]) -> Callable[..., None]:
@@ -36,8 +28,8 @@ def _of_rows(search_rows: Callable[[Array, Operands, Array, int], None]) -> Call
         search_rows(z[first : first + rows], operands, results[first : first + rows], first)
 
     def search(z: Array, operands: Operands, results: Array, team: Team) -> None:
-        rows = SHORTEST_PART // z.shape[1] + 1
-        search_group(team, -(-len(z) // rows), rows, z, operands, results)
+        rows = passes.SHORTEST_PART // z.shape[1] + 1
+        search_group(team, -(-len(z) // rows), (rows, z, operands, results))
 
     return search
 
@@ -48,51 +40,21 @@ medians = _of_rows(ranks.median_rows)
 step_ups = _of_rows(ranks.step_up_rows)
 
 
-def _parts(size: int, most: int) -> int:
-    return min(-(-size // SHORTEST_PART), most)
+def count(pairs: Pairs, rule: str, constants: Constants, bins: int, team: Team) -> Integers:
+    """Return the count of magnitudes in each bin, and one more, which is not zero if a value is not finite.
 
-
-def _count(kernel: Callable[..., None], pairs: Pairs, origin: float, step: float, bins: int, team: Team) -> Integers:
-    """Each thread has its own bins, LANES spare counters, and one for parts that are not all finite."""
+    With the rule "evenly", the constants (origin, scale, bins) give edges at (origin + j)/scale, and no value may lie
+    below the first. With "by_bits", (origin, shift, bins) give edges with the bits origin + j·2^shift, and a value that
+    is not finite may be counted in a bin that reaches so far. With "below_edges", (edges,) gives where each bin ends.
+    """
     _, others = team
-    counters = np.zeros((others + 1, bins + LANES + 1), np.uint32)
+    counters = np.zeros((others + 1, bins + LANES + 1), np.uint32)  # each thread has LANES spare ones
     for z, _ in pairs:
-        parts = _parts(z.size, len(counters))
-        kernel(team, parts, z, origin, step, bins, counters[:parts])
-    counts = counters.sum(axis=0, dtype=np.uint32).astype(np.int64)
-    counts[bins] = counts[-1]
-    return np.asarray(counts[: bins + 1])
-
-
-def count_evenly(pairs: Pairs, bins: Bins, team: Team) -> Integers:
-    """Return the count of magnitudes in each bin. None may lie below the first."""
-    return _count(passes.count_evenly, pairs, *bins, team)
-
-
-def count_by_bits(pairs: Pairs, origin: int, shift: int, bins: int, team: Team) -> Integers:
-    """Return the count of magnitudes in each bin, whose edges have the bits origin + j·2^shift.
-
-    A processor may count a value that is not finite in a bin, if one reaches so far.
-    """
-    return _count(passes.count_by_bits, pairs, origin, shift, bins, team)
-
-
-def sum_below_edges(pairs: Pairs, edges: Floats, unit: float, team: Team) -> Floats:
-    """Return the count and the sum of squares of the magnitudes below each edge, and not below the one before.
-
-    The first sum is NaN unless all values are finite.
-    """
-    table = np.zeros((edges.size, 3))  # the last column is what rounding has lost from the squares
-    for z, _ in pairs:
-        windows.tally(z, edges, unit, table)
-    table[:, SQUARES] += np.nan_to_num(table[:, -1])
-    return table[:, :-1]
-
-
-def count_below_edges(pairs: Pairs, edges: Floats, team: Team) -> Integers:
-    """Return the counts that `sum_below_edges` does."""
-    table = sum_below_edges(pairs, edges, 0.0, team)
-    return np.append(table[:, COUNT], math.isnan(table[0, SQUARES])).astype(np.int64)
+        parts = min(passes.sifted_parts(z.size), len(counters))
+        getattr(passes, f"count_{rule}")(team, parts, (z, constants, counters[:parts]))
+    counts = np.empty(bins + 1, np.int64)
+    passes.merge_counts(counters, counts)
+    return counts
 
 
 def sift(pairs: Pairs, low: float, high: float, unit: float, room: tuple[int, int], team: Team) -> tuple[Floats, Array]:
@@ -105,10 +67,10 @@ def sift(pairs: Pairs, low: float, high: float, unit: float, room: tuple[int, in
     taken = np.zeros(1, np.int64)
     tables = []
     for z, sigmas in pairs:
-        table = np.zeros((_parts(z.size, SIFTED_PARTS), SIFTED_COLUMNS))
-        passes.sift_parts(team, len(table), z, sigmas, (low, high, unit), table, kept, taken)
+        table = np.zeros((passes.sifted_parts(z.size), SIFTED_COLUMNS))
+        passes.sift_parts(team, len(table), (z, sigmas, (low, high, unit), table, kept, taken))
         tables.append(table)
-    return np.concatenate(tables), kept
+    return np.concatenate(tables) if len(tables) > 1 else table, kept
 
 
 def weigh(
@@ -120,11 +82,10 @@ def weigh(
     values are finite.
     """
     count = bins[2]
-    parts = min(max(size // (VALUES_A_WEIGHED_BIN * count), 1), WEIGHED_PARTS)
-    tables = np.zeros((parts, count + passes.SPARE, SUMS))
+    tables = np.zeros((passes.weighed_parts(size, count), count + passes.SPARE, SUMS))
     for z, sigmas in pairs:
-        own = tables[: _parts(z.size, parts)]
-        passes.weigh_parts(team, len(own), z, sigmas, (low, high, unit), bins, own)
+        own = tables[: passes.sifted_parts(z.size)]
+        passes.weigh_parts(team, len(own), (z, sigmas, (low, high, unit), bins, own))
 
     table = tables[:, : count + LANES].sum(axis=0)
     table[count] = table[count:].sum(axis=0)

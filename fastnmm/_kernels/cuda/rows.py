@@ -6,7 +6,7 @@ every thread calls a function of the sorted magnitudes, their sigmas, their numb
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,9 @@ from fastnmm._kernels.cuda import loops, runtime
 from fastnmm._kernels.cuda.collective import WARP, block_min, block_sum, sum_before
 from fastnmm._kernels.cuda.loops import Operands, Reader
 from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
+from fastnmm._kernels.formulas import searches
 from fastnmm._kernels.formulas.primitives import magnitude
-from fastnmm._kernels.formulas.searches import (
-    LEAST_NORMAL,
-    midpoint,
-    sweep,
-    threshold_and_sure,
-    unit_for,
-    weighted_sweep,
-)
+from fastnmm._kernels.formulas.searches import midpoint, sweep, threshold_and_sure, unit_for, weighted_sweep
 from fastnmm._types import Array
 
 Finish = Callable[[Array, Array, int, Any], tuple[float, ...]]
@@ -120,7 +114,7 @@ def _short_rows_kernel(finish: Finish, read: Reader, length: int) -> Kernel:
             return
 
         # size / (size + mean) rises with the size, and spreads most data evenly between 0 and 1.
-        per_mean = n * (0.5 / length) / max(mean, LEAST_NORMAL)
+        per_mean = n * (0.5 / length) / max(mean, searches.LEAST_NORMAL)
         for k in range(OWN):
             if cuda.threadIdx.x + k * cuda.blockDim.x < n:
                 bins[k] = length - 1 - int(np.float32(length - 1) / np.float32(1 + sizes[k] * per_mean))
@@ -170,21 +164,6 @@ def _sorted_rows_kernel(finish: Finish, read: Reader) -> Kernel:
     return search_sorted_rows
 
 
-def _magnitudes(z: Array) -> Array:
-    sizes: Array = runtime.cupy().empty(z.shape)
-    loops.map_block(magnitude, z, (), (), sizes)
-    return sizes
-
-
-def sorted_pieces(z: Array) -> Iterator[Array]:
-    """Yield the magnitudes of each piece of a flat block, in order."""
-    length = max(SORTED_AT_ONCE, z.size // PIECES)
-    for start in range(0, z.size, length):
-        ordered = _magnitudes(z[start : start + length])
-        ordered.sort()
-        yield ordered
-
-
 def _search(
     finish: Finish, z: Array, operands: Operands, constants: Constants, results: Array, sigmas: Array | None = None
 ) -> None:
@@ -199,7 +178,9 @@ def _search(
 
     step = max(max(SORTED_AT_ONCE, z.size // PIECES) // n, 1)
     for first in range(0, rows, step):
-        ordered = beside = _magnitudes(z[first : first + step])
+        piece = z[first : first + step]
+        ordered = beside = cupy.empty(piece.shape)
+        loops.map_block(magnitude, piece, (), (), ordered)
         if sigmas is None:
             ordered.sort(axis=1)
         else:

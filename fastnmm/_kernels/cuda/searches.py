@@ -14,7 +14,7 @@ from fastnmm._kernels.compiler import Constants, Kernel
 from fastnmm._kernels.cuda import runtime
 from fastnmm._kernels.cuda.collective import block_max, block_min, block_sum, compensated_block_sum
 from fastnmm._kernels.cuda.loops import IN_FLIGHT, load_ahead
-from fastnmm._kernels.cuda.rows import best_thresholds, best_weighted_thresholds, medians, sorted_pieces, step_ups
+from fastnmm._kernels.cuda.rows import best_thresholds, best_weighted_thresholds, medians, step_ups
 from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
 from fastnmm._kernels.formulas import searches as columns
 from fastnmm._kernels.formulas.elementary import add_compensated
@@ -102,47 +102,15 @@ def _count_kernel(choose_bin: Callable[[float, Any], int]) -> Kernel:
     return count_block
 
 
-def _count(choose_bin: Callable[..., int], pairs: Pairs, constants: Constants, bins: int, busy: int = 0) -> Integers:
+RULES: dict[str, Callable[..., int]] = {"evenly": _even_bin, "by_bits": _bin_by_bits, "below_edges": _bin_below_edge}
+
+
+def count(pairs: Pairs, rule: str, constants: Constants, bins: int, team: Team) -> Integers:
+    busy = max(bins - SHARED_BINS, 0) // 2 if rule == "by_bits" else 0  # most data lies near 1
     counts = runtime.cupy().zeros(bins + 1, np.uint64)
     for z, _ in pairs:
-        launch_blocks(_count_kernel(choose_bin), _grid(z.size), (BINNING_THREADS,), z, constants, busy, counts)
+        launch_blocks(_count_kernel(RULES[rule]), _grid(z.size), (BINNING_THREADS,), z, constants, busy, counts)
     return np.asarray(counts.get()).view(np.int64)
-
-
-def count_evenly(pairs: Pairs, bins: Bins, team: Team) -> Integers:
-    origin, width, count = bins
-    return _count(_even_bin, pairs, (origin, 1 / width, count), count)
-
-
-def count_by_bits(pairs: Pairs, origin: int, shift: int, bins: int, team: Team) -> Integers:
-    return _count(_bin_by_bits, pairs, (origin, shift, bins), bins, busy=max(bins - SHARED_BINS, 0) // 2)
-
-
-def count_below_edges(pairs: Pairs, edges: Floats, team: Team) -> Integers:
-    return _count(_bin_below_edge, pairs, (runtime.cupy().asarray(edges),), edges.size)
-
-
-def _add_bins(ordered: Array, starts: Array, unit: float, table: Array) -> None:
-    j = cuda.blockIdx.x
-    high = low = 0.0
-    for i in range(starts[j] + cuda.threadIdx.x, starts[j + 1], cuda.blockDim.x):
-        high, low = add_compensated(high, low, product(ordered[i] * unit, ordered[i] * unit))
-    squares = block_sum(high + low)
-    if cuda.threadIdx.x == 0:
-        table[j, COUNT] += starts[j + 1] - starts[j]
-        table[j, SQUARES] += squares if ordered[ordered.size - 1] < math.inf else math.nan
-
-
-def sum_below_edges(pairs: Pairs, edges: Floats, unit: float, team: Team) -> Floats:
-    """Sorting brings a bin's terms together, so that they are added in a fixed order."""
-    cupy = runtime.cupy()
-    table = cupy.zeros((edges.size, 2))
-    from_zero = cupy.asarray(np.append(0.0, edges))
-    for z, _ in pairs:
-        for ordered in sorted_pieces(z):
-            starts = cupy.searchsorted(ordered, from_zero)
-            launch_blocks(_add_bins, (edges.size,), (THREADS,), ordered, starts, unit, table)
-    return np.asarray(table.get())
 
 
 def _variance(sigmas: Array, index: int, unit: float) -> float:

@@ -1,67 +1,76 @@
-"""SURE at every magnitude, which needs them all in order, and SURE on a grid of thresholds, which need not."""
+"""SURE at many thresholds, from sorted magnitudes. It is a sum, so a vector can be sorted a piece at a time."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
+from fastnmm._engine.blocks import CONVERTED
 from fastnmm._engine.operands import Operand
-from fastnmm._engine.vectors import Vectors
-from fastnmm._kernels.cpu.means.weighted import sweep_curve
-from fastnmm._kernels.formulas.searches import SQUARES, excess_at
-from fastnmm._means.searches.passes import Tally
-from fastnmm._means.squares import in_data_units, safe_unit
-from fastnmm._types import Floats
-
-
-def _in_data_units(sure: Floats, unit: float) -> Floats:
-    """Return SURE in the data's units. A compensated sum that has overflowed is NaN, and should be infinite."""
-    return np.asarray(in_data_units(np.where(np.isnan(sure), math.inf, sure), unit))
-
-
-def _swept(vector: Vectors, sigma: Operand) -> tuple[Floats, Floats, float]:
-    """Return 0 and the sorted magnitudes, SURE at each, and the unit that it is in."""
-    if isinstance(sigma, float):
-        z = vector.whole("the whole SURE curve", "pass a grid of thresholds")
-        ordered = np.sort(np.abs(z, dtype=float), axis=None)
-        sigmas = np.full(z.size, sigma)
-    else:
-        z = vector.whole("a SURE curve with a sigma for each element", "call soft_sure for each threshold")
-        magnitudes = np.abs(z, dtype=float).ravel()
-        order = np.argsort(magnitudes)
-        ordered = magnitudes[order]
-        sigmas = np.broadcast_to(vector.computed(sigma), z.shape).astype(float).ravel()[order]
-    if not math.isfinite(ordered[-1]):
-        vector.require_finite()
-
-    unit = float(safe_unit(sigmas.max()))
-    sure = np.empty(z.size + 1)
-    sweep_curve(ordered, sigmas, unit, sure)
-    return np.append(0.0, ordered), sure, unit
-
-
-def whole_curve(vector: Vectors, sigma: Operand) -> tuple[Floats, Floats]:
-    """Return 0 and each distinct magnitude, and SURE at each."""
-    ordered, sure, unit = _swept(vector, sigma)
-    last_of_run = ordered != np.append(ordered[1:], math.inf)
-    return ordered[last_of_run], _in_data_units(sure[last_of_run], unit)
+from fastnmm._engine.vectors import Blocks, Vectors
+from fastnmm._kernels.formulas.searches import excess_at
+from fastnmm._means.searches.passes import pairs
+from fastnmm._means.squares import in_data_units, largest_in_each, safe_unit
+from fastnmm._types import Array, Floats
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def curve_on_grid(vector: Vectors, sigma: Operand, grid: Floats) -> Floats:
-    """Return SURE at the given thresholds. With one sigma, that takes one pass."""
-    n = vector.length
-    if not isinstance(sigma, float):
-        ordered, sure, unit = _swept(vector, sigma)
-        below = np.searchsorted(ordered[1:], grid, "right")
-        rise = (np.minimum(grid, ordered[-1]) * unit) ** 2 - (ordered[below] * unit) ** 2
-        return _in_data_units(excess_at(sure[below], n - below, rise), unit)
+def _sure_at(thresholds: Floats, z: Array, sigma: Operand, unit: float) -> Floats:
+    """Return SURE of flat values in `unit`s, which is NaN unless all are finite."""
+    magnitudes = np.abs(z, dtype=float)
+    if isinstance(sigma, float):
+        magnitudes.sort()
+    else:
+        order = magnitudes.argsort()
+        magnitudes, sigma = magnitudes[order], sigma[order].astype(float)
+    variances = np.broadcast_to((sigma * unit) ** 2, z.shape)
+    terms = np.append(variances.sum(), (magnitudes * unit) ** 2 - 2 * variances)
+    heights = np.cumsum(terms)
+    heights[1:] += np.cumsum(terms[1:] - np.diff(heights))  # what rounding has lost
 
-    unit = float(safe_unit(sigma))
-    thresholds, places = np.unique(grid.ravel(), return_inverse=True)
-    (table,) = vector.reduce(Tally("sum_below_edges", (np.append(0.0, np.nextafter(thresholds, math.inf)), unit)))
-    if math.isnan(table[0, SQUARES]):
+    below = np.searchsorted(magnitudes, thresholds, "right")
+    sure = excess_at(heights[below], z.size - below, (np.minimum(thresholds, magnitudes[-1]) * unit) ** 2)
+    overflowed = np.isnan(sure)
+    return np.where(overflowed, math.inf, sure) + 0 * magnitudes[-1]  # type: ignore[no-any-return]
+
+
+@dataclass
+class _OnGrid:
+    """The pass that adds up SURE at some thresholds. Unless there is one `sigma`, they come with the blocks."""
+
+    thresholds: Floats
+    sigma: float | None
+    unit: float
+
+    needs_host = True
+
+    def summarise(self, blocks: Blocks) -> Floats:
+        sure = np.zeros(self.thresholds.shape)
+        length = max(CONVERTED, sure.size)
+        for z, sigmas in pairs(blocks):
+            for start in range(0, z.size, length):
+                sigma = sigmas[start : start + length] if self.sigma is None else self.sigma
+                sure = self.merge(sure, _sure_at(self.thresholds, z[start : start + length], sigma, self.unit))
+        return sure
+
+    @np.errstate(over="ignore")
+    def merge(self, first: Floats, second: Floats) -> Floats:
+        return first + second
+
+
+def sure_curve(vector: Vectors, sigma: Operand, grid: Floats | None) -> tuple[Floats, Floats]:
+    """Return the grid, or else 0 and each distinct magnitude, and SURE at each."""
+    unit = float(safe_unit(largest_in_each(vector, sigma)))
+    if grid is None:
+        z = vector.whole("the whole SURE curve", "pass a grid of thresholds")
+        grid = np.union1d(0.0, np.abs(z, dtype=float))
+        if not isinstance(sigma, float):
+            sigma = np.broadcast_to(vector.computed(sigma), z.shape).ravel()
+        sure = _sure_at(grid, z.ravel(), sigma, unit)
+    elif isinstance(sigma, float):
+        (sure,) = vector.reduce(_OnGrid(grid, sigma, unit))
+    else:
+        (sure,) = vector.reduce(_OnGrid(grid, None, unit), sigma)
+    if np.isnan(sure).any():
         vector.require_finite()
-    below, squares = np.cumsum(table[1:], axis=0).T
-    height = squares + (sigma * unit) ** 2 * (n - 2 * below)
-    sure = excess_at(height, n - below, np.where(below < n, thresholds * unit, 0) ** 2)
-    return _in_data_units(sure, unit)[places].reshape(grid.shape)
+    return grid, np.asarray(in_data_units(sure, unit))

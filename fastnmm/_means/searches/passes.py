@@ -1,7 +1,6 @@
 """The passes that the searches of a long vector are made of. Each runs on the processor that holds its blocks."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,17 +9,12 @@ import numpy as np
 from fastnmm._engine import gpu, tasks
 from fastnmm._engine.vectors import Block, Blocks, Reduction, single_row
 from fastnmm._kernels.cpu.means import sure
-from fastnmm._kernels.cpu.means.passes import merge_sifted
+from fastnmm._kernels.cpu.means.passes import merge_sifted, wanted_bins
 from fastnmm._kernels.formulas.searches import GREATEST, INSIDE, LEAST, SIFTED_COLUMNS, Bins, Pairs
 from fastnmm._types import Array, Floats, Integers, Team
 
-FEW = 40_000  # values that are quicker to sort than to bin again
-# A pass over few values has a bin for each so many, up to a number that fits in the first-level cache. One over more
-# has the root of their number.
-VALUES_A_BIN = 32
-CACHED_BINS = 1 << 13
-
-_NO_SIGMAS = single_row(np.empty(0))
+FEW = 40_000  # values that the host finishes in less time than another pass would take
+NO_SIGMAS = single_row(np.empty(0))
 
 
 def search_rows(operation: str, block: Block, results: Array, workers: int | None) -> None:
@@ -28,9 +22,9 @@ def search_rows(operation: str, block: Block, results: Array, workers: int | Non
     getattr(block.kernels.searches, operation)(*block, results, tasks.team_for(block.values.size, workers))
 
 
-def _pairs(blocks: Blocks) -> Pairs:
+def pairs(blocks: Blocks) -> Pairs:
     for values, operands in blocks:
-        sigmas = operands[0] if operands else _NO_SIGMAS
+        sigmas = operands[0] if operands else NO_SIGMAS
         if operands and np.shape(sigmas) != values.shape:  # a chunk may lie across the axis of the sigmas
             sigmas = single_row(np.full(values.shape, sigmas))
         yield values[0], sigmas[0]
@@ -48,28 +42,29 @@ class CountEvenly:
 
     def summarise(self, blocks: Blocks) -> tuple[Bins, Integers]:
         searches = blocks.kernels.searches
-        wanted = max(math.isqrt(self.size), min(self.size // VALUES_A_BIN, CACHED_BINS))
-        bins = sure.lay_window(self.low, self.high, min(wanted, searches.MOST_COUNTED_BINS))
-        return bins, searches.count_evenly(_pairs(blocks), bins, blocks.team)
+        wanted = min(wanted_bins(self.size, False), searches.MOST_COUNTED_BINS)
+        bins = origin, width, count = sure.lay_window(self.low, self.high, wanted)
+        return bins, searches.count(pairs(blocks), "evenly", (origin, 1 / width, count), count, blocks.team)
 
     def merge(self, first: tuple[Bins, Integers], second: tuple[Bins, Integers]) -> tuple[Bins, Integers]:
         return first[0], first[1] + second[1]
 
 
 @dataclass
-class Tally:
-    """The table that an operation of `Kernels.searches` fills, by adding to it."""
+class Count:
+    """The counts of magnitudes in some bins, by one of the rules of `Kernels.searches.count`."""
 
-    operation: str
-    arguments: tuple[Any, ...]
-    shares_out: bool = False
+    rule: str
+    constants: tuple[Any, ...]
+    bins: int
+
+    shares_out = True
 
     def summarise(self, blocks: Blocks) -> Any:
-        return getattr(blocks.kernels.searches, self.operation)(_pairs(blocks), *self.arguments, blocks.team)
+        return blocks.kernels.searches.count(pairs(blocks), self.rule, self.constants, self.bins, blocks.team)
 
-    def merge(self, first: Array, second: Array) -> Array:
-        first += second
-        return first
+    def merge(self, first: Integers, second: Integers) -> Integers:
+        return first + second
 
 
 class Weighed(NamedTuple):
@@ -92,7 +87,7 @@ class Weigh:
     def summarise(self, blocks: Blocks) -> Weighed:
         searches = blocks.kernels.searches
         bins = sure.lay_window(self.low, self.high, min(self.wanted, searches.MOST_WEIGHED_BINS))
-        sums = searches.weigh(_pairs(blocks), blocks.size, self.low, self.high, bins, self.unit, blocks.team)
+        sums = searches.weigh(pairs(blocks), blocks.size, self.low, self.high, bins, self.unit, blocks.team)
         return Weighed(bins, *sums)
 
     def merge(self, first: Weighed, second: Weighed) -> Weighed:
@@ -114,13 +109,17 @@ class Sifted(NamedTuple):
     def extent(self) -> tuple[float, float]:
         return float(self.sums[LEAST]), float(self.sums[GREATEST])
 
+    @property
+    def is_remote(self) -> bool:
+        return gpu.is_on_gpu(self.pieces[0])
+
     def kept(self) -> Array:
         if len(self.pieces) > 1:
             self.pieces[:] = [np.concatenate(self.pieces, axis=1)]
         return self.pieces[0]
 
     def on_host(self) -> Floats:
-        return np.asarray(gpu.to_host(self.kept()))
+        return np.require(gpu.to_host(self.kept()), requirements="CW")
 
     def blocks(self) -> Blocks:
         """Return what was kept, to be passed over as a vector is."""
@@ -148,7 +147,7 @@ class Sift:
 
     def summarise(self, blocks: Blocks) -> Sifted:
         room = 1 + self.has_sigmas, min(self.room, blocks.size)
-        table, kept = blocks.kernels.searches.sift(_pairs(blocks), self.low, self.high, self.unit, room, blocks.team)
+        table, kept = blocks.kernels.searches.sift(pairs(blocks), self.low, self.high, self.unit, room, blocks.team)
         sums = _merged(table)
         found = int(sums[INSIDE])
         return Sifted(sums, [kept[:, :found].copy() if found < kept.shape[1] else kept], blocks.team)

@@ -10,7 +10,7 @@ import numpy as np
 from fastnmm._engine.vectors import Block, Passes, Reduction, Search
 from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
 from fastnmm._kernels.formulas.searches import from_bits, midpoint, to_bits
-from fastnmm._means.searches.passes import FEW, Sift, Sifted, Tally, search_rows
+from fastnmm._means.searches.passes import FEW, Count, Sift, Sifted, search_rows
 from fastnmm._types import Array
 
 FIRST_SHIFT = MANTISSA_BITS - 5  # 32 bins an octave, which makes 2¹⁶ for all floats
@@ -37,7 +37,7 @@ def _median_in_passes(n: int, capacity: int) -> Passes:
     origin, shift, bins = 0, FIRST_SHIFT, 1 << (63 - FIRST_SHIFT)
     held: Sifted | None = None
     while True:
-        counts = yield from _over(held, Tally("count_by_bits", (origin, shift, bins), shares_out=True))
+        counts = yield from _over(held, Count("by_bits", (origin, shift, bins), bins))
         if counts[FIRST_INFINITE_BIN:].any():  # only the first count has so many bins
             return (math.nan,)
 
@@ -85,7 +85,7 @@ def _step_up_in_passes(n: int, capacity: int, sigma: float, q: float) -> Passes:
         spread = np.geomspace(1, consecutive[-1], RANKS_A_PASS).round().astype(np.int64)
         tried = np.union1d(consecutive, spread)[::-1]
         cut_offs = sigma * _cut_offs(tried, n, q)
-        counts = yield Tally("count_below_edges", (cut_offs,))
+        counts = yield Count("below_edges", (cut_offs,), cut_offs.size)
         if counts[-1]:
             return (math.nan,)
 

@@ -8,16 +8,26 @@ surviving window is weighed in finer bins or, where that does not help, cut into
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._engine.vectors import Passes, Reduction, Search
-from fastnmm._kernels.cpu.means import sure, weighted
+from fastnmm._kernels.cpu.means import passes, sure, weighted
 from fastnmm._kernels.formulas import searches as formulas
 from fastnmm._kernels.formulas.searches import ALL_VARIANCES, COUNT, INSIDE_VARIANCES, SQUARES, SUMS, VARIANCES, Bins
-from fastnmm._means.searches.passes import FEW, CountEvenly, Sift, Sifted, Together, Weigh, Weighed, search_rows
-from fastnmm._types import Array, Floats, Integers
+from fastnmm._means.searches.passes import (
+    FEW,
+    NO_SIGMAS,
+    CountEvenly,
+    Sift,
+    Sifted,
+    Together,
+    Weigh,
+    Weighed,
+    search_rows,
+)
+from fastnmm._types import Array, Floats, Integers, Team
 
 TIE = 2.0**-49  # a relative distance: twice that of the narrowest bins
 
@@ -67,12 +77,9 @@ class _Vector:
     has_sigmas: bool
     unit: float
 
-    def with_variances(self, sums: Floats) -> Floats:
-        """Return the SUMS of a pass, which has added up no variances if they are all alike."""
-        sums = sums[..., :SUMS].copy()
-        if not self.has_sigmas:
-            sums[..., VARIANCES] = sums[..., COUNT] * (self.sigma * self.unit) ** 2
-        return sums
+    @property
+    def known(self) -> weighted.Known:
+        return self.n, self.unit, 0.0 if self.has_sigmas else self.sigma
 
     def sift(self, window: _Window, room: float) -> Sift:
         return Sift(window.low, window.high, int(room), self.unit, self.has_sigmas)
@@ -91,7 +98,7 @@ class _Vector:
             elif window.fills_one_bin:
                 planned[window] = self.sift(window, 0)
             else:  # only the first weighing is of ordinary data, which needs few bins
-                wanted = 2 * math.isqrt(self.n) if window.size == math.inf else self.n
+                wanted = passes.wanted_bins(self.n, True) if window.size == math.inf else self.n
                 planned[window] = Weigh(window.low, window.high, wanted, self.unit)
         return planned, waiting
 
@@ -102,13 +109,12 @@ class _Vector:
 
     def pruned_by_weights(self, window: _Window, weighed: Weighed, below: Floats, most: float) -> list[_Window]:
         """Return windows that cover the bins which may hold it. Unless they thin out well, none holds over `most`."""
-        origin, width, count = weighed.bins
-        table = self.with_variances(weighed.table)
-        bounds = np.empty(count)
-        ceiling = weighted.bound_bins(table, origin, width, below + table[count], self.n, self.unit, bounds)
-        bounds -= weighed.rounding
-        (open_bins,) = np.nonzero(bounds <= ceiling + weighed.rounding)
-        before = np.append(0, np.cumsum(table[:count, COUNT]))
+        bins, table, rounding = weighed
+        bounds = np.empty(len(table) - 1)
+        ceiling = weighted.bound_bins(table, bins, below + table[-1], self.known, bounds)
+        bounds -= rounding
+        (open_bins,) = np.nonzero(bounds <= ceiling + rounding)
+        before = np.append(0, np.cumsum(table[:-1, COUNT]))
         if open_bins.size and before[open_bins[-1] + 1] - before[open_bins[0]] < window.size / 2:
             most = math.inf
 
@@ -116,14 +122,14 @@ class _Vector:
         while open_bins.size:
             taken = max(int(np.searchsorted(before[open_bins + 1], before[open_bins[0]] + most, "right")), 1)
             own = slice(open_bins[0], open_bins[taken - 1] + 1)
-            windows.append(_of_bins(window, weighed.bins, own.start, table[own, COUNT], bounds[own].min()))
+            windows.append(_of_bins(window, bins, own.start, table[own, COUNT], bounds[own].min()))
             open_bins = open_bins[taken:]
         return windows
 
     def best_held(self, sifted: Sifted) -> _Candidate:
-        """Return the best of the values that a pass has kept, which are thinned out where they lie."""
-        below = self.with_variances(sifted.sums)
-        while sifted.size > FEW and not _is_tie(sifted):
+        """Return the best of the values that a pass has kept. Passes thin them out until the host can take them."""
+        below = sifted.sums[:SUMS].copy()
+        while sifted.size > FEW and sifted.is_remote and not _is_tie(sifted):
             window, blocks = _extent(sifted), sifted.blocks()
             if self.has_sigmas:
                 weighed = Weigh(window.low, window.high, 2 * math.isqrt(sifted.size), self.unit).summarise(blocks)
@@ -134,26 +140,25 @@ class _Vector:
             if window.size > sure.STALLED * sifted.size:
                 break
             sifted = self.sift(window, window.size).summarise(blocks)
-            below += self.with_variances(sifted.sums)
-        return self.at_tie(sifted, below) if _is_tie(sifted) else self.swept(sifted.on_host(), below)
+            below += sifted.sums[:SUMS]
+        if sifted.is_remote and _is_tie(sifted):
+            return self.at_tie(sifted, below)
 
-    def swept(self, kept: Floats, below: Floats) -> _Candidate:
-        if not self.has_sigmas:
-            ordered = np.sort(kept[0])
-            count, squares = int(below[COUNT]), below[SQUARES]
-            return _Candidate(*sure.sweep_sorted(ordered, 0, ordered.size, count, squares, self.n, self.sigma))
-        ordered = kept.take(np.argsort(kept[0]), axis=1)
-        return _Candidate(*weighted.sweep(ordered, ordered.shape[1], self.n, self.unit, below))
+        kept, window = sifted.on_host(), _extent(sifted)
+        size = weighted.thin_out(kept, (window.low, window.high, self.unit), self.known, below, sifted.team)
+        ordered = kept.take(kept[0, :size].argsort(), axis=1) if self.has_sigmas else np.sort(kept[:, :size])
+        return _Candidate(*weighted.sweep(ordered, size, self.known, below))
 
     def at_tie(self, sifted: Sifted, below: Floats) -> _Candidate:
         _, value = sifted.extent
-        variances = sifted.sums[INSIDE_VARIANCES] if self.has_sigmas else sifted.size * (self.sigma * self.unit) ** 2
-        height = below[SQUARES] - 2 * (below[VARIANCES] + variances)
+        variance = 0.0 if self.has_sigmas else (self.sigma * self.unit) ** 2
+        variances = below[VARIANCES] + sifted.sums[INSIDE_VARIANCES] + (below[COUNT] + sifted.size) * variance
+        height = below[SQUARES] - 2 * variances
         return _Candidate(float(formulas.excess_at(height, self.n - below[COUNT], (value * self.unit) ** 2)), value)
 
 
 def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_threshold: float) -> Passes:
-    unit, limit = formulas.unit_for(sigma), formulas.search_limit(n, sigma, max_threshold)
+    unit, limit = sure.unit_and_limit(n, sigma, max_threshold)
     vector = _Vector(n, sigma, has_sigmas, unit)
     most = capacity // 2 if has_sigmas else capacity
     windows = [_Window(0.0, limit, size=math.inf)]
@@ -167,8 +172,8 @@ def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_thresh
     total_variance = None if has_sigmas else n * (sigma * unit) ** 2
     while windows := [window for window in windows if window.size and window.bound <= best.excess]:
         planned, windows = vector.next_reading(windows, most)
-        passes = list(planned.values())
-        summaries = (yield Together(passes)) if len(passes) > 1 else [(yield passes[0])]
+        reading = list(planned.values())
+        summaries = (yield Together(reading)) if len(reading) > 1 else [(yield reading[0])]
         for window, summary in zip(planned, summaries, strict=True):
             if isinstance(summary, Weighed):
                 if math.isnan(summary.rounding):
@@ -176,8 +181,10 @@ def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_thresh
                 windows += vector.pruned_by_weights(window, summary, np.zeros(SUMS), most)
                 continue
             total_variance = float(summary.sums[ALL_VARIANCES]) if has_sigmas else total_variance
-            if window.size <= most or _is_tie(summary):
+            if window.size <= most:
                 best = min(best, vector.best_held(summary))
+            elif _is_tie(summary):
+                best = min(best, vector.at_tie(summary, summary.sums))
             else:
                 windows.append(_extent(summary))
         del summaries, summary  # what they hold, before more is kept
@@ -188,7 +195,14 @@ def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_thresh
     return best.threshold, (total_variance + best.excess) / unit / unit
 
 
+def _in_one_call(team: Team, z: Array, sigma: float, max_threshold: float, sigmas: Array = NO_SIGMAS) -> Any:
+    return weighted.search(z[0], sigmas[0], sigma, max_threshold, team)
+
+
+def _search(operation: str, has_sigmas: bool) -> Search:
+    return Search(partial(search_rows, operation), partial(_in_passes, has_sigmas), results=2, plain=_in_one_call)
+
+
 # The operands are the largest sigma and the greatest threshold allowed, and the results the threshold and its SURE.
-# Sigmas for each element come alongside.
-WITH_ONE_SIGMA = Search(partial(search_rows, "best_thresholds"), partial(_in_passes, False), results=2)
-WITH_A_SIGMA_EACH = Search(partial(search_rows, "best_weighted_thresholds"), partial(_in_passes, True), results=2)
+WITH_ONE_SIGMA = _search("best_thresholds", has_sigmas=False)
+WITH_A_SIGMA_EACH = _search("best_weighted_thresholds", has_sigmas=True)  # which come alongside

@@ -3,6 +3,7 @@
 Each part of a block has its own row of results. Where the values have no sigmas, `sigmas` is empty.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,21 @@ Sums = tuple[Vector, Vector]  # for each lane, and what rounding has lost from i
 
 SPARE = 2 * LANES  # rows after the bins of a table: for what lies below the window, and then for what lies above
 
+# Up to twice as many are laid, and they stay in the second-level cache.
+MOST_COUNTED_BINS = 1 << 16
+MOST_WEIGHED_BINS = 1 << 13
+VALUES_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
+CACHED_BINS = 1 << 13  # counts that fit in the first-level cache; a bin's weights are 8 times as large
+
+SHORTEST_PART = 1 << 14  # elements that are worth a thread
+SIFTED_PARTS = 256  # at most: enough that many threads finish together
+# Rounding in a table of weights depends on how a block is cut, so that depends on its size alone.
+WEIGHED_PARTS = 32
+VALUES_A_WEIGHED_BIN = 64  # in each part, at least, since each has a table to clear and to merge
+
 
 def shared(function: Callable[..., None]) -> Kernel:
-    """Turn `function(index, *arguments)` into `kernel(team, parts, *arguments)`, which calls it for each part."""
+    """Turn `function(index, *arguments)` into `kernel(team, parts, arguments)`, which calls it for each part."""
     body = helper(function)
 
     @helper
@@ -39,10 +52,39 @@ def shared(function: Callable[..., None]) -> Kernel:
 
     @kernel
     @named(function, "_shared")
-    def share_out(team: Team, parts: int, *arguments: Any) -> None:
+    def share_out(team: Team, parts: int, arguments: tuple[Any, ...]) -> None:
         share(team, parts, part, arguments)
 
     return share_out
+
+
+@inline
+def wanted_bins(size: int, is_weighed: bool) -> int:
+    """Return how many bins suit so many values. One thread merges every part's, and weights are the larger."""
+    filled = size // VALUES_A_BIN + VALUES_A_BIN
+    if is_weighed:
+        return min(max(size // MOST_WEIGHED_BINS, min(filled, CACHED_BINS // 8)), MOST_WEIGHED_BINS)
+    return min(max(int(math.sqrt(size)), min(filled, CACHED_BINS)), MOST_COUNTED_BINS)
+
+
+@inline
+def sifted_parts(size: int) -> int:
+    return min(size // SHORTEST_PART + 1, SIFTED_PARTS)
+
+
+@inline
+def weighed_parts(size: int, bins: int) -> int:
+    return min(size // max(VALUES_A_WEIGHED_BIN * bins, SHORTEST_PART) + 1, WEIGHED_PARTS)
+
+
+@helper
+def added_up(tables: Array) -> Array:
+    """Add all the tables to the first, and return it."""
+    flat = tables.reshape(len(tables), -1)
+    for part in range(1, len(flat)):
+        for i in range(flat.shape[1]):
+            flat[0, i] += flat[part, i]
+    return tables[0]  # type: ignore[no-any-return]
 
 
 @inline
@@ -52,20 +94,29 @@ def _part(values: Array, parts: int, index: int) -> Array:
 
 
 @shared
-def count_evenly(index: int, values: Array, origin: float, width: float, bins: int, counters: Array) -> None:
+def count_evenly(index: int, values: Array, constants: tuple[float, float, int], counters: Array) -> None:
     part, counts = _part(values, len(counters), index), counters[index]
-    counts[-1] += not windows.count_evenly(part, part.size, origin, width, bins, counts, np.empty(BATCH, np.uint32))
+    origin, scale, bins = constants
+    counts[-1] += not windows.count_evenly(part, part.size, origin, scale, bins, counts, np.empty(BATCH, np.uint32))
 
 
 @shared
-def count_by_bits(index: int, values: Array, origin: int, shift: int, bins: int, counters: Array) -> None:
+def count_by_bits(index: int, values: Array, constants: tuple[int, int, int], counters: Array) -> None:
     part = _part(values, len(counters), index)
+    origin, shift, bins = constants
     windows.count_by_bits(part, part.size, origin, shift, bins, counters[index], np.empty(BATCH, np.uint32))
 
 
-@helper
-def weigh(values: Array, sigmas: Array, window: Window, bins: Bins, table: Array) -> float:
-    """Add each pair to the row of its bin. Returns 0, or NaN unless all values are finite."""
+@shared
+def count_below_edges(index: int, values: Array, constants: tuple[Array], counters: Array) -> None:
+    part, counts = _part(values, len(counters), index), counters[index]
+    counts[-1] += not windows.count_below_edges(part, constants[0], counts, np.empty(RUN))
+
+
+@shared
+def weigh_parts(index: int, z: Array, sigmas: Array, window: Window, bins: Bins, tables: Array) -> None:
+    """Add each pair to the row of its bin. The table's last entry becomes NaN unless all values are finite."""
+    values, sigmas, table = _part(z, len(tables), index), _part(sigmas, len(tables), index), tables[index]
     low, high, unit = window
     origin, width, count = bins
     scale = 1.0 / width
@@ -95,14 +146,7 @@ def weigh(values: Array, sigmas: Array, window: Window, bins: Bins, table: Array
             store(terms, j * SUMS, simd.interleave(even_sums, odd_sums))
         for j in range(BATCH):
             store(table, places[j], simd.load(table, places[j], SUMS) + simd.load(terms, j * SUMS, SUMS))
-    return float(simd.total(nans))
-
-
-@shared
-def weigh_parts(index: int, values: Array, sigmas: Array, window: Window, bins: Bins, tables: Array) -> None:
-    """Add each part to a table. The last entry of that becomes NaN unless all values are finite."""
-    values, sigmas = _part(values, len(tables), index), _part(sigmas, len(tables), index)
-    tables[index, -1, -1] += weigh(values, sigmas, window, bins, tables[index])
+    table[-1, -1] += simd.total(nans)
 
 
 @inline
@@ -121,7 +165,7 @@ def _add_lanes_to(row: Array, column: int, sums: Sums, room: Array) -> None:
 @helper
 def _store_gathered(gathered: Array, size: int, unit: float, row: Array, kept: Array, taken: Array) -> None:
     """Note some pairs from within the window in a row of sums, and move them to the room that is taken for them."""
-    least, greatest = windows.extent(gathered[0], 0, size)
+    least, greatest = windows.extent(gathered[0], size)
     row[LEAST], row[GREATEST] = min(row[LEAST], least), max(row[GREATEST], greatest)
     row[columns.INSIDE] += size
     if len(kept) > 1:
@@ -136,13 +180,13 @@ def _store_gathered(gathered: Array, size: int, unit: float, row: Array, kept: A
             kept[which, np.uint64(place) + j] = gathered[which, j]
 
 
-@helper
-def sift(values: Array, sigmas: Array, window: Window, row: Array, kept: Array, taken: Array) -> None:
-    """Fill a row of zeros with the SIFTED_COLUMNS about a window.
+@shared
+def sift_parts(index: int, z: Array, sigmas: Array, window: Window, table: Array, kept: Array, taken: Array) -> None:
+    """Fill rows of zeros with the SIFTED_COLUMNS. What lies within goes to `kept`, after the places that are `taken`.
 
-    What lies within goes to `kept`, which may be where it is, after the places that are `taken`. Every sum is
-    compensated, since what is kept is sifted again, and threads leave it in no fixed order.
+    Every sum is compensated, since what is kept is sifted again, and the threads leave it in no fixed order.
     """
+    values, sigmas, row = _part(z, len(table), index), _part(sigmas, len(table), index), table[index]
     low, high, unit = window
     row[LEAST] = np.inf
     gathered = np.empty((2, RUN + BATCH))
@@ -182,11 +226,6 @@ def sift(values: Array, sigmas: Array, window: Window, row: Array, kept: Array, 
     _add_lanes_to(row, columns.ALL_VARIANCES, all_variances, gathered[0])
 
 
-@shared
-def sift_parts(index: int, z: Array, sigmas: Array, window: Window, table: Array, kept: Array, taken: Array) -> None:
-    sift(_part(z, len(table), index), _part(sigmas, len(table), index), window, table[index], kept, taken)
-
-
 @kernel
 def merge_sifted(table: Array, merged: Array) -> None:
     """Write one row of SIFTED_COLUMNS for all the parts."""
@@ -198,3 +237,12 @@ def merge_sifted(table: Array, merged: Array) -> None:
         merged[LEAST], merged[GREATEST] = min(merged[LEAST], row[LEAST]), max(merged[GREATEST], row[GREATEST])
     for column in range(ERRORS):
         merged[column], merged[ERRORS + column] = add_compensated(merged[column], 0.0, merged[ERRORS + column])
+
+
+@kernel
+def merge_counts(counters: Array, counts: Array) -> None:
+    """Write the counts of all the parts in each bin, and then their last counter."""
+    together = added_up(counters)
+    for j in range(counts.size):
+        counts[j] = together[j]
+    counts[-1] = together[-1]

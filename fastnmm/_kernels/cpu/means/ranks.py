@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from fastnmm._kernels.compiler import helper
-from fastnmm._kernels.cpu.means.windows import BATCH, count_by_bits, extent, shell_sort, sift
+from fastnmm._kernels.cpu.means.windows import BATCH, count_below_edges, count_by_bits, extent, shell_sort, sift
 from fastnmm._kernels.cpu.simd.operands import Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import highest_bit, read_only
-from fastnmm._kernels.formulas.searches import bin_of, from_bits, midpoint, to_bits
+from fastnmm._kernels.formulas.searches import from_bits, midpoint, to_bits
 from fastnmm._types import Array
 
 MOST_BINS = 1 << 12  # up to twice as many are used, and they stay in the first-level cache
@@ -37,19 +37,19 @@ def _keep_ranks(
         last += 1
         seen += counts[last]
     stop = from_bits(origin + min(((last + 1) << shift) - 1, span) + 1)
-    size, below, _ = sift(values, 0, size, from_bits(origin + (first << shift)), stop, 0.0, kept, 0)
+    size, below, _ = sift(values, size, from_bits(origin + (first << shift)), stop, 0.0, kept)
     return size, below, from_bits(origin + (last << shift)) if last > first else 0.0
 
 
 @helper
 def middle(values: Array, lower: int, upper: int, kept: Array, counts: Array) -> float:
     """Return the mean of the magnitudes of two equal or neighbouring ranks; NaN unless all values are finite."""
-    low, high = extent(values, 0, values.size)
+    low, high = extent(values, values.size)
     if math.isnan(high) or low == high:
         return high
     size, below, divide = _keep_ranks(values, values.size, low, high, (lower, upper), kept, counts)
     while size > FEW and not divide:
-        low, high = extent(read_only(kept), 0, size)
+        low, high = extent(read_only(kept), size)
         if low == high:
             return high
         size, dropped, divide = _keep_ranks(
@@ -78,21 +78,16 @@ def step_up_rows(z: Array, operands: tuple[float | Array, Array], results: Array
     """Write the least of the increasing sigma·cut_offs[j] that n − j magnitudes reach, or else the greatest."""
     sigma, cut_offs = operands
     n = z.shape[1]
-    kept = np.empty(n)
+    room = np.empty(n)
     edges = np.empty(n)
-    counts = np.empty(n + 1, np.int64)
-    scaled_for = -1.0  # the sigma that `edges` has been worked out for
+    counts = np.empty(n, np.int64)
     for row in range(len(z)):
-        if row_operand(sigma, first_row + row) != scaled_for:
-            scaled_for = row_operand(sigma, first_row + row)
-            for j in range(n):
-                edges[j] = scaled_for * cut_offs[j]
-        size, _, squares = sift(z[row], 0, n, edges[0], np.inf, 0.0, kept, 0)
-        counts[:] = 0
-        for i in range(size):
-            counts[bin_of(edges, kept[i])] += 1
-        j = 0
-        while j < n - 1 and size < n - j:
+        for j in range(n):
+            edges[j] = row_operand(sigma, first_row + row) * cut_offs[j]
+            counts[j] = 0
+        is_finite = count_below_edges(z[row], edges, counts, room)
+        j, below = 0, counts[0]
+        while j < n - 1 and below > j:
             j += 1
-            size -= counts[j]
-        results[row, 0] = edges[j] + squares
+            below += counts[j]
+        results[row, 0] = edges[j] if is_finite else np.nan

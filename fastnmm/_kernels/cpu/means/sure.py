@@ -106,9 +106,9 @@ def _shrink_window(
     origin, width, bins = lay_bins(low, high, _bins_for(size))
     for j in range(bins + LANES):
         counts[j] = 0
-    count_evenly(values, size, origin, width, bins, counts, counts[-BATCH:])
+    count_evenly(values, size, origin, 1.0 / width, bins, counts, counts[-BATCH:])
     first, stop = prune(counts, origin, width, bins, above, n, sigma)
-    return sift(values, 0, size, (origin + first) * width, min((origin + stop) * width, high), unit_for(sigma), kept, 0)
+    return sift(values, size, (origin + first) * width, min((origin + stop) * width, high), unit_for(sigma), kept)
 
 
 @helper
@@ -142,7 +142,7 @@ def _search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: A
 
     start = 0
     while size > FEW:
-        low, high = extent(kept, 0, size)
+        low, high = extent(kept, size)
         if low == high:
             break
         before = size
@@ -174,4 +174,8 @@ def search_rows(z: Array, operands: Operands, results: Array, first_row: int = 0
 # The steps of the same search on a vector that is read in blocks, which Python calls.
 lay_window = kernel(lay_bins)
 prune_bins = kernel(prune)
-sweep_sorted = kernel(formulas.sweep)
+
+
+@kernel
+def unit_and_limit(n: int, sigma: float, max_threshold: float) -> tuple[float, float]:
+    return unit_for(sigma), search_limit(n, sigma, max_threshold)

@@ -6,14 +6,14 @@ Windows and bins are half-open. Magnitudes are float64 in the data's units; squa
 
 import numpy as np
 
-from fastnmm._kernels.compiler import helper, inline, kernel
+from fastnmm._kernels.compiler import helper, inline
 from fastnmm._kernels.cpu.loops import RUN
 from fastnmm._kernels.cpu.simd import operations as simd
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, magnitudes, padded
 from fastnmm._kernels.cpu.simd.operations import prefetch, splat, store, total
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret, where
-from fastnmm._kernels.formulas.searches import COUNT, SQUARES, bin_of
+from fastnmm._kernels.formulas.searches import bin_of
 from fastnmm._types import Array
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
@@ -30,13 +30,13 @@ def _count_batch(keys: Array, size: int, counts: Array) -> None:
 
 
 @helper
-def count_evenly(values: Array, size: int, origin: float, width: float, bins: int, counts: Array, keys: Array) -> bool:
-    """Count magnitudes into bins with edges (origin + j)·width, and say whether all are finite.
+def count_evenly(values: Array, size: int, origin: float, scale: float, bins: int, counts: Array, keys: Array) -> bool:
+    """Count magnitudes into bins with edges (origin + j)/scale, and say whether all are finite.
 
     None may lie below the first edge. Those beyond the last are spread over LANES spare counters, since adding to one
     counter again and again is slow.
     """
-    scale, beyond, nans = 1.0 / width, simd.lane_numbers(LANES) + bins, splat(0.0, LANES)
+    beyond, nans = simd.lane_numbers(LANES) + bins, splat(0.0, LANES)
     for start in range(0, size, BATCH):
         for j in range(0, BATCH, LANES):
             prefetch(values, start + j + AHEAD)
@@ -60,16 +60,14 @@ def count_by_bits(values: Array, size: int, origin: int, shift: int, bins: int, 
 
 
 @helper
-def sift(
-    values: Array, start: int, stop: int, low: float, high: float, unit: float, kept: Array, at: int
-) -> tuple[int, int, float]:
-    """Append the magnitudes in [low, high) to `kept`, which may be `values` itself.
+def sift(values: Array, stop: int, low: float, high: float, unit: float, kept: Array) -> tuple[int, int, float]:
+    """Copy the magnitudes in [low, high) to `kept`, which may be `values` itself.
 
-    Returns the new end of `kept`, and the number and the sum of squares of the magnitudes below. That sum is NaN unless
+    Returns how many there are, and the number and the sum of squares of the magnitudes below. That sum is NaN unless
     all values are finite.
     """
-    below, squares, squares_low = 0, 0.0, 0.0
-    for run in range(start, stop, RUN):
+    at, below, squares, squares_low = 0, 0, 0.0, 0.0
+    for run in range(0, stop, RUN):
         count, terms = splat(0.0, LANES), splat(0.0, LANES)
         for batch in range(run, min(run + RUN, stop), BATCH):
             inside = 0
@@ -94,10 +92,10 @@ def sift(
 
 
 @helper
-def extent(values: Array, start: int, stop: int) -> tuple[float, float]:
+def extent(values: Array, stop: int) -> tuple[float, float]:
     """Return the least and the greatest magnitude. The greatest is NaN unless all are finite."""
     low, high, nans = splat(np.inf, LANES), splat(0.0, LANES), splat(0.0, LANES)
-    for i in range(start, stop, LANES):
+    for i in range(0, stop, LANES):
         a = magnitudes(values, i, stop - i)
         low, high, nans = minimum(padded(a, stop - i, np.inf), low), maximum(a, high), nans + (a - a)
     return simd.least(low), simd.greatest(high) + total(nans)
@@ -122,18 +120,14 @@ def shell_sort(values: Array, size: int, beside: Array) -> None:
         gap //= 3
 
 
-@inline
-def _record(table: Array, row: int, count: int, squares: float) -> None:
-    table[row, COUNT] += count
-    table[row, SQUARES], table[row, -1] = add_compensated(table[row, SQUARES], table[row, -1], squares)
-
-
-@kernel
-def tally(values: Array, edges: Array, unit: float, table: Array) -> None:
-    """Add magnitudes to a table whose row j is the bin that ends at edges[j]. Its last column takes rounding errors."""
-    kept = np.empty(RUN)
+@helper
+def count_below_edges(values: Array, edges: Array, counts: Array, room: Array) -> bool:
+    """Count each magnitude at the first edge above it, and say whether all are finite. `room` holds a RUN."""
+    nans = 0.0
     for start in range(0, values.size, RUN):
-        size, below, squares = sift(values, start, min(start + RUN, values.size), edges[0], edges[-1], unit, kept, 0)
-        _record(table, 0, below, squares)
+        size, below, squares = sift(values[start:], min(RUN, values.size - start), edges[0], edges[-1], 0.0, room)
+        nans += squares
+        counts[0] += below
         for i in range(size):
-            _record(table, bin_of(edges, kept[i]), 1, (kept[i] * unit) * (kept[i] * unit))
+            counts[bin_of(edges, room[i])] += 1
+    return nans == 0
