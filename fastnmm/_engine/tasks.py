@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,41 +26,6 @@ INTERRUPTED = -1  # sorts before every task's number, so that Ctrl-C is the erro
 WORTH_A_TEAM = 1 << 16  # elements, which take about as long as waking a thread
 BATCHES_A_THREAD = 8  # on a cluster: enough that its threads finish together
 LONGEST_BATCH = 64  # tasks, which is about a second of work
-
-
-class _Job(Generic[Item, Result]):
-    """Tasks that threads take one by one."""
-
-    def __init__(self, task: Callable[[Item], Result], items: Sequence[Item], consume: Callable[[Item, Result], Any]):
-        self.task = task
-        self.items = items
-        self.consume = consume
-        self.lock = threading.Lock()
-        self.taken = 0
-        self.consumed = 0
-        self.unconsumed: dict[int, Result] = {}
-        self.errors: dict[int, BaseException] = {}
-
-    def work(self) -> None:
-        index = INTERRUPTED
-        try:
-            with serial():
-                while not self.errors:
-                    with self.lock:
-                        index = self.taken
-                        self.taken += 1
-                    if index >= len(self.items):
-                        return
-                    self.finish(index, self.task(self.items[index]))
-        except BaseException as error:
-            self.errors[index if isinstance(error, Exception) else INTERRUPTED] = error
-
-    def finish(self, index: int, result: Result) -> None:
-        with self.lock:
-            self.unconsumed[index] = result
-            while self.consumed in self.unconsumed:
-                self.consume(self.items[self.consumed], self.unconsumed.pop(self.consumed))
-                self.consumed += 1
 
 
 class _OpenJob:
@@ -91,15 +56,11 @@ class _OpenJob:
             self.changed.wait_for(lambda: not self.running)
 
 
-def _ignore(item: Any, result: Any) -> None:
-    pass
-
-
 def run(
     task: Callable[[Item], Result],
     items: Sequence[Item],
     workers: int | None,
-    consume: Callable[[Item, Result], Any] = _ignore,
+    consume: Callable[[Item, Result], Any] = lambda item, result: None,
 ) -> None:
     """Run `task` on each item, and pass each item and its result to `consume`, in order and one at a time.
 
@@ -111,16 +72,39 @@ def run(
         consume(items[0], task(items[0]))
         return
 
-    job = _Job(task, items, consume)
-    opened = _OpenJob(job.work)
+    lock = threading.Lock()
+    taken = consumed = 0
+    unconsumed: dict[int, Result] = {}
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        nonlocal taken, consumed
+        index = INTERRUPTED
+        try:
+            with serial():
+                while not errors:
+                    with lock:
+                        index = taken
+                        taken += 1
+                    if index >= len(items):
+                        return
+                    unconsumed[index] = task(items[index])
+                    with lock:
+                        while consumed in unconsumed:
+                            consume(items[consumed], unconsumed.pop(consumed))
+                            consumed += 1
+        except BaseException as error:
+            errors[index if isinstance(error, Exception) else INTERRUPTED] = error
+
+    opened = _OpenJob(work)
     try:
         pool.submit(opened.join, min(thread_count(workers), len(items)) - 1)
-        job.work()
+        work()
     finally:
-        job.taken = len(items)
+        taken = len(items)
         opened.close()
-    if job.errors:
-        raise job.errors[min(job.errors)]
+    if errors:
+        raise errors[min(errors)]
 
 
 def collect(task: Callable[[Item], Result], items: Sequence[Item], workers: int | None) -> list[Result]:

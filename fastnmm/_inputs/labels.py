@@ -7,10 +7,10 @@ Each `Matcher` takes the argument, its name and the data's labels, and returns p
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
+import sys
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,17 +38,23 @@ class Dimension:
 
 
 @dataclass(frozen=True, eq=False)
-class Labels(ABC):
-    """What must be known of a labelled array to align others with it, and to label results like it."""
+class Labels:
+    """What must be known of a labelled array to align others with it, and to label results like it.
+
+    A DataArray's encoding is left behind: a packed one would round a saved estimate.
+    """
 
     axes: tuple[Dimension, ...]
-    name: Hashable | None = None
-    attrs: Mapping[Any, Any] = field(default_factory=dict)
+    name: Hashable | None
+    attrs: Mapping[Any, Any]
+    coords: Any = None  # of a DataArray
     # The axes that a denoiser smooths. More data, or a sample of noise, may lie anywhere along these.
     signal_axes: tuple[int, ...] = ()
 
-    # Whether names alone say which axis is which. In pandas, so does being the index or the columns.
-    goes_by_name: ClassVar[bool]
+    @property
+    def goes_by_name(self) -> bool:
+        """Say whether names alone tell which axis is which. In pandas, so does being the index or the columns."""
+        return self.coords is not None
 
     @property
     def ndim(self) -> int:
@@ -60,19 +66,24 @@ class Labels(ABC):
 
     def named(self, name: Hashable | None) -> int | None:
         """Return the number of the one axis with this name, if there is one."""
-        if name is None or self.names.count(name) != 1:
-            return None
-        return self.names.index(name)
+        return self.names.index(name) if name is not None and self.names.count(name) == 1 else None
 
     def describe(self, axis: int) -> str:
         """Return what a message calls an axis."""
-        return repr(self.names[axis])
+        return repr(self.names[axis]) if self.goes_by_name else f"the {AXIS_ROLES[axis]}"
 
-    def axis_number(self, name: str, argument: str) -> int:
-        """Return the axis that the user means by `name`."""
-        number = self.named(name)
+    def axis_numbers(self, value: Any, argument: str) -> Any:
+        """Return an axis, or several, with numbers for names."""
+        if isinstance(value, list | tuple):
+            return tuple(self.axis_numbers(item, argument) for item in value)
+        if not isinstance(value, str):
+            return value
+        roles = () if self.goes_by_name else AXIS_ROLES[: self.ndim]
+        number = roles.index(value) if value in roles else self.named(value)
         if number is None:
-            raise ValueError(f"{argument} names {name!r}, which is not among the dimensions {self.names}")
+            known = roles + tuple(name for name in self.names if name is not None)
+            kind = "dimensions" if self.goes_by_name else "axes"
+            raise ValueError(f"{argument} names {value!r}, which is not among the {kind} {known}")
         return number
 
     def flat_index(self) -> Index:
@@ -86,79 +97,35 @@ class Labels(ABC):
             return indexes[0] if indexes[0].nlevels > 1 else indexes[0].rename(self.names[0])
         return pd.MultiIndex.from_product([index.to_flat_index() for index in indexes], names=self.names)
 
-    @abstractmethod
     def wrap(self, values: Any) -> Any:
         """Return values of the data's shape with these labels."""
-
-    @abstractmethod
-    def wrap_reduced(self, values: Any, axis: int | None) -> Any:
-        """Return a figure for each vector along `axis` with the labels that remain. A kept axis has length 1."""
-
-    def renamed(self, name: Hashable | None) -> Self:
-        """Return the labels for another quantity, with its own name and none of the data's attributes."""
-        return replace(self, name=name, attrs={})
-
-
-class PandasLabels(Labels):
-    """The labels of a Series or a DataFrame."""
-
-    goes_by_name = False
-
-    def describe(self, axis: int) -> str:
-        return f"the {AXIS_ROLES[axis]}"
-
-    def axis_number(self, name: str, argument: str) -> int:
-        roles = AXIS_ROLES[: self.ndim]
-        if name in roles:
-            return roles.index(name)
-        number = self.named(name)
-        if number is None:
-            known = roles + tuple(name for name in self.names if name is not None)
-            raise ValueError(f"{argument} names {name!r}, which is not among the axes {known}")
-        return number
-
-    def wrap(self, values: Any) -> Any:
-        return self._table(values, [axis.index for axis in self.axes])
-
-    def wrap_reduced(self, values: Any, axis: int | None) -> Any:
-        # With `keepdims` the figures stay in NumPy. pandas does not broadcast an axis of length 1, so a frame divided
-        # by a labelled row would be NaN.
-        if axis is None or self.ndim == 1 or np.ndim(values) == self.ndim:
-            return values
-        return self._table(values, [self.axes[1 - axis % 2].index])
-
-    def _table(self, values: Any, indexes: list[Any]) -> Any:
+        if self.goes_by_name:
+            return sys.modules["xarray"].DataArray(values, self.coords, self.names, self.name, self.attrs)
         import pandas as pd
 
-        if len(indexes) == 1:
+        indexes = [axis.index for axis in self.axes]
+        if self.ndim == 1:
             table = pd.Series(values, index=indexes[0], name=self.name, copy=False)
         else:
             table = pd.DataFrame(values, index=indexes[0], columns=indexes[1], copy=False)
         table.attrs = dict(self.attrs)
         return table
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class XarrayLabels(Labels):
-    """The labels of a DataArray. Its encoding is left behind: a packed one would round a saved estimate."""
-
-    coords: Any
-
-    goes_by_name = True
-
-    def wrap(self, values: Any) -> Any:
-        import xarray as xr
-
-        return xr.DataArray(values, self.coords, self.names, self.name, self.attrs)
-
     def wrap_reduced(self, values: Any, axis: int | None) -> Any:
-        import xarray as xr
+        """Return a figure for each vector along `axis` with the labels that remain. A kept axis has length 1."""
+        reduced = range(self.ndim) if axis is None else [axis % self.ndim]
+        is_kept = np.ndim(values) == self.ndim
+        left = tuple(own for number, own in enumerate(self.axes) if is_kept or number not in reduced)
+        if self.goes_by_name:
+            dataset = self.coords.to_dataset().drop_dims([self.names[number] for number in reduced], errors="ignore")
+            return replace(self, axes=left, coords=dataset.coords).wrap(values)
+        # With `keepdims` the figures stay in NumPy. pandas does not broadcast an axis of length 1, so a frame divided
+        # by a labelled row would be NaN.
+        return values if is_kept or not left else replace(self, axes=left).wrap(values)
 
-        reduced = self.names if axis is None else [self.names[axis]]
-        dims_are_kept = np.ndim(values) == self.ndim
-        dims = [dim for dim in self.names if dims_are_kept or dim not in reduced]
-        coords = self.coords.to_dataset().drop_dims(reduced, errors="ignore").coords
-        return xr.DataArray(values, coords, dims, self.name, self.attrs)
+    def renamed(self, name: Hashable | None) -> Labels:
+        """Return the labels for another quantity, with its own name and none of the data's attributes."""
+        return replace(self, name=name, attrs={})
 
 
 def labels_of(value: Any) -> Labels:
@@ -166,40 +133,38 @@ def labels_of(value: Any) -> Labels:
     if kind_of(value) == "xarray.DataArray":
         axes = tuple(Dimension(dim, value.indexes.get(dim), value.sizes[dim]) for dim in value.dims)
         # `value.coords` itself refers to the array, and would keep its values alive.
-        return XarrayLabels(axes, value.name, value.attrs, coords=value.coords.to_dataset().coords)
+        return Labels(axes, value.name, value.attrs, value.coords.to_dataset().coords)
     axes = tuple(Dimension(index.name, index, len(index)) for index in value.axes)
-    return PandasLabels(axes, value.name if value.ndim == 1 else None, value.attrs)
+    return Labels(axes, value.name if value.ndim == 1 else None, value.attrs)
 
 
 def require_one_order(arguments: dict[str, Any]) -> None:
     """Refuse labelled arguments that disagree, where they can only be matched by position."""
-    first_indexed: dict[int, tuple[str, Any]] = {}  # for each axis: who first gave it an index, and that index
-    first_named: dict[int, tuple[str, Any]] = {}
-
+    # An index is compared with the first along the same axis, and so is a dimension's name.
+    first: dict[tuple[int, str], tuple[str, Any]] = {}
     for name, value in arguments.items():
         if not is_labelled(value):
             continue
         labels = labels_of(value)
         for number, axis in enumerate(labels.axes):
             if axis.index is not None:
-                other, index = first_indexed.setdefault(number, (name, axis.index))
-                if not index.equals(axis.index):
-                    raise _disagreement(other, name)
+                other, index = first.setdefault((number, "index"), (name, axis.index))
+                _require_agreement(index.equals(axis.index), other, name)
             if labels.goes_by_name and axis.length > 1:
-                other, dimension = first_named.setdefault(number, (name, axis.name))
-                if dimension != axis.name:
-                    raise _disagreement(other, name)
+                other, dimension = first.setdefault((number, "name"), (name, axis.name))
+                _require_agreement(dimension == axis.name, other, name)
 
 
-def _disagreement(first: str, second: str) -> ValueError:
-    return ValueError(
-        f"{first} and {second} have different labels, or have them in different orders, and there is no labelled data "
-        "to say which order is meant: label the data, or give them one order"
-    )
+def _require_agreement(agree: bool, first: str, second: str) -> None:
+    if not agree:
+        raise ValueError(
+            f"{first} and {second} have different labels, or have them in different orders, and there is no labelled "
+            "data to say which order is meant: label the data, or give them one order"
+        )
 
 
-def values_of(value: Any, name: str) -> Any:
-    """Return an argument without its labels. The items of a list must agree in theirs."""
+def unmatched(value: Any, name: str, labels: Labels | None = None) -> Any:
+    """Return an argument without its labels, which are ignored. The items of a list must agree in theirs."""
     if is_labelled_list(value):
         require_one_order({f"{name}[{number}]": item for number, item in enumerate(value)})
     return foreign.read(value, name)
@@ -215,19 +180,24 @@ def reordered(values: Any, order: Positions | None, axis: int) -> Any:
     return values if order is None else np.take(values, order, axis=axis)
 
 
+def _aligned(values: Any, own: Labels, data: Labels, along: list[int], name: str, free: tuple[int, ...] = ()) -> Any:
+    """Return values with their axes in the data's order, and their labels too, except along the `free` axes."""
+    for number, axis in enumerate(own.axes):
+        if along[number] not in free:
+            values = reordered(values, positions(axis, data, along[number], name), number)
+    return values.transpose(np.argsort(along).tolist())
+
+
 def elementwise(value: Any, name: str, labels: Labels | None) -> Any:
     """Return a parameter, such as sigma, so that it broadcasts against the data."""
-    values = values_of(value, name)
+    values = unmatched(value, name)
     if labels is None or not is_labelled(value):
         return values
 
     own = labels_of(value)
     along = data_axes(own, labels, name)
-    for number, axis in enumerate(own.axes):
-        values = reordered(values, positions(axis, labels, along[number], name), number)
-
     new_axes = tuple(slice(None) if number in along else np.newaxis for number in range(labels.ndim))
-    values = values.transpose(np.argsort(along).tolist())[new_axes]
+    values = _aligned(values, own, labels, along, name)[new_axes]
 
     # One for each vector is small, and is needed before any chunk of the data can be worked on.
     is_broadcast = np.shape(values) != tuple(axis.length for axis in labels.axes)
@@ -239,13 +209,13 @@ def pairwise(value: Any, name: str, labels: Labels | None) -> Any:
     if callable(value) and labels is not None:
         return lambda *args: pairwise(value(*args), name, labels)
     if not is_labelled(value):
-        return values_of(value, name)
+        return unmatched(value, name)
 
     own = labels_of(value)
     if own.ndim != 2 or (labels is not None and labels.ndim != 1):
         return elementwise(value, name, labels)
 
-    values = values_of(value, name)
+    values = unmatched(value, name)
     rows, columns = own.axes
     if labels is None or labels.axes[0].index is None:
         return reordered(values, _columns_like_rows(own, name), 1)
@@ -270,7 +240,7 @@ def _columns_like_rows(matrix: Labels, name: str) -> Positions | None:
 
 def sample(value: Any, name: str, labels: Labels | None) -> Any:
     """Return more data of the kind being denoised, with the same channels and any extent along the signal's axes."""
-    values = values_of(value, name)
+    values = unmatched(value, name)
     if labels is None or not is_labelled(value):
         return values
 
@@ -278,11 +248,7 @@ def sample(value: Any, name: str, labels: Labels | None) -> Any:
     both_go_by_name = own.goes_by_name and labels.goes_by_name
     is_one_series = own.ndim == len(labels.signal_axes) == 1 and not both_go_by_name
     along = list(labels.signal_axes) if is_one_series else data_axes(own, labels, name)
-
-    for number, axis in enumerate(own.axes):
-        if along[number] not in labels.signal_axes:
-            values = reordered(values, positions(axis, labels, along[number], name), number)
-    return values.transpose(np.argsort(along).tolist())
+    return _aligned(values, own, labels, along, name, free=labels.signal_axes)
 
 
 def estimators(value: Any, name: str, labels: Labels | None) -> Any:
@@ -297,7 +263,7 @@ def estimators(value: Any, name: str, labels: Labels | None) -> Any:
 
 def in_order(value: Any, name: str, labels: Labels | None) -> Any:
     """Return values in the order of lags 0, 1, 2 and so on, if they are labelled by their lags."""
-    values = values_of(value, name)
+    values = unmatched(value, name)
     if not is_labelled(value):
         return values
 
@@ -308,11 +274,6 @@ def in_order(value: Any, name: str, labels: Labels | None) -> Any:
             raise ValueError(f"{name} repeats a lag among its labels; {BY_POSITION}")
         values = reordered(values, axis.index.argsort(), number)
     return values
-
-
-def unmatched(value: Any, name: str, labels: Labels | None) -> Any:
-    """Return an array whose labels have nothing to do with the data's, such as a grid of thresholds."""
-    return values_of(value, name)
 
 
 def data_axes(argument: Labels, data: Labels, name: str) -> list[int]:

@@ -3,8 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeVar, cast
+from dataclasses import replace
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -42,7 +42,27 @@ def public(returns: Returns, *, data: str | None = None, **matchers: Matcher) ->
     def decorate(function: Decorated) -> Decorated:
         signature = inspect.signature(function)
         data_name = data or next(name for name in signature.parameters if name != "self")
-        with_labels = _LabelledCall(function, returns, data_name, matchers)
+
+        def with_labels(arguments: dict[str, Any]) -> Any:
+            _drop_shared_unit(arguments, data_name)
+            labels = _read_labels(arguments, data_name, matchers)
+            out = LabelledOut(arguments["out"], labels) if is_labelled(arguments.get("out")) else None
+            for name, value in arguments.items():
+                if name == data_name:
+                    arguments[name] = matchers.get(name, matching.unmatched)(value, name, None)
+                elif name != "out":
+                    arguments[name] = matchers.get(name, matching.elementwise)(value, name, labels)
+                elif out is not None:
+                    arguments[name] = out.view()
+                elif kind_of(value) and isinstance(value, np.ndarray) and hasattr(value, "mask"):
+                    arguments[name] = foreign.without_unit(value)  # the form that the check of `out` knows to refuse
+
+            result = function(**arguments)
+            if out is None:
+                return result if labels is None else _relabelled(result, returns, labels, arguments.get("axis"))
+            if arguments["out"] is None:
+                out.write(result)
+            return out.array
 
         def call(arguments: dict[str, Any]) -> Any:
             has_others = any(_is_foreign(value) and not gpu.is_on_gpu(value) for value in arguments.values())
@@ -69,93 +89,48 @@ def _is_foreign(value: Any) -> bool:
     return kind_of(value) is not None or matching.is_labelled_list(value)
 
 
-@dataclass(frozen=True)
-class _LabelledCall:
-    """A decorated function, as it is called when some argument is a foreign array."""
+def _drop_shared_unit(arguments: dict[str, Any], data_name: str) -> None:
+    """Take the data's physical unit off each argument that has it. Any other unit is refused when it is read.
 
-    function: Callable[..., Any]
-    returns: Returns
-    data_name: str
-    matchers: Mapping[str, Matcher]
+    A method's arguments keep theirs, since the unit that its object was fitted in is not known.
+    """
+    unit = foreign.unit_of(arguments[data_name])
+    if unit is None or "self" in arguments:
+        return
+    for name, value in arguments.items():
+        if name != "out" and foreign.unit_of(value) == unit:
+            arguments[name] = foreign.without_unit(value)
+    if foreign.unit_of(arguments.get("out")) not in (None, unit):
+        raise TypeError(f"out must be in the data's units of {unit}")
 
-    def __call__(self, arguments: dict[str, Any]) -> Any:
-        self._drop_shared_unit(arguments)
-        labels = self._read_labels(arguments)
-        out = LabelledOut.of(arguments["out"], labels) if is_labelled(arguments.get("out")) else None
-        for name, value in arguments.items():
-            arguments[name] = self._plain(value, name, labels)
-        if out is not None:
-            arguments["out"] = out.view()
 
-        result = self.function(**arguments)
+def _read_labels(arguments: dict[str, Any], data_name: str, matchers: Mapping[str, Matcher]) -> Labels | None:
+    """Return the data's labels, and turn the names of axes among the arguments into numbers."""
+    if not is_labelled(arguments[data_name]):
+        related = {name: value for name, value in arguments.items() if matchers.get(name) not in UNRELATED}
+        matching.require_one_order(related)
+        return None
 
-        if out is not None:
-            if arguments["out"] is None:
-                out.write(result)
-            return out.array
-        return result if labels is None else self._relabel(result, labels, arguments.get("axis"))
+    labels = labels_of(arguments[data_name])
+    for name in AXIS_ARGUMENTS:
+        if name in arguments:
+            arguments[name] = labels.axis_numbers(arguments[name], name)
+    if "axes" in arguments:
+        return _with_signal_axes(labels, arguments["axes"], arguments.get("channel_axis"))
+    return labels
 
-    def _drop_shared_unit(self, arguments: dict[str, Any]) -> None:
-        """Take the data's physical unit off each argument that has it. Any other unit is refused when it is read.
 
-        A method's arguments keep theirs, since the unit that its object was fitted in is not known.
-        """
-        unit = foreign.unit_of(arguments[self.data_name])
-        if unit is None or "self" in arguments:
-            return
-        for name, value in arguments.items():
-            if name != "out" and foreign.unit_of(value) == unit:
-                arguments[name] = foreign.without_unit(value)
-        if foreign.unit_of(arguments.get("out")) not in (None, unit):
-            raise TypeError(f"out must be in the data's units of {unit}")
-
-    def _read_labels(self, arguments: dict[str, Any]) -> Labels | None:
-        """Return the data's labels, and turn the names of axes among the arguments into numbers."""
-        data = arguments[self.data_name]
-        if not is_labelled(data):
-            unrelated = [name for name, matcher in self.matchers.items() if matcher in UNRELATED]
-            matching.require_one_order({name: value for name, value in arguments.items() if name not in unrelated})
-            return None
-
-        labels = labels_of(data)
-        for name in AXIS_ARGUMENTS:
-            if name in arguments:
-                arguments[name] = _axis_numbers(arguments[name], name, labels)
-        if "axes" in arguments:
-            labels = _with_signal_axes(labels, arguments["axes"], arguments.get("channel_axis"))
-        return labels
-
-    def _plain(self, value: Any, name: str, labels: Labels | None) -> Any:
-        """Return an argument's values, in the data's order."""
-        if name == self.data_name:
-            return self.matchers.get(name, matching.unmatched)(value, name, None)
-        if name == "out":
-            # A mask must come in the form that the check of `out` knows to refuse.
-            has_mask = kind_of(value) and isinstance(value, np.ndarray) and hasattr(value, "mask")
-            return foreign.without_unit(value) if has_mask else value
-        return self.matchers.get(name, matching.elementwise)(value, name, labels)
-
-    def _relabel(self, result: Any, labels: Labels, axis: int | None) -> Any:
-        """Return a result with the labels that suit it."""
-        if self.returns == "estimate":
-            return labels.wrap(result)
-        if self.returns == "pointwise":
-            wrap = labels.renamed(None).wrap
-            return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
-        if self.returns == "reduction" and isinstance(result, tuple):
-            return getattr(result, "_make", tuple)(labels.wrap_reduced(figures, axis) for figures in result)
-        if self.returns == "reduction":
-            return labels.wrap_reduced(result, axis)
-        if self.returns == "fitted":
-            object.__setattr__(result, "_labels", labels)  # it may be a frozen dataclass
+def _relabelled(result: Any, returns: Returns, labels: Labels, axis: int | None) -> Any:
+    """Return a result with the labels that suit it."""
+    if returns == "fitted":
+        object.__setattr__(result, "_labels", labels)  # it may be a frozen dataclass
+    if returns in ("fitted", "other"):
         return result
-
-
-def _axis_numbers(value: Any, name: str, labels: Labels) -> Any:
-    """Return an axis, or several, with numbers for names."""
-    if isinstance(value, list | tuple):
-        return tuple(_axis_numbers(item, name, labels) for item in value)
-    return labels.axis_number(value, name) if isinstance(value, str) else value
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(_relabelled(part, returns, labels, axis) for part in result)
+    if returns == "reduction":
+        return labels.wrap_reduced(result, axis)
+    return (labels if returns == "estimate" else labels.renamed(None)).wrap(result)
 
 
 def _with_signal_axes(labels: Labels, axes: Any, channel_axis: Any) -> Labels:
@@ -175,30 +150,24 @@ def _with_signal_axes(labels: Labels, axes: Any, channel_axis: Any) -> Labels:
     return replace(labels, signal_axes=smoothed)
 
 
-@dataclass(frozen=True)
 class LabelledOut:
     """A labelled `out`, which may have the data's dimensions and labels in any order."""
 
-    array: Any
-    along: list[int]  # for each of its axes, the data's
-    orders: list[Positions | None]  # for each of its axes, where it has the data's labels
-
-    @classmethod
-    def of(cls, out: Any, data: Labels | None) -> Self:
+    def __init__(self, out: Any, data: Labels | None) -> None:
         """Match `out` with the data. This comes before the work, so that a refusal finds nothing written."""
         own = labels_of(out)
         if own.goes_by_name:
             if out.chunks is not None:
                 raise TypeError("out must be in memory or a memory map, not chunked")
             out.load()  # otherwise each look at its data may read a fresh copy
-        if data is None:
-            return cls(out, list(range(own.ndim)), [None] * own.ndim)
-
-        if own.ndim != data.ndim:
+        if data is not None and own.ndim != data.ndim:
             raise ValueError(f"out has {own.ndim} dimensions, but the data has {data.ndim}")
-        along = data_axes(own, data, "out")
-        orders = [permutation(axis, data, number, "out") for axis, number in zip(own.axes, along, strict=True)]
-        return cls(out, along, orders)
+
+        self.array = out
+        self.along = list(range(own.ndim)) if data is None else data_axes(own, data, "out")  # the data's axis for each
+        # For each of its axes, where it has the data's labels.
+        pairs = zip(own.axes, self.along, strict=True)
+        self.orders = [] if data is None else [permutation(axis, data, number, "out") for axis, number in pairs]
 
     def view(self) -> Any | None:
         """Return an array that a kernel can write straight into, if there is one. pandas lends none."""
@@ -245,10 +214,10 @@ def labelled_like_fit(method: Decorated) -> Decorated:
         if not orders and axes == sorted(axes):
             return as_given(self, x, out=out, **options)
 
-        values = matching.values_of(x, "x")
+        values = matching.unmatched(x, "x")
         if out is not None and not is_labelled(out):
             out = labels.wrap(checks.output(out, values.shape, np.result_type(values.dtype, np.float32)))
-        labelled_out = None if out is None else LabelledOut.of(out, labels)
+        labelled_out = None if out is None else LabelledOut(out, labels)
 
         for axis, order in orders.items():
             values = reordered(values, order, axis)

@@ -11,22 +11,8 @@ from fastnmm._engine.operands import Operand, as_operand
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._inputs.public import public
-from fastnmm._kernels.formulas.shrinkage import (
-    blend,
-    deviation,
-    james_stein_factor,
-    james_stein_pull,
-    squared_deviation,
-)
-from fastnmm._means.squares import (
-    in_data_units,
-    largest_in_each,
-    noise_unit,
-    safe_unit,
-    squares_in_noise_units,
-    times_variance,
-    without_overflow,
-)
+from fastnmm._kernels.formulas import shrinkage as formulas
+from fastnmm._means import squares
 from fastnmm._types import Axis, Estimate, PerVector
 
 # A Poisson expectation is summed over this many counts either side of the mean, at most a quarter of a standard
@@ -70,15 +56,18 @@ def _add_up(terms: Operand, vectors: Vectors) -> Any:
     return vectors.computed(own_sums) * (vectors.length / max(own_length, 1))
 
 
-def _squares_removed_plus_noise(vectors: Vectors, factor: Operand, sigma: Operand, noise_share: Operand) -> Any:
-    """Return Σ(1 − factor)²z² + noise_share·σ², which is the form of both SURE and the risk."""
+def _linear_error(vectors: Vectors, factor: ArrayLike, sigma: ArrayLike, is_risk: bool) -> Any:
+    """Return Σ(1 − factor)²z² + share·σ², which is the form of both SURE and the risk."""
+    kept = _in_doubles(factor, "factor", vectors, signed=True)
+    noise = _in_doubles(sigma, "sigma", vectors)
+    share = kept * kept if is_risk else 2 * kept - 1
 
     @np.errstate(over="ignore", invalid="ignore")
     def in_units(unit: float) -> Any:
-        removed = vectors.total(squared_deviation, 0.0, (1 - factor) * unit)
-        return removed + _add_up(noise_share * (sigma * unit) * (sigma * unit), vectors)
+        removed = vectors.total(formulas.squared_deviation, 0.0, (1 - kept) * unit)
+        return removed + _add_up(share * (noise * unit) * (noise * unit), vectors)
 
-    return without_overflow(in_units)
+    return squares.without_overflow(in_units)
 
 
 @public("reduction")
@@ -111,9 +100,7 @@ def linear_sure(
     2.0
     """
     vectors = checks.vectors(z, axis, workers)
-    kept = _in_doubles(factor, "factor", vectors, signed=True)
-    noise = _in_doubles(sigma, "sigma", vectors)
-    return vectors.shaped(_squares_removed_plus_noise(vectors, kept, noise, 2 * kept - 1), keepdims)
+    return vectors.shaped(_linear_error(vectors, factor, sigma, is_risk=False), keepdims)
 
 
 @public("reduction")
@@ -146,19 +133,12 @@ def linear_risk(
     2.5
     """
     means = checks.vectors(mu, axis, workers, "mu")
-    kept = _in_doubles(factor, "factor", means, signed=True)
-    noise = _in_doubles(sigma, "sigma", means)
-    return means.shaped(_squares_removed_plus_noise(means, kept, noise, kept * kept), keepdims)
+    return means.shaped(_linear_error(means, factor, sigma, is_risk=True), keepdims)
 
 
 @public("reduction")
 def oracle_factor(
-    mu: ArrayLike,
-    sigma: ArrayLike,
-    *,
-    axis: Axis = None,
-    keepdims: bool = False,
-    workers: int | None = None,
+    mu: ArrayLike, sigma: ArrayLike, *, axis: Axis = None, keepdims: bool = False, workers: int | None = None
 ) -> OracleFactor:
     """Find the one factor for each vector that minimises `linear_risk`. It needs the true means.
 
@@ -179,14 +159,14 @@ def oracle_factor(
     """
     means = checks.vectors(mu, axis, workers, "mu")
     noise = _in_doubles(sigma, "sigma", means)
-    unit = noise_unit(largest_in_each(means, noise))
+    unit = 1 / squares.unit_near(np.maximum(squares.largest_in_each(means, noise), squares.LEAST_NORMAL, dtype=float))
 
-    signal = means.total(squared_deviation, 0.0, unit)
+    signal = means.total(formulas.squared_deviation, 0.0, unit)
     scaled = noise * means.beside(unit)
     variance = _add_up(scaled * scaled, means)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         factor = np.where(variance > 0, 1 / (1 + variance / signal), 1.0)
-    risk = in_data_units(factor * variance, unit)
+    risk = squares.in_data_units(factor * variance, unit)
     return OracleFactor(means.shaped(factor, keepdims), means.shaped(risk, keepdims))
 
 
@@ -201,12 +181,6 @@ class _Spread(NamedTuple):
     distance: Any  # from the centre, squared, in noise units
 
 
-def _mean(vectors: Vectors, sigma: Operand) -> Operand:
-    unit = safe_unit(sigma)
-    total = vectors.total(deviation, 0.0, as_operand(unit))
-    return as_operand(total / max(vectors.length, 1) / unit)
-
-
 def _spread(vectors: Vectors, sigma: ArrayLike, target: ArrayLike | str) -> _Spread:
     sigma = checks.parameter(sigma, "sigma", vectors.array)
     user = "James–Stein, unlike empirical_bayes and posterior_mean,"
@@ -215,11 +189,13 @@ def _spread(vectors: Vectors, sigma: ArrayLike, target: ArrayLike | str) -> _Spr
     fitted = isinstance(target, str)
     if fitted:
         checks.choice(target, "target", ["mean"])
-        centre = _mean(vectors, sigma)
+        unit = squares.safe_unit(sigma)
+        centre = as_operand(vectors.total(formulas.deviation, 0.0, as_operand(unit)) / max(vectors.length, 1) / unit)
     else:
         centre = checks.parameter(target, "target", vectors.array, signed=True)
-    pull = james_stein_pull(vectors.length, fitted)
-    return _Spread(sigma, centre, vectors.length, int(fitted), pull, squares_in_noise_units(vectors, centre, sigma))
+    pull = formulas.james_stein_pull(vectors.length, fitted)
+    distance = squares.squares_in_noise_units(vectors, centre, sigma)
+    return _Spread(sigma, centre, vectors.length, int(fitted), pull, distance)
 
 
 @public("estimate")
@@ -266,8 +242,8 @@ def james_stein(
     vectors.check_out(out)
     spread = _spread(vectors, sigma, target)
 
-    factor = james_stein_factor(spread.distance, spread.pull, bool(positive))
-    return vectors.map(blend, as_operand(factor), spread.centre, out=out)
+    factor = formulas.james_stein_factor(spread.distance, spread.pull, bool(positive))
+    return vectors.map(formulas.blend, as_operand(factor), spread.centre, out=out)
 
 
 @public("reduction")
@@ -290,12 +266,7 @@ def james_stein_sure(
     Returns
     -------
     float64 or ndarray
-        SURE for each vector.
-
-    Notes
-    -----
-    With S = ‖z − t‖²/σ² and c as in `james_stein`, it is σ²(n − c²/S). Where the factor is cut off it is σ²(S − n), and
-    2σ² more toward the mean.
+        SURE for each vector. Unless the factor is cut off, it is σ²(n − c²σ²/‖z − t‖²), in `james_stein`'s terms.
 
     Examples
     --------
@@ -309,7 +280,7 @@ def james_stein_sure(
         sure: Any = spread.n - (spread.pull**2 / spread.distance if spread.pull else 0)
     if positive:
         sure = np.where(spread.distance < spread.pull, spread.distance - spread.n + 2 * spread.fitted, sure)
-    return vectors.shaped(times_variance(sure, spread.sigma), keepdims)
+    return vectors.shaped(squares.times_variance(sure, spread.sigma), keepdims)
 
 
 def _poisson_nodes(mean: Any) -> tuple[Any, Any]:
@@ -371,4 +342,4 @@ def james_stein_risk(
     means = checks.vectors(mu, axis, workers, "mu")
     spread = _spread(means, sigma, target)
     risk = _expected_sure(spread, positive) if spread.pull else spread.n
-    return means.shaped(times_variance(risk, spread.sigma), keepdims)
+    return means.shaped(squares.times_variance(risk, spread.sigma), keepdims)

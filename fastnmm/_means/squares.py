@@ -60,12 +60,6 @@ def largest_in_each(vectors: Vectors, sigma: Operand) -> Operand:
     return as_operand(vectors.computed(sigma.max(axis=vectors.axis, keepdims=vectors.axis is not None)))
 
 
-def noise_unit(sigma: Operand) -> Operand:
-    """Return a power of two near 1/σ."""
-    unit: Operand = 1 / unit_near(np.maximum(sigma, LEAST_NORMAL, dtype=float))
-    return unit
-
-
 @np.errstate(over="ignore")
 def in_data_units(squares: Any, unit: Any) -> Any:
     return squares / unit / unit

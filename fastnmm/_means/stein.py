@@ -184,7 +184,8 @@ def sure(
     Returns
     -------
     SureEstimate
-        The estimate `sure`, and the standard error `stderr` that probing adds to it.
+        `sure` = ‖f(z) − z‖² − tr Σ + 2 tr ΣJ, for the estimator f with Jacobian J under noise of covariance Σ, and the
+        standard error `stderr` that probing adds to it.
 
     Raises
     ------
@@ -195,10 +196,6 @@ def sure(
     See Also
     --------
     simulate_risk : The risk of any estimator, given the true means.
-
-    Notes
-    -----
-    For an estimator f with Jacobian J, under noise of covariance Σ, SURE is ‖f(z) − z‖² − tr Σ + 2 tr ΣJ.
 
     References
     ----------

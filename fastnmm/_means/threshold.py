@@ -262,12 +262,7 @@ def sure_threshold(
     Notes
     -----
     The threshold is 0 or one of the magnitudes. Its SURE is within 10⁻¹²·Σσ² of the minimum, and an exact tie goes to
-    the smallest. The data is usually read twice, and is not sorted.
-
-    References
-    ----------
-    .. [1] D. L. Donoho and I. M. Johnstone, "Adapting to unknown smoothness via wavelet shrinkage", Journal of the
-       American Statistical Association 90 (1995), 1200–1224.
+    the smallest. The data is usually read twice, and is not sorted. `sure_shrink` gives the reference.
 
     Examples
     --------
@@ -452,11 +447,6 @@ def soft_risk(
     float64 or ndarray
         The risk of each vector.
 
-    Notes
-    -----
-    With a = (λ − μ)/σ, b = (λ + μ)/σ and p = Φ(−a) + Φ(−b) at the threshold λ, the risk is
-    Σ μ²(1 − p) + (σ² + λ²)p − σ²(aφ(b) + bφ(a)).
-
     Examples
     --------
     >>> round(float(soft_risk([0.0, 100.0], 2, sigma=1)), 4)
@@ -487,11 +477,6 @@ def hard_risk(
     float64 or ndarray
         The risk of each vector.
 
-    Notes
-    -----
-    With a = (λ − μ)/σ, b = (λ + μ)/σ and p = Φ(−a) + Φ(−b) at the threshold λ, the risk is
-    Σ μ²(1 − p) + σ²(p + aφ(a) + bφ(b)).
-
     Examples
     --------
     >>> round(float(hard_risk([0.0, 100.0], 2, sigma=1)), 4)
@@ -515,12 +500,8 @@ def minimax_threshold(n: float, sigma: ArrayLike) -> PerVector:
     Returns
     -------
     float64 or ndarray
-        σt, in sigma's shape, where (n + 1)·r(t) = 1 + t², and r is `soft_risk` at μ = 0 and σ = 1.
-
-    References
-    ----------
-    .. [1] D. L. Donoho and I. M. Johnstone, "Ideal spatial adaptation by wavelet shrinkage", Biometrika 81 (1994),
-       425–455.
+        σt, in sigma's shape, where (n + 1)·r(t) = 1 + t², and r is `soft_risk` at μ = 0 and σ = 1. It comes from
+        the same paper as `universal_threshold`.
 
     Examples
     --------

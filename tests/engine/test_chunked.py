@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine.vectors import lazy, reductions
+from fastnmm._engine.vectors import Vectors, lazy
 from tests.conftest import sparse
 from tests.means.test_search import KINDS
 
@@ -78,7 +78,7 @@ def test_zarr_and_integers(rng):
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"flat"}))
 def test_searches_stay_exact_in_few_readings(rng, monkeypatch, kind):
     """With room for a tenth of the values, as on data far larger than memory."""
-    monkeypatch.setattr(reductions, "capacity", lambda _: 1 << 16)
+    monkeypatch.setattr(Vectors, "_capacity", lambda _: 1 << 16)
     monkeypatch.setattr(lazy, "WHOLE_VECTOR", 1000)
     z = KINDS[kind](rng, 1_400_000).reshape(2, -1)
     for search in lambda z: nm.sure_threshold(z, 1, axis=1).threshold, partial(nm.estimate_sigma, axis=1):

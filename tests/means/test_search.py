@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
-from fastnmm._engine.vectors import reductions
+from fastnmm._engine.vectors import Vectors
 from tests import naive
 from tests.conftest import figures, sparse
 
@@ -63,7 +63,7 @@ def test_exact_at_sizes_around_every_boundary(rng, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("room", [300, 40_000])
 def test_exact_when_the_survivors_cannot_be_held(rng, monkeypatch, kind, room):
-    monkeypatch.setattr(reductions, "capacity", lambda _: max(room, 20_000 * ("flat" in kind)))
+    monkeypatch.setattr(Vectors, "_capacity", lambda _: max(room, 20_000 * ("flat" in kind)))
     z = KINDS[kind](rng, 300_000)
     assert_exact(z, 1.0)
     assert_exact(z, 1.0, max_threshold=1.0)
@@ -84,7 +84,7 @@ SIGMAS = {
 def test_exact_with_a_sigma_for_each_element(rng, monkeypatch, kind, sigmas):
     for n in 2, 9, 24, 25, 65, 2049, 2**18 + 1:
         assert_array_equal(*assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n)))
-    monkeypatch.setattr(reductions, "capacity", lambda _: 40_000 if "flat" in kind else 600)
+    monkeypatch.setattr(Vectors, "_capacity", lambda _: 40_000 if "flat" in kind else 600)
     assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n), max_threshold=1.5)
 
 

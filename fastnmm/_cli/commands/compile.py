@@ -35,7 +35,7 @@ def _maps_and_sums(dtype: FloatType) -> None:
         nm.soft_threshold(z, sigma)
         nm.hard_threshold(z, sigma)
         nm.soft_threshold(1j * z, sigma)
-        nm.soft_sure(z, 1, sigma)
+        nm.soft_sure(z, 1, 1e200 * sigma)  # which overflows, and is then added up in another unit
         nm.soft_risk(z, 1, sigma)
         nm.james_stein(z, sigma, axis=axis, target="mean")
     nm.soft_threshold(_sparse((LONG,), dtype), 1, workers=2)
@@ -47,9 +47,8 @@ def _searches(dtype: FloatType) -> None:
         unequal = np.random.default_rng(0).uniform(0.5, 1.5, z.shape).astype(dtype)
         nm.estimate_sigma(z)
         nm.sure_threshold(z, unequal)
-        nm.sure_curve(z, 1)
-        nm.sure_curve(z, 1, [1.0])
-        nm.sure_curve(z, unequal)
+        nm.sure_threshold(z, unequal, axis=1)
+        nm.sure_threshold(z, 1)
         for sigma in 1.0, np.array([[1.0], [2.0]]):
             nm.sure_threshold(z, sigma, axis=1)
             nm.fdr_threshold(z, sigma, axis=1)

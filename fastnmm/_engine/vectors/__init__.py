@@ -6,11 +6,10 @@ from fastnmm._engine import gpu
 from fastnmm._engine.blocks import single_row
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.operands import Block
-from fastnmm._engine.vectors.base import Vectors
+from fastnmm._engine.vectors.base import Blocks, Passes, Reduction, Search, Vectors
 from fastnmm._engine.vectors.device import DeviceVectors
 from fastnmm._engine.vectors.lazy import ChunkedVectors
 from fastnmm._engine.vectors.memory import MemoryVectors
-from fastnmm._engine.vectors.reductions import Blocks, Passes, Reduction, Search
 
 __all__ = ["Block", "Blocks", "Passes", "Reduction", "Search", "Vectors", "single_row", "vectors_of"]
 

@@ -1,20 +1,72 @@
-"""What every back end offers, and the part of it that they share."""
+"""What every back end offers, and how it is told to reduce a vector to a summary, or to search it in passes."""
 
 import abc
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fastnmm._engine import chunked, gpu
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import Data
-from fastnmm._engine.operands import Operand, Operands
-from fastnmm._engine.vectors.reductions import Blocks, Passes, Reduction, Search
+from fastnmm._engine.operands import Block, Operand, Operands
+from fastnmm._kernels import CPU, Kernels
 from fastnmm._kernels.compiler import Constants, Formula
-from fastnmm._types import Array
+from fastnmm._kernels.cpu.team import ALONE
+from fastnmm._types import Array, Team
+
+
+@dataclass
+class Blocks:
+    """Some consecutive blocks of one vector, which can be gone through once, and the means to work on them."""
+
+    blocks: Iterable[Block]
+    size: int
+    kernels: Kernels = CPU
+    team: Team = ALONE
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(self.blocks)
+
+
+class Reduction(Protocol):
+    """One pass over a vector. It is pickled to run on a cluster.
+
+    If it has a true attribute `shares_out`, its kernels take a team, and it gets as much of the vector as it can at
+    once. Otherwise threads each summarise a stretch. If it has a true `needs_host`, blocks on a GPU are copied to the
+    host for it, which docs/gpu.md must say.
+    """
+
+    def summarise(self, blocks: Blocks) -> Any:
+        """Return the summary of some consecutive blocks, in the host's memory."""
+
+    def merge(self, first: Any, second: Any) -> Any:
+        """Return the summary of two stretches that follow each other. It may reuse the first."""
+
+
+# Yields each pass that it wants, is sent its summary, and returns the vector's results. So it does not know whether its
+# vector lies in memory, on disk or across a cluster.
+Passes = Generator[Reduction, Any, tuple[Any, ...]]
+
+
+class Search(NamedTuple):
+    """A search for some results in each vector, in two forms. The first result is NaN unless all values are finite.
+
+    `whole(block, results, workers)` searches short vectors, one in each row, and writes a row of results for each.
+    `in_passes(n, capacity, *operands)` searches one vector of n values, of which it may hold `capacity` at a time.
+    `plain(team, values, *operands)` is a short cut for one plain vector, unless its first result is NaN.
+    """
+
+    whole: Callable[[Block, Array, int | None], None] | None
+    in_passes: Callable[..., Passes]
+    results: int = 1
+    dtype: type = float  # results that are objects are not tested for NaN
+    plain: Callable[..., tuple[float, ...]] | None = None
+    # Whether short vectors cost far more to search than to copy. Then they are searched on the host, a few at a time.
+    is_heavy: bool = False
 
 
 def _single_pass(reduction: Reduction, n: int, capacity: int) -> Passes:
@@ -149,6 +201,13 @@ class Vectors(abc.ABC):
         if failed:
             self.require_finite()
         return figures
+
+    def _capacity(self) -> int:
+        """Return how many float64 values the search of a vector may hold, twice over while they are joined.
+
+        That is 32 MB and 8% of the data, which keeps within the promised 64 MB and 10%, and 256 MB at most.
+        """
+        return min((1 << 21) + self.length * int(self.array.itemsize) // 200, 1 << 24)
 
     def _starter(self, search: Search, operands: Operands, capacity: int) -> Callable[[int], Passes]:
         """Return a function that starts the search in passes of the vector with a given number."""

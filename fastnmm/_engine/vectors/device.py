@@ -8,8 +8,8 @@ import numpy as np
 from fastnmm._engine import gpu
 from fastnmm._engine.blocks import SHORT, Span, cut, single_row
 from fastnmm._engine.operands import Block, Operands, Source, all_numbers, of_one_kind
+from fastnmm._engine.vectors.base import Blocks, Reduction, Search
 from fastnmm._engine.vectors.memory import MemoryVectors, map_layout
-from fastnmm._engine.vectors.reductions import Blocks, Reduction, Search
 from fastnmm._kernels import GPU
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._kernels.cuda import loops
@@ -92,9 +92,9 @@ class DeviceVectors(MemoryVectors):
             results.append(copied._results(search, own[: len(operands)], own[len(operands) :]))
         return np.concatenate(results)
 
-    def _capacity(self, nbytes: int) -> int:
+    def _capacity(self) -> int:
         """Return 64 MB and an eighth of the data, in floats. Twice that keeps within the promised limit."""
-        return (1 << 23) + nbytes // 64
+        return (1 << 23) + self.length * int(self.array.itemsize) // 64
 
     def run_pass(self, reduction: Reduction, source: Source, span: Span) -> Any:
         start, stop = span

@@ -11,10 +11,8 @@ from fastnmm._engine import chunked
 from fastnmm._engine.chunked import CHUNK, DaskArray
 from fastnmm._engine.operands import Operand, Operands
 from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
-from fastnmm._engine.vectors import reductions
-from fastnmm._engine.vectors.base import Vectors
+from fastnmm._engine.vectors.base import Reduction, Search, Vectors
 from fastnmm._engine.vectors.memory import MemoryVectors
-from fastnmm._engine.vectors.reductions import Reduction, Search
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._types import Array
 
@@ -32,9 +30,7 @@ def _map_chunk(formula: Formula, constants: Constants, dtype: Any, name: str, ch
     return _in_chunk(chunk, None, name).map(formula, *operands, constants=constants, dtype=dtype)
 
 
-def _total_chunk(
-    formula: Formula, constants: Constants, axis: int | None, name: str, chunk: Array, *operands: Operand
-) -> Array:
+def _total_chunk(formula: Formula, constants: Constants, axis: Any, name: str, chunk: Array, *operands: Operand) -> Any:
     vectors = _in_chunk(chunk, axis, name)
     return vectors._totals(formula, operands, constants).reshape(vectors.kept_shape)
 
@@ -145,8 +141,7 @@ class ChunkedVectors(Vectors):
     def _search_across_chunks(self, search: Search, operands: Operands, alongside: Operands) -> Array:
         """Return the results of long vectors, searched in step so that they share each reading of the chunks."""
         pieces = self._pieces(alongside)
-        own_capacity = reductions.capacity(self.length * self.array.itemsize)
-        capacity = max(min(own_capacity, SHARED_CAPACITY // self.count), LEAST_CAPACITY)
+        capacity = max(min(self._capacity(), SHARED_CAPACITY // self.count), LEAST_CAPACITY)
         searches = list(map(self._starter(search, operands, capacity), range(self.count)))
 
         results: Array = np.empty((self.count, search.results), search.dtype)

@@ -16,9 +16,7 @@ from fastnmm._engine import blocks, gpu, tasks
 from fastnmm._engine.blocks import CONVERTED, SHORT, Rows, Span, converted, cut, is_plain, single_row, task_length
 from fastnmm._engine.operands import Block, Operands, Source, all_numbers
 from fastnmm._engine.outputs import output
-from fastnmm._engine.vectors import reductions
-from fastnmm._engine.vectors.base import Vectors
-from fastnmm._engine.vectors.reductions import Blocks, Reduction, Search
+from fastnmm._engine.vectors.base import Blocks, Reduction, Search, Vectors
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._kernels.cpu.loops import RUN, map_kernel, sum_kernel
 from fastnmm._kernels.cpu.team import ALONE, Team
@@ -170,7 +168,7 @@ class MemoryVectors(Vectors):
         """Return the results of vectors that are searched `at_once`, each by one thread, or else in turn by all."""
         results: Array = np.empty((self.count, search.results), search.dtype)
         source = self.source(alongside)
-        start = self._starter(search, operands, self._capacity(self.length * self.array.itemsize))
+        start = self._starter(search, operands, self._capacity())
 
         def search_vector(row: int) -> None:
             span = row * source.width, (row + 1) * source.width
@@ -188,9 +186,6 @@ class MemoryVectors(Vectors):
             for row in range(self.count):
                 search_vector(row)
         return results
-
-    def _capacity(self, nbytes: int) -> int:
-        return reductions.capacity(nbytes)
 
     def run_pass(self, reduction: Reduction, source: Source, span: Span) -> Any:
         """Return the summary of a span that lies in one row."""

@@ -9,13 +9,13 @@ from collections.abc import Callable
 import numpy as np
 
 from fastnmm._kernels.compiler import Constants, named
-from fastnmm._kernels.cpu.means import passes, ranks, sure, weighted
+from fastnmm._kernels.cpu.means import passes, ranks, sure, weighted, windows
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands
 from fastnmm._kernels.formulas.searches import SIFTED_COLUMNS, SUMS, Bins, Pairs
 from fastnmm._types import Array, Floats, Integers, Team
 
-MOST_COUNTED_BINS = passes.MOST_COUNTED_BINS
-MOST_WEIGHED_BINS = passes.MOST_WEIGHED_BINS
+MOST_COUNTED_BINS = windows.MOST_COUNTED_BINS
+MOST_WEIGHED_BINS = windows.MOST_WEIGHED_BINS
 
 
 def _of_rows(search_rows: Callable[[Array, Operands, Array, int], None]) -> Callable[..., None]:

@@ -1,7 +1,7 @@
 """The searches of many short vectors, as `cpu.searches` describes them. A block of threads takes each row.
 
 It sorts the row's magnitudes in shared memory, unless they are too many and CuPy has to. Then it *finishes* the search:
-every thread calls a function of the sorted magnitudes, their sigmas, their number and the row's parameters.
+every thread calls a function of the sorted magnitudes, their sigmas if any, their number and the row's parameters.
 """
 
 import functools
@@ -16,9 +16,8 @@ from fastnmm._kernels.cuda import loops, runtime
 from fastnmm._kernels.cuda.collective import WARP, block_min, block_sum, sum_before
 from fastnmm._kernels.cuda.loops import Operands, Reader
 from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
-from fastnmm._kernels.formulas import searches
 from fastnmm._kernels.formulas.primitives import magnitude
-from fastnmm._kernels.formulas.searches import midpoint, sweep, threshold_and_sure, unit_for, weighted_sweep
+from fastnmm._kernels.formulas.searches import LEAST_NORMAL, midpoint, sweep, threshold_and_sure, unit_for, variance_of
 from fastnmm._types import Array
 
 Finish = Callable[[Array, Array, int, Any], tuple[float, ...]]
@@ -31,44 +30,24 @@ SORTED_AT_ONCE = 1 << 21
 PIECES = 64
 
 
-def _own_stretch(n: int) -> tuple[int, int]:
-    each = int(np.uint32(n + cuda.blockDim.x - 1) // np.uint32(cuda.blockDim.x))  # a 64-bit division is slow
-    return min(cuda.threadIdx.x * each, n), min((cuda.threadIdx.x + 1) * each, n)
-
-
-def _best_in_block(excess: float, winner: float, variance: float, unit: float) -> tuple[float, float]:
-    least = block_min(excess)
-    return threshold_and_sure(least, block_min(winner if excess == least else math.inf), variance, unit)
-
-
 def _best_threshold(ordered: Array, sigmas: Array, n: int, parameters: tuple[float, float]) -> tuple[float, float]:
     """Squares that overflow spoil only the excess at larger values, none of which could win."""
-    sigma, max_threshold = parameters
+    sigma, max_threshold = parameters  # the largest, if each has its own
     unit = unit_for(sigma)
-    start, stop = _own_stretch(n)
-    squares = 0.0
-    end = start
-    while end < stop and ordered[end] <= max_threshold:
-        squares += (ordered[end] * unit) * (ordered[end] * unit)
-        end += 1
-    excess, winner = sweep(ordered, start, end, start, sum_before(squares), n, sigma)
-    return _best_in_block(excess, winner, n * (sigma * unit) * (sigma * unit), unit)
-
-
-def _best_weighted(ordered: Array, sigmas: Array, n: int, parameters: tuple[float, float]) -> tuple[float, float]:
-    largest_sigma, max_threshold = parameters
-    unit = unit_for(largest_sigma)
-    start, stop = _own_stretch(n)
+    each = int(np.uint32(n + cuda.blockDim.x - 1) // np.uint32(cuda.blockDim.x))  # a 64-bit division is slow
+    start, stop = min(cuda.threadIdx.x * each, n), min((cuda.threadIdx.x + 1) * each, n)
     height = variances = 0.0
     end = start
     for i in range(start, stop):
-        variance = (np.float64(sigmas[i]) * unit) ** 2
+        variance = variance_of(sigmas, i, sigma, unit)
         variances += variance
         if ordered[i] <= max_threshold:
-            height += (ordered[i] * unit) ** 2 - 2 * variance
+            height += (ordered[i] * unit) * (ordered[i] * unit) - 2 * variance
             end = i + 1
-    excess, winner = weighted_sweep(ordered, sigmas, start, end, float(n - start), sum_before(height), unit)
-    return _best_in_block(excess, winner, block_sum(variances), unit)
+    excess, winner = sweep(ordered, sigmas, sigma, start, end, float(n - start), sum_before(height), unit)
+    variances = block_sum(variances) if sigmas.size else n * variance_of(sigmas, 0, sigma, unit)
+    least = block_min(excess)
+    return threshold_and_sure(least, block_min(winner if excess == least else math.inf), variances, unit)
 
 
 def _median(ordered: Array, sigmas: Array, n: int, parameters: tuple[()]) -> tuple[float]:
@@ -114,7 +93,7 @@ def _short_rows_kernel(finish: Finish, read: Reader, length: int) -> Kernel:
             return
 
         # size / (size + mean) rises with the size, and spreads most data evenly between 0 and 1.
-        per_mean = n * (0.5 / length) / max(mean, searches.LEAST_NORMAL)
+        per_mean = n * (0.5 / length) / max(mean, LEAST_NORMAL)
         for k in range(OWN):
             if cuda.threadIdx.x + k * cuda.blockDim.x < n:
                 bins[k] = length - 1 - int(np.float32(length - 1) / np.float32(1 + sizes[k] * per_mean))
@@ -143,7 +122,7 @@ def _short_rows_kernel(finish: Finish, read: Reader, length: int) -> Kernel:
                     rank += (dealt[j] < sizes[k]) | ((dealt[j] == sizes[k]) & (j < places[k]))
                 ordered[rank] = sizes[k]
         cuda.syncthreads()
-        _write(finish(ordered, ordered, n, read(operands, row) + constants), row, results)
+        _write(finish(ordered, ordered[:0], n, read(operands, row) + constants), row, results)
 
     search_short_rows.blocks_at_once = RESIDENT_THREADS * OWN // max(length, 512)  # type: ignore[attr-defined]
     return search_short_rows
@@ -179,10 +158,11 @@ def _search(
     step = max(max(SORTED_AT_ONCE, z.size // PIECES) // n, 1)
     for first in range(0, rows, step):
         piece = z[first : first + step]
-        ordered = beside = cupy.empty(piece.shape)
+        ordered = cupy.empty(piece.shape)
         loops.map_block(magnitude, piece, (), (), ordered)
         if sigmas is None:
             ordered.sort(axis=1)
+            beside = ordered[:, :0]
         else:
             order = ordered.argsort(axis=1)
             ordered, beside = (cupy.take_along_axis(part, order, 1) for part in (ordered, sigmas[first : first + step]))
@@ -192,11 +172,10 @@ def _search(
 
 
 def best_thresholds(z: Array, operands: Operands, results: Array, team: object = None) -> None:
-    _search(_best_threshold, z, operands, (), results)
+    _search(_best_threshold, z, operands[:2], (), results, *operands[2:])
 
 
-def best_weighted_thresholds(z: Array, operands: Operands, results: Array, team: object = None) -> None:
-    _search(_best_weighted, z, operands[:2], (), results, sigmas=operands[2])
+best_weighted_thresholds = best_thresholds
 
 
 def medians(z: Array, operands: Operands, results: Array, team: object = None) -> None:

@@ -80,40 +80,28 @@ def search_limit(n: int, sigma: float, max_threshold: float) -> float:
 
 
 @scalar_formula
-def sweep(
-    ordered: Array, start: int, stop: int, below: int, squares: float, n: int, sigma: float
-) -> tuple[float, float]:
-    """Return the least excess at these sorted magnitudes, and the smallest that attains it."""
-    unit = unit_for(sigma)
-    drop = 2 * (sigma * unit) ** 2
-    squares_low = 0.0
-    best, winner = math.inf, 0.0
-    for i in range(start, stop):
-        square = (ordered[i] * unit) * (ordered[i] * unit)
-        squares, squares_low = add_compensated(squares, squares_low, square)
-        below += 1
-        excess = excess_at(squares + squares_low, n - below, square) - drop * below
-        if excess < best:  # within a run of equal values the last is lowest, so runs need no care
-            best, winner = excess, ordered[i]
-    return best, winner
+def variance_of(sigmas: Array, index: int, sigma: float, unit: float) -> float:
+    """Return an element's variance in `unit`s. They all have one `sigma` if `sigmas` is empty."""
+    scaled = (np.float64(sigmas[index]) if sigmas.size else sigma) * unit
+    return scaled * scaled
 
 
 @scalar_formula
-def weighted_sweep(
-    ordered: Array, sigmas: Array, start: int, stop: int, above: float, height: float, unit: float
+def sweep(
+    ordered: Array, sigmas: Array, sigma: float, start: int, stop: int, above: float, height: float, unit: float
 ) -> tuple[float, float]:
-    """Return what `sweep` does, with a sigma for each magnitude.
+    """Return the least excess at some sorted magnitudes, and the smallest that attains it.
 
     `above` magnitudes lie at or above the first, and `height` is Q − 2V of the others.
     """
     height_low = 0.0
     best, winner = math.inf, 0.0
     for i in range(start, stop):
-        square = (ordered[i] * unit) ** 2
-        height, height_low = add_compensated(height, height_low, square - 2 * (np.float64(sigmas[i]) * unit) ** 2)
+        square = (ordered[i] * unit) * (ordered[i] * unit)
+        height, height_low = add_compensated(height, height_low, square - 2 * variance_of(sigmas, i, sigma, unit))
         above -= 1
         excess = excess_at(height + height_low, above, square)
-        if excess < best:
+        if excess < best:  # within a run of equal values the last is lowest, so runs need no care
             best, winner = excess, ordered[i]
     return best, winner
 

@@ -3,7 +3,6 @@
 Each part of a block has its own row of results. Where the values have no sigmas, `sigmas` is empty.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,12 +27,6 @@ Sums = tuple[Vector, Vector]  # for each lane, and what rounding has lost from i
 
 SPARE = 2 * LANES  # rows after the bins of a table: for what lies below the window, and then for what lies above
 
-# Up to twice as many are laid, and they stay in the second-level cache.
-MOST_COUNTED_BINS = 1 << 16
-MOST_WEIGHED_BINS = 1 << 13
-VALUES_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
-CACHED_BINS = 1 << 13  # counts that fit in the first-level cache; a bin's weights are 8 times as large
-
 SHORTEST_PART = 1 << 14  # elements that are worth a thread
 SIFTED_PARTS = 256  # at most: enough that many threads finish together
 # Rounding in a table of weights depends on how a block is cut, so that depends on its size alone.
@@ -56,15 +49,6 @@ def shared(function: Callable[..., None]) -> Kernel:
         share(team, parts, part, arguments)
 
     return share_out
-
-
-@inline
-def wanted_bins(size: int, is_weighed: bool) -> int:
-    """Return how many bins suit so many values. One thread merges every part's, and weights are the larger."""
-    filled = size // VALUES_A_BIN + VALUES_A_BIN
-    if is_weighed:
-        return min(max(size // MOST_WEIGHED_BINS, min(filled, CACHED_BINS // 8)), MOST_WEIGHED_BINS)
-    return min(max(int(math.sqrt(size)), min(filled, CACHED_BINS)), MOST_COUNTED_BINS)
 
 
 @inline

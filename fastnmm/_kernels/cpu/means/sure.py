@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, inline, kernel
-from fastnmm._kernels.cpu.means.windows import BATCH, count_evenly, extent, shell_sort, sift
+from fastnmm._kernels.cpu.means.windows import BATCH, count_evenly, extent, shell_sort, sift, wanted_bins
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import load_some, read_only, splat, store
 from fastnmm._kernels.formulas import searches as formulas
@@ -18,18 +18,10 @@ from fastnmm._kernels.formulas.searches import Bins, just_above, power_of_two_be
 from fastnmm._kernels.formulas.thresholds import GREATEST_FLOAT
 from fastnmm._types import Array
 
-MOST_BINS = 1 << 13  # up to twice as many are used
 FEW = 160  # values that are quicker to rank than to bin again
 STALLED = 7 / 8  # if more than this share survives a round of binning, another will not help
 MARGIN = 1e-11  # of nσ²: more than rounding can move a bound
-VALUES_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
-FEWEST_BINS = 16
 NARROWEST_BIN = 2.0**-50  # of its edges, which must stay distinct floats
-
-
-@inline
-def _bins_for(size: int) -> int:
-    return min(size // VALUES_A_BIN + FEWEST_BINS, MOST_BINS)
 
 
 @inline
@@ -103,7 +95,7 @@ def _shrink_window(
     values: Array, size: int, low: float, high: float, above: int, n: int, sigma: float, kept: Array, counts: Array
 ) -> tuple[int, int, float]:
     """Bin, prune and sift once. Returns what `sift` does."""
-    origin, width, bins = lay_bins(low, high, _bins_for(size))
+    origin, width, bins = lay_bins(low, high, wanted_bins(size, False))
     for j in range(bins + LANES):
         counts[j] = 0
     count_evenly(values, size, origin, 1.0 / width, bins, counts, counts[-BATCH:])
@@ -155,9 +147,11 @@ def _search(z: Array, sigma: float, max_threshold: float, kept: Array, counts: A
             break
     if size <= FEW:
         start = _sort_by_rank(kept, size, counts)
-    excess, winner = formulas.sweep(kept, start, start + size, below, squares, n, sigma)
     unit = unit_for(sigma)
-    return formulas.threshold_and_sure(excess, winner, n * (sigma * unit) * (sigma * unit), unit)
+    variance = (sigma * unit) ** 2
+    height = squares - 2 * below * variance
+    excess, winner = formulas.sweep(kept, kept[:0], sigma, start, start + size, float(n - below), height, unit)
+    return formulas.threshold_and_sure(excess, winner, n * variance, unit)
 
 
 @helper
@@ -165,7 +159,7 @@ def search_rows(z: Array, operands: Operands, results: Array, first_row: int = 0
     """Write the best threshold of each row, and its SURE. The operands are sigma and the greatest threshold allowed."""
     sigma, max_threshold = operands
     kept = np.empty(z.shape[1] + FEW)
-    counts = np.empty(2 * _bins_for(z.shape[1]) + FEW + LANES + BATCH, np.uint32)  # ends with a batch of bin numbers
+    counts = np.empty(2 * wanted_bins(z.shape[1], False) + FEW + LANES + BATCH, np.uint32)  # then a batch's bin numbers
     for row in range(len(z)):
         own_sigma, own_max = row_operand(sigma, first_row + row), row_operand(max_threshold, first_row + row)
         results[row, 0], results[row, 1] = _search(z[row], own_sigma, own_max, kept, counts)

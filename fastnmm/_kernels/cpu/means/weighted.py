@@ -12,7 +12,7 @@ import numpy as np
 from fastnmm._kernels.compiler import helper, kernel
 from fastnmm._kernels.cpu.means import passes, sure
 from fastnmm._kernels.cpu.means.passes import Window
-from fastnmm._kernels.cpu.means.windows import shell_sort
+from fastnmm._kernels.cpu.means.windows import shell_sort, wanted_bins
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import read_only
 from fastnmm._kernels.cpu.team import ALONE
@@ -91,7 +91,7 @@ def _shrink_window(
     Those become NaN, and nothing is kept, unless all values are finite and at `most` so many survive.
     """
     low, high, unit = window
-    bins = origin, width, _ = sure.lay_bins(low, high, passes.wanted_bins(z.size, sigmas.size > 0))
+    bins = origin, width, _ = sure.lay_bins(low, high, wanted_bins(z.size, sigmas.size > 0))
     if sigmas.size:
         first, stop, size = _pruned_by_weights(z, sigmas, window, bins, known, below, team)
     else:
@@ -132,10 +132,9 @@ def thin_out(kept: Array, window: Window, known: Known, below: Array, team: Team
 def sweep(ordered: Array, size: int, known: Known, below: Array) -> tuple[float, float]:
     """Return the least excess at the first sorted magnitudes, and the smallest that attains it."""
     n, unit, sigma = known
-    if len(ordered) == 1:
-        return formulas.sweep(ordered[0], 0, size, int(below[COUNT]), below[SQUARES], n, sigma)
-    height = below[SQUARES] - 2 * below[VARIANCES]
-    return formulas.weighted_sweep(ordered[0], ordered[1], 0, size, n - below[COUNT], height, unit)
+    sigmas = ordered[-1][: size * (len(ordered) - 1)]
+    height = below[SQUARES] - 2 * (below[VARIANCES] + below[COUNT] * (sigma * unit) ** 2)
+    return formulas.sweep(ordered[0], sigmas, sigma, 0, size, n - below[COUNT], height, unit)
 
 
 @kernel

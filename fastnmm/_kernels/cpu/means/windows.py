@@ -4,6 +4,8 @@ Windows and bins are half-open. Magnitudes are float64 in the data's units; squa
 1/σ, which keeps them in range and costs no rounding.
 """
 
+import math
+
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, inline
@@ -17,6 +19,21 @@ from fastnmm._kernels.formulas.searches import bin_of
 from fastnmm._types import Array
 
 BATCH = 64  # bin numbers are computed in vectors, a batch at a time, and then counted one by one
+
+# Up to twice as many are laid, and they stay in the second-level cache.
+MOST_COUNTED_BINS = 1 << 16
+MOST_WEIGHED_BINS = 1 << 13
+VALUES_A_BIN = 8  # with fewer, going through the bins would take longer than filling them
+CACHED_BINS = 1 << 13  # counts that fit in the first-level cache; a bin's weights are 8 times as large
+
+
+@inline
+def wanted_bins(size: int, is_weighed: bool) -> int:
+    """Return how many bins suit so many values. One thread merges every part's, and weights are the larger."""
+    filled = size // VALUES_A_BIN + VALUES_A_BIN
+    if is_weighed:
+        return min(max(size // MOST_WEIGHED_BINS, min(filled, CACHED_BINS // 8)), MOST_WEIGHED_BINS)
+    return min(max(int(math.sqrt(size)), min(filled, CACHED_BINS)), MOST_COUNTED_BINS)
 
 
 @inline
