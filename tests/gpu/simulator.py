@@ -27,7 +27,7 @@ class Memory:
         return index
 
     def __getitem__(self, index):
-        found = self.array[self.checked(index)]
+        found = self.array[index if index == slice(0) else self.checked(index)]
         return Memory(found) if isinstance(found, np.ndarray) else found
 
     def __setitem__(self, index, value):
