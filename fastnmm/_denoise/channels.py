@@ -50,13 +50,13 @@ def rotate(tile: Tile, forward: Floats, scale: Floats | None = None) -> Tile:
         totals = shares.sum(axis=2, keepdims=True)
         local_variance = mix(shares / np.where(totals > 0, totals, 1), tile.local_variance)
 
-    dead = None if tile.dead is None else _in_any(tile.dead, forward.any(axis=1))
-    constant = None if tile.constant is None else _in_any(tile.constant, forward.any(axis=1))
+    takes_part = np.asarray(forward.any(axis=1))
+    dead, constant = (None if flags is None else _in_any(flags, takes_part) for flags in (tile.dead, tile.constant))
     background = None if tile.background is None else mix(forward, tile.background)
     return Tile(mix(forward, tile.values), tile.core, dead, constant, local_variance, background)
 
 
-def _in_any(flags: Mask, takes_part: Array) -> Mask:
+def _in_any(flags: Mask, takes_part: Mask) -> Mask:
     """Return for each row the samples that are flagged in any channel of its signal that takes part."""
     by_channel = flags.reshape(*takes_part.shape, -1) & kernels_of(flags).table(takes_part)[..., None]
     in_any: Mask = by_channel.any(axis=1).repeat(takes_part.shape[1], axis=0)

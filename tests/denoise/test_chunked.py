@@ -93,3 +93,11 @@ def test_spikes_and_a_noise_sample_whatever_the_chunks(rng, monkeypatch, shape):
     x[rng.random(shape) < 0.02], x[rng.random(shape) < 0.1] = 1e6, np.nan
     result = nm.denoise(da.from_array(x, 50), noise_sample=da.from_array(sample, 60))
     assert_array_equal(result.compute(), nm.denoise(x, noise_sample=sample))
+
+
+def test_stacks_of_complex_signals_lie_within_blocks(rng, monkeypatch):
+    """A stack holds fewer signals once their parts are counted, and the blocks must be made of those stacks."""
+    monkeypatch.setattr(lazy, "BLOCK", 30_000)
+    x = rng.standard_normal((16, 95, 95, 2)).view(complex)[..., 0] * np.arange(1, 17)[:, None, None]
+    sigma = nm.fit_denoiser(da.from_array(x, 4), axes=(1, 2)).sigma
+    assert_array_equal(sigma, nm.fit_denoiser(x, axes=(1, 2)).sigma)

@@ -119,7 +119,7 @@ class Piece(NamedTuple):
     origin: Shape = 0, 0, 0  # where the values start in the whole signal
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> Corner:
         return box_shape(self.core)
 
     def part(self, box: Box, halo: Sequence[int]) -> "Piece":

@@ -48,7 +48,8 @@ class ChunkedTiles(Tiles):
         import dask
 
         shape, channels = self.layout.signal_shape, self.layout.channels
-        arrays = [self.layout.signals(self._as_dask(array)).reshape(-1, channels, *shape) for array in self._arrays()]
+        signals: list[chunked.DaskArray] = [self.layout.signals(self._as_dask(array)) for array in self._arrays()]
+        arrays = [array.reshape(-1, channels, *shape) for array in signals]
         calls = []
         if self.layout.signal_size > BLOCK:
             values, *operand = (array.reshape(-1, *shape) for array in arrays)

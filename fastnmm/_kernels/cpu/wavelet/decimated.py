@@ -23,7 +23,7 @@ TILE = (1, 1, 4064), (1, 64, 249), (64, 32, 57)  # pairs, by the number of dimen
 
 class Level(NamedTuple):
     samples: Array  # (rows, any, depth, height, width), of which [:, 0] is used
-    origin: Corner  # where they start in the whole signal
+    origin: tuple[int, ...]  # where they start in the whole signal
     bands: Array  # (rows, bands, depth, height, width)
     thresholds: Array  # (rows, bands) for the inverse, and otherwise empty
     taps: Array  # (2, length)
