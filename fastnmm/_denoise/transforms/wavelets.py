@@ -23,7 +23,7 @@ _HALVINGS = {1: 10, 2: 9, 3: 9}  # of all axes together: what is not split then 
 
 def dimensions(shape: Shape) -> int:
     """Return how many axes are longer than 1, or 1 if none is."""
-    return max(sum(length > 1 for length in shape), 1)
+    return max(len(shape) - shape.count(1), 1)
 
 
 def wavelet_taps(wavelet: Any) -> Wavelet:
