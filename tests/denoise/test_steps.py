@@ -19,6 +19,7 @@ KINDS = {
     "a mosaic": (mosaic(COLOUR), {}),
     "like frames": (np.repeat(CAMERA[None, 100:148, 200:248], 32, axis=0), {}),
     "SURE's threshold": (CAMERA[:200, :200], {"method": "sure"}),
+    "SURE's threshold in long bands": (np.tile(CAMERA, (2, 2)), {"method": "sure"}),
     "BayesShrink in colour": (COLOUR, {"method": "bayes", "channel_axis": 2}),
 }
 
@@ -57,12 +58,3 @@ def test_nothing_is_fitted_twice_and_calls_nest_shallowly(rng, kind):
         assert len(chain) <= 20, chain
         assert sum(name.startswith("fastnmm._denoise.") for name in chain) <= 15, chain
         assert len(set(chain)) == len(chain) or "records" in chain[-1], chain  # a record may hold records
-
-
-def test_the_search_of_a_long_band_starts_near_the_top(rng):
-    """Below `Vectors.search`, its passes are those of `sure_threshold`."""
-    chains, counts = calls_made(noisy(rng, np.tile(CAMERA, (2, 2)), 15), {"method": "sure"})
-    assert counts["run_pass"]
-    for chain in chains:
-        starts = [depth for depth, name in enumerate(chain, 1) if name.endswith("Vectors.search")]
-        assert starts[0] <= 10 if starts else len(chain) <= 20, chain

@@ -94,7 +94,7 @@ class Classic(Method[ClassicFit]):
         thresholds, errors = [], []
         for rows, own in self._row_groups(preparation, stack):
             pyramid, live_share = decompose(self.transform, own, stack.rows(rows), None, workers)
-            levels = _details(pyramid, np.concatenate(fit.sigma)[rows], live_share, workers)
+            levels = _details(pyramid, _by_row(fit.sigma)[rows], live_share, workers)
             thresholds.append(np.stack(list(map(self.thresholds, levels)), axis=1))
             errors.append(_error(levels, thresholds[-1], own.noise.scale.ravel(), workers))
             del pyramid, levels  # before the next are made
@@ -108,11 +108,11 @@ class Classic(Method[ClassicFit]):
             pyramid, live_share = decompose(self.transform, own, piece.rows(rows), out[rows], workers)
             thresholds = np.zeros((len(pyramid), *pyramid[0].shape[:2]), pyramid[0].dtype)
             if fit.thresholds is None:
-                levels = _details(pyramid, np.concatenate(fit.sigma)[rows], live_share, workers)
+                levels = _details(pyramid, _by_row(fit.sigma)[rows], live_share, workers)
                 thresholds[..., 1:, None] = list(map(self.thresholds, levels))
                 del levels  # so that `rebuild` frees them
             else:
-                thresholds[..., 1:] = np.concatenate(fit.thresholds)[rows].swapaxes(0, 1)
+                thresholds[..., 1:] = _by_row(fit.thresholds)[rows].swapaxes(0, 1)
             write = functools.partial(_write, own, piece.rows(rows), live_share.min() < 1, out[rows])
             rebuild(self.transform, pyramid, thresholds, shape, write, workers)
 
@@ -130,7 +130,14 @@ class SureShrink(Classic):
     """The threshold that minimises SURE in each band (Donoho and Johnstone 1995)."""
 
     def thresholds(self, details: Details) -> Floats:
-        return np.asarray(details.bands.search(WITH_ONE_SIGMA, details.sigma, math.inf)[0])
+        bands, sigma, _ = details
+        if bands.length <= SHORT:
+            return np.asarray(bands.search(WITH_ONE_SIGMA, sigma, math.inf)[0])
+        found = np.empty(sigma.shape)
+        for place in np.ndindex(sigma.shape):  # a long band by itself takes one compiled call
+            band = checks.vectors(bands.array[place[:2]], None, bands.workers)
+            found[place], _ = band.search(WITH_ONE_SIGMA, float(sigma[place]), math.inf)
+        return found
 
 
 class VisuShrink(Classic):
@@ -149,6 +156,10 @@ class BayesShrink(Classic):
         signal_over_noise = np.sqrt(np.maximum(squares / (live_share * bands.length) - 1, 0))
         everything = np.full(sigma.shape, np.inf)
         return np.asarray(np.divide(sigma, signal_over_noise, out=everything, where=signal_over_noise > 0))
+
+
+def _by_row(figures: Floats) -> Floats:
+    return figures.reshape(-1, *figures.shape[2:])
 
 
 def _details(pyramid: list[Array], sigma: Floats, live_share: Floats, workers: int | None) -> list[Details]:
