@@ -23,7 +23,7 @@ from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Piece, Read, Shape, Tiles, box_shape, even_tile, grid, region, spread, whole_box
 from fastnmm._engine.tiles.packing import PLAIN
 from fastnmm._means.threshold import NORMAL_QUARTILE
-from fastnmm._types import Array, Floats, Integers, Mask
+from fastnmm._types import Floats, Integers, Mask
 
 FEWEST_FRAMES = 16  # the wavelets reach over half as many
 LAG = 4  # samples, over which a scene has changed more than its noise
@@ -128,7 +128,9 @@ def simplifies(preparation: Preparation, axis: int, samples: list[Sample], worke
         own = records.of_signals(preparation, len(preparation.noise.sigma), numbers)
         most = (2 * LAG * (DETAIL * own.noise.scale.reshape(-1, 1, 1, 1)) ** 2).astype(np.float32)
         tile = own.prepare(piece.part(whole_box(piece.shape), (0, 0, 0)))
-        frames, rest = _runs(tile.values, axis), _runs(tile.values - tile.background, axis)
+        both = np.moveaxis(np.stack([tile.values, tile.values - tile.background]), 2 + axis, 2)
+        runs = both.shape[2] // LAG
+        frames, rest = both[:, :, : runs * LAG].reshape(2, len(most), runs, LAG, *both.shape[3:])
         sums = np.stack([frames.sum(2), rest.sum(2), frames[:, :, ::2].sum(2) - frames[:, :, 1::2].sum(2)])
         steps = sums[..., 2:, :] - sums[..., :-2, :], sums[..., 2:] - sums[..., :-2]
         return np.asarray(sum(np.minimum(step * step, most).sum((1, 2, 3, 4), float) for step in steps))
@@ -136,13 +138,6 @@ def simplifies(preparation: Preparation, axis: int, samples: list[Sample], worke
     probes = [(sample.numbers, piece) for sample in samples for piece in _probed(sample)]
     before, after, of_noise = np.sum(tasks.collect(detail_of, probes, workers), axis=0)
     return bool(after - of_noise <= SIMPLER * (before - of_noise) + CHANCE * of_noise)
-
-
-def _runs(stack: Array, axis: int) -> Array:
-    """Return the frames as (rows, runs, LAG, height, width)."""
-    frames = np.moveaxis(stack, 1 + axis, 1)
-    count = frames.shape[1] // LAG
-    return frames[:, : count * LAG].reshape(len(frames), count, LAG, *frames.shape[2:])
 
 
 def _add_frames(tiles: Tiles, preparation: Preparation, axis: int) -> tuple[Floats, Floats]:

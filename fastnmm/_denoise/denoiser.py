@@ -145,13 +145,6 @@ class Denoiser:
         -------
         ndarray
             The estimate, as `denoise` returns it.
-
-        Examples
-        --------
-        >>> from fastnmm import fit_denoiser, normal
-        >>> denoiser = fit_denoiser(normal(4096, rng=0))
-        >>> bool(denoiser(normal(1000, rng=1)).std() < 0.3)
-        True
         """
         data = Data.of(x, "x", complex_ok=True, device=gpu.chosen(device, x, out))
         return pipeline.apply(self._pipeline, data, out, workers, progress)

@@ -78,10 +78,7 @@ def margin(shape: Shape) -> Shape:
 def load(piece: Piece, unit: Floats | None = None) -> Array:
     """Return a contiguous copy in floats, over each row's unit, with NaN where a mask or a map of sigmas says so."""
     values: Array = kernels_of(piece.values).empty(piece.values.shape, working_dtype(piece.values.dtype))
-    if unit is None:
-        values[...] = piece.values
-    else:
-        units.multiply(piece.values, 1 / unit, values)
+    units.multiply(piece.values, np.ones(len(values)) if unit is None else 1 / unit, values)
     if piece.mask is not None:
         values[piece.mask] = np.nan
     if piece.operand is not None:
@@ -204,8 +201,8 @@ def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
         if values.shape[axis] > 2:
             stride = values.strides[axis] // values.itemsize
             position = places // stride % values.shape[axis]
-            back = _distance(gaps, places, -stride, np.minimum(position, radius))
-            ahead = _distance(gaps, places, stride, np.minimum(values.shape[axis] - 1 - position, radius))
+            back = _distance(gaps, places, -stride, position, radius)
+            ahead = _distance(gaps, places, stride, values.shape[axis] - 1 - position, radius)
 
             span = back * ahead  # the error of a line grows with this
             weight = np.where(span > 0, 1 / np.maximum(span, 1), 0)
@@ -216,13 +213,10 @@ def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:
     return means
 
 
-def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers) -> Integers:
-    """Return how many strides from each place the first value is, or 0 if it is beyond the `furthest`."""
+def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers, radius: int) -> Integers:
+    """Return how many strides from each place the first value is, or 0 if beyond the `furthest` or the `radius`."""
     distance = np.zeros_like(places)
-    searching = np.flatnonzero(furthest)
-    for step in range(1, int(furthest.max()) + 1 if furthest.size else 0):
-        searching = searching[furthest[searching] >= step]
-        is_gap = gaps.reshape(-1)[places[searching] + step * stride]
-        distance[searching[~is_gap]] = step
-        searching = searching[is_gap]
+    for step in range(radius, 0, -1):
+        nearer = np.minimum(furthest, step)
+        distance = np.where(gaps.ravel()[places + nearer * stride], distance, nearer)
     return distance

@@ -59,7 +59,7 @@ class Layout(SignalAxes):
             raise ValueError(f"{name} has shape {shape}, too few dimensions for a denoiser fitted on {self.shape}")
 
         place = dict(zip(used, candidates[len(candidates) - len(used) :], strict=True))
-        other = _shared(shape, tuple(place[axis] for axis in self.axes), tuple(place[axis] for axis in self.channel))
+        other = Layout(shape, tuple(place[axis] for axis in self.axes), tuple(place[axis] for axis in self.channel))
         if other.channels != self.channels:
             raise ValueError(f"{name} has {other.channels} channels, but the denoiser was fitted on {self.channels}")
         return other
@@ -71,12 +71,9 @@ class Layout(SignalAxes):
         return spread.transpose([kept.index(axis) for axis in sorted(kept)])[()]
 
 
-# Calls share a layout, and with it all that has been worked out for one.
-_shared = functools.lru_cache(64)(Layout)
-
-
 @functools.lru_cache(64)
 def _layout(shape: Shape, axes: tuple[int, ...] | None, channel: int | None) -> Layout:
+    """Calls share a layout, and with it all that has been worked out for one."""
     if axes and channel in axes:
         raise ValueError(f"axis {channel} cannot be both in axes and the channel_axis")
     if axes is None:

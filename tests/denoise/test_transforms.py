@@ -30,16 +30,18 @@ def scene(rng, shape, sigma=1.0):
 def check_decimated(x, name, levels=2):
     stack = x.reshape(1, *(1,) * (3 - x.ndim), *x.shape)
     transform = wavelets.Transform(wavelets.named(name), (0,) * (3 - x.ndim) + (levels,) * x.ndim)
-    as_it_is = SimpleNamespace(prepare=lambda piece: Tile(piece.values.copy(), piece.core))
-    ours, _ = classic.decompose(transform, as_it_is, Piece(stack, None, None, whole_box(stack.shape[1:])), None, None)
+    as_it_is = SimpleNamespace(
+        prepare=lambda piece: Tile(piece.values.copy(), piece.core),
+        put_back=lambda estimate, piece, dead, out: np.copyto(out, estimate),
+    )
+    ours = classic.Pyramid(transform, as_it_is, Piece(stack, None, None, whole_box(stack.shape[1:])), None, None)
     approximation = x
-    for bands in ours:
+    for bands in ours.levels:
         theirs = [band for _, band in sorted(pywt.dwtn(approximation, name, "symmetric").items())]
         assert_allclose(bands.reshape(np.shape(theirs)), theirs, atol=1e-12)
         approximation = theirs[0]
-    back = np.full(stack.shape[1:], np.nan)
-    cuts = np.zeros((levels, 1, 2**x.ndim))
-    classic.rebuild(transform, ours, cuts, back.shape, lambda box, part: back.__setitem__(box, part[0]), None)
+    back = np.full(stack.shape, np.nan)
+    ours.rebuild(np.zeros((1, levels, 2**x.ndim - 1)), back)
     assert_allclose(back.reshape(x.shape), x, atol=1e-9)
 
 

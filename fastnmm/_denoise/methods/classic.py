@@ -1,14 +1,9 @@
-"""The classic methods: one soft threshold for each band of the decimated transform, channel by channel.
-
-A *pyramid* is a list of levels, finest first. Each has shape (rows, bands, depth, height, width), with the bands in the
-order of PyWavelets' names: aa, ad, da, dd.
-"""
+"""The classic methods: one soft threshold for each band of the decimated transform, channel by channel."""
 
 import functools
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +18,7 @@ from fastnmm._denoise.transforms import wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
 from fastnmm._engine import tasks
 from fastnmm._engine.blocks import SHORT, working_dtype
-from fastnmm._engine.tiles import Box, Piece, Shape, Tiling, box_corner, box_shape, even_tile, grid, region
+from fastnmm._engine.tiles import Box, Piece, Shape, Tiling, box_corner, even_tile, grid, region
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
 from fastnmm._kernels.cpu.team import ALONE
@@ -42,7 +37,6 @@ LARGEST_TASK = 1 << 21  # a huge signal gets larger tasks, and so spends less ti
 FEWEST_TASKS = 16
 
 ORIGIN = 0, 0, 0
-Writer = Callable[[Box, Array], None]  # takes the estimate of a box
 
 
 @dataclass(frozen=True)
@@ -60,6 +54,68 @@ class Details(NamedTuple):
     bands: Vectors
     sigma: Floats
     live_share: Floats
+
+
+class Pyramid:
+    """The transform of a stack, with symmetric edges.
+
+    Each of the `levels`, finest first, has shape (rows, bands, depth, height, width), with the bands in the order of
+    PyWavelets' names: aa, ad, da, dd. The result's `out` is idle until the end, and holds the later ones if it can.
+    """
+
+    def __init__(self, own: Transform, preparation: Preparation, stack: Piece, out: Array | None, workers: int | None):
+        self.transform, self.preparation, self.stack, self.workers = own, preparation, stack, workers
+        dtype = working_dtype(stack.values.dtype)
+        idle = out.reshape(-1) if out is not None and out.dtype == dtype and out.flags.carray else np.empty(0, dtype)
+        self.levels: list[Array] = []
+        for shape in _level_shapes(stack.shape, own):
+            size = len(stack.values) * math.prod(shape)
+            if self.levels and size <= idle.size:
+                level, idle = idle[:size], idle[size:]
+            else:
+                level = np.empty(size, dtype)
+            self.levels.append(level.reshape(-1, *shape))
+        forward = np.empty((0, 0), dtype), wavelets.filter_pair(own.wavelet).astype(dtype), own.ndim
+        halo = [margin + len(own.wavelet) for margin in gaps.margin(stack.shape)]
+
+        def start(box: Box) -> Any:
+            piece = stack.part(box, halo)
+            tile = preparation.prepare(piece)
+            first = Level(tile.values[:, None], piece.origin, self.levels[0], *forward)
+            transform(first, box_corner(box), piece.shape, ALONE)
+            return 0 if tile.dead is None else tile.crop(tile.dead).sum(SPACE)
+
+        self.dead = sum(tasks.collect(start, _boxes(stack.shape), workers), np.zeros(len(stack.values)))  # by row
+        for finer, coarser in itertools.pairwise(self.levels):
+            transform(Level(finer, ORIGIN, coarser, *forward), ORIGIN, finer.shape[2:], tasks.team(workers))
+
+    def details(self, sigma: Floats) -> list[Details]:
+        # The extra sample keeps the share above 0.
+        live_share = 1 - self.dead[:, None, None] / (math.prod(self.stack.shape) + 1)
+        bands = [checks.vectors(level.reshape(*level.shape[:2], -1)[:, 1:], 2, self.workers) for level in self.levels]
+        return [Details(own, sigma[:, level, :, None], live_share) for level, own in enumerate(bands)]
+
+    def rebuild(self, thresholds: Floats, out: Array) -> None:
+        """Use up the levels, soft-thresholded at thresholds[row, level, detail band], and write the estimate."""
+        levels, stack, ndim = self.levels, self.stack, self.transform.ndim
+        by_level = np.zeros((len(levels), *levels[0].shape[:2]), levels[0].dtype)
+        by_level[..., 1:] = thresholds.swapaxes(0, 1)
+        # Each parity of sample meets its own taps of both filters, last first.
+        pairs = wavelets.filter_pair(self.transform.wavelet).reshape(2, -1, 2)
+        taps = pairs[:, ::-1].T.reshape(2, -1).astype(by_level.dtype, "C")
+        while len(levels) > 1:
+            level = Level(levels[-2], ORIGIN, levels.pop(), by_level[len(levels)], taps, ndim)
+            transform(level, ORIGIN, level.samples.shape[2:], tasks.team(self.workers))
+        bands, margin, has_dead = levels.pop(), gaps.margin(stack.shape), self.dead.any()
+
+        def finish(box: Box) -> None:
+            piece, corner = stack.part(box, margin), box_corner(box)
+            estimate = np.empty((len(bands), 1, *piece.shape), bands.dtype)
+            transform(Level(estimate, corner, bands, by_level[0], taps, ndim), corner, piece.shape, ALONE)
+            dead = self.preparation.prepare(piece).dead if has_dead else None
+            self.preparation.put_back(estimate[:, 0], piece, dead, out[:, *box])
+
+        tasks.run(finish, _boxes(stack.shape), self.workers)
 
 
 class Classic(Method[ClassicFit]):
@@ -93,11 +149,10 @@ class Classic(Method[ClassicFit]):
     def fit_whole(self, fit: ClassicFit, preparation: Preparation, stack: Piece, workers: int | None) -> ClassicFit:
         thresholds, errors = [], []
         for rows, own in self._row_groups(preparation, stack):
-            pyramid, live_share = decompose(self.transform, own, stack.rows(rows), None, workers)
-            levels = _details(pyramid, _by_row(fit.sigma)[rows], live_share, workers)
+            levels = Pyramid(self.transform, own, stack.rows(rows), None, workers).details(_by_row(fit.sigma)[rows])
             thresholds.append(np.stack(list(map(self.thresholds, levels)), axis=1))
             errors.append(_error(levels, thresholds[-1], own.noise.scale.ravel(), workers))
-            del pyramid, levels  # before the next are made
+            del levels  # before the next are made
         error = np.concatenate(errors).reshape(fit.sigma.shape[:2])
         return ClassicFit(fit.sigma, np.concatenate(thresholds).reshape(fit.sigma.shape), error)
 
@@ -105,16 +160,12 @@ class Classic(Method[ClassicFit]):
         self, fit: ClassicFit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
         for rows, own in self._row_groups(preparation, piece):
-            pyramid, live_share = decompose(self.transform, own, piece.rows(rows), out[rows], workers)
-            thresholds = np.zeros((len(pyramid), *pyramid[0].shape[:2]), pyramid[0].dtype)
+            pyramid = Pyramid(self.transform, own, piece.rows(rows), out[rows], workers)
             if fit.thresholds is None:
-                levels = _details(pyramid, _by_row(fit.sigma)[rows], live_share, workers)
-                thresholds[..., 1:, None] = list(map(self.thresholds, levels))
-                del levels  # so that `rebuild` frees them
+                thresholds = np.stack(list(map(self.thresholds, pyramid.details(_by_row(fit.sigma)[rows]))), 1)[..., 0]
             else:
-                thresholds[..., 1:] = _by_row(fit.thresholds)[rows].swapaxes(0, 1)
-            write = functools.partial(_write, own, piece.rows(rows), live_share.min() < 1, out[rows])
-            rebuild(self.transform, pyramid, thresholds, shape, write, workers)
+                thresholds = _by_row(fit.thresholds)[rows]
+            pyramid.rebuild(thresholds, out[rows])
 
     def _row_groups(self, preparation: Preparation, piece: Piece) -> list[tuple[slice, Preparation]]:
         """Return the rows that are transformed together. Large pyramids are made one at a time, which saves memory."""
@@ -162,11 +213,6 @@ def _by_row(figures: Floats) -> Floats:
     return figures.reshape(-1, *figures.shape[2:])
 
 
-def _details(pyramid: list[Array], sigma: Floats, live_share: Floats, workers: int | None) -> list[Details]:
-    bands = [checks.vectors(level.reshape(*level.shape[:2], -1)[:, 1:], 2, workers) for level in pyramid]
-    return [Details(own, sigma[:, level, :, None], live_share[:, None, None]) for level, own in enumerate(bands)]
-
-
 def _error(levels: list[Details], thresholds: Floats, scale: Floats, workers: int | None) -> Floats:
     """Return SURE for one sample of each row, over its scale².
 
@@ -197,59 +243,3 @@ def _level_shapes(shape: Shape, own: Transform) -> list[Shape]:
         shape = (1,) * (3 - own.ndim) + tuple((length + len(own.wavelet) - 1) // 2 for length in shape[-own.ndim :])
         shapes.append((1 << own.ndim, *shape))
     return shapes
-
-
-def decompose(
-    own: Transform, preparation: Preparation, stack: Piece, out: Array | None, workers: int | None
-) -> tuple[list[Array], Floats]:
-    """Return the pyramid, and the live share of each row. `out` is idle until the end, and holds the later levels."""
-    dtype = working_dtype(stack.values.dtype)
-    idle = out.reshape(-1) if out is not None and out.dtype == dtype and out.flags.carray else np.empty(0, dtype)
-    pyramid: list[Array] = []
-    for shape in _level_shapes(stack.shape, own):
-        size = len(stack.values) * math.prod(shape)
-        if pyramid and size <= idle.size:
-            level, idle = idle[:size], idle[size:]
-        else:
-            level = np.empty(size, dtype)
-        pyramid.append(level.reshape(-1, *shape))
-    forward = np.empty((0, 0), dtype), wavelets.filter_pair(own.wavelet).astype(dtype), own.ndim
-    halo = [margin + len(own.wavelet) for margin in gaps.margin(stack.shape)]
-
-    def start(box: Box) -> Any:
-        piece = stack.part(box, halo)
-        tile = preparation.prepare(piece)
-        transform(Level(tile.values[:, None], piece.origin, pyramid[0], *forward), box_corner(box), piece.shape, ALONE)
-        return 0 if tile.dead is None else tile.crop(tile.dead).sum(SPACE)
-
-    dead = sum(tasks.collect(start, _boxes(stack.shape), workers), np.zeros(len(stack.values)))
-    team = tasks.team(workers)
-    for finer, coarser in itertools.pairwise(pyramid):
-        transform(Level(finer, ORIGIN, coarser, *forward), ORIGIN, finer.shape[2:], team)
-    return pyramid, 1 - dead / (math.prod(stack.shape) + 1)  # the extra sample keeps the share above 0
-
-
-def rebuild(
-    own: Transform, pyramid: list[Array], thresholds: Array, shape: Shape, write: Writer, workers: int | None
-) -> None:
-    """Use up a pyramid, soft-thresholded at thresholds[level, row, band], and `write` the result box by box."""
-    # Each parity of sample meets its own taps of both filters, last first.
-    taps = wavelets.filter_pair(own.wavelet).reshape(2, -1, 2)[:, ::-1].T.reshape(2, -1).astype(thresholds.dtype, "C")
-    team = tasks.team(workers)
-    while len(pyramid) > 1:
-        level = Level(pyramid[-2], ORIGIN, pyramid.pop(), thresholds[len(pyramid)], taps, own.ndim)
-        transform(level, ORIGIN, level.samples.shape[2:], team)
-    bands = pyramid.pop()
-
-    def finish(box: Box) -> None:
-        corner, size = box_corner(box), box_shape(box)
-        estimate = np.empty((len(bands), 1, *size), bands.dtype)
-        transform(Level(estimate, corner, bands, thresholds[0], taps, own.ndim), corner, size, ALONE)
-        write(box, estimate[:, 0])
-
-    tasks.run(finish, _boxes(shape), workers)
-
-
-def _write(preparation: Preparation, stack: Piece, has_dead: bool, out: Array, box: Box, estimate: Array) -> None:
-    piece = stack.part(box, gaps.margin(stack.shape))
-    preparation.put_back(estimate, piece, preparation.prepare(piece).dead if has_dead else None, out[:, *box])
