@@ -1,12 +1,13 @@
 """The passes that the searches of a long vector are made of. Each runs on the processor that holds its blocks."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._engine import gpu, tasks
-from fastnmm._engine.vectors import Block, Blocks, single_row
+from fastnmm._engine.vectors import Block, Blocks, Reduction, single_row
 from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.means.passes import merge_sifted
 from fastnmm._kernels.cpu.means.windows import wanted_bins
@@ -154,3 +155,17 @@ class Sift:
 
     def merge(self, first: Sifted, second: Sifted) -> Sifted:
         return Sifted(_merged(np.stack([first.sums, second.sums])), first.pieces + second.pieces, first.team)
+
+
+@dataclass
+class Together:
+    """Several passes in one reading of the vector."""
+
+    passes: list[Reduction]
+
+    def summarise(self, blocks: Blocks) -> list[Any]:
+        one_by_one = (Blocks([block], block.values.size, blocks.kernels) for block in blocks)
+        return functools.reduce(self.merge, ([each.summarise(one) for each in self.passes] for one in one_by_one))
+
+    def merge(self, first: list[Any], second: list[Any]) -> list[Any]:
+        return [each.merge(*pair) for each, *pair in zip(self.passes, first, second, strict=True)]

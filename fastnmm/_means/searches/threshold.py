@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._engine.vectors import Passes, Search
+from fastnmm._engine.vectors import Passes, Reduction, Search
 from fastnmm._kernels.cpu.means import sure, weighted
 from fastnmm._kernels.cpu.means.windows import wanted_bins
 from fastnmm._kernels.formulas import searches as formulas
 from fastnmm._kernels.formulas.searches import ALL_VARIANCES, COUNT, INSIDE_VARIANCES, SQUARES, SUMS, VARIANCES, Bins
+from fastnmm._means.searches import passes
 from fastnmm._means.searches.passes import FEW, NO_SIGMAS, CountEvenly, Sift, Sifted, Weigh, Weighed, search_rows
 from fastnmm._types import Array, Floats, Integers, Team
 
@@ -74,6 +75,21 @@ class _Vector:
 
     def sift(self, window: _Window, room: float) -> Sift:
         return Sift(window.low, window.high, int(room), self.unit, self.has_sigmas)
+
+    def next_reading(self, windows: list[_Window], most: int) -> dict[_Window, Reduction]:
+        """Return a pass for each window that the next reading looks into. The others must wait for room."""
+        planned: dict[_Window, Reduction] = {}
+        room: float = most
+        for window in sorted(windows, key=lambda window: window.bound):
+            if window.size <= room:
+                planned[window] = self.sift(window, window.size)
+                room -= window.size
+            elif window.size > most and window.fills_one_bin:
+                planned[window] = self.sift(window, 0)
+            elif window.size > most:  # only the first weighing is of ordinary data, which needs few bins
+                wanted = wanted_bins(self.n, True) if window.size == math.inf else self.n
+                planned[window] = Weigh(window.low, window.high, wanted, self.unit)
+        return planned
 
     def pruned_by_counts(self, window: _Window, bins: Bins, counts: Integers, below: float) -> _Window:
         """Return the part of a window that may hold the best threshold."""
@@ -144,25 +160,24 @@ def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_thresh
     best = _Candidate(excess=0.0, threshold=0.0)
     total_variance = None if has_sigmas else n * (sigma * unit) ** 2
     while windows := [window for window in windows if window.size and window.bound <= best.excess]:
-        window = min(windows, key=lambda window: window.bound)
-        windows.remove(window)
-        if window.size > most and not window.fills_one_bin:
-            wanted = wanted_bins(n, True) if window.size == math.inf else n  # the first weighing needs few bins
-            weighed = yield Weigh(window.low, window.high, wanted, unit)
-            if math.isnan(weighed.rounding):
-                return math.nan, math.nan
-            windows += vector.pruned_by_weights(window, weighed, np.zeros(SUMS), most)
-            continue
-
-        sifted = yield vector.sift(window, window.size if window.size <= most else 0)
-        total_variance = float(sifted.sums[ALL_VARIANCES]) if has_sigmas else total_variance
-        if window.size <= most:
-            best = min(best, vector.best_held(sifted))
-        elif _is_tie(sifted):
-            best = min(best, vector.at_tie(sifted, sifted.sums))
-        else:
-            windows.append(_extent(sifted))
-        del sifted  # what it holds, before more is kept
+        planned = vector.next_reading(windows, most)
+        windows = [window for window in windows if window not in planned]
+        reading = list(planned.values())
+        summaries = (yield passes.Together(reading)) if len(reading) > 1 else [(yield reading[0])]
+        for window, summary in zip(planned, summaries, strict=True):
+            if isinstance(summary, Weighed):
+                if math.isnan(summary.rounding):
+                    return math.nan, math.nan
+                windows += vector.pruned_by_weights(window, summary, np.zeros(SUMS), most)
+                continue
+            total_variance = float(summary.sums[ALL_VARIANCES]) if has_sigmas else total_variance
+            if window.size <= most:
+                best = min(best, vector.best_held(summary))
+            elif _is_tie(summary):
+                best = min(best, vector.at_tie(summary, summary.sums))
+            else:
+                windows.append(_extent(summary))
+        del summaries, summary  # what they hold, before more is kept
 
     if total_variance is None:
         sifted = yield vector.sift(_Window(0.0, 0.0, 0), 0)
