@@ -107,6 +107,7 @@ add_events(
     [(1, 1, 1), (3, 3, 1), (1, 1, 10), (1, 1, 30), (8, 8, 3)],
     channel_axis=2,
 )
+add_events("boxes on a blank image", lambda: np.zeros((200, 200)), [(1, 1), (3, 3), (6, 6), (1, 20), (12, 20)])
 add_events(
     "spots and streaks in a photograph",
     lambda: pywt.data.camera()[100:300, 150:350] / 25,
