@@ -21,9 +21,8 @@ import numpy as np
 from scipy import optimize, special
 
 import fastnmm as nm
-from fastnmm._denoise.noise import score, weights
-from fastnmm._denoise.noise.score import MARGIN
-from fastnmm._kernels.cpu.wavelet.views import ramp
+from fastnmm._denoise.noise import weights, white
+from fastnmm._kernels.cpu.wavelet.noise import MARGIN, Score, ramp
 from scripts.noise_corpus import Case, corpus
 from tests.denoise.noise.simulated import HARM, gain
 
@@ -100,20 +99,23 @@ def gain_of(case: Case, noise: str = "auto") -> float:
 
 def try_shares(case: Case, name: str) -> Trial | None:
     """Return the case's gains, or None if the score has no say in it."""
-    fitted, seen, gains = score.share, {}, []
+    blank_score, scores, gains = white.blank_score, [], []
 
-    def forced(which: str, ndim: int, features: np.ndarray) -> np.ndarray:
-        if which != name:
-            return fitted(which, ndim, features)
-        seen.update(zip(weights.WEIGHTS[name], features.mean(axis=0).tolist(), strict=False))
-        return np.full(len(features), SHARES[len(gains)])
+    def forced(which: str, ndim: int, rows: int) -> Score:
+        score = blank_score(which, ndim, rows)
+        if which == name:
+            score.weights[:] = 0
+            score.weights[-1] = special.logit(MARGIN + SHARES[len(gains)] * (1 - 2 * MARGIN) - 1e-9)
+            scores.append(score)
+        return score
 
-    with mock.patch.object(score, "share", forced):
+    with mock.patch.object(white, "blank_score", forced):
         while len(gains) < SHARES.size:
             gains.append(gain_of(case, MODELS[name]))
-            if not seen or not np.isfinite([*seen.values(), *gains]).all():
+            if not scores or not np.isfinite([*scores[-1].features.ravel(), *gains]).all():
                 return None
-    return Trial(case.kind, seen, gains)
+    features = scores[-1].features.mean(axis=0).tolist()
+    return Trial(case.kind, dict(zip(weights.WEIGHTS[name], features, strict=False)), gains)
 
 
 def best_weights(trials: list[Trial], name: str, ndim: int = 2) -> dict[str, float]:

@@ -11,13 +11,13 @@ from fastnmm._denoise.arguments import Data
 from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.layout import Layout
+from fastnmm._denoise.noise import white
 from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey
 from fastnmm._denoise.noise.table import MODELS
 from fastnmm._denoise.statistics import quantile
 from fastnmm._engine.tiles import Piece, Read, Shape, Sliceable, grid, kernels_of, region
 from fastnmm._engine.tiles.packing import COMPLEX, Packing
 from fastnmm._inputs import checks
-from fastnmm._means.threshold import NORMAL_QUARTILE
 from fastnmm._types import Array, Floats, Integers, Mask
 
 READ_AT_ONCE = 1 << 20  # entries of a map
@@ -142,22 +142,13 @@ def sigma_fits(survey: Survey, noise: Noise) -> Mask:
     if survey.tiles[0].local_variance is None:
         seen = MODELS["gaussian"].fit(dataclasses.replace(survey, given=None)).sigma
     else:
-        details = np.concatenate([_whitened_details(tile) for tile in survey.tiles], axis=1)
-        seen = quantile(details, 0.5).reshape(noise.scale.shape) / NORMAL_QUARTILE
+        measured = white.measure_cells(survey.tiles, survey.shape)
+        of_map = white.measure_cells([Tile(tile.local_variance, tile.core) for tile in survey.tiles], survey.shape)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            whitened = measured._replace(power=measured.power / of_map.mean[:, None].astype(measured.power.dtype))
+        seen = np.sqrt(white.fine_levels(whitened)).reshape(noise.scale.shape)
 
     live = np.sum([tile.live().sum(SPACE) for tile in survey.tiles], axis=0).reshape(seen.shape)
     chance = CHANCE / np.sqrt(np.maximum(live, 1))
     fits = (seen >= (LEAST_RATIO - chance) * noise.scale) & (seen <= (GREATEST_RATIO + chance) * noise.scale)
     return np.asarray((fits | (noise.scale == 0)).all(axis=1))
-
-
-def _whitened_details(tile: Tile) -> Array:
-    """Return the sizes of second differences along every axis, over the root of their g. NaN is near dead samples."""
-    assert tile.local_variance is not None
-    details = np.where(tile.live() > 0, tile.crop(tile.values), np.nan)
-    variance = tile.crop(tile.local_variance)
-    for axis in SPACE:
-        if details.shape[axis] > 2:
-            details = np.diff(details, 2, axis)
-            variance = np.diff(variance, 2, axis) + 6 * np.delete(variance, [0, -1], axis)  # the weights 1, 4, 1
-    return np.reshape(np.abs(details) / np.sqrt(np.where(variance > 0, variance, math.nan)), (len(details), -1))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastnmm._kernels.cpu.wavelet.views import ramp as ramp
+from fastnmm._kernels.cpu.wavelet.noise import ramp as ramp
 from fastnmm._types import Array
 
 

@@ -12,7 +12,7 @@ import fastnmm as nm
 from fastnmm._denoise.arguments import METHODS
 from fastnmm._denoise.methods.method import Method
 from fastnmm._denoise.noise import table
-from fastnmm._denoise.noise.model import BandNoise, Noise, NoiseModel
+from fastnmm._denoise.noise.model import Noise, NoiseModel
 from fastnmm._engine.tiles import Tiling
 from tests.denoise.test_denoise import CAMERA, error, noisy
 
@@ -59,7 +59,7 @@ class SmearedNoise(Noise):
             for place, lag in enumerate(np.abs(transform.lags(band.level))):
                 overlaps = [np.pad(f, (0, m)) @ np.pad(f, (m, 0)) for f, m in zip(filters, lag, strict=True)]
                 covariance[0, number, place] = np.prod(overlaps)
-        return BandNoise(covariance.max(axis=2), covariance)
+        return covariance
 
 
 @pytest.mark.parametrize(("method", "exact"), [("surelet", True), ("surelet", False), ("sure", True)])

@@ -75,6 +75,7 @@ def _denoising(dtype: FloatType) -> None:
     nm.denoise(image, channel_axis=-1, noise="correlated")
     nm.denoise(image, channel_axis=-1, noise="poisson-gaussian")
     nm.denoise(nm.normal((1024, 1024), rng=0, dtype=dtype))  # large enough to be fitted on some of its lines
+    nm.denoise(nm.normal((96, 96), rng=0, dtype=dtype).cumsum(axis=0))  # its spectrum is scored
     nm.denoise(_sparse((100,), dtype))
     nm.denoise(_sparse((5000,), dtype))  # long enough for cosines
 

@@ -142,7 +142,7 @@ class Classic(Method[ClassicFit]):
         if band_noise is None:
             variance = np.ones((noise.scale.size, len(bands)))
         else:
-            variance = band_noise.variance[:, [bands.index(band) for band in sorted(bands)]]
+            variance = band_noise[:, [bands.index(band) for band in sorted(bands)], 0]
         spread = np.sqrt(variance).reshape(*noise.scale.shape, self.transform.levels, -1)
         return ClassicFit(sigma=noise.scale[..., None, None] * spread)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastnmm._denoise.methods.gating import LEAST_VARIANCE
 from fastnmm._denoise.methods.mixes import Moments
-from fastnmm._denoise.noise.curves import Curves
+from fastnmm._denoise.noise.brightness import Curves
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.tiles import kernels_of, pieces_needed
 from fastnmm._kernels.formulas import frames

@@ -44,9 +44,8 @@ def covariances(transforms: Transforms, noise: Noise) -> Floats:
         if found is None:
             parts.append(undecimated.white_covariance(transform)[None].repeat(noise.scale.size, axis=0))
         else:
-            part = found.covariance.astype(float)
-            part[..., 0] = np.maximum(found.variance, LEAST_VARIANCE)
-            parts.append(part)
+            found[..., 0] = np.maximum(found[..., 0], LEAST_VARIANCE)
+            parts.append(found)
     return np.concatenate(parts, axis=1)
 
 

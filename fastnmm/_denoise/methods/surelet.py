@@ -108,9 +108,10 @@ class SureLet(Method[SureLetFit]):
     def _fit_components(
         self, survey: Survey, noise: Noise, model: NoiseModel, rotation: Rotation, empty: Mask
     ) -> SureLetFit:
+        rotate = functools.partial(channels.rotate, forward=rotation.forward, scale=noise.scale)
         components = dataclasses.replace(
             survey,
-            tiles=survey.map(lambda tile: channels.rotate(tile, rotation.forward, noise.scale)),
+            tiles=tasks.collect(rotate, survey.tiles, survey.workers),
             sample=survey.sample and [channels.rotate(tile, rotation.forward) for tile in survey.sample],
         )
         own_noise = model.fit_components(survey, noise, components, rotation.forward)

@@ -6,21 +6,18 @@ After `Noise.stabilise`, the noise of a wavelet coefficient has the variance sca
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise import spectra
+from fastnmm._denoise.noise.brightness import Counts, Curves
 from fastnmm._denoise.transforms.wavelets import Transform, dimensions
-from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Shape
 from fastnmm._types import Array
 
-Result = TypeVar("Result")
-
 HALO = 10  # a survey's tiles have at least so much around them, where the signal does
-REACH = 2  # how far around a sample `Noise.local_variance` may look
 FEWEST_SAMPLES = 16  # a shorter signal says too little of its noise, and is left as it is
 
 
@@ -48,9 +45,9 @@ class Survey:
     def channels(self) -> int:
         return int(self.unit.shape[1])
 
-    def map(self, function: Callable[[Tile], Result], tiles: Sequence[Tile] | None = None) -> list[Result]:
-        """Return a function of each tile, in parallel."""
-        return tasks.collect(function, self.tiles if tiles is None else tiles, self.workers)
+    def greatest(self, by_row: Array) -> Array:
+        """Return each signal's greatest figure over its channels."""
+        return np.asarray(by_row.reshape(self.unit.shape).max(axis=1))
 
     def of_signals(self, signals: Array) -> "Survey":
         """Return the survey of some numbered signals."""
@@ -63,35 +60,6 @@ class Survey:
         ]
         given = None if self.given is None else self.given[signals]
         return dataclasses.replace(self, tiles=tiles, unit=self.unit[signals], given=given)
-
-
-class BandNoise(NamedTuple):
-    """In units of scale², for the bands of one transform."""
-
-    variance: Array  # (rows, bands): V
-    covariance: Array  # (rows, bands, lags): with each neighbour of `Transform.lags`, and then zeros
-
-
-class Stabiliser(Protocol):
-    """A record that transforms the values on their way to a method and back. Each step works on a stack, in place."""
-
-    @property
-    def changes_values(self) -> bool: ...
-
-    @property
-    def can_refuse(self) -> bool: ...
-
-    def check(self, values: Array) -> None: ...
-
-    def stabilise(self, values: Array) -> None: ...
-
-    def restore(self, estimate: Array, tile: Shape) -> None: ...
-
-
-class LocalVariance(Protocol):
-    """A record that gives g."""
-
-    def at(self, values: Array) -> Array | None: ...
 
 
 @dataclass(frozen=True)
@@ -108,8 +76,8 @@ class Noise:
     exact: Array  # (signals,): whether the levels are so well known that SURE's own value can be reported
     keeps_patches: Array  # (signals,): whether constant patches are data, as runs of zeros are among counts
 
-    stabiliser: Stabiliser | None = None
-    local: LocalVariance | None = None
+    stabiliser: Counts | None = None
+    local: Curves | None = None
     spectrum: Array | None = None  # (signals, channels, ...): what the methods assume; zeros for white noise
     share: Array | None = None  # (signals,): of the flat cells' spectrum in that
 
@@ -134,21 +102,22 @@ class Noise:
     @property
     def stabilises(self) -> bool:
         """Whether `stabilise` changes anything."""
-        return self.stabiliser is not None and self.stabiliser.changes_values
+        return self.stabiliser is not None and bool(self.stabiliser.photon.any())
 
     @property
     def can_refuse(self) -> bool:
         """Whether `check` can raise."""
-        return self.stabiliser is not None and self.stabiliser.can_refuse
+        return self.stabiliser is not None and bool(self.stabiliser.is_raw.any())
 
     def check(self, values: Array) -> None:
         """Refuse values that the model cannot have made. Gaps are NaN or infinite."""
-        if self.stabiliser:
-            self.stabiliser.check(values)
+        if self.can_refuse and ((values < 0) & np.isfinite(values)).any():
+            raise ValueError("x has negative values, but noise='poisson' takes counts")
 
     def stabilise(self, values: Array) -> None:
         """Check a contiguous stack, and transform it in place so that its noise is even. Gaps stay gaps."""
         if self.stabiliser:
+            self.check(values)
             self.stabiliser.stabilise(values)
 
     def restore(self, estimate: Array, tile: Shape | None = None) -> None:
@@ -156,11 +125,11 @@ class Noise:
         if self.stabiliser:
             self.stabiliser.restore(estimate, tile or estimate.shape[1:])
 
-    def covariances(self, transform: Transform) -> BandNoise | None:
-        """Return V and the covariances in a transform's bands, or None if the noise of every row is white."""
+    def covariances(self, transform: Transform) -> Array | None:
+        """Return (rows, bands, lags): V, the covariance at each later `Transform.lags`, and zeros. None is white."""
         if self.spectrum is None or not self.spectrum.any():
             return None
-        return BandNoise(*spectra.of_bands(self.spectrum.reshape(-1, *self.spectrum.shape[2:]), transform))
+        return spectra.of_bands(self.spectrum.reshape(-1, *self.spectrum.shape[2:]), transform)
 
     def variance_of_means(self, boxes: tuple[Shape, ...]) -> Array | None:
         """Return (rows, boxes): the variance of a box's mean over that for white noise, or None if all are white."""

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise.noise import cells, flat
-from fastnmm._denoise.noise.cells import Basis
 from fastnmm._denoise.noise.model import Survey
-from fastnmm._denoise.statistics import quantile
-from fastnmm._kernels.cpu.wavelet.views import ramp
+from fastnmm._denoise.statistics import quantile, ramp
+from fastnmm._kernels.cpu.wavelet import texture
+from fastnmm._kernels.cpu.wavelet.noise import MARGIN, Basis
 from fastnmm._types import Array
 
 FRAMES = 48  # side by side in a signal of one axis, so that some fall between its features
@@ -69,7 +69,7 @@ def _waves(count: int, axis: int) -> Basis:
     frequency, turn = np.divmod(np.arange(2 * count), 2)
     waves = np.cos(2 * np.outer(frequency, angles) + np.pi * (turn[:, None] + 0.5) / 2) * np.sin(angles) ** 2
     waves /= np.linalg.norm(waves, axis=1, keepdims=True)
-    return Basis.of([waves if other == axis else np.ones((1, 1)) for other in range(3)], frequency, count)
+    return cells.basis_of([waves if other == axis else np.ones((1, 1)) for other in range(3)], frequency, count)
 
 
 class Spectrum(NamedTuple):
@@ -94,13 +94,14 @@ def _measure(survey: Survey, axis: int, count: int) -> Spectrum:
     from scipy import ndimage
 
     frames = cells.measure(survey.tiles, _waves(count, axis), flat.MOST_SAMPLES // survey.ndim, most_overlap=3)
-    usable = flat.usable(frames)
+    usable = texture.usable(frames)
     power = np.where(usable[:, None], frames.power, np.nan)
     raw, low, high = (np.log(quantile(power, share) / -np.log(1 - share)) for share in (QUIET, 0.15, 0.5))
     raw[:, :2] = raw[:, 2:3]  # these hold the frame's mean and slope
     logs = ndimage.median_filter(np.nan_to_num(raw), (1, max(count // 8, 3) | 1), mode="nearest").astype(float)
     error = 1.6 / np.sqrt(usable.sum(axis=1, keepdims=True) * frames.independent)
-    loudness = np.where(usable, frames.moments[:, 0], np.nan)
+    loudness = np.where(usable, frames.variance, np.nan)
+    false_floor = quantile(2 * frames.missing * loudness, QUIET)[:, None]  # what fills a gap misses by up to the swing
 
     mean = _bands(count).mean
     evenness = (
@@ -108,16 +109,13 @@ def _measure(survey: Survey, axis: int, count: int) -> Spectrum:
         * ramp(np.maximum(logs - raw, 0) @ mean, 0.25, 0.12)  # it has no dips, as there are between tones
         * ramp((high - low) @ mean, 0.35, 0.15)  # it is alike from frame to frame
         * ramp(error, 0.4, 0.33)  # a few frames may look so by chance
-        * ramp(
-            quantile(np.where(usable, frames.false_floor(), np.nan), QUIET)[:, None] / np.exp(logs @ mean), 0.5, 0.25
-        )
+        * ramp(false_floor / np.exp(logs @ mean), 0.5, 0.25)
     )
     weights = usable / usable.sum(axis=1, keepdims=True)
     offsets = frames.mean - np.vecdot(frames.mean, weights)[:, None]
-    variance = np.vecdot(offsets**2 + frames.moments[:, 0], weights)
-    return Spectrum(
-        logs, error, evenness, variance[:, None], (quantile(loudness, 0.8) / quantile(loudness, QUIET))[:, None]
-    )
+    variance = np.vecdot(offsets**2 + frames.variance, weights)
+    bursts = quantile(loudness, 0.8) / quantile(loudness, QUIET)
+    return Spectrum(logs, error, evenness, variance[:, None], bursts[:, None])
 
 
 def _plateau(spectrum: Spectrum, most_white: Array, ndim: int) -> tuple[Array, Array, Array]:
@@ -152,17 +150,20 @@ def _frequencies(survey: Survey) -> int:
 def find(survey: Survey, most_white: Array) -> tuple[Array, Array]:
     """Return each row's spectrum of noise at the frequencies of a cell, and the trust in it from 0 to 1.
 
-    In a picture or a volume only a cliff counts. The noise is taken to be white along the axes that show none.
+    In a picture or a volume only a cliff counts. Along an axis that shows none the noise is taken to be white, so
+    the least power there bounds it.
     """
     count, rows = _frequencies(survey), survey.unit.size
     room = np.min([tile.values.shape[1:] for tile in survey.tiles], axis=0)
     shape = np.ones((rows, *np.minimum(survey.shape, count)))
     variance, trust = np.full(rows, np.inf), np.zeros(rows)
     for axis in np.flatnonzero(room >= 2 * count).tolist():
-        spectrum, _, own = _plateau(_measure(survey, axis, count), most_white, survey.ndim)
-        spectrum = np.where(own[:, None] > 0, spectrum, 1)
+        measured = _measure(survey, axis, count)
+        spectrum, _, own = _plateau(measured, most_white, survey.ndim)
+        own = ramp(own, MARGIN, 1 - MARGIN)
+        spectrum = np.where(own[:, None] > 0, spectrum, spectrum.min(axis=1, keepdims=True))
         shape *= np.moveaxis((spectrum / spectrum.mean(axis=1, keepdims=True))[:, None, None], 3, 1 + axis)
-        variance = np.where(own > 0, np.minimum(variance, spectrum.mean(axis=1)), variance)
+        np.minimum(variance, spectrum.mean(axis=1), out=variance, where=np.isfinite(measured.error[:, 0]))
         trust = np.maximum(trust, own)
     return shape * np.where(trust > 0, variance, 0).reshape(-1, 1, 1, 1), trust
 
@@ -182,5 +183,4 @@ def if_told(survey: Survey, most_white: Array) -> Array:
     _, found, trust = _plateau(spectrum, most_white, 1)
     steady += ramp(trust, 0, 0.3)[:, None] * (found - steady)
     pauses = ramp(spectrum.bursts, 3, 6)
-    is_measured = np.isfinite(spectrum.error)
-    return np.asarray((steady + pauses * (np.exp(spectrum.logs) - steady)) * is_measured)[:, None, None]
+    return np.asarray((steady + pauses * (np.exp(spectrum.logs) - steady)) * np.isfinite(spectrum.error))[:, None, None]

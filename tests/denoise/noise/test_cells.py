@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 from scipy import fft, ndimage, signal
 
 from fastnmm._denoise.gaps import Tile
-from fastnmm._denoise.noise import cells, sample, spectra
-from fastnmm._denoise.noise.curves import Curves
+from fastnmm._denoise.noise import cells, spectra
+from fastnmm._denoise.noise.brightness import Curves
 from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms import wavelets
 
@@ -24,7 +24,7 @@ def whole(stack):
 def test_cells_have_the_powers_of_their_cosine_transforms(rng, dtype, cell, counts):
     stack = (100 + rng.standard_normal((2, *np.multiply(cell, counts)))).astype(dtype)
     cosines = [fft.dct(np.eye(side), axis=0, norm="ortho") for side in cell]
-    basis = cells.Basis.of(cosines, np.arange(np.prod(cell)), np.prod(cell))
+    basis = cells.basis_of(cosines, np.arange(np.prod(cell)), np.prod(cell))
     measured = cells.measure([whole(stack), whole(-stack)], basis, 10**6, most_overlap=1.0)
     rounding = 100 * np.finfo(dtype).eps
 
@@ -33,10 +33,10 @@ def test_cells_have_the_powers_of_their_cosine_transforms(rng, dtype, cell, coun
     samples = split.reshape(power.shape)
     assert_allclose(measured.power[:, 1:], np.tile(power[:, 1:], 2), atol=rounding)
     assert_allclose(measured.mean, np.hstack([samples.mean(axis=1), -samples.mean(axis=1)]), rtol=rounding)
-    for order in 2, 3:
-        moment = np.mean((samples - samples.mean(axis=1, keepdims=True)) ** order, axis=1)
-        assert_allclose(measured.moments[:, order - 2], np.hstack([moment, (-1) ** order * moment]), atol=rounding)
-    assert_allclose(measured.figures[:, -4], np.hstack([samples.min(axis=1), -samples.max(axis=1)]))
+    assert_allclose(measured.variance, np.tile(samples.var(axis=1), 2), atol=rounding)
+    third = np.mean((samples - samples.mean(axis=1, keepdims=True)) ** 3, axis=1)
+    assert_allclose(measured.skewness * measured.variance**1.5, np.tile(np.abs(third), 2), atol=rounding)
+    assert_allclose(measured.least, np.hstack([samples.min(axis=1), -samples.max(axis=1)]))
     assert_allclose(measured.greatest, np.hstack([samples.max(axis=1), -samples.min(axis=1)]))
 
 
@@ -46,12 +46,12 @@ def test_cells_have_the_powers_of_their_cosine_transforms(rng, dtype, cell, coun
 )
 def test_a_spectrum_gives_the_covariances_of_the_bands(rng, shape, widths, wavelet, depth):
     noise = ndimage.gaussian_filter(rng.standard_normal(shape), widths) + 0.2 * rng.standard_normal(shape)
-    measured = sample.measure([whole(noise[None])], shape)
+    spectrum, _ = spectra.of_sample([whole(noise[None])], shape)
     transform = wavelets.Transform(wavelets.named(wavelet), depth)
-    variances, covariances = (part[0] for part in spectra.of_bands(measured.spectrum, transform))
+    (covariances,) = spectra.of_bands(spectrum, transform)
 
-    assert measured.variance == pytest.approx(noise.var(), rel=0.04)
-    for band, variance, covariance in zip(transform.bands, variances, covariances, strict=True):
+    assert spectrum.mean() == pytest.approx(noise.var(), rel=0.04)
+    for band, variance, covariance in zip(transform.bands, covariances[:, 0], covariances, strict=True):
         details = signal.fftconvolve(noise, np.einsum("i,j,k", *transform.filters(band)), "valid")
         expected = [np.mean(details * np.roll(details, lag, (0, 1, 2))) for lag in transform.lags(band.level)]
         assert variance == pytest.approx(details.var(), rel=0.1)
@@ -61,7 +61,7 @@ def test_a_spectrum_gives_the_covariances_of_the_bands(rng, shape, widths, wavel
 
 def test_a_spectrum_gives_the_variances_of_boxes(rng):
     noise = ndimage.gaussian_filter(rng.standard_normal((1, 512, 512)), (0, 0.6, 1.2))
-    spectrum = sample.measure([whole(noise[None])], noise.shape).spectrum
+    spectrum = spectra.of_sample([whole(noise[None])], noise.shape)[0]
     boxes = (1, 1, 1), (1, 1, 4), (1, 4, 1), (1, 8, 8)
     expected = [ndimage.uniform_filter(noise, box).var() * np.prod(box) for box in boxes]
     found = spectra.of_boxes(np.vstack([spectrum, 0 * spectrum]), boxes)

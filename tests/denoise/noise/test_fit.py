@@ -1,12 +1,13 @@
 """The fit of a score's weights, on trials whose best answer is known."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
-from fastnmm._denoise.noise.score import MARGIN
-from fastnmm._kernels.cpu.wavelet.views import ramp
-from scripts.fit_noise_scores import SHARES, Trial, best_weights
+from fastnmm._kernels.cpu.wavelet.noise import MARGIN, ramp
+from scripts.fit_noise_scores import SHARES, Trial, best_weights, try_shares
+from scripts.noise_corpus import Case
 
 
 def test_the_fit_parts_noise_from_texture_and_keeps_the_known_signs(rng):
@@ -22,3 +23,12 @@ def test_the_fit_parts_noise_from_texture_and_keeps_the_known_signs(rng):
     assert weights["skewness"] == 0
     shares = ramp(special.expit(scores), MARGIN, 1 - MARGIN)
     assert_allclose(shares, is_noise, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:nothing was removed")
+def test_a_trial_forces_each_share(rng):
+    truth = np.zeros(100)  # so few samples show no floor but through the score
+    trial = try_shares(Case("noise alone", rng.standard_normal(100), truth), "floor")
+    assert trial.gains[0] == pytest.approx(0, abs=1e-3)
+    assert np.all(np.diff(trial.gains) > 0)
+    assert trial.features["error"] > 0

@@ -239,6 +239,12 @@ def test_correlated_noise_may_grow_with_brightness(rng):
         assert gain(x[part], estimate[part], truth[part]) > 5
 
 
+def test_blurred_photons_are_found_beside_a_dark_subject(rng):
+    truth = pywt.data.camera().astype(float)
+    x = truth + ndimage.gaussian_filter(detector(rng, truth, 10, read_noise=10) - truth, 0.8)
+    assert gain(x, nm.denoise(x), truth) > 3
+
+
 @pytest.mark.parametrize(("photons", "quality"), [(100, None), (300, 90)])
 def test_a_camera_is_correlated(rng, photons, quality):
     x, truth = camera(rng, data.coffee(), photons, quality)

@@ -185,3 +185,8 @@ def test_a_repeated_waveform_is_not_noise(rng, sigma):
 def test_spikes_in_a_hundred_samples_are_not_noise(kind):
     for level in 0.01, 0.1:
         assert min(gains_over_seeds(kind, (100,), "normal", level, seeds=30)) > -HARM
+
+
+def test_a_chord_is_held_to_the_level_that_prediction_shows(rng):
+    x = np.array([simulate(rng, "chord", (128,), "normal", 0.6)[0] for _ in range(2000)])
+    assert np.mean(nm.fit_denoiser(x, axes=1).sigma > 0.6 * 1.4) < 1 / 1000

@@ -7,8 +7,10 @@ from numpy.testing import assert_allclose
 from scipy import ndimage
 
 import fastnmm as nm
-from fastnmm._denoise.noise import bounds, white
+from fastnmm._denoise.noise import white
+from fastnmm._denoise.noise.model import Survey
 from fastnmm._kernels.cpu.wavelet import views
+from fastnmm._kernels.cpu.wavelet.noise import quantile as compiled_quantile
 from fastnmm._kernels.cpu.wavelet.views import CONFIDENCE, TOLERANCE
 from tests.denoise.noise.simulated import amplified_photons, blurred_noise, gain, simulate
 from tests.denoise.noise.test_cells import whole
@@ -28,10 +30,27 @@ def chi_square(freedom, score):
     return (1 - 2 / (9 * freedom) + score * np.sqrt(2 / (9 * freedom))) ** 3
 
 
+@pytest.fixture
+def examine(monkeypatch):
+    """Return a function that gives what is found in a stack, and the excerpt, the views and the score behind that."""
+    weigh, calls = views.weigh, []
+    monkeypatch.setattr(views, "weigh", lambda *arguments: calls.append(arguments) or weigh(*arguments))
+
+    def examine(stack):
+        with np.errstate(all="ignore"):
+            found = white.examine(
+                Survey([whole(stack)], stack.shape[1:], np.ones((len(stack), 1)), None, None, True, 1)
+            )
+        excerpt, _, every_view, score, *_ = calls.pop()
+        return found, excerpt, every_view, score
+
+    return examine
+
+
 def plain_cells(cells):
-    """Return the columns that the cells of the first row give."""
-    power, sizes, mean = cells.power[0].astype(float), cells.basis.sizes, cells.mean[0]
-    least, greatest = cells.figures[0, -4:-2]
+    """Return the level, error, texture and rise that the cells of the first row give, and their features."""
+    power, sizes, mean = cells.power[0].astype(float), cells.sizes, cells.mean[0]
+    least, greatest = cells.least[0], cells.greatest[0]
     inside = (least > least.min()) & (greatest < greatest.max())
     usable = inside if inside.sum() >= 32 else np.ones_like(inside)
     texture, fine = (np.average(power[ring : ring + 2], 0, sizes[ring : ring + 2]) for ring in (1, 3))
@@ -45,7 +64,7 @@ def plain_cells(cells):
     )
 
     low, middle = (quantile(power[ring, usable], 0.25) / chi_square(sizes[ring], -0.6745) for ring in (1, 2))
-    shading, skewness = np.log(mean.var() * sizes.sum() / low).clip(0, 6), cells.skewness()[0]
+    shading, skewness = np.log(mean.var() * sizes.sum() / low).clip(0, 6), cells.skewness[0]
     features = [
         np.log(quantile(power[0, usable], 0.25) / variance).clip(-1, 4),
         *np.minimum(np.abs(np.log([low, low, middle] / variance)), [4, 1, 1]),
@@ -61,9 +80,15 @@ def plain_cells(cells):
 
 def plain_uppers(lines):
     """Return the upper bounds from the periodogram of some planes, and from their neighbours."""
-    window = bounds._window(*lines.shape)
-    power = np.abs(np.fft.rfft2((lines - lines.mean(axis=(1, 2), keepdims=True)) * window.weights)).ravel() ** 2
-    least = min(quantile(power[band], 0.25) for band in window.bands) / -np.log(0.75)
+    window = white._window(*lines.shape)
+    planes = lines.reshape(len(lines), -1)
+    windowed = (planes - np.average(planes, 1, window.weights**2, keepdims=True)) * window.weights
+    size = 2 * window.turns.size
+    steps = np.arange(size // 2) * 2 + 0.5
+    power = np.abs(np.fft.fft(windowed.ravel(), 2 * size)[(2 * steps).astype(int)]) ** 2
+    angles = 2 * np.pi * steps / size
+    frequency = np.hypot(np.sin(angles / 2), np.sin(lines.shape[2] * angles / 2) * (lines.shape[1] > 1))
+    least = min(quantile(band, 0.25) for band in power[np.argsort(frequency)].reshape(4, -1)) / -np.log(0.75)
     first, third = np.diff(lines)[..., 1:-1], np.diff(lines, 3)
     level = min(quantile(first**2, 1 / 8) / 2, quantile(third**2, 1 / 8) / 20) / 0.157311**2
     error = 2 * ((third.size / 8) ** -0.5 + 8 / third.size)
@@ -72,40 +97,35 @@ def plain_uppers(lines):
 
 @every_case
 @every_dtype
-def test_the_compiled_views_match_plain_numpy(rng, kind, shape, dtype):
-    x = simulate(rng, kind, shape, "normal", 0.3)[0].astype(dtype)
-    tiles = [whole(x[None])]
-    cells, excerpt = white.measure_cells(tiles, shape), bounds.Excerpt.of(tiles, shape)
-    found = white.view_cells(cells)
-    bounds.weigh(excerpt, [], found)
+def test_the_compiled_views_match_plain_numpy(rng, examine, kind, shape, dtype):
+    found, excerpt, every_view, score = examine(simulate(rng, kind, shape, "normal", 0.3)[0].astype(dtype)[None])
 
-    level, features = plain_cells(cells)
-    assert_allclose(found[0, :4], level, rtol=1e-4, atol=1e-5)
-    assert_allclose(found[0, views.FEATURES : views.FEATURES + 10], features, rtol=1e-4, atol=1e-5)
-    uppers = plain_uppers(excerpt.values[0].astype(float))
-    assert found[0, views.BROADBAND] == pytest.approx(uppers[0], rel=1e-3)
-    assert found[0, views.UPPER] == pytest.approx(min(*uppers, level[0] * np.exp(CONFIDENCE * level[1])), rel=1e-3)
+    (level, error, texture, rise), features = plain_cells(found.cells)
+    assert white.fine_levels(found.cells) == pytest.approx(level, rel=1e-4)
+    assert found.texture == pytest.approx(texture * np.exp(-CONFIDENCE * error), rel=1e-4)
+    assert views._rise_with_brightness(found.cells, 0) == pytest.approx(rise, rel=1e-4, abs=1e-5)
+    assert_allclose(score.features[0, :10], features, rtol=1e-4, atol=1e-5)
+    assert_allclose(every_view[:2, 0, 0], plain_uppers(excerpt.filled[0].astype(float)), rtol=1e-3)
+    assert found.most == pytest.approx(min(level, *every_view[:, 0, 0]), rel=1e-4)
 
 
 def test_a_compiled_quantile_leaves_out_gaps(rng):
     powers = np.float32([*rng.lognormal(0, 9, 101), 0, 0, np.nan, -np.nan, np.inf])
     for share in 0, 0.125, 0.5, 0.99:
-        assert views._quantile(powers, share) == quantile(powers[:-3], share)
-    assert np.isnan(views._quantile(powers[-3:], 0.5))
+        assert compiled_quantile(powers, share) == quantile(powers[:-3], share)
+    assert np.isnan(compiled_quantile(powers[-3:], 0.5))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 64), (1, 1, 4000), (1, 12, 12), (1, 64, 64), (16, 16, 16)], ids=str)
-def test_every_view_bounds_white_noise_at_any_size(rng, shape):
+def test_every_view_bounds_white_noise_at_any_size(rng, examine, shape):
     tile = whole(rng.standard_normal((200, *shape)))
+    found, _, every_view, _ = examine(tile.values)
     with np.errstate(all="ignore"):
-        others = [bounds.by_prediction(tile, shape), bounds.by_lags([tile], shape, 1)]
-        found = white.view_cells(white.measure_cells([tile], shape))
-        every_view = bounds.weigh(bounds.Excerpt.of([tile], shape), others, found)
-        variance = white.examine([tile], shape, 1).variance
-    for upper, _, lower in every_view.transpose(1, 2, 0):
+        others = [white._by_prediction(tile, shape), white._by_lags([tile], shape, 1)]
+    for upper, _, lower in np.swapaxes([*every_view[:2], *others], 1, 2):
         assert np.median(upper) > 0.8
         assert np.mean(lower > 1) < 0.05
-    assert np.median(variance) == pytest.approx(1, abs=0.2)
+    assert np.median(found.variance) == pytest.approx(1, abs=0.2)
 
 
 def test_a_copy_of_noise_is_still_noise(rng):

@@ -3,19 +3,17 @@
 A signal only adds power, so any level that a view sees is an upper bound. A signal's power also falls with frequency,
 so a level that stays the same from coarse to fine is a floor of noise, and that is a lower bound. A view is three
 variances: its upper bound, what it would take for the noise, and the part of that which is surely a floor.
-
-What cannot be measured is NaN, which then counts as no evidence.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._kernels.compiler import helper, kernel, leaf_helper
+from fastnmm._kernels.compiler import helper, kernel
+from fastnmm._kernels.cpu.wavelet import noise
+from fastnmm._kernels.cpu.wavelet.noise import Cells, Score, average, clip, covariance, only, quantile, ramp
 from fastnmm._types import Array
-
-View = tuple[float, float, float]
 
 CONFIDENCE = 2.5  # standard errors, for every bound
 TOLERANCE = 1.4  # on a bound from a low quantile: Student's t with 4 degrees of freedom lowers one so much
@@ -25,20 +23,42 @@ OUTLIER_SCORE = 4.0  # noise passes it so seldom that leaving such cells out nee
 LOWER_QUARTILE_SCORE = -0.6745
 EXPONENTIAL_QUARTILE = -math.log(3 / 4)
 SQUARE_OCTILE = 0.157311**2  # of a standard normal
-INFINITE_BITS = 0x7F800000  # of a float32
 
 TREND, LOW, MIDDLE, HIGH, TOP = range(5)  # the rings of a cell's coefficients
-# The columns of what is found for each row. The features of the floor's score follow them.
-VARIANCE, ERROR, TEXTURE, RISE, FALSE_FLOOR, UPPER, SHOWN, BROADBAND, COARSE, FEATURES = range(10)
 
 
-@helper
-def ramp(values: Any, zero: float, one: float) -> Any:
-    """Return 0 at `zero` and 1 at `one`, straight between them and level beyond. NaN gives 0.
+class Excerpt(NamedTuple):
+    """A line or some planes of each row, from the middle of a tile. A slice of white noise is white."""
 
-    It stands wherever a test would, so that no small change in the data makes a large one in the result.
-    """
-    return np.fmin(np.fmax((values - zero) / (one - zero), 0.0), 1.0)
+    filled: Array  # (rows, planes, height, width)
+    live: Array  # the same, with NaN at dead samples
+    present: Array  # for each row, the share that is live
+    false_floor: Array  # and the power that its gaps add
+
+
+class Window(NamedTuple):
+    """What the periodogram of an excerpt takes."""
+
+    weights: Array  # of a plane's samples. Their squares add up to 1 over all the planes.
+    turns: Array  # those of each stage of the transform start at a power of two
+    bands: Array  # (4, n): places in the periodogram, from coarse to fine
+    lowest: Array  # those of the frequencies under about π/6 in a line, or π/4 in a plane
+    flicker: Array  # the power of a 1/f spectrum in each band
+    error: float  # of a band's quartile
+
+
+class White(NamedTuple):
+    """What the views show of each row."""
+
+    cells: Cells
+    variance: Array
+    most: Array  # the least upper bound
+    broadband: Array  # the least of those that hold even if the noise varies from place to place
+    brightness: Array  # of the excerpt, where that was measured
+    coarse: Array  # the periodogram's level at its lowest frequencies
+    texture: Array  # the quiet cells' coarse power, less what chance allows
+    cliff: Array  # from 0 to 1: how clearly their two finest rings differ
+    trend: Array  # from 0 to 1: how clearly the fine power rises with brightness
 
 
 @helper
@@ -65,178 +85,124 @@ def _chi_square_quantile(freedom: float, score: float) -> float:
 
 
 @helper
-def _clip(value: float, least: float, greatest: float) -> float:
-    return least if value < least else greatest if value > greatest else value
-
-
-@leaf_helper
-def _count_under(keys: Array, limit: int) -> int:
-    count = np.int32(0)
-    for i in range(keys.size):
-        count = np.int32(count + (keys[i] < np.uint32(limit)))
-    return int(count)
-
-
-@helper
-def _quantile(powers: Array, share: float) -> float:
-    """Return a quantile of the finite float32 powers. It is built a bit at a time, since counting runs on vectors."""
-    keys = powers.view(np.uint32)
-    count = _count_under(keys, INFINITE_BITS)
-    found = 0
-    for bit in range(30, -1, -1):
-        if _count_under(keys, found | 1 << bit) <= int(share * count):
-            found |= 1 << bit
-    return float(np.uint32(found).view(np.float32)) if count else np.nan
-
-
-@helper
-def _pool(power: Array, sizes: Array, ring: int, usable: Array) -> Array:
-    """Return each cell's power in a ring and the next together, or NaN if it is not usable."""
+def pooled(power: Array, sizes: Array, ring: int) -> Array:
+    """Return each cell's power in a ring and the next together."""
     share = sizes[ring] / (sizes[ring] + sizes[ring + 1])
-    pooled = np.empty(usable.size, np.float32)
-    for i in range(usable.size):
-        pooled[i] = share * power[ring, i] + (1 - share) * power[ring + 1, i] if usable[i] else np.nan
-    return pooled
+    return share * power[ring] + (1 - share) * power[ring + 1]  # type: ignore[no-any-return]
 
 
 @helper
-def _quiet_level(power: Array, sizes: Array, usable: Array, count: float, weights: Array, found: Array) -> None:
-    """Write the quiet cells' fine power, its relative error, their coarser power, and the weights that average them.
+def quiet_cells(cells: Cells, row: int, usable: Array, count: float) -> tuple[Array, float, float, float]:
+    """Return which cells are quiet, their fine power, its relative error, and their coarser power.
 
     Cells are chosen by their coarse coefficients and measured by their fine ones, so the choice adds no bias. `count`
     of the usable ones are independent.
     """
+    power, sizes = cells.power[row], cells.sizes
     freedom = sizes[HIGH] + sizes[TOP]
-    fine, texture = _pool(power, sizes, HIGH, usable), _pool(power, sizes, LOW, usable)
-    quartile = _quantile(texture, 0.25)
-    quietest = fine.copy()
-    for i in range(fine.size):
-        quietest[i] = fine[i] if texture[i] <= quartile else np.nan
+    fine, texture = only(pooled(power, sizes, HIGH), usable), only(pooled(power, sizes, LOW), usable)
+    quartile = quantile(texture, 0.25)
     # Any cell whose texture could be the noise itself is quiet too. Where cells are few, more of them are needed.
-    most = _quantile(quietest, 0.5) / _chi_square_quantile(freedom, 0.0) * (1 + math.sqrt(FEW_CELLS / count))
-    most_fine = most * _chi_square_quantile(freedom, OUTLIER_SCORE)
+    most = quantile(only(fine, texture <= quartile), 0.5) / _chi_square_quantile(freedom, 0.0)
+    most *= 1 + math.sqrt(FEW_CELLS / count)
+    quiet = (texture <= max(quartile, most)) & (fine <= most * _chi_square_quantile(freedom, OUTLIER_SCORE))
+    error = math.sqrt(2 / np.float64(freedom) * usable.sum() / (quiet.sum() * count))
+    coarser = quartile / _chi_square_quantile(sizes[LOW] + sizes[MIDDLE], LOWER_QUARTILE_SCORE)
+    return quiet, average(fine, quiet), error, coarser
 
-    total = chosen = 0.0
-    for i in range(fine.size):
-        weights[i] = texture[i] <= max(quartile, most) and fine[i] <= most_fine
-        total += fine[i] if weights[i] else 0.0
-        chosen += weights[i]
-    weights /= chosen
-    found[VARIANCE] = total / chosen
-    found[ERROR] = math.sqrt(2 / np.float64(freedom) * usable.sum() / (chosen * count))
-    found[TEXTURE] = quartile / _chi_square_quantile(sizes[LOW] + sizes[MIDDLE], LOWER_QUARTILE_SCORE)
+
+@helper
+def _usable(cells: Cells, row: int) -> Array:
+    """Return the sound cells less those that touch the ends of the range, unless few remain. Clipping looks quiet."""
+    sound: Array = cells.complete[row] & cells.clear[row]
+    least, greatest = cells.least[row], cells.greatest[row]
+    inside = (
+        sound & (least > np.where(sound, least, np.inf).min()) & (greatest < np.where(sound, greatest, -np.inf).max())
+    )
+    return inside if inside.sum() >= max(sound.sum() / 4, 2 * FEW_CELLS) else sound
 
 
 @kernel
-def quiet_levels(power: Array, sizes: Array, counts: Array, weights: Array, found: Array) -> None:
-    """Write the level of each group of cells in power[group, ring, cell]."""
-    usable = np.ones(power.shape[2], np.bool_)
-    for group in range(len(power)):
-        _quiet_level(power[group], sizes, usable, counts[group], weights[group], found[group])
+def fine_levels(cells: Cells, out: Array) -> None:
+    """Write the fine power of each row's quiet cells."""
+    for row in range(out.size):
+        usable = _usable(cells, row)
+        out[row] = quiet_cells(cells, row, usable, usable.sum() * cells.independent)[1]
 
 
 @helper
-def _unclipped(least: Array, greatest: Array, usable: Array) -> Array:
-    """Return the usable cells less those that touch the ends of the range, unless few remain. Clipping looks quiet."""
-    bottom, top = np.inf, -np.inf
-    for i in range(usable.size):
-        if usable[i]:
-            bottom, top = min(bottom, least[i]), max(top, greatest[i])
-    inside = usable.copy()
-    for i in range(usable.size):
-        inside[i] = usable[i] and least[i] > bottom and greatest[i] < top
-    return inside if inside.sum() >= max(usable.sum() / 4, 2 * FEW_CELLS) else usable
-
-
-@helper
-def _mean(values: Array, weights: Array) -> float:
-    total = weight = 0.0
-    for i in range(values.size):
-        total += values[i] * weights[i] if weights[i] else 0.0
-        weight += weights[i]
-    return total / weight
-
-
-@helper
-def _rise_with_brightness(power: Array, sizes: Array, mean: Array, complete: Array, independent: float) -> float:
+def _rise_with_brightness(cells: Cells, row: int) -> float:
     """Return the correlation of fine power and mean among the cells that look white, in standard errors."""
-    fine, texture = _pool(power, sizes, HIGH, complete), _pool(power, sizes, LOW, complete)
-    looks_white = texture < np.float32(1.5) * fine
-    logs = np.log(fine)
-    mean_mean, mean_log = _mean(mean, looks_white), _mean(logs, looks_white)
-    products = of_means = of_logs = 0.0
-    for i in range(mean.size):
-        if looks_white[i]:
-            products += (mean[i] - mean_mean) * (logs[i] - mean_log)
-            of_means += (mean[i] - mean_mean) ** 2
-            of_logs += (logs[i] - mean_log) ** 2
-    return products * math.sqrt(looks_white.sum() * independent / (of_means * of_logs))
+    fine, texture = pooled(cells.power[row], cells.sizes, HIGH), pooled(cells.power[row], cells.sizes, LOW)
+    looks_white = cells.complete[row] & (texture < 1.5 * fine)
+    mean, logs = cells.mean[row], np.log(fine)
+    variances = covariance(mean, mean, looks_white) * covariance(logs, logs, looks_white)
+    return covariance(mean, logs, looks_white) * math.sqrt(looks_white.sum() * cells.independent / variances)
 
 
 @helper
-def _lower_quartile(power: Array, usable: Array) -> float:
-    kept = np.empty(usable.size, np.float32)
-    for i in range(usable.size):
-        kept[i] = power[i] if usable[i] else np.nan
-    return _quantile(kept, 0.25)
+def _by_cells(found: White, row: int, features: Array) -> tuple[float, float, float]:
+    """Return the quiet cells' level, its error and the trust in it. Write what tells a floor from a texture's tail."""
+    cells = found.cells
+    power, sizes, clear, missing = cells.power[row], cells.sizes, cells.clear[row], cells.missing[row]
+    usable = _usable(cells, row)
+    quiet, level, error, texture = quiet_cells(cells, row, usable, usable.sum() * cells.independent)
+    # The choice of quiet cells lowers their coarse rings, so each of those is read from its own lower quartile.
+    low = quantile(only(power[LOW], usable), 0.25) / _chi_square_quantile(sizes[LOW], LOWER_QUARTILE_SCORE)
+    middle = quantile(only(power[MIDDLE], usable), 0.25) / _chi_square_quantile(sizes[MIDDLE], LOWER_QUARTILE_SCORE)
+
+    # A floor is level from ring to ring.
+    features[0] = clip(math.log(quantile(only(power[TREND], usable), 0.25) / level), -1.0, 4.0)
+    features[1] = clip(abs(math.log(low / level)), 0.0, 4.0)
+    features[2] = clip(features[1], 0.0, 1.0)
+    features[3] = clip(abs(math.log(middle / level)), 0.0, 1.0)
+    features[4] = last_step = clip(abs(math.log(average(power[HIGH], quiet) / average(power[TOP], quiet))), 0.0, 3.0)
+    # It lies under a scene, whose edges skew other cells and leave the quiet ones normal.
+    features[5] = clip(math.log(covariance(cells.mean[row], cells.mean[row], clear) * sizes.sum() / low), 0.0, 6.0)
+    features[6] = clip(average(cells.skewness[row], clear), 0.0, 0.6)
+    features[7] = clip(average(cells.skewness[row], quiet), 0.0, 1.5)
+    # Few cells may look level by chance.
+    features[8] = clip(error, 0.0, 1.0)
+    features[9] = features[8] * features[5]
+    features[-1] = noise.gappiness(missing)
+
+    found.texture[row] = texture * math.exp(-CONFIDENCE * error)
+    found.cliff[row] = ramp(last_step, 0.3, 0.5)
+    found.trend[row] = ramp(_rise_with_brightness(cells, row), 3.0, 4.0)
+    if not missing.sum():
+        return level, error, 1.0
+    false_floor = 2 * average(missing * cells.variance[row], quiet)  # what fills a gap misses by up to the cell's swing
+    return level, error, ramp(cells.complete[row].sum(), FEW_CELLS / 2, FEW_CELLS) * ramp(false_floor / level, 1.0, 0.5)
 
 
-@kernel
-def view_cells(
-    figures: Array, sizes: Array, complete: Array, clear: Array, false_floor: Array, independent: float, out: Array
-) -> None:
-    """Write the level of each row's quiet cells, and what tells a floor of noise from the tail of a texture.
+@helper
+def _periodogram(planes: Array, window: Window) -> tuple[Array, float]:
+    """Return the periodogram of windowed planes that are laid end to end, and their mean under the window.
 
-    `figures` are those of `cell_powers`. Most features are logs of ratios, cut off where more would say nothing new.
+    The samples past the middle go in as imaginary parts. That gives one of each pair of opposite frequencies.
+    The Fourier transform has Pease's form, whose stages differ only in their turns.
     """
-    weights = np.empty(figures.shape[2])
-    squares, skewness = np.empty_like(weights), np.empty_like(weights)
-    for row in range(len(figures)):
-        power, found = figures[row], out[row]
-        mean, least, greatest, second, third = power[-5], power[-4], power[-3], power[-2], power[-1]
-        usable = _unclipped(least, greatest, complete[row] & clear[row])
-        _quiet_level(power, sizes, usable, usable.sum() * independent, weights, found)
-        variance, error = found[VARIANCE], _clip(found[ERROR], 0.0, 1.0)
-        found[RISE] = _rise_with_brightness(power, sizes, mean, complete[row], independent)
-        found[FALSE_FLOOR] = _mean(false_floor[row], weights)
-
-        # The choice of quiet cells lowers their coarse rings, so each of those is read from its own lower quartile.
-        low = _lower_quartile(power[LOW], usable) / _chi_square_quantile(sizes[LOW], LOWER_QUARTILE_SCORE)
-        middle = _lower_quartile(power[MIDDLE], usable) / _chi_square_quantile(sizes[MIDDLE], LOWER_QUARTILE_SCORE)
-        brightness = _mean(mean, clear[row])
-        for i in range(weights.size):
-            squares[i] = (mean[i] - brightness) ** 2
-            skewness[i] = np.fmax(abs(third[i]) / (second[i] * math.sqrt(second[i])), 0.0)
-        shading = _clip(math.log(_mean(squares, clear[row]) * sizes.sum() / low), 0.0, 6.0)
-
-        features = found[FEATURES:]
-        # A floor is level from ring to ring.
-        features[0] = _clip(math.log(_lower_quartile(power[TREND], usable) / variance), -1.0, 4.0)
-        features[1] = _clip(abs(math.log(low / variance)), 0.0, 4.0)
-        features[2] = _clip(features[1], 0.0, 1.0)
-        features[3] = _clip(abs(math.log(middle / variance)), 0.0, 1.0)
-        features[4] = _clip(abs(math.log(_mean(power[HIGH], weights) / _mean(power[TOP], weights))), 0.0, 3.0)
-        # It lies under a scene, whose edges skew other cells and leave the quiet ones normal.
-        features[5] = shading
-        features[6] = _clip(_mean(skewness, clear[row]), 0.0, 0.6)
-        features[7] = _clip(_mean(skewness, weights), 0.0, 1.5)
-        # Few cells may look level by chance.
-        features[8] = error
-        features[9] = error * shading
+    size, squares = window.turns.size, window.weights * window.weights
+    source, target = np.zeros(size, np.complex128), np.empty(size, np.complex128)
+    parts, brightness = source.view(np.float64), 0.0
+    for plane in range(len(planes)):
+        mean = average(planes[plane], squares)
+        brightness += mean / len(planes)
+        for i in range(squares.size):
+            at = plane * squares.size + i
+            parts[2 * at if at < size else 2 * (at - size) + 1] = (planes[plane, i] - mean) * window.weights[i]
+    count, half = 1, np.uint64(size // 2)
+    while count < size:
+        for i in range(half):
+            turned = window.turns[np.uint64(count) + (i & np.uint64(count - 1))] * source[half + i]
+            target[i + i] = source[i] + turned
+            target[i + i + np.uint64(1)] = source[i] - turned
+        source, target, count = target, source, 2 * count
+    return (source.real**2 + source.imag**2).astype(np.float32), brightness
 
 
 @helper
-def _band_level(transform: Array, band: Array) -> float:
-    """Return the variance of white noise whose periodogram would have the same lower quartile."""
-    powers = np.empty(band.size, np.float32)
-    for i in range(band.size):
-        coefficient = transform[np.uint64(band[i])]
-        powers[i] = coefficient.real**2 + coefficient.imag**2
-    return _quantile(powers, 0.25) / EXPONENTIAL_QUARTILE
-
-
-@helper
-def _by_frequency(levels: Array, flicker: Array, error: float) -> View:
+def _by_frequency(levels: Array, flicker: Array, error: float) -> tuple[float, float, float]:
     """Return the view of the periodogram's bands. Tones, gratings and repeats leave most frequencies empty."""
     least = levels.min()
     upper = least * TOLERANCE * math.exp(CONFIDENCE * error)
@@ -249,7 +215,7 @@ def _by_frequency(levels: Array, flicker: Array, error: float) -> View:
 
 
 @helper
-def _by_neighbours(lines: Array, broadband: float) -> View:
+def _by_neighbours(lines: Array, broadband: float) -> tuple[float, float, float]:
     """Return the view of the least differences between neighbours, which spikes and steps leave alone.
 
     The third differences are blind to a slope. Noise gives them the same level as the first, and a walk 3/5 of it.
@@ -264,10 +230,10 @@ def _by_neighbours(lines: Array, broadband: float) -> View:
             third = (x[i + 3] - x[i + 2] - first) - (first - (x[i + 1] - x[i]))
             own_firsts[i] = first * first if first else np.nan  # ties come from rounding
             own_thirds[i] = third * third if third else np.nan
-    first, third = _quantile(firsts, 1 / 8) / (2 * SQUARE_OCTILE), _quantile(thirds, 1 / 8) / (20 * SQUARE_OCTILE)
+    first, third = quantile(firsts, 1 / 8) / (2 * SQUARE_OCTILE), quantile(thirds, 1 / 8) / (20 * SQUARE_OCTILE)
     # Squaring doubles a relative error.
-    first_error = 2 * quantile_error(_count_under(firsts.view(np.uint32), INFINITE_BITS) / 8)
-    third_error = 2 * quantile_error(_count_under(thirds.view(np.uint32), INFINITE_BITS) / 8)
+    first_error = 2 * quantile_error(noise.count_under(firsts.view(np.uint32), noise.INFINITE_BITS) / 8)
+    third_error = 2 * quantile_error(noise.count_under(thirds.view(np.uint32), noise.INFINITE_BITS) / 8)
     upper = TOLERANCE * np.fmin(first * math.exp(CONFIDENCE * first_error), third * math.exp(CONFIDENCE * third_error))
     least = np.minimum(first, third)
     lower = floor(np.maximum(first, third), least, math.hypot(first_error, third_error), 5 / 3)
@@ -275,42 +241,38 @@ def _by_neighbours(lines: Array, broadband: float) -> View:
 
 
 @kernel
-def weigh_views(
-    lines: Array,
-    transform: Array,
-    bands: Array,
-    lowest: Array,
-    flicker: Array,
-    error: float,
-    flaws: Array,
-    views: Array,
-    out: Array,
-) -> None:
-    """Write the first two of views[row] from an excerpt's lines and windowed transform, and then what they all show.
+def weigh(excerpt: Excerpt, window: Window, views: Array, score: Score, for_size: float, found: White) -> None:
+    """Estimate each row's variance of white noise: the highest floor that a view shows, capped by every upper bound.
 
-    flaws[row] is the share of the excerpt that is present, and the false floor of its gaps. `out` is from `view_cells`.
+    The first two of views[:, row] are written here, and any others are given. So are features 12 to 15 of the score.
     """
-    levels = np.empty(len(bands))
-    for row in range(len(lines)):
-        present, false_floor, own, found = flaws[row, 0], flaws[row, 1], views[row], out[row]
-        for band in range(len(bands)):
-            levels[band] = _band_level(transform[row], bands[band]) / present
-        own[0, 0], own[0, 1], own[0, 2] = _by_frequency(levels, flicker, error)
-        own[0, 2] -= false_floor
-        own[1, 0], own[1, 1], own[1, 2] = _by_neighbours(lines[row], own[0, 1])
-        found[BROADBAND] = own[0, 0]
-        found[COARSE] = _band_level(transform[row], lowest) / present
-        # A floor is level in the upper part of the periodogram too, and spikes leave most neighbours alike.
-        found[FEATURES + 10] = 2 * ramp(abs(math.log(levels[1] / levels[3])), 0.0, 2.0)
-        found[FEATURES + 11] = 3 * ramp(math.log(found[VARIANCE] / own[1, 1]), 0.0, 3.0)
+    rows, planes, height, _ = excerpt.filled.shape
+    levels = np.empty(len(window.bands))
+    for row in range(rows):
+        own, features = views[:, row], score.features[row]
+        fine, error, trust = _by_cells(found, row, features)
 
-        least_upper = found[VARIANCE] * math.exp(CONFIDENCE * found[ERROR])
+        power, found.brightness[row] = _periodogram(excerpt.filled[row].reshape(planes, -1), window)
+        of_unit_noise = EXPONENTIAL_QUARTILE * excerpt.present[row]  # the lower quartile that it would give
+        for band in range(levels.size):
+            levels[band] = quantile(power[window.bands[band]], 0.25) / of_unit_noise
+        found.coarse[row] = quantile(power[window.lowest], 0.25) / of_unit_noise
+        own[0, 0], own[0, 1], own[0, 2] = _by_frequency(levels, window.flicker, window.error)
+        own[0, 2] -= excerpt.false_floor[row]
+        own[1, 0], own[1, 1], own[1, 2] = _by_neighbours(excerpt.live[row].reshape(planes * height, -1), own[0, 1])
+        found.broadband[row] = own[0, 0]
+        # A floor is level in the upper part of the periodogram too, and spikes leave most neighbours alike.
+        features[10] = 2 * ramp(abs(math.log(levels[1] / levels[3])), 0.0, 2.0)
+        features[11] = 3 * ramp(math.log(fine / own[1, 1]), 0.0, 3.0)
+
+        least_upper = fine * math.exp(CONFIDENCE * error)
         for view in own:
             least_upper = np.fmin(least_upper, view[0])
-        shown = 0.0
+        shown = np.fmax(noise.share_of(score, row) * trust * ramp(fine / least_upper, 2.0, 1.0) * fine, 0.0)
         for view in own:
             upper, level, lower = view[0], view[1], view[2]
             # A view whose level another refutes has seen signal. So may one whose floor is a small part of its level.
             credit = ramp(level / least_upper, 2.0, 1.0) * ramp(lower / level, 0.2, 0.5)
             shown = np.fmax(shown, credit * np.minimum(SLACK * lower, math.sqrt(level * upper)))
-        found[UPPER], found[SHOWN] = least_upper, shown
+        found.most[row] = np.fmin(fine, least_upper)
+        found.variance[row] = np.fmin(found.most[row], shown * for_size)
