@@ -3,6 +3,7 @@
 Analysis filters look forward, and their adjoints back. The bands of several transforms are numbered in one run.
 """
 
+import bisect
 import functools
 import itertools
 import math
@@ -21,7 +22,7 @@ from fastnmm._types import Floats, Integers
 Transforms = tuple[Transform, ...]
 
 FIRST_SHARED = 3  # from this level on, the bands of a level share their mixes
-SHORT_SIGNAL_GROUPS = 0, 1, 2, 2, 3, 3, 3  # for each level of a signal of one axis that has no more than these
+STARTS_IN_ONE_AXIS = 1, 2, 4, 7  # along one axis, a new group of levels starts at each of these
 
 
 class _Cascade:
@@ -137,8 +138,8 @@ def _groups(transform: Transform) -> list[tuple[Band, ...]]:
     """Return the runs of bands that share their mixes, because alone they have too few coefficients to differ."""
 
     def group_of(band: Band) -> Band | int:
-        if transform.ndim == 1 and transform.levels <= len(SHORT_SIGNAL_GROUPS):
-            return SHORT_SIGNAL_GROUPS[band.level]
+        if transform.ndim == 1:
+            return bisect.bisect(STARTS_IN_ONE_AXIS, band.level)
         return band if band.level < FIRST_SHARED else band.level
 
     return [tuple(bands) for _, bands in itertools.groupby(transform.bands, group_of)]
