@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import fft, interpolate, linalg, optimize, stats
 
 import fastnmm as nm
-from fastnmm._means.regression.demmler_reinsch import SplineBasis
+from fastnmm._means.regression.data import SortedData
+from fastnmm._means.regression.spline import Projection
 
 every_rule = pytest.mark.parametrize("shrink", ["monotone", "truncate", "soft", "james_stein"])
 
@@ -135,8 +136,9 @@ def noisy_curve(rng, m=200, sigma=0.1):
 
 def test_the_splines_solve_the_plain_eigenproblem(rng):
     x = np.sort(np.append([0, 1], rng.random(58) ** 2))
-    weights = rng.dirichlet(np.full(60, 5))
-    basis = SplineBasis.of(x, weights, knot_count=12)
+    sizes = rng.integers(1, 9, 60)
+    weights = sizes / sizes.sum()
+    basis = Projection(SortedData(x.repeat(sizes), np.zeros(sizes.sum())), knot_count=12)
 
     b_splines = interpolate.BSpline(basis.knots, np.eye(14), 3)
     edges = np.unique(basis.knots)
@@ -165,8 +167,8 @@ AWKWARD_X = {
 def test_the_splines_are_orthonormal_on_any_x(rng, make_x, m, knot_count):
     for _ in range(20):
         x = np.unique(make_x(rng, m))
-        basis = SplineBasis.of((x - x[0]) / np.ptp(x), np.full(x.size, 1 / x.size), knot_count)
-        values = basis.b_splines @ basis.functions
+        basis = Projection(SortedData(x, 0 * x), knot_count)
+        values = interpolate.BSpline(basis.knots, basis.functions, 3)(x)
         assert_allclose(values.T @ values / x.size, np.eye(values.shape[1]), atol=2e-3)
 
 

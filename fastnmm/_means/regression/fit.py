@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.public import public
-from fastnmm._means.regression import ranks, rules, spline, uniform
-from fastnmm._means.regression.data import Abscissa, SortedData, read_x
-from fastnmm._means.regression.noise import NoiseLevel, estimate_noise, variance_factors, with_steps
+from fastnmm._means.regression import expansions, spline
+from fastnmm._means.regression.data import Abscissa, NoiseLevel, SortedData, estimate_noise, read_x, with_steps
+from fastnmm._means.regression.expansions import Curve, Expansion
 from fastnmm._means.squares import unit_of_largest
 from fastnmm._types import Floats
 
@@ -45,6 +45,8 @@ class RegressionFit:
     >>> fit = basis_regression([0, 1, 2, 3, 4, 5], [1.1, 2.9, 5.0, 7.1, 8.9, 11.0], sigma=0.1)
     >>> fit.design, round(float(fit.predict(2.5)), 1)
     ('spline', 6.0)
+    >>> np.round(fit.interval(2.5), 1)
+    array([5.9, 6.1])
     """
 
     design: str
@@ -52,7 +54,7 @@ class RegressionFit:
     sure: np.float64
     coefficients: Floats = field(repr=False)
     raw_coefficients: Floats = field(repr=False)
-    _curve: rules.Curve = field(repr=False)  # whose x and y are of size 1
+    _curve: Curve = field(repr=False)  # whose x and y are of size 1
     _abscissa: Abscissa = field(repr=False)
     _ends: tuple[float, float] = field(repr=False)
     _y_unit: float = field(repr=False)
@@ -72,11 +74,6 @@ class RegressionFit:
         -------
         ndarray
             The curve, with the shape and labels of `x`.
-
-        Examples
-        --------
-        >>> basis_regression([0, 1, 2, 3], [1.0, 3.0, 5.0, 7.0], sigma=0).predict([0.5, 10])
-        array([2., 7.])
         """
         return self._evaluate(self._curve.values, x) * self._y_unit
 
@@ -98,24 +95,13 @@ class RegressionFit:
 
         Notes
         -----
-        The interval is f̂(x) ± t·√(Σ eⱼψⱼ(x)²), where eⱼ is the posterior variance of coefficient j, and t is
-        Student's quantile for the degrees of freedom of sigma. This allows for the bias of smoothing on average over
-        x, so it covers less often at a sharp peak and more often where the curve is flat. Unless sigma was given, the
-        interval is wider where the residuals show more noise, and narrower where they show less.
+        The interval allows for the bias of smoothing on average over x, so it covers less often at a sharp peak and
+        more often where the curve is flat. Unless sigma was given, it is wider where the residuals show more noise.
 
         References
         ----------
         .. [1] D. Nychka (1988), "Bayesian confidence intervals for smoothing splines", Journal of the American
            Statistical Association 83, 1134-1143.
-
-        Examples
-        --------
-        >>> rng = np.random.default_rng(0)
-        >>> x = rng.random(500)
-        >>> fit = basis_regression(x, 2 * x + rng.normal(0, 0.1, 500))
-        >>> lower, upper = fit.interval(0.5)
-        >>> bool(0.95 < lower < 1 < upper < 1.05)
-        True
         """
         confidence = checks.number(confidence, "confidence", signed=True)
         if not 0 < confidence < 1:
@@ -138,6 +124,26 @@ class RegressionFit:
         return results.reshape(positions.shape)[()]
 
 
+def _variance_factors(data: SortedData, expansion: Expansion, noise: NoiseLevel) -> tuple[Floats, Floats]:
+    """Return a table of x, and of the factor by which uneven noise multiplies the curve's variance there.
+
+    The curve is a weighted mean of y, so its variance is the noise's, averaged with the squares of those weights.
+    The rest of its expected error is the bias of smoothing, which the noise at one x does not change.
+    """
+    if noise.relative is None:
+        return data.x[:1].copy(), np.ones(1)
+
+    # In the ranks of x, mirrored at both ends, the fit is nearly a filter with the shrinkage factors for its gains.
+    variances, errors = expansion.noisy.variances, expansion.shrunk.errors
+    gains = np.divide(errors, variances, out=np.zeros(errors.size), where=variances > 0).clip(0, 1)
+    weights = np.fft.irfft(gains, 2 * data.count) ** 2
+    mirrored = np.append(noise.relative, noise.relative[::-1])
+    averaged = np.fft.irfft(np.fft.rfft(mirrored) * np.fft.rfft(weights / weights.sum()))[: data.count]
+
+    from_noise = np.sum(gains**2 * np.minimum(variances, noise.sigma**2 / data.count)) / errors.sum()
+    return data.distinct_x, 1 + from_noise * (data.group_means(averaged) - 1)
+
+
 @public("other")
 def basis_regression(
     x: ArrayLike,
@@ -146,7 +152,7 @@ def basis_regression(
     sigma: float | None = None,
     shrink: str = "monotone",
     design: str = "spline",
-    basis: uniform.BasisFunctions | None = None,
+    basis: expansions.BasisFunctions | None = None,
     n_basis: int | None = None,
 ) -> RegressionFit:
     """Fit a smooth curve to noisy points, with the smoothing chosen by SURE.
@@ -177,12 +183,6 @@ def basis_regression(
     RegressionFit
         The fit, with ``predict(x)`` and ``interval(x)``.
 
-    Notes
-    -----
-    In a basis ψ that is orthonormal on the data, the coefficients zⱼ = mean(y·ψⱼ(x)) are independent normals of
-    variance σ²/m, so a rule for normal means applies. The constant term is never shrunk. After a sort, the splines
-    take time linear in m.
-
     References
     ----------
     .. [1] A. Demmler and C. Reinsch (1975), "Oscillation matrices with spline smoothing", Numerische Mathematik 24,
@@ -204,7 +204,7 @@ def basis_regression(
     if given_x.size != given_y.size or not given_x.size:
         raise ValueError(f"x and y must have one length, above 0, not {given_x.size} and {given_y.size}")
 
-    checks.choice(shrink, "shrink", rules.RULES)
+    checks.choice(shrink, "shrink", expansions.RULES)
     checks.choice(design, "design", DESIGNS)
     if basis is not None and design != "uniform":
         raise ValueError(f"basis needs design='uniform'; design={design!r} has its own")
@@ -213,7 +213,7 @@ def basis_regression(
 
     abscissa = Abscissa(np.zeros(()), 1.0) if design == "uniform" else Abscissa.of(given_x)
     y_unit = unit_of_largest(np.append(given_y, given_sigma or 0)).item()
-    data = SortedData.of(abscissa.positions(given_x), given_y / y_unit).without_copies()
+    data = SortedData(abscissa.positions(given_x), given_y / y_unit).without_copies()
     if count is not None and count > data.count:
         raise ValueError(f"n_basis is {count}, but there are only {data.count} points")
 
@@ -227,9 +227,10 @@ def basis_regression(
     else:
         noise = known_noise or with_steps(estimate_noise(data, data.y - data.y.mean()), data, data.y)
         if design == "uniform":
-            expansion = uniform.expand(data, basis or uniform.cosine, shrink, count or math.ceil(math.sqrt(data.count)))
+            count = count or math.ceil(math.sqrt(data.count))
+            expansion = expansions.expand_uniform(data, basis or expansions.cosine, shrink, count)
         else:
-            expansion = ranks.expand(data, noise.sigma, shrink, count or data.count)
+            expansion = expansions.expand_in_ranks(data, noise.sigma, shrink, count or data.count)
 
     return RegressionFit(
         design=expansion.design,
@@ -242,5 +243,5 @@ def basis_regression(
         _ends=(data.x[0], data.x[-1]),
         _y_unit=y_unit,
         _noise_freedom=noise.freedom,
-        _variance_factors=variance_factors(data, expansion, noise),
+        _variance_factors=_variance_factors(data, expansion, noise),
     )
