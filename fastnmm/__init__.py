@@ -34,8 +34,7 @@ from fastnmm._means.threshold import (
     universal_threshold,
 )
 from fastnmm._random.correlated import correlated_max
-from fastnmm._random.max_law import MaxDistribution
-from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
+from fastnmm._random.maxima import MaxDistribution, gaussian_max, max_bound, max_distribution
 from fastnmm._random.simulation import SimulatedRisk, simulate_risk
 from fastnmm._random.streams import normal
 

@@ -7,7 +7,6 @@ value, these return NaN and never raise, since `prange` loses exceptions.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from numba import types
@@ -16,14 +15,14 @@ from numba.np.numpy_support import as_dtype
 from numpy.typing import NDArray
 
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._kernels.compiler import Formula, Kernel, by_type, helper, kernel, named
+from fastnmm._kernels.compiler import Formula, Kernel, compiled_only, helper, kernel, named
 from fastnmm._kernels.cpu.loops import map_kernel, sum_kernel
 from fastnmm._kernels.cpu.means import sure
 from fastnmm._kernels.cpu.simd.operations import read_only
 from fastnmm._kernels.cpu.stream import normals
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.formulas import shrinkage, thresholds
-from fastnmm._kernels.formulas.generator import END, KEY_WORDS
+from fastnmm._kernels.formulas.stream import END, KEY_WORDS
 from fastnmm._means.squares import LEAST_NORMAL, SMALL_UNIT
 from fastnmm._means.threshold import SureThreshold
 from fastnmm._random import streams
@@ -51,25 +50,13 @@ def _float_type(kind: types.Type) -> type[np.floating]:
     return working_dtype(as_dtype(types.unliteral(kind))).type
 
 
-def _compiled_only(choose: Callable[..., Kernel]) -> Kernel:
-    """Make a function for compiled code, whose body `choose` picks from the types of the arguments."""
-
-    def stub(*arguments: object) -> None:
-        raise NotImplementedError("only compiled code calls this")
-
-    by_type(stub)(choose)
-    return stub
-
-
-@_compiled_only
+@compiled_only
 def _as_block(z: types.Type) -> Kernel:
     """Turn a vector into the one row of a block of floats, which the kernels take."""
     if not isinstance(z, types.Array) or z.ndim != 1:
         raise TypingError(f"z must be a 1-D array, not {z}")
     float_type = _float_type(z.dtype)
-    if float_type == as_dtype(z.dtype):
-        return lambda z: read_only(np.ascontiguousarray(z).reshape(1, z.size))
-    return lambda z: read_only(z.astype(float_type).reshape(1, z.size))
+    return lambda z: read_only(np.ascontiguousarray(np.asarray(z, float_type)).reshape(1, z.size))
 
 
 def _thresholding(formula: Formula) -> Kernel:
@@ -86,7 +73,7 @@ def _thresholding(formula: Formula) -> Kernel:
             out.fill(np.nan)
         return out.reshape(block.size)
 
-    @_compiled_only
+    @compiled_only
     def thresholded(z: types.Type, threshold: types.Type) -> Kernel:
         if isinstance(z, types.Array):
             return of_vector
@@ -101,7 +88,7 @@ def _thresholding(formula: Formula) -> Kernel:
     return thresholded
 
 
-@_compiled_only
+@compiled_only
 def _fill_with_normals(key: types.Type, start: types.Type, out: types.Type) -> Kernel:
     """Fill `out` in C order, whatever its layout."""
     if not (isinstance(key, types.Array) and key.dtype == types.uint64 and key.ndim == 1):
@@ -110,16 +97,18 @@ def _fill_with_normals(key: types.Type, start: types.Type, out: types.Type) -> K
         raise TypingError(f"out must be a writable array of floats, not {out}")
     table = streams.quantile_table()  # numba copies it into the compiled code, so a key need not carry it
 
-    def in_place(key: Array, start: int, out: Array) -> None:
-        normals(key, start, 1.0, table, out.reshape(out.size))
+    def fill(key: Array, start: int, out: Array) -> None:
+        draws = np.ascontiguousarray(out).reshape(out.size)
+        # Floats are allowed, since numba makes one of the product of a `prange` index and a signed integer.
+        if key.size == KEY_WORDS and 0 <= start <= END - out.size and start == np.int64(start):
+            normals(key, np.int64(start), 1.0, table, draws)
+        else:
+            draws.fill(math.nan)
+        if draws.ctypes.data != out.ctypes.data:
+            for i in range(out.size):  # assigning a whole array would take seconds to compile
+                out.flat[i] = draws[i]
 
-    def by_copying(key: Array, start: int, out: Array) -> None:
-        draws = np.empty(out.size, out.dtype)
-        normals(key, start, 1.0, table, draws)
-        for i in range(out.size):  # assigning a whole array would take seconds to compile
-            out.flat[i] = draws[i]
-
-    return in_place if out.layout == "C" else by_copying
+    return fill
 
 
 _soft_thresholded = _thresholding(thresholds.soft_threshold)
@@ -216,14 +205,6 @@ def soft_sure(z: Array, threshold: float, sigma: float) -> float:
     return math.nan
 
 
-@helper
-def _search(block: Array, sigma: float) -> SureThreshold:
-    results = np.full((1, 2), math.nan)
-    if 0 < block.size <= _LONGEST_SEARCH and _is_sigma(sigma):
-        sure.search_rows(block, (np.float64(sigma), math.inf), results)
-    return SureThreshold(results[0, 0], results[0, 1])
-
-
 @kernel
 def sure_threshold(z: Array, sigma: float) -> SureThreshold:
     """Find the soft threshold that minimises SURE. It takes room for a float64 copy of `z`.
@@ -246,7 +227,11 @@ def sure_threshold(z: Array, sigma: float) -> SureThreshold:
     >>> sure_threshold(np.array([0.25, -0.5, 4.0, 0.125]), 1.0)
     SureThreshold(threshold=0.5, sure=-1.421875)
     """
-    return _search(_as_block(z), sigma)
+    results = np.full((1, 2), math.nan)
+    block = _as_block(z)
+    if 0 < block.size <= _LONGEST_SEARCH and _is_sigma(sigma):
+        sure.search_rows(block, (np.float64(sigma), math.inf), results)
+    return SureThreshold(results[0, 0], results[0, 1])
 
 
 @kernel
@@ -270,7 +255,7 @@ def sure_shrink(z: Array, sigma: float) -> Array:
     >>> sure_shrink(np.array([0.25, -0.5, 4.0, 0.125]), 1.0)
     array([0. , 0. , 3.5, 0. ])
     """
-    return _soft_thresholded(z, float(_search(_as_block(z), sigma).threshold))  # type: ignore[no-any-return]
+    return _soft_thresholded(z, float(sure_threshold(z, sigma).threshold))  # type: ignore[no-any-return]
 
 
 @kernel
@@ -356,10 +341,5 @@ def normal(key: NDArray[np.uint64], start: float, out: Array) -> Array:
     >>> normal(key(0), 1, np.empty(2)).round(4)
     array([ 0.6606, -0.638 ])
     """
-    # Floats are allowed, since numba makes one of the product of a `prange` index and a signed integer.
-    if key.size == KEY_WORDS and 0 <= start <= END - out.size and start == np.int64(start):
-        _fill_with_normals(key, np.int64(start), out)
-    else:
-        for i in range(out.size):
-            out.flat[i] = math.nan
+    _fill_with_normals(key, start, out)
     return out

@@ -10,11 +10,13 @@ import itertools
 import subprocess
 import sys
 
+import numba
 import numpy as np
 
 from fastnmm import jit
-from fastnmm._kernels.cpu.stream import whole_blocks
-from fastnmm._kernels.formulas.generator import BLOCK
+from fastnmm._kernels.cpu import stream
+from fastnmm._kernels.cpu.simd.operations import store
+from fastnmm._kernels.formulas.stream import BLOCK, LANES
 
 OPTIONS = "-k 2 -Y 1 -D test_name -D ntuple -D psamples -D pvalues -D assessment"
 BLOCKS = 16  # at a time: of one seed, or the first of so many seeds
@@ -24,6 +26,15 @@ TESTS = [(test, 0) for test in (0, 1, 2, 3, 4, 8, 9, 10, 11, 12, 13, 15, 16, 17,
 TESTS += [(200, n) for n in range(1, 13)]
 TESTS += [(test, n) for test in (201, 202) for n in range(2, 6)]
 TESTS += [(203, lag) for lag in (0, 1, 15, 31)]  # dieharder reads half a word at a time
+
+
+@numba.njit
+def whole_blocks(key, first_block, out):
+    for row in range(len(out)):
+        state = stream.seed(key, first_block + row)
+        for at in range(0, BLOCK, LANES):
+            state, words = stream.step(state)
+            store(out[row], at, words)
 
 
 def blocks_of(seed, first_block, count):

@@ -1,4 +1,4 @@
-"""Fit the rational function in fastnmm/_kernels/formulas/quantile.py, by reweighted least squares in 60 digits."""
+"""Fit the rational function in fastnmm/_kernels/formulas/stream.py, by reweighted least squares in 60 digits."""
 
 import mpmath as mp
 

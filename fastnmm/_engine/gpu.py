@@ -52,6 +52,12 @@ def chosen(device: Any, *arrays: Any) -> Device:
     return number
 
 
+def require_cpu(device: Device, refusal: str, kind: type[Exception] = ValueError) -> None:
+    """Raise if a GPU was chosen for a call that cannot use one."""
+    if device is not None:
+        raise kind(refusal)
+
+
 def require_beside(data: Any, array: Any, name: str) -> None:
     """Raise unless an array lies on the data's device."""
     if device_of(array) != device_of(data):

@@ -150,6 +150,12 @@ def _run_on_cluster(
         client.cancel(futures)
 
 
+def thread_count_on(device: gpu.Device, workers: int | None) -> int:
+    """Return how many threads `share_out` has for tasks that use a device. Those of a GPU run in turn."""
+    threads = thread_count(workers)
+    return threads if device is None else 1
+
+
 def share_out(
     task: Callable[[Item], Result],
     items: Sequence[Item],
@@ -160,14 +166,11 @@ def share_out(
 ) -> None:
     """Do what `run` does: on a cluster if `client` is a `distributed.Client`, and in turn if the tasks use a GPU."""
     check_workers(workers)
-    if device is not None:
-        if client is not None:
-            raise ValueError("give a client or a GPU as the device, not both")
+    if client is None:
         with gpu.using(device):
-            run(task, items, 1, consume)
-    elif client is None:
-        run(task, items, workers, consume)
+            run(task, items, thread_count_on(device, workers), consume)
     else:
+        gpu.require_cpu(device, "give a client or a GPU as the device, not both")
         _run_on_cluster(task, items, consume, client)
 
 

@@ -33,10 +33,8 @@ def evident_rounding(values: Floats) -> float:
     return 0.0
 
 
-def _require_rounding_to_explain(
-    eigenvalues: Floats, eigenvectors: Floats, correlation: Floats, covariance: Floats, scale: Floats, name: str
-) -> None:
-    """Refuse negative eigenvalues that rounding cannot have caused. Errors of h move vᵀCv by at most |v|ᵀh|v|."""
+def _least_excused(eigenvectors: Floats, correlation: Floats, covariance: Floats, scale: Floats) -> Floats:
+    """Return how far below 0 rounding can have moved each eigenvalue. Errors of h move vᵀCv by at most |v|ᵀh|v|."""
     with np.errstate(over="ignore"):
         errors = np.maximum(evident_rounding(covariance) / scale / scale[:, None], evident_rounding(correlation))
     errors = errors.clip(FINEST_ROUNDING, COARSEST_ROUNDING)
@@ -45,12 +43,7 @@ def _require_rounding_to_explain(
         np.fill_diagonal(errors, 0)
 
     sizes = np.abs(eigenvectors)
-    excused = -np.sum(sizes * (errors @ sizes), axis=0)
-    if (eigenvalues < np.maximum(excused, WORST_EIGENVALUE)).any():
-        raise ValueError(
-            f"{name} is not positive semi-definite: as correlations, it has the eigenvalue {eigenvalues[0]:.3g}, "
-            "which rounding does not explain"
-        )
+    return np.maximum(-np.sum(sizes * (errors @ sizes), axis=0), WORST_EIGENVALUE)
 
 
 class Covariance(NamedTuple):
@@ -81,9 +74,10 @@ class Covariance(NamedTuple):
 
         eigenvalues, eigenvectors = np.linalg.eigh(correlation)
         negative = eigenvalues < -tolerance
-        if negative.any():
-            suspects = eigenvalues[negative], eigenvectors[:, negative]
-            _require_rounding_to_explain(*suspects, correlation, covariance, scale, name)
+        suspects = eigenvectors[:, negative]
+        if suspects.size and (eigenvalues[negative] < _least_excused(suspects, correlation, covariance, scale)).any():
+            found = f"as correlations, it has the eigenvalue {eigenvalues[0]:.3g}, which rounding does not explain"
+            raise ValueError(f"{name} is not positive semi-definite: {found}")
 
         eigenvalues[eigenvalues < n * EPSILON * eigenvalues[-1]] = 0
         root = (eigenvectors * np.sqrt(eigenvalues)) @ eigenvectors.T

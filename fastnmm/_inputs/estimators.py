@@ -50,10 +50,8 @@ class Estimator:
         self.is_ours = str(getattr(self.inner, "__module__", "")).startswith("fastnmm.") and "out" not in self.bound
         self.takes_sigma = "sigma" in free
         # A seed or a generator that it has by default is left to it.
-        has_no_seed = "rng" in free and any(
-            parameters["rng"].default is none for none in (None, inspect.Parameter.empty)
-        )
-        self.takes_rng = has_no_seed and next(iter(parameters)) != "rng"
+        seed = parameters["rng"].default if "rng" in free else 0
+        self.takes_rng = (seed is None or seed is inspect.Parameter.empty) and next(iter(parameters)) != "rng"
         is_for_one_vector = "out" in self.bound or (self.is_ours and "covariates" in self.bound)
         self.takes_axis = "axis" in free and not is_for_one_vector
         # A fixed threshold treats each element alone, and so needs no axis to take many rows.

@@ -20,17 +20,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic, is_jitted
 
 from fastnmm._inputs.estimators import unwrapped
-from fastnmm._kernels.compiler import Constants, by_type, inline, shielded
+from fastnmm._kernels.compiler import Constants, compiled_only, inline, shielded
+from fastnmm._kernels.cpu import stream, team
 from fastnmm._kernels.cpu.losses import add_means, squared_errors
-from fastnmm._kernels.cpu.stream import normals
-from fastnmm._kernels.formulas.generator import Replicates
-from fastnmm._random.replicates import DrawnBatch, in_pieces, rows_of
-from fastnmm._random.scorers import TASKS_A_THREAD, IsWanted, Scorer
+from fastnmm._kernels.cpu.simd import vectors
+from fastnmm._kernels.formulas.stream import Replicates
 from fastnmm._types import Array, Floats
-
-BLOCK = 1 << 14  # values drawn at a time: they stay in the second-level cache, and seeking the first costs little
-TASK_VALUES = 1 << 23  # at most, where the loop draws them: then Python's share is under 1%
-TASK_ROWS = 1 << 17  # at most, since a task holds their losses
 
 # Functions that call these routines of numba's stay out of the loop.
 UNSAFE_ROUTINES = (
@@ -43,17 +38,17 @@ _clock = types.ExternalFunction("_time64" if os.name == "nt" else "time", types.
 
 
 class Call(NamedTuple):
-    """A compiled function and its arguments, but for two of ours: the data and sigma, or the estimate and mu."""
+    """A user's function, which the loop calls as `call.function(call.arguments, first, second)`.
 
-    before: Constants
-    between: Constants
-    after: Constants | None  # None if it does not take the second
-    function: Callable[
-        ..., Any
-    ]  # takes a tuple of them. It is last, since numba warns of a tuple that starts with a function
+    The first and the second are ours: the data and sigma, or the estimate and mu.
+    """
+
+    arguments: Constants  # with None in the places of ours
+    function: Callable[..., Any]  # it is last, since numba warns of a tuple that starts with a function
 
 
-_FIRST, _SECOND = object(), object()  # stand for our arguments while a call is laid out
+OURS = object()  # stands for our arguments while a call is laid out
+unchanged = numba.njit(lambda z: z)
 
 
 def _read_only(value: Any) -> Any:
@@ -64,7 +59,7 @@ def _read_only(value: Any) -> Any:
         return view
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(_read_only, value))
-    if isinstance(value, numbers.Number | np.bool_ | str | None) or value is _FIRST or value is _SECOND:
+    if isinstance(value, numbers.Number | np.bool_ | str | None):
         return value
     raise TypeError(f"threads cannot share {value!r}")
 
@@ -73,37 +68,39 @@ _CALLERS: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}  # for each funct
 _COPIES = itertools.count()
 
 
-def _caller_of(function: Any) -> Callable[..., Any]:
+def _caller_of(function: Any, places: tuple[int, ...]) -> Callable[..., Any]:
     """Return a compiled function that calls a private copy of a user's code. It is a new one after `recompile()`.
 
     numba links code by name, and closures from one factory that were cached in separate runs can have the same name.
     """
-    if function in _CALLERS:
-        caller, code_in_it = _CALLERS[function]
-        if all(function.overloads.get(code.signature.args) is code for code in code_in_it):
-            return caller
-        _CALLERS.pop(function, None)
+    if known := _CALLERS.get((function, places)):
+        if all(function.overloads.get(code.signature.args) is code for code in known[1]):
+            return known[0]
+        _CALLERS.pop((function, places), None)
     copied: list[Any] = []
 
+    def in_order(bound: Any, *ours: Any) -> list[Any]:
+        return [ours[places.index(place)] if place in places else each for place, each in enumerate(bound)]
+
     @intrinsic  # type: ignore[untyped-decorator]
-    def call(typing: Any, arguments: Any) -> Any:
-        signature = typing.resolve_function_type(numba.typeof(function), tuple(arguments), {})
+    def call(typing: Any, bound: Any, first: Any, second: Any) -> Any:
+        kinds = in_order(bound, first, second)
+        signature = typing.resolve_function_type(numba.typeof(function), tuple(kinds), {})
         if signature is None or isinstance(signature.return_type, types.Optional | types.NoneType):
             return None
         code = function.overloads[signature.args]
         copied.append(code)
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            given = zip(cgutils.unpack_tuple(builder, values[0]), arguments, signature.args, strict=True)
-            cast = [context.cast(builder, *each) for each in given]
+            given = in_order(cgutils.unpack_tuple(builder, values[0]), *values[1:])
+            cast = [context.cast(builder, *each) for each in zip(given, kinds, signature.args, strict=True)]
             return context.call_internal(builder, _link_copy(code, context.active_code_library), signature, cast)
 
-        return signature.return_type(arguments), emit
+        return signature.return_type(bound, first, second), emit
 
-    caller = numba.njit(
-        lambda arguments: call(arguments), forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-    )
-    return _CALLERS.setdefault(function, (caller, copied))[0]  # another thread may have been first
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    caller = numba.njit(lambda bound, first, second: call(bound, first, second), **options)
+    return _CALLERS.setdefault((function, places), (caller, copied))[0]  # another thread may have been first
 
 
 def _link_copy(code: Any, library: Any) -> Any:
@@ -120,43 +117,21 @@ def _link_copy(code: Any, library: Any) -> Any:
     return description
 
 
-def _lay_out(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Call:
+def lay_out(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Call:
     """Return the call with all its arguments by position. It is a TypeError if compiled code cannot make it."""
     partial = unwrapped(function)
     if not is_jitted(partial.func):
         raise TypeError(f"{function!r} is not compiled")
     bound = inspect.signature(partial.func).bind(*partial.args, *arguments, **partial.keywords, **keywords)
     bound.apply_defaults()
-    values = _read_only((*bound.args, *bound.kwargs.values()))
-    first, *second = [place for place, value in enumerate(values) if value is _FIRST or value is _SECOND]
-    if not second:
-        return Call(values[:first], values[first + 1 :], None, _caller_of(partial.func))
-    return Call(values[:first], values[first + 1 : second[0]], values[second[0] + 1 :], _caller_of(partial.func))
+    values = *bound.args, *bound.kwargs.values()
+    places = tuple(place for place, value in enumerate(values) if value is OURS)
+    return Call(_read_only(tuple(None if each is OURS else each for each in values)), _caller_of(partial.func, places))
 
 
-def _make(call: Call | None, first: Any, second: Any) -> Any:
-    """Return the result of a call, or `first` if there is none."""
-    raise NotImplementedError("only compiled code calls this")
-
-
-@by_type(_make)
-def _make_for(call: Any, first: Any, second: Any) -> Callable[..., Any]:
-    if call == types.none:
-        return lambda call, first, second: first
-    if call[Call._fields.index("after")] == types.none:
-        return lambda call, first, second: call.function(call.before + (first,) + call.between)  # noqa: RUF005
-    return lambda call, first, second: call.function(
-        call.before + (first,) + call.between + (second,) + call.after  # noqa: RUF005
-    )
-
-
-def _copy(value: Any) -> Any:
+@compiled_only
+def _copy(value: Any) -> Callable[..., Any] | None:
     """Return a copy of a number, an array or a tuple of them. With anything else, the loop does not compile."""
-    raise NotImplementedError("only compiled code calls this")
-
-
-@by_type(_copy)
-def _copy_for(value: Any) -> Callable[..., Any] | None:
     if isinstance(value, types.Array):
         return lambda value: value.copy()
     if isinstance(value, types.BaseNamedTuple):
@@ -167,39 +142,24 @@ def _copy_for(value: Any) -> Callable[..., Any] | None:
     return (lambda value: value) if isinstance(value, types.Number | types.Boolean | types.BaseTuple) else None
 
 
-def _score(losses: tuple[Call, ...], result: Any, mu: Floats, scores: Floats) -> None:
+@compiled_only
+def _score(losses: Any, result: Any, mu: Any, scores: Any) -> Callable[..., Any]:
     """Write each loss of one result. Each gets copies, since the next wants both arguments unchanged."""
-    raise NotImplementedError("only compiled code calls this")
 
-
-@by_type(_score)
-def _score_for(losses: Any, result: Any, mu: Any, scores: Any) -> Callable[..., Any]:
     def score_first(losses: Any, result: Any, mu: Any, scores: Any) -> None:
-        scores[0] = _make(losses[0], _copy(result), mu.copy())
+        scores[0] = losses[0].function(losses[0].arguments, _copy(result), mu.copy())
         _score(losses[1:], result, mu, scores[1:])
 
     return score_first if len(losses) else lambda losses, result, mu, scores: None
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _borrowed(_: Any, array: Any) -> Any:
-    """Return a view that counts no references, which on short vectors takes longer than an estimator's arithmetic.
+@vectors.intrinsic
+def _borrowed(_: Any, arrays: Any) -> Any:
+    """Return views that count no references, which on short vectors takes longer than an estimator's arithmetic.
 
-    The view does not keep its array alive, so it must never reach Python.
+    A view does not keep its array alive, so it must never reach Python.
     """
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        view = context.make_array(array)(context, builder, arguments[0])
-        view.meminfo = view.meminfo.type(None)
-        return view._getvalue()
-
-    return array(array), emit
-
-
-@inline
-def _row_of(values: Array, row: int) -> Any:
-    """Return a copy of one replicate's sigma, from an array that may have just one for all."""
-    return _copy(values[min(row, len(values) - 1)])
+    return arrays(arrays), lambda e: team.borrowed(e, arrays, e.values[0])
 
 
 @inline
@@ -216,56 +176,52 @@ def _store(estimate: Array, out: Floats) -> None:
 def _loop(
     source: Replicates | None,
     data: Floats,
-    estimates: Floats,
+    estimates: Floats | None,
     mu: Floats,
     sigma: Array,
     by_row: Call | None,
-    by_block: tuple[Call, float | Floats] | None,
-    with_losses: tuple[Call | None, tuple[Call, ...]] | None,
+    by_block: Call | None,
+    losses: tuple[Call, ...],
     scores: Floats,
 ) -> int:
     """Score the rows of `data`, or else replicates that are drawn from `source` into it. Return how many.
 
-    `scores` has a row for each. The loop returns early when the clock ticks, so that Python can attend to Ctrl-C
-    however slow the estimator is.
+    `scores` has a row for each, and `mu` and `sigma` may have one for all. There is room for `estimates` unless the
+    user gave `losses`. An estimator that takes `axis` comes `by_block`. numba drops the branches of what is None.
 
-    The estimator comes in one of three ways, and numba drops the branches of those that are None: alone, with the sigma
-    for a block of rows if it takes `axis`, or with the user's losses.
+    The loop returns early when the clock ticks, so that Python can attend to Ctrl-C however slow the estimator is.
     """
-    data, estimates, scores = _borrowed(data), _borrowed(estimates), _borrowed(scores)
-    mu, sigma = _borrowed(mu), _borrowed(sigma)
-    count = len(scores)
+    data, mu, sigma, scores = _borrowed((data, mu, sigma, scores))
     began = _clock(0)
-    for start in range(0, count, len(data)):
-        z = data[: count - start]
+    for start in range(0, len(scores), len(data)):
+        z = data[: len(scores) - start]
         if source is not None:
-            normals(source.key, (source.first + start) * z.shape[1], source.sigma, source.table, z.reshape(z.size))
+            position = (source.first + start) * z.shape[1]
+            stream.normals(source.key, position, source.sigma, source.table, z.reshape(z.size))
             add_means(z, mu)
 
         done = len(z)
         if by_block is not None:
-            _store(_make(by_block[0], z, _copy(by_block[1])), estimates)
-        else:
+            _store(by_block.function(by_block.arguments, z, _copy(sigma[0])), estimates)
+        if by_row is not None:
             for row in range(len(z)):
-                if by_row is not None:
-                    _store(_make(by_row, z[row], _row_of(sigma, row)), estimates[row])
-                if with_losses is not None:
-                    estimator, losses = with_losses
-                    result = _make(estimator, z[row], _row_of(sigma, row))
-                    _score(losses, result, mu[min(row, len(mu) - 1)], scores[start + row])
+                result = by_row.function(by_row.arguments, z[row], _copy(sigma[min(row, len(sigma) - 1)]))
+                _score(losses, result, mu[min(row, len(mu) - 1)], scores[start + row])
+                if estimates is not None:
+                    _store(result, _borrowed(estimates)[row])
                 if _clock(0) != began:
                     done = row + 1
                     break
 
-        if with_losses is None:
+        if estimates is not None:
             squared_errors(estimates[:done], mu, scores[start:].reshape(-1))
         if _clock(0) != began or done < len(z):
             return start + done
-    return count
+    return len(scores)
 
 
 @functools.cache
-def _loop_for(signature: tuple[Any, ...]) -> Callable[..., int] | None:
+def loop_for(signature: tuple[Any, ...]) -> Callable[..., int] | None:
     """Return the loop for these types, if it compiles and is safe. To call it so saves typing the arguments again."""
     try:
         loop = shielded(_loop.compile, signature)
@@ -273,89 +229,3 @@ def _loop_for(signature: tuple[Any, ...]) -> Callable[..., int] | None:
         return None
     code = _loop.inspect_llvm(signature)
     return None if any(routine in code for routine in UNSAFE_ROUTINES) else loop
-
-
-def compiled(plain: Scorer) -> Scorer:
-    """Return the compiled form of a scorer, or the scorer itself if it has none."""
-    if plain.estimator.takes_rng or plain.model.device is not None:
-        return plain
-    try:
-        return CompiledScorer(plain)
-    except (TypeError, ValueError):
-        return plain
-
-
-class CompiledScorer(Scorer):
-    """A `Scorer` whose user's functions are all compiled. It gives the same losses and the same errors."""
-
-    def __init__(self, plain: Scorer) -> None:
-        super().__init__(plain.model, plain.estimator, plain.losses)
-        self.plain = plain
-        self.python_functions = []
-        self.shares_out_rows = False
-        estimator = plain.estimator
-        keywords = {"sigma": _SECOND} if estimator.takes_sigma else {}
-        if estimator.takes_axis:
-            keywords["axis"] = -1
-        self.loss_calls = tuple(_lay_out(loss.function, _FIRST, _SECOND) for loss in self.losses)
-        # One of our estimators is not called in the loop, but on a whole batch before it.
-        self.call = (
-            None if estimator.works_in_place and self.losses else _lay_out(estimator.function, _FIRST, **keywords)
-        )
-        self.draws_in_loop = self.model.is_plain and self.call is not None and not self.takes_blocks
-        example = self._arguments(self.model.empty(range(1)), 0, np.empty((1, 1)))
-        loop = _loop_for(tuple(map(numba.typeof, example)))
-        if loop is None:
-            raise TypeError("the loop cannot call these functions")
-        self.loop = loop
-
-    def pieces(self, numbers: range, threads: int) -> list[range]:
-        if self.takes_blocks:
-            return super().pieces(numbers, threads)
-        rows = max(TASK_VALUES // self.model.mu.size, 1) if self.draws_in_loop else self.model.batch_rows
-        return in_pieces(numbers, min(rows, TASK_ROWS), TASKS_A_THREAD * threads)
-
-    def simulate(self, numbers: range, is_wanted: IsWanted) -> Floats:
-        if not self.draws_in_loop:
-            return super().simulate(numbers, is_wanted)
-        room = self.model.empty(numbers[: max(BLOCK // self.model.mu.size, 1)])
-        return self._checked(self._run(room, numbers, is_wanted), numbers, is_wanted)
-
-    def score(self, batch: DrawnBatch, is_wanted: IsWanted, **options: Any) -> Floats:
-        if self.call is None:
-            self.estimator.estimate_rows(batch.z, batch.sigma)
-        whole = self.whole(batch)
-        scores = self._run(whole, whole.numbers, is_wanted)[:, rows_of(batch.numbers, whole.numbers)]
-        return self._checked(scores, batch.numbers, is_wanted)
-
-    def _arguments(self, batch: DrawnBatch, first: int, scores: Floats) -> tuple[Any, ...]:
-        """Return the loop's arguments for the replicates from `first` on. If it draws them, `batch` is only room."""
-        source = self.model.for_kernels(first) if self.draws_in_loop else None
-        _, z, mu, sigma = batch if source else batch.part(range(first, batch.numbers.stop))
-        sigmas = np.atleast_2d(sigma)
-        if sigmas.shape[1] == 1:
-            sigmas = sigmas.reshape(-1)
-        by_row = None if self.losses or self.takes_batches else self.call
-        by_block = (self.call, sigma) if self.takes_batches else None
-        with_losses = (self.call, self.loss_calls) if self.losses else None
-        return source, z, np.empty_like(z), mu, sigmas, by_row, by_block, with_losses, scores
-
-    def _run(self, batch: DrawnBatch, numbers: range, is_wanted: IsWanted) -> Floats:
-        """Call the loop on what is left of the replicates, until all have their losses."""
-        scores = np.zeros((len(numbers), len(self.losses) or 1))
-        done = 0
-        while done < len(numbers) and is_wanted():
-            done += self.loop(*self._arguments(batch, numbers[done], scores[done:]))
-        return scores.T
-
-    def _checked(self, scores: Floats, numbers: range, is_wanted: IsWanted) -> Floats:
-        """Return the losses, or have the plain path say what is wrong with those that are not finite."""
-        if np.isfinite(scores).all():
-            return scores
-        for piece in self.model.batches(numbers):
-            finite = np.isfinite(scores[:, rows_of(piece, numbers)])
-            # If the plain path finds nothing, a square has overflowed or the functions are random.
-            if not finite.all() and (finite != np.isfinite(self.plain.simulate(piece, is_wanted))).any():
-                fault = "a wrong shape, a NaN or an infinity"
-                raise ValueError(f"{self.estimator.name} or its loss returned {fault}, but not when run again")
-        return scores

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, overload
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from fastnmm._engine import blas, gpu, tasks
@@ -17,15 +18,19 @@ from fastnmm._inputs import checks, labels
 from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.public import public
 from fastnmm._random import streams
-from fastnmm._random.stationary.choice import root_of
-from fastnmm._random.stationary.circulant import Circulant
-from fastnmm._random.streams import Seed, Size
+from fastnmm._random.roots import Circulant
+from fastnmm._random.stationary import root_of
+from fastnmm._random.streams import Seed, Size, in_pieces, with_shared_parameters
 from fastnmm._types import Array, Floats
 
 # Long draws are still made several at a time, as far as MOST_VALUES allows.
 DENSE_BATCH = 32  # a dense factor is read once for each batch, so with fewer, memory would set the pace
 FFT_BATCH = 8  # which share the FFT's set-up and the lanes of its vectors
 MOST_VALUES = 1 << 21
+# A batch costs a tenth of a millisecond of Python, so that of an embedding may be twice as long if the memory allows.
+# These are half of the documented limit, which leaves the other half for the transforms.
+FIELDS_A_THREAD = 10
+SHARED_VALUES = 3 << 20
 
 
 class _Sampler(NamedTuple):
@@ -35,7 +40,6 @@ class _Sampler(NamedTuple):
     batch: int  # rows at a time
     pieces: Callable[[Array], Iterable[Array]]  # which have a row for each draw, and between them all of its elements
     scale: float = 1.0  # by which the draws are still to be multiplied
-    is_thread_safe: bool = True
     uses_blas: bool = True
 
 
@@ -44,23 +48,24 @@ def _rows_at_once(device: gpu.Device, *widths: int) -> int:
 
 
 def _on_device(part: Any, device: gpu.Device) -> Any:
-    """Return a root, or a part of one, with its arrays on a device."""
-    if isinstance(part, np.ndarray):
-        return gpu.to_device(part, device)
+    """Move the arrays of a root, or of a part of one, to a device."""
     if isinstance(part, list):
         return [_on_device(each, device) for each in part]
-    fields = getattr(part, "__dataclass_fields__", ())
-    return type(part)(*[_on_device(getattr(part, name), device) for name in fields]) if fields else part
+    if hasattr(part, "colour"):
+        vars(part).update({name: _on_device(value, device) for name, value in vars(part).items()})
+    return gpu.to_device(part, device) if isinstance(part, np.ndarray) else part
 
 
-def _from_autocov(autocov: ArrayLike, device: gpu.Device) -> _Sampler:
+def _from_autocov(autocov: ArrayLike, device: gpu.Device, threads: int) -> _Sampler:
     root, sigma = root_of(autocov)
     root = _on_device(root, device)
-    width = max(root.normals, math.prod(root.shape))
-    batch = max(_rows_at_once(device, width), min(FFT_BATCH, MOST_VALUES // width))
-    return _Sampler(
-        root.normals, batch, lambda white: [root.colour(white)], sigma, uses_blas=type(root) is not Circulant
-    )
+    points = math.prod(root.shape)
+    width = max(root.normals, points)
+    uses_blas = type(root) is not Circulant
+    within_limit = (FIELDS_A_THREAD * points + SHARED_VALUES // threads) // width
+    rows = FFT_BATCH if uses_blas else min(2 * FFT_BATCH, within_limit)
+    batch = max(_rows_at_once(device, width), min(rows, MOST_VALUES // width))
+    return _Sampler(root.normals, batch, lambda white: [root.colour(white)], sigma, uses_blas=uses_blas)
 
 
 def _dense_pieces(factor: Array, white: Array, device: gpu.Device) -> Iterator[Array]:
@@ -78,21 +83,19 @@ def _operator_pieces(factor: Any, white: Array) -> list[Array]:
 
 
 def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
-    from scipy import sparse
-    from scipy.sparse.linalg import LinearOperator
-
-    if not isinstance(factor, LinearOperator) and not sparse.issparse(factor):
+    is_operator = isinstance(factor, scipy.sparse.linalg.LinearOperator)
+    if is_operator or scipy.sparse.issparse(factor):
+        gpu.require_cpu(device, "on a GPU, factor must be a dense array", TypeError)
+    else:
         factor = checks.in_memory(factor, "factor")
-    elif device is not None:
-        raise TypeError("on a GPU, factor must be a dense array")
     if len(factor.shape) != 2 or not all(factor.shape):
         raise ValueError(f"factor must be an n × k matrix that is not empty, not of shape {factor.shape}")
     n, k = factor.shape
     batch = _rows_at_once(device, n, k)
 
-    if isinstance(factor, LinearOperator):
-        return _Sampler(k, batch, lambda white: _operator_pieces(factor, white), is_thread_safe=False)
-    if sparse.issparse(factor):
+    if is_operator:
+        return _Sampler(k, batch, lambda white: _operator_pieces(factor, white))
+    if scipy.sparse.issparse(factor):
         checks.numeric_dtype(factor.dtype, "factor")
         if factor.format not in ("csr", "csc", "coo"):
             factor = factor.tocsr()
@@ -109,21 +112,10 @@ def _from_factor(factor: Any, device: gpu.Device) -> _Sampler:
 
 def _batches(sampler: _Sampler, count: int, threads: int) -> list[range]:
     """Cut the draws into batches. A product's bits depend on the cuts, but an FFT's can be shared out evenly."""
-    edges = [*range(0, count, sampler.batch), count]
-    if not sampler.uses_blas and 2 < sampler.batch < count:
-        batches = threads * math.ceil(count / (sampler.batch - sampler.batch % 2) / threads)
-        pairs = math.ceil(count / 2)  # the FFT transforms two rows at once
-        edges = sorted({min(2 * (pairs * number // batches), count) for number in range(batches + 1)})
-    return list(itertools.starmap(range, itertools.pairwise(edges)))
-
-
-def _peaks(sampler: _Sampler, white: Array, absolute: bool) -> Array:
-    """Return the greatest element of each row's draw, before it is scaled."""
-    extremes: list[Array] = []
-    for piece in sampler.pieces(white):
-        within_draw = tuple(range(1, piece.ndim))
-        extremes += [piece.max(within_draw), abs(piece.min(within_draw))] if absolute else [piece.max(within_draw)]
-    return functools.reduce(np.maximum, extremes)
+    if sampler.uses_blas or not 2 < sampler.batch < count:
+        return [range(first, min(first + sampler.batch, count)) for first in range(0, count, sampler.batch)]
+    pairs = in_pieces(range(0, count, 2), sampler.batch // 2, threads)  # the FFT transforms two rows at once
+    return [range(each.start, min(each.stop, count)) for each in pairs]
 
 
 # fmt: off
@@ -141,6 +133,7 @@ def correlated_max(
 ) -> Floats: ...
 # fmt: on
 @public("other", cov=labels.pairwise, factor=labels.unmatched, autocov=labels.in_order)
+@with_shared_parameters
 def correlated_max(
     cov: ArrayLike | None = None,
     *,
@@ -167,19 +160,11 @@ def correlated_max(
     autocov : array_like, optional
         The covariance of a stationary series at lags 0 to n − 1. In two or three dimensions, ``autocov[i, j]`` is a
         field's at the lags (±i, ±j). The series or field has the shape of `autocov`.
-    size : int or tuple of int, optional
-        The shape of the result. By default there is one maximum.
-    absolute : bool, default False
-        Whether to take the maximum of the magnitudes.
-    rng : int, Generator or None, optional
-        Names the stream, as in `normal`.
-    client : distributed.Client, optional
-        A Dask cluster to do the work.
+    {size, absolute, rng, client}
     workers : int, optional
         The number of threads, or -1 for all. By default every core is used, except that a `LinearOperator`, being your
         code, stays on the calling thread.
-    progress : bool, default False
-        Whether to show a progress bar.
+    {progress}
     device : str, optional
         "cpu", "cuda", or a numbered GPU such as "cuda:1". By default it is that of the covariance. A sparse
         `factor` or a `LinearOperator` needs the CPU.
@@ -189,12 +174,6 @@ def correlated_max(
     float or ndarray
         The maxima.
 
-    Raises
-    ------
-    ValueError
-        If `cov` or `autocov` is not positive semi-definite within its rounding, or if `autocov` is beyond the limits
-        of every method.
-
     See Also
     --------
     gaussian_max : The same for independent normals.
@@ -202,10 +181,8 @@ def correlated_max(
 
     Notes
     -----
-    `autocov` is embedded in a circulant covariance, which the FFT samples. Where that is not valid, the part that
-    reaches the far lags is sampled separately, or the embedding is padded until it is valid. The correlations of the
-    draws are checked against those given. They are within 10⁻⁶, or 10⁻⁴ where no method does better, or else within
-    what the rounding of `autocov` explains.
+    `autocov` is embedded in a circulant covariance, which the FFT samples. A part that reaches the far lags may be
+    sampled separately. The correlations are reproduced to 10⁻⁴ or better, unless they were rounded.
 
     References
     ----------
@@ -223,33 +200,36 @@ def correlated_max(
     if sum(given is not None for given in (cov, factor, autocov)) != 1:
         raise ValueError("give exactly one of cov, factor and autocov")
     shape = checks.shape(size)
-    tasks.check_workers(workers)
     place = gpu.chosen(device, cov, factor, autocov)
+    if workers is None and factor is not None and isinstance(factor, scipy.sparse.linalg.LinearOperator):
+        workers = 1
+    threads = tasks.thread_count_on(place, workers)
     with gpu.using(place):
         if autocov is not None:
-            sampler = _from_autocov(autocov, place)
+            sampler = _from_autocov(autocov, place, threads)
         else:
             sampler = _from_factor(factor if cov is None else Covariance.checked(cov).root, place)
-    if workers is None and not sampler.is_thread_safe:
-        workers = 1
 
     count = math.prod(shape)
     key = streams.new_key(rng, count * sampler.normals)
     maxima = np.empty(count)
-    spare: list[Array] = []  # which batches reuse, since freeing a large array holds the GIL
-    room_shape = min(sampler.batch, count), sampler.normals
+    rooms: dict[int, Array] = {}  # for each thread's batches, since freeing a large array holds the GIL
 
     def draw(piece: range) -> Floats:
-        with tasks.borrowed(spare, lambda: gpu.empty(room_shape, np.float64, place)) as room:
-            white = room[: len(piece)]
-            streams.write_normals(key, 0, 1.0, piece.start * sampler.normals, white.reshape(-1))
-            return np.asarray(gpu.to_host(_peaks(sampler, white, absolute)))
+        if (thread := threading.get_ident()) not in rooms:
+            rooms[thread] = gpu.empty((min(sampler.batch, count), sampler.normals), np.float64, place)
+        white = rooms[thread][: len(piece)]
+        streams.write_normals(key, 0, 1.0, piece.start * sampler.normals, white.reshape(-1))
+        extremes: list[Array] = []
+        for part in sampler.pieces(white):
+            axes = tuple(range(1, part.ndim))
+            extremes += [part.max(axes), abs(part.min(axes))] if absolute else [part.max(axes)]
+        return np.asarray(gpu.to_host(functools.reduce(np.maximum, extremes)))
 
     def record(piece: range, peaks: Floats) -> None:
         maxima[piece.start : piece.stop] = peaks
         advance(peaks.size)
 
-    threads = tasks.thread_count(workers) if place is None else 1
     limit = blas.one_thread() if sampler.uses_blas else contextlib.nullcontext()
     with tasks.progress_bar(count, "maxima", progress) as advance, limit:
         tasks.share_out(draw, _batches(sampler, count, threads), record, workers, client, place)

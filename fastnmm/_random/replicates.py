@@ -16,8 +16,7 @@ from fastnmm._inputs.covariance import Covariance
 from fastnmm._inputs.estimators import parameters_of
 from fastnmm._inputs.foreign import is_labelled
 from fastnmm._inputs.labels import Labels, elementwise, labels_of, pairwise, positions, reordered
-from fastnmm._kernels import Kernels
-from fastnmm._kernels.formulas.generator import Replicates
+from fastnmm._kernels.formulas.stream import Replicates
 from fastnmm._random import streams
 from fastnmm._types import Array, Floats
 
@@ -28,6 +27,9 @@ BLOCK_VALUES = 1 << 18  # in a block of replicates, at most, unless it has just 
 # The first blocks end at these numbers, so that a short study has short blocks. The rest are as long as the greatest of
 # them that fits. They are round, so that most studies end where a block does.
 BLOCK_ENDS = 8, 20, 40, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000
+
+KEPT = 1 << 20  # values that are drawn ahead, for several estimators to share, or for one that shares out its rows
+PYTHON_ROWS = 128  # in a task that calls Python for each replicate, so that the progress bar keeps up
 
 
 def block_of(number: int, most_rows: int) -> range:
@@ -50,12 +52,6 @@ def by_blocks(numbers: range, most_rows: int) -> Iterator[tuple[range, range]]:
         numbers = numbers[len(piece) :]
 
 
-def in_pieces(numbers: range, rows: int, fewest: int = 1) -> list[range]:
-    """Cut replicates into even pieces of at most so many rows. Their number is a multiple of `fewest`, if it can be."""
-    length = math.ceil(len(numbers) / fewest / math.ceil(len(numbers) / fewest / rows))
-    return [numbers[first : first + length] for first in range(0, len(numbers), length)]
-
-
 def rows_of(numbers: range, among: range) -> slice:
     """Return where some replicates lie in an array that has a row for each of `among`."""
     return slice(numbers.start - among.start, numbers.stop - among.start)
@@ -69,25 +65,17 @@ class DrawnBatch(NamedTuple):
     mu: Floats
     sigma: Operand  # a float if it is one number for all, and one column if it is a number for each
 
-    def _taken(self, numbers: range, rows: slice | Array) -> Self:
-        def taken(values: Any) -> Any:
-            return values if isinstance(values, float) or len(values) == 1 else values[rows]
-
-        return type(self)(numbers, self.z[rows], taken(self.mu), taken(self.sigma))
-
     def part(self, numbers: range) -> Self:
-        """Return a view of some of the replicates."""
-        return self._taken(numbers, rows_of(numbers, self.numbers))
+        """Return some of the replicates, as views. If some lie beyond this batch, they are copies of the nearest.
 
-    def padded(self, block: range) -> Self:
-        """Return a whole block, in which the replicates that are missing repeat the nearest one that is here.
-
-        A matrix product rounds the rows at its edges differently. In a whole block, a replicate always has one place.
+        That pads a block. A matrix product rounds the rows at its edges differently, and in a whole block a replicate
+        always has one place.
         """
-        if block == self.numbers:
-            return self
-        rows = np.arange(len(block)) - (self.numbers.start - block.start)
-        return self._taken(block, gpu.beside(self.z, rows.clip(0, len(self.numbers) - 1)))
+        rows: Any = rows_of(numbers, self.numbers)
+        if rows.start < 0 or rows.stop > len(self.numbers):
+            rows = gpu.beside(self.z, np.arange(rows.start, rows.stop).clip(0, len(self.numbers) - 1))
+        mu, sigma = (each if isinstance(each, float) or len(each) == 1 else each[rows] for each in self[2:])
+        return type(self)(numbers, self.z[rows], mu, sigma)
 
     def sigmas(self) -> list[Operand]:
         """Return each replicate's sigma, as a float or a vector."""
@@ -119,15 +107,13 @@ class DrawingFunction:
         other = {"mu": "sigma", "sigma": "mu"}.get(name)
         self.depends_on = other if other in wanted else None
         self.takes_shape_second = name == "noise" and wanted[:1] != ["replicates"]
-        self.takes_shape_by_name = name == "noise" and not self.takes_shape_second and "shape" in wanted
+        offered = {"replicates", other, "shape" if name == "noise" and not self.takes_shape_second else None}
+        self.keywords = [each for each in wanted if each in offered]
 
     def call(self, number: int, count: int, other: Operand | None) -> Any:
         """Return the result for a replicate, or for a block of `count`, given the `other` of mu and sigma for it."""
-        keywords: dict[str, Any] = {"replicates": count} if self.takes_replicates else {}
-        if self.depends_on:
-            keywords[self.depends_on] = other.copy() if isinstance(other, np.ndarray) else other
-        if self.takes_shape_by_name:
-            keywords["shape"] = self.shape
+        own = other.copy() if isinstance(other, np.ndarray) else other
+        keywords = {name: {"replicates": count, "shape": self.shape}.get(name, own) for name in self.keywords}
         rng = generator(self.key, self.name, number)
         return self.function(rng, self.shape, **keywords) if self.takes_shape_second else self.function(rng, **keywords)
 
@@ -143,36 +129,29 @@ class DrawingFunction:
 
     def rows(self, numbers: range, block: range, others: Operand | None, labels: Labels | None) -> Floats:
         """Return a row for each of some replicates of a block. `others` has one for each too, or is one number."""
+        name = f"the result of {self.name}"
         if self.takes_replicates:
-            rows = self._values(self.call(block.start, len(block), others), labels)
-            where = f"the {len(block)} replicates from {block.start}"
-            self._require_shape(rows.shape, (len(block), *self.shape), where)
+            returned = self.call(block.start, len(block), others)
+            rows = checks.in_memory(returned, name)
+            if labels is not None and is_labelled(returned) and rows.ndim == 2 and self.shape != (1,):
+                rows = reordered(rows, positions(labels_of(returned).axes[1], labels, 0, self.name), axis=1)
+            self._require_shape(rows, (len(block), *self.shape), f"the {len(block)} replicates from {block.start}")
             return rows[rows_of(numbers, block)].astype(np.float64, copy=False)
 
         rows = np.empty((len(numbers), *self.shape))
         for row, number in enumerate(numbers):
             values = self.call(number, 1, others[row] if isinstance(others, np.ndarray) else others)
             if type(values) is not np.ndarray or values.dtype != rows.dtype or values.shape != self.shape:
-                values = self._values(values, labels)
+                values = checks.in_memory(elementwise(values, self.name, labels), name)
                 if self.name == "sigma" and values.size == 1 and values.ndim < 2:
                     values = values.reshape(())
-                self._require_shape(values.shape, self.shape, f"replicate {number}")
+                self._require_shape(values, self.shape, f"replicate {number}")
             rows[row] = values
         return rows
 
-    def _values(self, returned: Any, labels: Labels | None) -> Array:
-        name = f"the result of {self.name}"
-        if not self.takes_replicates:
-            return checks.in_memory(elementwise(returned, self.name, labels), name)
-        values = checks.in_memory(returned, name)
-        if labels is None or not is_labelled(returned) or values.ndim != 2 or self.shape == (1,):
-            return values
-        order = positions(labels_of(returned).axes[1], labels, 0, self.name)
-        return np.asarray(reordered(values, order, axis=1))
-
-    def _require_shape(self, shape: tuple[int, ...], wanted: tuple[int, ...], where: str) -> None:
-        if shape != wanted:
-            raise ValueError(f"{self.name} returned shape {shape} for {where}, and not {wanted}")
+    def _require_shape(self, values: Array, wanted: tuple[int, ...], where: str) -> None:
+        if values.shape != wanted:
+            raise ValueError(f"{self.name} returned shape {values.shape} for {where}, and not {wanted}")
 
 
 def _as_rows(value: Operand | None, count: int) -> Operand | None:
@@ -180,26 +159,20 @@ def _as_rows(value: Operand | None, count: int) -> Operand | None:
     return np.broadcast_to(value, (count, *value.shape)) if isinstance(value, np.ndarray) else value
 
 
-class SharedCovariance:
-    """A `cov` argument. Its root is as large as it is, so scenarios that put it in the same order share one."""
-
-    def __init__(self, cov: Any) -> None:
-        self.cov = cov
-        self.found: list[Covariance] = []
-
-    def aligned(self, labels: Labels | None, n: int | None) -> Covariance:
-        matrix = pairwise(self.cov, "cov", labels)
-        for each in self.found:
-            if n in (None, each.sigma.size) and np.array_equal(each.matrix, checks.in_memory(matrix, "cov")):  # type: ignore[arg-type]
-                return each
-        self.found.append(Covariance.checked(matrix, n))
-        return self.found[-1]
+def aligned_covariance(cov: Any, found: list[Covariance], labels: Labels | None, n: int | None) -> Covariance:
+    """Return `cov` in the order of the labels. Its root is as large as it is, so scenarios share those `found`."""
+    matrix = pairwise(cov, "cov", labels)
+    for each in found:
+        if n in (None, each.sigma.size) and np.array_equal(each.matrix, checks.in_memory(matrix, "cov")):  # type: ignore[arg-type]
+            return each
+    found.append(Covariance.checked(matrix, n))
+    return found[-1]
 
 
 class Model:
     """How replicates are drawn: mu + sigma·noise, or mu + root·noise. A random `mu` or `sigma` is one example."""
 
-    def __init__(self, key: Array, mu: Any, sigma: Any, cov: SharedCovariance | None, noise: Any) -> None:
+    def __init__(self, key: Array, mu: Any, sigma: Any, cov: Callable[..., Covariance] | None, noise: Any) -> None:
         if (sigma is None) == (cov is None):
             raise ValueError("give exactly one of sigma and cov")
         if noise is not None and not callable(noise):
@@ -219,11 +192,9 @@ class Model:
         self.mu = np.require(means, requirements=["C", "A", "W"])
         if not self.mu.size:
             raise ValueError("mu is empty")
-        self.device: gpu.Device = None
-        self.block_rows = max(BLOCK_VALUES // self.mu.size, 1)  # at most, for the user's functions
 
         if cov is not None:
-            correlated = cov.aligned(self.labels, self.mu.size)
+            correlated = cov(self.labels, self.mu.size)
             self.sigma = correlated.sigma_argument(self.mu.shape)
             self.covariance_root = correlated.root
         else:
@@ -236,44 +207,44 @@ class Model:
             if name == "sigma" and isinstance(self.sigma, float):
                 function.shape = np.shape(sigma) if function.takes_replicates else ()
 
-    def _sigma_before_mu(self, sigma: Any, cov: SharedCovariance | None) -> Operand:
+        self.python_functions = [each.function for each in functions]
+        # The means are fixed, and the noise is independent and normal with one fixed sigma.
+        self.is_plain = isinstance(self.sigma, float) and cov is None and not functions
+        # A part of a block takes as long to draw as all of it.
+        self.draws_blocks = cov is not None or any(each.takes_replicates for each in functions)
+        self._place(None)
+
+    def _place(self, device: gpu.Device) -> Self:
+        self.device = device
+        self.kernels = gpu.kernels_on(device)
+        self.batch_rows: int = max(self.kernels.stream.DRAWN_AT_ONCE // self.mu.size, 1)  # for a call of an estimator
+        return self
+
+    def _sigma_before_mu(self, sigma: Any, cov: Callable[..., Covariance] | None) -> Operand:
         """Return a sigma for the example of a `mu` that takes one. It cannot yet be checked against the means."""
         if cov is not None:
-            sigma = cov.aligned(None, None).sigma_argument((-1,))
+            sigma = cov(None, None).sigma_argument((-1,))
         draw = self.functions.get("sigma")
         values = checks.values(draw.example(None) if draw else sigma, "sigma").astype(np.float64)
         if values.size != 1 or (draw and draw.takes_replicates):
             return values
         return values.reshape(()) if draw else values.item()
 
-    @property
-    def is_plain(self) -> bool:
-        """Return whether the means are fixed, and the noise is independent and normal with one fixed sigma."""
-        return isinstance(self.sigma, float) and self.covariance_root is None and not self.functions
-
-    @property
-    def draws_blocks(self) -> bool:
-        """Return whether a part of a block takes as long to draw as all of it."""
-        return self.covariance_root is not None or any(each.takes_replicates for each in self.functions.values())
-
-    @property
-    def kernels(self) -> Kernels:
-        return gpu.kernels_on(self.device)
-
-    @property
-    def batch_rows(self) -> int:
-        """Return the most replicates that are drawn for one call of an estimator."""
-        return int(max(self.kernels.stream.DRAWN_AT_ONCE // self.mu.size, 1))
+    def kept_rows(self, threads: int) -> int:
+        return int(max(KEPT // self.mu.size, self.batch_rows, threads))
 
     def batches(self, numbers: range) -> list[range]:
         """Return the replicates, cut wherever a block of up to `batch_rows` ends."""
         return [piece for _, piece in by_blocks(numbers, self.batch_rows)]
 
-    def on(self, device: int) -> Self:
-        """Return the model whose replicates lie on a GPU. The user's functions still get and return NumPy arrays."""
-        model = copy.copy(self)
-        model.device = device
-        return model
+    def pieces(self, numbers: range, threads: int) -> list[range]:
+        """Cut replicates into tasks that draw them."""
+        is_shared_by_rows = threads > 1 and not self.draws_blocks
+        return streams.in_pieces(numbers, PYTHON_ROWS, threads) if is_shared_by_rows else self.batches(numbers)
+
+    def on(self, device: gpu.Device) -> Self:
+        """Return the model whose replicates lie on a device. The user's functions still get and return NumPy arrays."""
+        return self if device == self.device else copy.copy(self)._place(device)
 
     def for_kernels(self, first: int) -> Replicates:
         """Return what a kernel needs to draw the replicates of a plain model, from the one numbered `first` on."""
@@ -299,13 +270,13 @@ class Model:
             scale = float(sigma) if is_scaled else 1.0
             streams.write_normals(self.key, numbers.start * z.shape[1], scale, 0, z.reshape(-1))
         if self.functions:
-            for block, piece in by_blocks(numbers, self.block_rows):
+            for block, piece in by_blocks(numbers, max(BLOCK_VALUES // self.mu.size, 1)):
                 self._call_functions(block, batch.part(piece))
 
         if self.covariance_root is not None:
             for block, piece in by_blocks(numbers, self.batch_rows):
                 part = batch.part(piece)
-                part.z[:] = blas.product(part.padded(block).z, self.covariance_root.T)[rows_of(piece, block)]
+                part.z[:] = blas.product(part.part(block).z, self.covariance_root.T)[rows_of(piece, block)]
         elif not is_scaled:
             z *= sigma
         self.kernels.losses.add_means(z, mu)
@@ -325,17 +296,12 @@ class Model:
             drawn[name] = function.rows(numbers, block, others, self.labels)
 
             rows = drawn[name][rows_of(batch.numbers, numbers)].reshape(len(batch.z), -1)
-            if name == "sigma":
-                _require_sigmas(rows, batch.numbers)
-            else:
+            if name != "sigma":
                 require_finite_rows(rows, name, batch.numbers)
+            elif not 0 <= rows.min() <= rows.max() < math.inf:
+                for row, number in zip(rows, batch.numbers, strict=True):
+                    checks.values(row, f"the sigma of replicate {number}")
             places[name][:] = gpu.beside(batch.z, rows)
-
-
-def _require_sigmas(rows: Floats, numbers: range) -> None:
-    if not 0 <= rows.min() <= rows.max() < math.inf:
-        for row, number in zip(rows, numbers, strict=True):
-            checks.values(row, f"the sigma of replicate {number}")
 
 
 def require_finite_rows(rows: Array, source: str, numbers: range) -> None:

@@ -1,38 +1,176 @@
-"""The risk of any estimator, by simulation on the parallel stream."""
+"""The risk of any estimator: replicates are shared among threads or a cluster, and no loss depends on the cuts."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import itertools
 import math
+import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numba
 import numpy as np
+from numba.extending import is_jitted
 from numpy.typing import ArrayLike
 
-from fastnmm._engine import gpu, tasks
+from fastnmm._engine import blas, gpu, tasks
 from fastnmm._inputs import checks, foreign, labels
-from fastnmm._inputs.estimators import Estimator, name_of
-from fastnmm._kernels.formulas.generator import END
+from fastnmm._inputs.estimators import Estimator, name_of, unwrapped
+from fastnmm._kernels.formulas.stream import END
 from fastnmm._means.squares import unit_near
-from fastnmm._random import scoring, streams
-from fastnmm._random.replicates import Model, SharedCovariance
-from fastnmm._random.scorers import Loss, LossFunction, Scorer
-from fastnmm._random.streams import Seed
+from fastnmm._random import streams
+from fastnmm._random.replicates import DrawnBatch, Model, aligned_covariance, block_of, rows_of
+from fastnmm._random.scorers import IsWanted, Loss, LossFunction, Scorer, fastest, fused
+from fastnmm._random.streams import Seed, in_pieces, with_shared_parameters
 from fastnmm._types import Floats
 
 if TYPE_CHECKING:
     import pandas as pd
 
 ArrayOrRandom = ArrayLike | Callable[..., ArrayLike]
+Advance = Callable[[int], object]  # moves the progress bar on by so many replicates
 
-DEFAULT_LOSS = "squared_error"
+CLUSTER_TASKS = 8  # at least, unless all the estimators are fused
 LABEL_COLUMNS = ["scenario", "estimator", "loss"]
 SUMMED_AT_ONCE = 1 << 17
 
+_NUMBA_THREADS = threading.RLock()  # held by a study whose functions must not run on two threads at once
 _quietly = np.errstate(invalid="ignore")  # the standard error is NaN for one replicate, or if a square has overflowed
+
+
+def _has_parallel_loops(function: Any, seen: set[int]) -> bool:
+    """Return whether a function is compiled with `parallel=True`, or leads to one by the names that it uses."""
+    function = unwrapped(function).func
+    if getattr(function, "targetoptions", {}).get("parallel"):
+        return True
+    source = getattr(function, "py_func", getattr(function, "__func__", function))
+    if not inspect.isfunction(source) or id(source) in seen:
+        return False
+    seen.add(id(source))
+    names = source.__code__.co_names
+    named = [source.__globals__.get(name) for name in names]
+    with contextlib.suppress(ValueError):  # a variable of a closure may not have been set yet
+        named += [cell.cell_contents for cell in source.__closure__ or ()]
+    named += [vars(each).get(name) for each in named if inspect.ismodule(each) for name in names]
+    followed = [each for each in named if is_jitted(each) or getattr(each, "__module__", "") == source.__module__]
+    return any(_has_parallel_loops(each, seen) for each in followed if callable(each))
+
+
+def _may_abort(functions: Iterable[Callable[..., Any]]) -> bool:
+    """Return whether these may use numba's workqueue layer, which aborts the process if two threads do at once."""
+    try:
+        return bool(numba.threading_layer() == "workqueue")
+    except ValueError:  # the first parallel function to be compiled will choose the layer
+        return any(_has_parallel_loops(function, set()) for function in functions)
+
+
+class _Run(NamedTuple):
+    """One run of some replicates on this machine."""
+
+    numbers: range
+    advance: Advance
+    workers: int | None
+
+    def fill(self, scores: Floats, scorers: Sequence[Scorer]) -> None:
+        """Write the losses of each scorer."""
+        sharing: dict[Model, list[tuple[Scorer, Floats]]] = {}
+        for scorer, out in zip(map(fastest, scorers), scores, strict=True):
+            if scorer.model.functions or scorer.model.covariance_root is not None:
+                sharing.setdefault(scorer.model, []).append((scorer, out))
+            else:  # drawing again is as quick as copying
+                self._score(scorer, out)
+        for model, takers in sharing.items():
+            with contextlib.nullcontext() if model.covariance_root is None else blas.one_thread():
+                self._draw_once(model, takers)
+
+    def _share_out(self, work: Callable[..., object], numbers: range, step: Model | Scorer, model: Model) -> None:
+        """Draw or score in tasks, as `work(piece, is_wanted)` does. A user's Python gets threads only if asked.
+
+        A task may be long, so it is told to stop after Ctrl-C or an earlier task's error.
+        """
+        is_exclusive = step.python_functions and _may_abort(step.python_functions)
+        stays_here = is_exclusive or (step.python_functions and self.workers is None)
+        threads = 1 if stays_here else tasks.thread_count_on(model.device, self.workers)
+        advance = self.advance if isinstance(step, Scorer) else lambda _: None
+        failures = [math.inf]  # the first replicate of each task that has failed
+
+        def task(piece: range) -> None:
+            try:
+                with tasks.serial():
+                    work(piece, lambda: piece.start < min(failures))
+            except BaseException as error:
+                failures.append(piece.start if isinstance(error, Exception) else -1)
+                raise
+
+        try:
+            with _NUMBA_THREADS if is_exclusive else contextlib.nullcontext():
+                tasks.run(task, step.pieces(numbers, threads), threads, lambda piece, _: advance(len(piece)))
+        finally:
+            failures.append(-1)
+
+    def _draw_once(self, model: Model, takers: Sequence[tuple[Scorer, Floats]]) -> None:
+        """Draw in rounds, and have each scorer take each round. So compiled code has every core where draws cannot."""
+        rows = model.kept_rows(tasks.thread_count(self.workers))
+        first = self.numbers.start
+        while first < self.numbers.stop:
+            numbers = range(first, min(block_of(first + rows, model.batch_rows).start, self.numbers.stop))
+            kept = model.empty(numbers)
+            self._share_out(lambda piece, _, kept=kept: model.draw(piece, kept), numbers, model, model)
+            for scorer, out in takers:
+                self._score(scorer, out, kept, is_last=scorer is takers[-1][0])
+            first = numbers.stop
+
+    def _score(self, scorer: Scorer, out: Floats, kept: DrawnBatch | None = None, is_last: bool = False) -> None:
+        """Write the losses of the replicates that have been `kept`, or else draw and score them all."""
+
+        def work(piece: range, is_wanted: IsWanted, **options: Any) -> None:
+            losses = out[:, rows_of(piece, self.numbers)]
+            if kept is None:
+                scorer.simulate(piece, losses, is_wanted, **options)
+            else:
+                batch = kept.part(piece)
+                own = batch if is_last else batch._replace(z=batch.z.copy())  # since the estimator may overwrite it
+                scorer.score(own, losses, is_wanted, **options)
+
+        numbers = self.numbers if kept is None else kept.numbers
+        if scorer.shares_out_rows:
+            for piece in scorer.pieces(numbers, tasks.thread_count(self.workers)):
+                work(piece, lambda: True, workers=self.workers)
+                self.advance(len(piece))
+        else:
+            self._share_out(work, numbers, scorer, scorer.model)
+
+
+def _fill(
+    scores: Floats, scorers: Sequence[Scorer], numbers: range, advance: Advance, workers: int | None, client: object
+) -> None:
+    """Fill `scores`, which is indexed by estimator, loss and replicate."""
+    if client is None:
+        _Run(numbers, advance, workers).fill(scores, scorers)
+        return
+    shape = scores.shape[:2]  # so that a task does not take the scores with it
+
+    def task(piece: range) -> Floats:
+        losses = np.empty((*shape, len(piece)))
+        _Run(piece, lambda _: None, 1).fill(losses, scorers)
+        return losses
+
+    def record(piece: range, losses: Floats) -> None:
+        scores[..., rows_of(piece, numbers)] = losses
+        advance(len(scorers) * len(piece))
+
+    in_one_kernel = [fused(scorer) for scorer in scorers]
+    if in_one_kernel[0] and all(in_one_kernel):
+        pieces = in_one_kernel[0].pieces(numbers, 1)
+    elif scorers[0].model.draws_blocks or any(scorer.takes_blocks for scorer in scorers):
+        pieces = scorers[0].model.batches(numbers)
+    else:
+        pieces = in_pieces(numbers, scorers[0].model.batch_rows, CLUSTER_TASKS)
+    tasks.share_out(task, pieces, record, workers, client)
 
 
 class _Fields(NamedTuple):
@@ -96,13 +234,6 @@ class SimulatedRisk(_Fields):
         pandas.DataFrame
             A row for each estimator and loss, with the columns `estimator`, `loss`, `risk` and `stderr`. With
             scenarios, each has such rows, and `scenario` is the first column.
-
-        Examples
-        --------
-        >>> from fastnmm import james_stein, simulate_risk
-        >>> simulate_risk(james_stein, np.zeros(10), sigma=1, rng=0).to_frame().round(1)
-             estimator           loss  risk  stderr
-        0  james_stein  squared_error   1.4     0.1
         """
         import pandas as pd
 
@@ -121,15 +252,6 @@ def _by_name(given: Any, argument: str) -> dict[Hashable, Callable[..., Any]]:
     return functions
 
 
-def _keys(**arguments: object) -> list[Hashable] | None:
-    """Return the keys of the result's fields, with a part for each argument that is a dict, or None if none is."""
-    dicts = {name: given for name, given in arguments.items() if isinstance(given, Mapping)}
-    for name, given in dicts.items():
-        if not given:
-            raise ValueError(f"{name} is empty")
-    return [key if len(key) > 1 else key[0] for key in itertools.product(*dicts.values())] if dicts else None
-
-
 @contextlib.contextmanager
 def _naming(scenario: tuple[Hashable, ...]) -> Iterator[None]:
     """Add the name of the scenario, if it has one, to an error that is raised inside."""
@@ -145,17 +267,17 @@ def _scorers(model: Model, estimators: Any, losses: Sequence[Loss], device: gpu.
     """Return a scorer for each estimator, on the device if it can take the replicates there."""
     aligned = labels.estimators(estimators, "estimator", model.labels)
     scorers = [Scorer(model, Estimator(function, name), losses) for name, function in aligned.items()]
-    if device is None:
-        return scorers
-    if left := [scorer.estimator.name for scorer in scorers if not scorer.takes_batches]:
-        warnings.warn(
-            f"{', '.join(left)} will run on the CPU: a GPU needs an `axis` parameter, no `rng` and the default loss",
-            stacklevel=3,
-        )
     on_device = model.on(device)
-    return [Scorer(on_device, each.estimator, losses) if each.takes_batches else each for each in scorers]
+    for scorer in scorers:
+        if scorer.takes_batches and not is_jitted(scorer.estimator.inner):
+            scorer.model = on_device
+    if left := ", ".join(scorer.estimator.name for scorer in scorers if scorer.model is not on_device):
+        needs = "a Python function with an `axis` parameter, no `rng` and the default loss"
+        warnings.warn(f"{left} will run on the CPU: a GPU needs {needs}", stacklevel=3)
+    return scorers
 
 
+@with_shared_parameters
 def simulate_risk(
     estimator: Callable[..., Any] | Mapping[Any, Callable[..., Any]],
     mu: ArrayOrRandom | Mapping[Any, ArrayOrRandom],
@@ -202,13 +324,11 @@ def simulate_risk(
         The number of the first replicate. The losses of runs that adjoin are those of one long run with the same seed.
     rng : int, Generator or None, optional
         Names the stream, as in `normal`. It also seeds the generators that `mu`, `sigma` and `noise` are given.
-    client : distributed.Client, optional
-        A Dask cluster to do the work.
+    {client}
     workers : int, optional
         The number of threads, or -1 for all. By default this library's estimators and your `numba.njit` functions use
         every core, and your Python functions stay on the calling thread.
-    progress : bool, default False
-        Whether to show a progress bar.
+    {progress}
     device : str, optional
         "cpu", "cuda", or a numbered GPU such as "cuda:1". With the default loss, an estimator that takes `axis`
         gets CuPy rows on a GPU. Others stay on the CPU, with a warning. By default it is that of `mu`.
@@ -216,8 +336,7 @@ def simulate_risk(
     Returns
     -------
     SimulatedRisk
-        The mean loss `risk`, its standard error `stderr`, and the `losses` on each replicate. Each is a dict if
-        `mu`, `estimator` or `loss` is. ``to_frame()`` makes a table.
+        The mean loss `risk`, its standard error `stderr`, and the `losses` on each replicate.
 
     See Also
     --------
@@ -228,14 +347,8 @@ def simulate_risk(
     Replicate r is ``mu + sigma * normal(mu.size, rng=rng, start=r * mu.size)``. The generators for your functions
     depend only on `rng` and r, so a replicate's loss never depends on `start`, `workers` or `client`.
 
-    A `mu`, `sigma` or `noise` function that has a parameter `replicates` returns that many replicates, as rows, which
-    is much faster for short vectors. A `sigma` function that has a parameter `mu` is given the means that were drawn,
-    or the other way round. A parameter that has a default keeps it.
-
-    If the estimator and the losses are `numba.njit` functions, a compiled loop draws, estimates and scores without the
-    GIL. Building it adds about half a second to the first call with those functions.
-
-    If the means have labels, the other arguments are aligned with them. Estimators and losses get plain arrays.
+    A `mu`, `sigma` or `noise` function with a parameter `replicates` returns that many, as rows, which is faster. A
+    `sigma` function with a parameter `mu` is given the means that were drawn, or the other way round.
 
     Examples
     --------
@@ -244,35 +357,25 @@ def simulate_risk(
     >>> result = simulate_risk(estimators, np.full(100, 0.5), sigma=1, rng=0)
     >>> {name: round(float(risk), -1) for name, risk in result.risk.items()}
     {'raw': 100.0, 'shrunk': 20.0}
-
-    The worst error of a replicate, with random means and heavy tails:
-
-    >>> result = simulate_risk(
-    ...     estimators,
-    ...     mu=lambda rng, replicates: rng.normal(0, 0.5, (replicates, 100)),
-    ...     sigma=1,
-    ...     noise=lambda rng, shape: rng.standard_t(5, shape),
-    ...     loss=lambda estimate, mu: np.abs(estimate - mu).max(),
-    ...     rng=0,
-    ... )
-    >>> bool(result.risk["shrunk"] < result.risk["raw"])
-    True
     """
     replicates = checks.count(replicates, "replicates", 1)
     start = checks.count(start, "start")
     tasks.check_workers(workers)
     given = [*mu.values(), sigma, cov] if isinstance(mu, Mapping) else [mu, sigma, cov]
     place = gpu.chosen(device, *(foreign.read(array, "mu") for array in given if foreign.lies_on_gpu(array)))
-    if place is not None and client is not None:
-        raise ValueError("give a client or a GPU as the device, not both")
-    keys = _keys(mu=mu, estimator=estimator, loss=loss)
+    if client is not None:
+        gpu.require_cpu(place, "give a client or a GPU as the device, not both")
+    arguments = {"mu": mu, "estimator": estimator, "loss": loss}
+    dicts = {name: each for name, each in arguments.items() if isinstance(each, Mapping)}
+    if empty := [name for name, each in dicts.items() if not each]:
+        raise ValueError(f"{empty[0]} is empty")
     estimators = _by_name(estimator, "estimator")
     named_losses = {} if loss is None else _by_name(loss, "loss")
     losses = [Loss(function, f"loss {name!r}") for name, function in named_losses.items()]
 
     key = streams.new_key(rng)
     scenarios = {(name,): means for name, means in mu.items()} if isinstance(mu, Mapping) else {(): mu}
-    covariance = None if cov is None else SharedCovariance(cov)
+    covariance = None if cov is None else functools.partial(aligned_covariance, cov, [])
     studies = {}
     for scenario, means in scenarios.items():
         with _naming(scenario):
@@ -285,13 +388,13 @@ def simulate_risk(
     with tasks.progress_bar(len(studies) * len(estimators) * replicates, "replicates", progress) as advance:
         for (scenario, scorers), out in zip(studies.items(), scores, strict=True):
             with _naming(scenario), gpu.using(place):
-                scoring.fill(out, scorers, range(start, start + replicates), advance, workers, client)
+                _fill(out, scorers, range(start, start + replicates), advance, workers, client)
 
     summaries = [_summary(row, workers) for row in scores.reshape(-1, replicates)]
-    if keys is None:
-        result = SimulatedRisk(*summaries[0])
-    else:
+    result = SimulatedRisk(*summaries[0])
+    if dicts:  # the keys have a part for each
+        keys = [key if len(key) > 1 else key[0] for key in itertools.product(*dicts.values())]
         result = SimulatedRisk(*(dict(zip(keys, field, strict=True)) for field in zip(*summaries, strict=True)))
-    entries = itertools.product(studies, estimators, named_losses or [DEFAULT_LOSS])
+    entries = itertools.product(studies, estimators, named_losses or ["squared_error"])
     result.labels = tuple((*scenario, *rest) for scenario, *rest in entries)
     return result

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
 from fastnmm import _cli
-from fastnmm._kernels.formulas.generator import BLOCK, END
+from fastnmm._kernels.formulas.stream import BLOCK, END
 from tests.gpu.conftest import only_real, size
 
 N = size(200, 10_000_000)

@@ -13,8 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 import fastnmm as nm
-from fastnmm._random.compiled import CompiledScorer
-from fastnmm._random.scorers import Scorer
+from fastnmm._random.scorers import CompiledScorer, Scorer
 from tests.conftest import output_of, python
 
 pytestmark = pytest.mark.filterwarnings("error::numba.NumbaWarning")
@@ -117,7 +116,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_compiled_loop_has_the_bits_of_the_plain_path(case, monkeypatch):
     options = {"estimator": garrote, "mu": MU, "sigma": 0.7, "replicates": 3001, "start": 5, "rng": 1} | CASES[case]
-    monkeypatch.setattr("fastnmm._random.scoring.KEPT", 10_000)
+    monkeypatch.setattr("fastnmm._random.replicates.KEPT", 10_000)
     expected = nm.simulate_risk(**in_python(options)).losses
     monkeypatch.delattr(Scorer, "score")
     for workers in 1, 3:

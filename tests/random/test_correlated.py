@@ -10,8 +10,8 @@ from scipy.sparse.linalg import LinearOperator
 
 import fastnmm as nm
 from fastnmm._inputs.covariance import Covariance
-from fastnmm._random.stationary import circulant, far_reaching
-from fastnmm._random.stationary.choice import root_of
+from fastnmm._random import roots
+from fastnmm._random.stationary import root_of, without_wide_kernels
 
 both_kinds = pytest.mark.parametrize("absolute", [False, True])
 
@@ -127,7 +127,7 @@ def test_a_separable_field_with_a_short_axis():
 def test_a_long_range_with_a_scale_for_each_axis(kernel):
     x, y, z = np.indices((16, 12, 4))
     autocov = KERNELS[kernel](np.sqrt(x**2 + (1.7 * y) ** 2 + (0.6 * z) ** 2) / 10)
-    attempt = next(far_reaching.without_wide_kernels(autocov))
+    attempt = next(without_wide_kernels(autocov))
     assert attempt.error < 1e-6
     assert_allclose(sum(map(covariance_of, attempt.root.parts)), dense(autocov), atol=1e-6, rtol=0)
 
@@ -148,8 +148,8 @@ def test_a_period_shorter_than_twice_the_field_in_three_dimensions():
 
 def test_padding_mends_an_embedding():
     autocov = isotropic("exponential", (14, 11), 8)
-    assert min(attempt.error for attempt in circulant.direct(autocov)) > 1e-3
-    padded = next(attempt for attempt in circulant.padded(autocov, [1.5, 2]) if attempt.error <= 1e-6)
+    assert min(attempt.error for attempt in roots.direct(autocov)) > 1e-3
+    padded = next(attempt for attempt in roots.padded(autocov, [1.5, 2]) if attempt.error <= 1e-6)
     assert_allclose(covariance_of(padded.root), dense(autocov), atol=1e-6, rtol=0)
 
 

@@ -252,7 +252,7 @@ def test_each_replicate_has_its_own_sigma(size):
 
 
 def test_posterior_means_are_those_of_a_loop(monkeypatch):
-    monkeypatch.setattr("fastnmm._random.scoring.KEPT", 100)
+    monkeypatch.setattr("fastnmm._random.replicates.KEPT", 100)
     expected = [squared(nm.posterior_mean(z, 1), 4 * MU) for z in 4 * MU + nm.normal((30, 8), rng=0)]
     for options in {}, {"loss": squared}, {"workers": 3}:
         result = nm.simulate_risk(nm.posterior_mean, 4 * MU, 1, replicates=30, rng=0, **options)

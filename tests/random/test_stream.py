@@ -13,7 +13,7 @@ from scipy import special, stats
 import fastnmm as nm
 from fastnmm._kernels.cpu import stream as kernels
 from fastnmm._kernels.cpu.simd.operations import load, store
-from fastnmm._kernels.formulas.generator import BLOCK
+from fastnmm._kernels.formulas.stream import BLOCK, table_row, tail_probability
 from fastnmm._random import streams
 from tests.conftest import figures, output_of, python
 from tests.random import naive
@@ -39,12 +39,20 @@ def test_the_same_bits_when_compiled_for_another_cpu(features):
     assert printed == f"{DIGEST} True {nm.soft_sure(nm.normal(10**6, rng=0), 1, 1).hex()}"
 
 
+@numba.njit
+def block_of_words(key, block):
+    words, state = np.empty(BLOCK, np.uint64), kernels.seed(key, block)
+    for at in range(0, BLOCK, 8):
+        state, vector = kernels.step(state)
+        store(words, at, vector)
+    return words
+
+
 @pytest.mark.parametrize("block", [0, 1, 2**27 + 5, 2**48])
 def test_the_stream_is_numpys_sfc64_through_the_normal_quantile(block):
     expected = np.append(naive.block_of_words(5, block), naive.block_of_words(5, block + 1))
-    made = np.empty((2, BLOCK), np.uint64)
-    kernels.whole_blocks(streams.new_key(5), block, made)
-    assert_array_equal(made.ravel(), expected)
+    made = np.append(*(block_of_words(streams.new_key(5), each) for each in (block, block + 1)))
+    assert_array_equal(made, expected)
     draws = nm.normal(made.size, rng=5, start=block * BLOCK)
     assert_allclose(draws, naive.quantile(expected), rtol=0, atol=1e-12)
 
@@ -62,9 +70,9 @@ def test_a_key_is_three_whole_words_of_any_generator(kind):
 def both_transforms(words, table):
     out, indices = np.empty(words.size), np.empty_like(words)
     for at in range(0, words.size, 8):
-        store(indices, at, kernels.table_indices(load(words, at, 8)))
+        store(indices, at, table_row(tail_probability(load(words, at, 8))) * table.shape[1])
     kernels.quantiles(words, indices, words.size, 1.0, table, out, 0)
-    return out, np.array([kernels.quantile(word, table) for word in words])
+    return out, np.array([kernels.draw(word, table) for word in words])
 
 
 def test_the_transform_is_accurate_out_to_the_last_word(rng):

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from scipy import stats
 
 import fastnmm as nm
-from fastnmm._kernels.formulas.generator import END
+from fastnmm._kernels.formulas.stream import END
 
 N = 11
 MU = np.linspace(-1, 2, N)
@@ -69,7 +69,7 @@ def test_a_study_of_many_rounds_starts_anywhere(monkeypatch):
     monkeypatch.setattr("fastnmm._kernels.cpu.stream.DRAWN_AT_ONCE", 25 * N)
     run = partial(nm.simulate_risk, ESTIMATORS, rng=3, **MODELS["blocks"])
     whole = run(replicates=333, start=10**12).losses
-    monkeypatch.setattr("fastnmm._random.scoring.KEPT", 50 * N)
+    monkeypatch.setattr("fastnmm._random.replicates.KEPT", 50 * N)
     assert_equal(run(replicates=326, start=10**12 + 7).losses, {key: whole[key][7:] for key in whole})
 
 

@@ -9,39 +9,11 @@ import math
 import numpy as np
 
 from fastnmm._kernels.compiler import inline, kernel, leaf, leaf_helper
-from fastnmm._kernels.cpu.simd.operations import (
-    COLUMNS,
-    bits,
-    convert,
-    greatest,
-    lane_numbers,
-    least,
-    load,
-    load_columns,
-    lowest_bit,
-    splat,
-    store,
-    twice,
-)
-from fastnmm._kernels.formulas.generator import BLOCK, FIRST_COUNT, LANES, seeded, sfc64
+from fastnmm._kernels.cpu.simd import operations as simd
+from fastnmm._kernels.cpu.simd.operations import COLUMNS, load, splat, store
+from fastnmm._kernels.formulas import stream as formulas
 from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret
-from fastnmm._kernels.formulas.quantile import (
-    BITS_IN_PIECE,
-    FIRST_PIECE,
-    HIGHEST,
-    LEAST_IN_TABLE,
-    OCTAVES,
-    PIECE_BITS,
-    ROWS,
-    cubic,
-    height_of,
-    lower_quantile,
-    may_win,
-    quantile,
-    table_row,
-    tail_probability,
-    with_sign_of,
-)
+from fastnmm._kernels.formulas.stream import BLOCK, LANES, LEAST_IN_TABLE, height_of, may_win, tail_probability
 from fastnmm._types import Array
 
 # What one call of `maxima` should be given.
@@ -59,16 +31,16 @@ _COUNTER_LANES = LANES // 2
 def step(state: State) -> tuple[State, np.uint64]:
     """Return the next state, and its words."""
     a, b, c, counter = state
-    a, b, c, words = sfc64(a, b, c, twice(counter))
+    a, b, c, words = formulas.sfc64(a, b, c, simd.twice(counter))
     return (a, b, c, counter + 1), words
 
 
 @leaf
 def seed(key: Array, block: int) -> State:
     """Return the state at the start of a block."""
-    lane = convert(reinterpret(convert(lane_numbers(LANES), np.int32), np.uint32), np.uint64)
-    a, b, c = seeded(key, lane + block * LANES)
-    return a, b, c, splat(FIRST_COUNT, _COUNTER_LANES)
+    lane = simd.convert(reinterpret(simd.convert(simd.lane_numbers(LANES), np.int32), np.uint32), np.uint64)
+    a, b, c = formulas.seeded(key, lane + block * LANES)
+    return a, b, c, splat(formulas.FIRST_COUNT, _COUNTER_LANES)
 
 
 @leaf
@@ -80,81 +52,35 @@ def seek(key: Array, position: int) -> State:
     return state
 
 
-@leaf
-def fill(state: State, key: Array, position: int, words: Array) -> State:
-    """Make the words from `position` on, in whole steps within a block, and return the state after them."""
-    if position % BLOCK == 0:
-        state = seed(key, position // BLOCK)
-    for i in range(0, words.size, LANES):
-        state, vector = step(state)
-        store(words, i, vector)
-    return state
-
-
-@kernel
-def whole_blocks(key: Array, first_block: int, out: Array) -> None:
-    """Fill each row with a block of words, for tests of the generator."""
-    for row in range(len(out)):
-        block = first_block + row
-        fill(seed(key, block), key, block * BLOCK, out[row])
-
-
-CHEBYSHEV_NODES = 0.038060233744356624, 0.3086582838174551, 0.6913417161825449, 0.9619397662556434  # on [0, 1]
-
-
-@kernel
-def build_table(table: Array) -> None:
-    """Give each row the coefficients, in powers of p, of the cubic that meets the lower quantile at four nodes."""
-    nodes = np.empty(COLUMNS)
-    for row in range(ROWS - (OCTAVES << PIECE_BITS), ROWS):
-        low = reinterpret((FIRST_PIECE + row) << BITS_IN_PIECE, np.float64)
-        high = reinterpret((FIRST_PIECE + row + 1) << BITS_IN_PIECE, np.float64)
-        for k in range(COLUMNS):
-            nodes[k] = low + (high - low) * CHEBYSHEV_NODES[k]
-            table[row, k] = lower_quantile(nodes[k])
-
-        for order in range(1, COLUMNS):  # Newton's divided differences
-            for k in range(COLUMNS - 1, order - 1, -1):
-                table[row, k] = (table[row, k] - table[row, k - 1]) / (nodes[k] - nodes[k - order])
-        for order in range(COLUMNS - 2, -1, -1):  # multiplied out
-            for k in range(order, COLUMNS - 1):
-                table[row, k] -= nodes[order] * table[row, k + 1]
-
-
 @leaf_helper
 def draw(word: np.uint64, table: Array) -> float:
     """Return the draw for one word. It is not inlined, which keeps the loops that seldom call it small."""
-    return quantile(word, table)
-
-
-@leaf
-def table_indices(words: np.uint64) -> np.uint64:
-    """Return the flat index of each word's row."""
-    return table_row(tail_probability(words)) * COLUMNS
+    return formulas.quantile(word, table)
 
 
 @leaf
 def quantiles(words: Array, indices: Array, count: int, sigma: float, table: Array, out: Array, first: int) -> None:
-    """Write sigma times the draws for `count` words to out[first:], in whole vectors, given their `table_indices`."""
+    """Write sigma times the draws for `count` words to out[first:], in whole vectors, given where their rows start."""
     least_p = splat(1.0, LANES)
     for i in range(0, count, LANES):
         vector = load(words, i, LANES)
         p = tail_probability(vector)
         least_p = minimum(p, least_p)
-        constant, linear, square, cube = load_columns(table, indices, i)
-        store(out, first + i, with_sign_of(vector, cubic(constant, linear, square, cube, p) * sigma))
-    if least(least_p) >= LEAST_IN_TABLE:
+        constant, linear, square, cube = simd.load_columns(table, indices, i)
+        store(out, first + i, formulas.with_sign_of(vector, formulas.cubic(constant, linear, square, cube, p) * sigma))
+    if simd.least(least_p) >= LEAST_IN_TABLE:
         return
 
     for i in range(0, count, LANES):
-        far_lanes = bits(tail_probability(load(words, i, LANES)) < LEAST_IN_TABLE)
+        far_lanes = simd.bits(tail_probability(load(words, i, LANES)) < LEAST_IN_TABLE)
         while far_lanes:
-            far = i + lowest_bit(far_lanes)
+            far = i + simd.lowest_bit(far_lanes)
             out[first + far] = sigma * draw(words[far], table)
             far_lanes &= far_lanes - 1
 
 
 PIECE = 256  # words made at a time: few enough to leave the first-level cache to the table
+WORKSPACE = 2 * PIECE  # for a piece of words, and for their indices in the table
 
 
 @inline
@@ -163,12 +89,6 @@ def aligned_empty(size: int, dtype: type) -> Array:
     room: Array = np.empty(size + LANES, dtype)
     first = -(np.int64(room.ctypes.data) // 8) % LANES
     return room[first : first + size]
-
-
-@inline
-def new_workspace() -> Array:
-    """Return room for a piece of words, and for their indices in the table."""
-    return aligned_empty(2 * PIECE, np.uint64)
 
 
 @leaf_helper
@@ -202,7 +122,7 @@ def continue_normals(
             for i in range(0, count, LANES):
                 state, vector = step(state)
                 store(words, i, vector)
-                store(indices, i, table_indices(vector))
+                store(indices, i, formulas.table_row(tail_probability(vector)) * COLUMNS)
             quantiles(words, indices, count, sigma, table, out, done)
         done += count
     return state
@@ -211,7 +131,7 @@ def continue_normals(
 @kernel
 def normals(key: Array, start: int, sigma: float, table: Array, out: Array) -> None:
     """Fill `out` with sigma times the draws from `start` on."""
-    continue_normals(seek(key, start), key, start, sigma, table, new_workspace(), out)
+    continue_normals(seek(key, start), key, start, sigma, table, aligned_empty(WORKSPACE, np.uint64), out)
 
 
 SEARCHED_PIECE = 1 << 10  # words made at a time: they stay in the first-level cache until they are used
@@ -224,7 +144,7 @@ def _block_height(key: Array, block: int, absolute: bool) -> int:
     """Make every word of a block, and return the greatest height. Halves are compared, as every SIMD unit can."""
     state = seed(key, block)
     high = splat(np.uint32(0), HALF_WORDS)
-    low = splat(np.uint32(HIGHEST), HALF_WORDS)
+    low = splat(np.uint32(formulas.HIGHEST), HALF_WORDS)
     for _ in range(BLOCK // LANES // UNROLLED):
         for _ in range(UNROLLED):
             state, words = step(state)
@@ -232,8 +152,8 @@ def _block_height(key: Array, block: int, absolute: bool) -> int:
             if absolute:
                 low = minimum(low, reinterpret(words, np.uint32))
 
-    height = height_of(greatest(reinterpret(high, np.uint64)), absolute)
-    return max(height, height_of(least(reinterpret(low, np.uint64)), True)) if absolute else height
+    height = height_of(simd.greatest(reinterpret(high, np.uint64)), absolute)
+    return max(height, height_of(simd.least(reinterpret(low, np.uint64)), True)) if absolute else height
 
 
 @leaf_helper
@@ -281,7 +201,11 @@ def maxima(key: Array, start: int, n: int, absolute: bool, table: Array, out: Ar
                 continue
             piece = position - position % SEARCHED_PIECE
             if piece != piece_in_words:
-                state = fill(state, key, piece, words)
+                if piece % BLOCK == 0:
+                    state = seed(key, block)
+                for i in range(0, SEARCHED_PIECE, LANES):
+                    state, vector = step(state)
+                    store(words, i, vector)
                 piece_in_words = piece
             end = min(piece + SEARCHED_PIECE, stop)
             height, peak = _raise_maximum(words, position - piece, end - piece, absolute, height, peak, table)

@@ -94,10 +94,10 @@ def _call_type(e: Emitter) -> Any:
     return e.context.call_conv.get_function_type(_CALL.return_type, _CALL.args)
 
 
-def _borrowed(e: Emitter, kind: Any, value: Any) -> Any:
+def borrowed(e: Emitter, kind: Any, value: Any) -> Any:
     """Return a value whose arrays have no count of references, for which the threads would queue."""
     if isinstance(kind, types.BaseTuple):
-        members = [_borrowed(e, member, e.ir.extract_value(value, place)) for place, member in enumerate(kind)]
+        members = [borrowed(e, member, e.ir.extract_value(value, place)) for place, member in enumerate(kind)]
         return e.context.make_tuple(e.ir, kind, members)
     if not isinstance(kind, types.Array):
         return value
@@ -115,7 +115,7 @@ def package_call(typing: Any, body: Any, arguments: Any) -> Any:
     signature = typing.resolve_function_type(body, (arguments, types.int64), {})
 
     def emit(e: Emitter) -> Any:
-        slot = cgutils.alloca_once_value(e.ir, _borrowed(e, arguments, e.values[1]))
+        slot = cgutils.alloca_once_value(e.ir, borrowed(e, arguments, e.values[1]))
         entry = ir.Function(e.ir.module, _call_type(e), e.ir.module.get_unique_name("entry"))
         entry.linkage = "internal"
 

@@ -5,6 +5,7 @@ A sum over a replicate draws it again, which is quicker on a GPU than storing it
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +14,10 @@ from fastnmm._kernels.cuda import loops, rows, runtime, stream
 from fastnmm._kernels.cuda.loops import Operands, Reader
 from fastnmm._kernels.cuda.runtime import cuda, launch
 from fastnmm._kernels.cuda.stream import BUSY_ROWS, COLUMNS, advance, draw, generators, load_busy_rows, seek
-from fastnmm._kernels.formulas.generator import BLOCK, LANES, Replicates
+from fastnmm._kernels.formulas import shrinkage
 from fastnmm._kernels.formulas.primitives import product
-from fastnmm._kernels.formulas.shrinkage import (
-    blend,
-    deviation,
-    james_stein_factor,
-    james_stein_pull,
-    squared_deviation,
-)
+from fastnmm._kernels.formulas.shrinkage import blend, deviation, james_stein_factor, squared_deviation
+from fastnmm._kernels.formulas.stream import BLOCK, LANES, Replicates
 from fastnmm._kernels.formulas.thresholds import hard_threshold, soft_threshold
 from fastnmm._types import Array, Floats
 
@@ -37,11 +33,7 @@ def add_means(z: Array, mu: Array) -> None:
 
 def squared_errors(estimates: Array, mu: Array, losses: Floats) -> None:
     """Write the squared distance of each row of `estimates` from its row of `mu`, which may have just one."""
-    _fetch(loops.row_sums(squared_deviation, estimates - mu, (0.0, 1.0)), losses)
-
-
-def _fetch(values: Array, out: Floats) -> None:
-    values.get(out=out)  # type: ignore[attr-defined]
+    loops.row_sums(squared_deviation, estimates - mu, (0.0, 1.0)).get(out=losses)
 
 
 @functools.cache
@@ -95,7 +87,7 @@ def _sums(
     operands: Operands,
     finish: Formula | None = None,
     constants: Constants = (1.0,),
-) -> Array:
+) -> Any:
     """Return `finish` of each replicate's sum of a formula, or else the total squared error of it as an estimate."""
     key, table, mu, sigma, first = replicates
     start = first * mu.size
@@ -106,7 +98,7 @@ def _sums(
         kernel, generators(start, count * mu.size), tuple(key), stream.resident(table), mu, sigma, start, served, sums
     )
     launch(_totals_kernel(finish or _divided), count, sums, constants, out)
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def simulate_james_stein(
@@ -115,20 +107,23 @@ def simulate_james_stein(
     """Score James–Stein. The options are the target, whether each row's mean replaces it, and `positive`."""
     target, toward_mean, positive = options
     n = replicates.mu.size
-    pull = james_stein_pull(n, toward_mean)
+    pull = shrinkage.james_stein_pull(n, toward_mean)
     sums = functools.partial(_sums, replicates._replace(mu=runtime.cupy().asarray(replicates.mu)), losses.size)
     centre = sums(deviation, (0.0, 1.0), _divided, (float(n),)) if toward_mean else target
     factor = sums(squared_deviation, (centre, 1 / replicates.sigma), james_stein_factor, (pull, positive))
-    _fetch(sums(blend, (factor, centre)), losses)
+    sums(blend, (factor, centre)).get(out=losses)
 
 
 def simulate_threshold(replicates: Replicates, options: tuple[float, bool], losses: Floats, team: object) -> None:
     """Score a fixed threshold. The options are the threshold, and whether it is soft."""
     threshold, soft = options
-    _fetch(_sums(replicates, losses.size, soft_threshold if soft else hard_threshold, (threshold,)), losses)
+    _sums(replicates, losses.size, soft_threshold if soft else hard_threshold, (threshold,)).get(out=losses)
 
 
-def _sure_thresholds(replicates: Replicates, count: int) -> Array:
+def simulate_sure_shrink(replicates: Replicates, options: tuple[()], losses: Floats, team: object) -> None:
+    """Score the soft threshold that minimises each row's SURE."""
+    replicates = replicates._replace(mu=runtime.cupy().asarray(replicates.mu))
+    count = losses.size
     key, table, mu, sigma, first = replicates
     thresholds_and_sures = runtime.cupy().empty((count, 2))
     room = runtime.cupy().empty((min(max(SEARCHED // mu.size, 1), count), mu.size))
@@ -137,10 +132,4 @@ def _sure_thresholds(replicates: Replicates, count: int) -> Array:
         stream.normals(key, (first + done) * mu.size, sigma, table, z.reshape(-1))
         z += mu
         rows.best_thresholds(z, (sigma, math.inf), thresholds_and_sures[done : done + len(z)])
-    return thresholds_and_sures[:, 0].copy()  # type: ignore[no-any-return]
-
-
-def simulate_sure_shrink(replicates: Replicates, options: tuple[()], losses: Floats, team: object) -> None:
-    """Score the soft threshold that minimises each row's SURE."""
-    replicates = replicates._replace(mu=runtime.cupy().asarray(replicates.mu))
-    _fetch(_sums(replicates, losses.size, soft_threshold, (_sure_thresholds(replicates, losses.size),)), losses)
+    _sums(replicates, count, soft_threshold, (thresholds_and_sures[:, 0].copy(),)).get(out=losses)

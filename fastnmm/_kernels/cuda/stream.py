@@ -8,15 +8,20 @@ import numpy as np
 from fastnmm._kernels.compiler import Kernel
 from fastnmm._kernels.cuda import runtime
 from fastnmm._kernels.cuda.runtime import cuda, launch
-from fastnmm._kernels.formulas.generator import BLOCK, FIRST_COUNT, LANES, Word, seeded, sfc64
-from fastnmm._kernels.formulas.quantile import (
+from fastnmm._kernels.formulas.stream import (
+    BLOCK,
+    FIRST_COUNT,
     HIGHEST,
+    LANES,
     PIECE_BITS,
     ROWS,
+    Word,
     cubic,
     height_of,
     may_win,
     quantile,
+    seeded,
+    sfc64,
     table_row,
     tail_probability,
     with_sign_of,

@@ -14,7 +14,7 @@ from fastnmm._kernels.compiler import formula, scalar_formula
 from fastnmm._kernels.formulas.bayes_cells import EMPTY, LEAST_SIGMA, ROWS, Index, find, key_of, locate, place_up
 from fastnmm._kernels.formulas.elementary import clip, exp, log, normal_cdf_and_pdf
 from fastnmm._kernels.formulas.primitives import anywhere, magnitude, maximum, minimum, sqrt, where
-from fastnmm._kernels.formulas.quantile import cubic
+from fastnmm._kernels.formulas.stream import cubic
 from fastnmm._types import Array
 
 # The statistics. LOWER and UPPER are the ends of an interval.

@@ -1,22 +1,28 @@
-"""Circulant embedding: the field is a corner of a periodic one, whose Fourier coefficients are independent.
+"""Square roots of stationary covariances: circulant embeddings, matrices, and their products and sums.
 
-A covariance on such a torus is even along each axis, and so is its spectrum. Both are held by their *halves*: the lags,
-or the frequencies, from 0 to half the period. The discrete cosine transform of type 1 turns one into the other.
+In an embedding, the field is a corner of a periodic one, whose Fourier coefficients are independent. A covariance on
+such a torus is even along each axis, and so is its spectrum. Both are held by their *halves*: the lags, or the
+frequencies, from 0 to half the period. The discrete cosine transform of type 1 turns one into the other.
 """
+
+from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import scipy
 
-from fastnmm._engine import blas
-from fastnmm._random.stationary.roots import EXACT, Attempt
-from fastnmm._types import Array, Floats
+from fastnmm._engine import blas, gpu
+from fastnmm._types import Array, Floats, Integers
 
+# The error in a correlation that counts as exact. Were it all white noise, it would move a maximum by a few
+# thousandths of a sigma at most.
+EXACT = 1e-6
 NEGLIGIBLE = 1e-14  # a correlation: 10⁸ such lags would not add up to EXACT
-SLAB = 1 << 20  # values transformed at a time, so that the FFT's result is never large
+SLAB = 1 << 21  # values transformed at a time, so that the FFT's result is never large
 
 # Padding.
 LARGEST_TORUS = 1 << 26  # values, which take 512 MB
@@ -25,27 +31,94 @@ MOST_WORK = 1 << 28  # values times rounds, for each period: some ten seconds
 ROUNDS_TO_HALVE = 150  # the error, or else this period is given up
 
 
+class Attempt(NamedTuple):
+    """A root, and how nearly it reproduces the correlations."""
+
+    root: Root
+    error: float  # the greatest in a correlation
+
+
+def outer_product(vectors: Sequence[Floats]) -> Floats:
+    return functools.reduce(np.multiply.outer, vectors)
+
+
+def profiles(autocorrelation: Floats) -> list[Floats]:
+    """Return the correlations at the lags along each axis."""
+    axes = range(autocorrelation.ndim)
+    return [autocorrelation[tuple(slice(None) if each == axis else 0 for each in axes)] for axis in axes]
+
+
+def matrix_between(autocorrelation: Floats, nodes: Sequence[Integers]) -> Floats:
+    """Return the correlations between the points of a grid, which has these positions along each axis."""
+    pairs = np.ix_(*nodes, *nodes)
+    lags = tuple(np.abs(pairs[axis] - pairs[axis + len(nodes)]) for axis in range(len(nodes)))
+    return np.reshape(autocorrelation[lags], (math.prod(map(len, nodes)), -1))
+
+
+class Matrix:
+    """A field as a weighted sum of the rows of `basis`, which is indexed by normal, and then like the field."""
+
+    def __init__(self, basis: Floats) -> None:
+        self.basis = basis
+        self.normals = len(basis)
+        self.shape = basis.shape[1:]
+
+    def colour(self, white: Floats) -> Floats:
+        return blas.product(white, self.basis)
+
+
+class Product:
+    """A field whose covariance is the product of one for each axis. Its noise may first be mixed by a matrix."""
+
+    def __init__(self, factors: Sequence[Root], sigma: float = 1.0, mixing: Matrix | None = None) -> None:
+        self.factors = factors
+        self.sigma = sigma
+        self.mixing = mixing
+        self.normals = mixing.normals if mixing else math.prod(factor.normals for factor in factors)
+        self.shape = tuple(factor.shape[0] for factor in factors)
+
+    def colour(self, white: Floats) -> Floats:
+        values = self.mixing.colour(white) if self.mixing else white
+        values = values.reshape(len(white), *(factor.normals for factor in self.factors))
+        values *= self.sigma
+        for factor in reversed(self.factors):  # each axis is coloured when it is last, and then moves to the front
+            coloured_shape = values.shape[:-1] + factor.shape
+            values = values.reshape(-1, factor.normals)  # a copy, after which the original is freed
+            values = np.moveaxis(factor.colour(values).reshape(coloured_shape), -1, 1)
+        return values
+
+
+class SumOfFields:
+    """The sum of independent fields."""
+
+    def __init__(self, parts: Sequence[Root]) -> None:
+        self.parts = parts
+        self.normals = sum(part.normals for part in parts)
+        self.shape = parts[0].shape
+
+    def colour(self, white: Floats) -> Floats:
+        fields: Floats = gpu.library_of(white).zeros((len(white), *self.shape))
+        for part in self.parts:
+            fields += part.colour(white[:, : part.normals])
+            white = white[:, part.normals :]
+        return fields
+
+
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(length) for length in shape)
 
 
 def spectrum_of(half: Floats) -> Floats:
-    from scipy.fft import dctn
-
-    return np.asarray(dctn(half, type=1))
+    return np.asarray(scipy.fft.dctn(half, type=1))
 
 
 def covariance_of(spectrum: Floats) -> Floats:
-    from scipy.fft import idctn
-
-    return np.asarray(idctn(spectrum, type=1))
+    return np.asarray(scipy.fft.idctn(spectrum, type=1))
 
 
 def fast_half(least_lag: float) -> int:
     """Return the length of a half that reaches this lag, and whose period the FFT is quick at."""
-    from scipy.fft import next_fast_len
-
-    return int(next_fast_len(math.ceil(least_lag), real=True)) + 1
+    return int(scipy.fft.next_fast_len(math.ceil(least_lag), real=True)) + 1
 
 
 def resized(values: Floats, shape: Sequence[int], hold: bool = False) -> Floats:
@@ -76,14 +149,13 @@ def _slabs(lines: Array) -> list[Array]:
     return np.array_split(lines, min(-(-lines.size // SLAB), lines.shape[longest]), longest)
 
 
-@dataclass(frozen=True)
 class Circulant:
-    spectrum: Floats  # its half
-    shape: tuple[int, ...]
+    """An embedding, from the half of its spectrum."""
 
-    @property
-    def normals(self) -> int:
-        return math.prod(2 * (length - 1) for length in self.spectrum.shape)
+    def __init__(self, spectrum: Floats, shape: tuple[int, ...]) -> None:
+        self.spectrum = spectrum
+        self.normals = math.prod(2 * (length - 1) for length in spectrum.shape)
+        self.shape = shape
 
     @functools.cached_property
     def amplitudes(self) -> Floats:
@@ -101,6 +173,11 @@ class Circulant:
                 _hartley(slab, wanted)
             values = lines[..., :wanted].swapaxes(axis, -1)
         return values
+
+
+# A linear map from white noise to a field of some `shape`. Its `colour` returns a field for each row of so many
+# `normals`, which it may overwrite.
+Root = Matrix | Product | SumOfFields | Circulant
 
 
 def clipped(half: Floats, autocorrelation: Floats) -> Attempt:
@@ -121,15 +198,11 @@ def _reaches(autocorrelation: Floats, negligible: float) -> list[int]:
     return [int(np.flatnonzero(matters.any(tuple(set(axes) - {axis})))[-1]) for axis in axes]
 
 
-def _shortest_half(autocorrelation: Floats) -> list[int]:
-    """Return the least shape of a half that keeps the ends of the field uncorrelated the other way round the torus."""
-    reaches = _reaches(autocorrelation, NEGLIGIBLE)
-    return [fast_half(min((n + reach) / 2, n - 1)) for n, reach in zip(autocorrelation.shape, reaches, strict=True)]
-
-
 def direct(autocorrelation: Floats) -> Iterator[Attempt]:
     """Yield the embeddings that need no search."""
-    shape = _shortest_half(autocorrelation)
+    # The shortest half that keeps the ends of the field uncorrelated the other way round the torus.
+    reaches = _reaches(autocorrelation, NEGLIGIBLE)
+    shape = [fast_half(min((n + reach) / 2, n - 1)) for n, reach in zip(autocorrelation.shape, reaches, strict=True)]
     yield clipped(resized(autocorrelation, shape, hold=True), autocorrelation)  # valid for a convex series
     yield clipped(autocorrelation, autocorrelation)  # the classical one, whatever the FFT makes of its period
     beyond = [fast_half(n) for n in autocorrelation.shape]
@@ -142,8 +215,7 @@ def _filled_in(autocorrelation: Floats, shape: Sequence[int]) -> Floats:
     It is projected in turn on the valid covariances and on those with the given lags, with Nesterov's momentum.
     """
     given = corner(autocorrelation.shape)
-    previous = guess = resized(autocorrelation, shape, hold=True)
-    best = previous
+    best = previous = guess = resized(autocorrelation, shape, hold=True)
     errors = [math.inf]  # the least so far, after each round
     for round_number in range(min(ROUNDS, MOST_WORK // guess.size)):
         half = covariance_of(np.maximum(spectrum_of(guess), 0))

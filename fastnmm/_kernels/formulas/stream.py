@@ -1,19 +1,35 @@
-"""A word's normal draw: Φ⁻¹((word + ½)/2⁶⁴) to within 10⁻¹², in exactly rounded operations, so the same everywhere.
+"""The random stream: a 64-bit word for each draw, and its normal quantile.
 
+The stream is cut into blocks. Each block interleaves LANES SFC64 generators, so one step of each makes the next LANES
+words. A generator's number is its block's times LANES, plus its lane.
+
+A word's draw is Φ⁻¹((word + ½)/2⁶⁴) to within 10⁻¹², in exactly rounded operations, so it is the same everywhere.
 With p the probability of the nearer tail, a rational function of √(−log₂ p) gives the magnitude to rounding. It is
 slow, so it serves only the one draw in 4096 that is far out, and to build a table of cubics for the rest. The leading
 bits of the float p, its exponent and PIECE_BITS more, number the row of its cubic.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnmm._kernels.compiler import formula, scalar_formula
 from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
-from fastnmm._kernels.formulas.generator import Word
 from fastnmm._kernels.formulas.primitives import fma, product, reinterpret
-from fastnmm._types import Array
+from fastnmm._types import Array, Floats
+
+Word = np.uint64
+
+# These define the stream: to change one is to change every draw.
+KEY_WORDS = 3
+LANES = 8
+BLOCK = 1 << 14
+DISCARDED = 12  # outputs after seeding, as in NumPy
+GOLDEN_GAMMA = Word(0x9E3779B97F4A7C15)  # SplitMix64's increment
+
+FIRST_COUNT = Word(DISCARDED + 1)  # SFC64's counter at the first word of a block
+END = (1 << 63) - (1 << 20)  # positions are signed 64-bit integers, and kernels look a little ahead
 
 # Coefficients of powers of √(−log₂ p) − 1, from scripts/fit_quantile.py.
 # fmt: off
@@ -44,6 +60,43 @@ BITS_IN_PIECE = MANTISSA_BITS - PIECE_BITS
 FIRST_PIECE = (BITS_OF_HALF >> BITS_IN_PIECE) - ROWS
 
 HIGHEST = 0xFFFFFFFF  # of the heights of words
+
+
+class Replicates(NamedTuple):
+    """The replicates of mu + sigma·noise that a stream gives, from the one numbered `first` on."""
+
+    key: Array
+    table: Floats  # of the normal quantile
+    mu: Floats
+    sigma: float
+    first: int
+
+
+@formula
+def _mix(x: Word) -> Word:
+    """Return SplitMix64's output for x. It is a bijection."""
+    x = (x ^ (x >> 30)) * Word(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * Word(0x94D049BB133111EB)
+    return x ^ (x >> 31)
+
+
+@formula
+def sfc64(a: Word, b: Word, c: Word, count: Word) -> tuple[Word, Word, Word, Word]:
+    """Return the next a, b and c of a generator, and its word. The count rises by one at each step."""
+    word = a + b + count
+    rotated = (c << 24) | (c >> 40)
+    return b ^ (b >> 11), c + (c << 3), rotated + word, word
+
+
+@formula
+def seeded(key: Array, generator: Word) -> tuple[Word, Word, Word]:
+    """Return a, b and c at the start of the block of the generator with this number."""
+    a = _mix(_mix(generator * GOLDEN_GAMMA + key[0]) + key[1])
+    b = _mix(a + key[2])
+    c = _mix(b + key[0])
+    for count in range(1, DISCARDED + 1):
+        a, b, c, _ = sfc64(a, b, c, Word(count))
+    return a, b, c
 
 
 @formula
