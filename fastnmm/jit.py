@@ -101,7 +101,7 @@ def _fill_with_normals(key: types.Type, start: types.Type, out: types.Type) -> K
         draws = np.ascontiguousarray(out).reshape(out.size)
         # Floats are allowed, since numba makes one of the product of a `prange` index and a signed integer.
         if key.size == KEY_WORDS and 0 <= start <= END - out.size and start == np.int64(start):
-            normals(key, np.int64(start), 1.0, table, draws)
+            normals(key, int(np.int64(start)), 1.0, table, draws)
         else:
             draws.fill(math.nan)
         if draws.ctypes.data != out.ctypes.data:

@@ -43,7 +43,7 @@ def _least_excused(eigenvectors: Floats, correlation: Floats, covariance: Floats
         np.fill_diagonal(errors, 0)
 
     sizes = np.abs(eigenvectors)
-    return np.maximum(-np.sum(sizes * (errors @ sizes), axis=0), WORST_EIGENVALUE)
+    return np.asarray(np.maximum(-np.sum(sizes * (errors @ sizes), axis=0), WORST_EIGENVALUE))
 
 
 class Covariance(NamedTuple):

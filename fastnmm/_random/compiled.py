@@ -163,7 +163,7 @@ def _borrowed(_: Any, arrays: Any) -> Any:
 
 
 @inline
-def _store(estimate: Array, out: Floats) -> None:
+def _store(estimate: Array, out: Any) -> None:
     """Copy an estimate, or write a NaN if it has the wrong shape. Assigning to a slice takes seconds to compile."""
     if estimate.shape == out.shape:
         for i in range(out.size):

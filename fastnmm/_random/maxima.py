@@ -250,7 +250,7 @@ class MaxDistribution:
         weights = np.exp(-GUMBEL_NODES - np.exp(-GUMBEL_NODES))
         mean = float(np.average(x, weights=weights))
         variance = float(np.average((x - mean) ** 2, weights=weights))
-        return np.array([mean, variance * unit, math.sqrt(variance)]) * unit
+        return np.array([mean * unit, variance * unit * unit, math.sqrt(variance) * unit])
 
     @_quietly
     def pdf(self, x: ArrayLike) -> Values:

@@ -74,7 +74,8 @@ class DrawnBatch(NamedTuple):
         rows: Any = rows_of(numbers, self.numbers)
         if rows.start < 0 or rows.stop > len(self.numbers):
             rows = gpu.beside(self.z, np.arange(rows.start, rows.stop).clip(0, len(self.numbers) - 1))
-        mu, sigma = (each if isinstance(each, float) or len(each) == 1 else each[rows] for each in self[2:])
+        given: Any = self.mu, self.sigma
+        mu, sigma = (each if isinstance(each, float) or len(each) == 1 else each[rows] for each in given)
         return type(self)(numbers, self.z[rows], mu, sigma)
 
     def sigmas(self) -> list[Operand]:

@@ -60,7 +60,7 @@ class Matrix:
 
     def __init__(self, basis: Floats) -> None:
         self.basis = basis
-        self.normals = len(basis)
+        self.normals: int = len(basis)
         self.shape = basis.shape[1:]
 
     def colour(self, white: Floats) -> Floats:
@@ -74,8 +74,8 @@ class Product:
         self.factors = factors
         self.sigma = sigma
         self.mixing = mixing
-        self.normals = mixing.normals if mixing else math.prod(factor.normals for factor in factors)
-        self.shape = tuple(factor.shape[0] for factor in factors)
+        self.normals: int = mixing.normals if mixing else math.prod(factor.normals for factor in factors)
+        self.shape: tuple[int, ...] = tuple(factor.shape[0] for factor in factors)
 
     def colour(self, white: Floats) -> Floats:
         values = self.mixing.colour(white) if self.mixing else white
@@ -93,8 +93,8 @@ class SumOfFields:
 
     def __init__(self, parts: Sequence[Root]) -> None:
         self.parts = parts
-        self.normals = sum(part.normals for part in parts)
-        self.shape = parts[0].shape
+        self.normals: int = sum(part.normals for part in parts)
+        self.shape: tuple[int, ...] = parts[0].shape
 
     def colour(self, white: Floats) -> Floats:
         fields: Floats = gpu.library_of(white).zeros((len(white), *self.shape))
@@ -154,7 +154,7 @@ class Circulant:
 
     def __init__(self, spectrum: Floats, shape: tuple[int, ...]) -> None:
         self.spectrum = spectrum
-        self.normals = math.prod(2 * (length - 1) for length in spectrum.shape)
+        self.normals: int = math.prod(2 * (length - 1) for length in spectrum.shape)
         self.shape = shape
 
     @functools.cached_property

@@ -90,7 +90,7 @@ def _simulation(score: Callable[[Floats, Replicates, Any, Floats], None]) -> Ker
 
     def simulate(replicates: Replicates, options: Any, losses: Floats, team: Team) -> None:
         length = max(PART // replicates.mu.size, 1)
-        simulate_part(team, -(-losses.size // length), length, replicates, options, losses)
+        simulate_part(team, -(-losses.size // length), (length, replicates, options, losses))
 
     return simulate
 

@@ -7,7 +7,7 @@ transform gives all m coefficients of the first. Each of the second is a mean of
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -133,7 +133,8 @@ def shrink(noisy: Coefficients, rule: str, *, spare_first: bool) -> Shrunk:
 
 def broken_line(x: Floats, fitted: Floats, errors: Floats) -> Curve:
     """Return straight lines between the values fitted at sorted, distinct x, which have these squared errors."""
-    return Curve(partial(np.interp, xp=x, fp=fitted), partial(_line_variances, x, fitted, errors))
+    values: Callable[..., Any] = partial(np.interp, xp=x, fp=fitted)
+    return Curve(values, partial(_line_variances, x, fitted, errors))
 
 
 def _line_variances(x: Floats, fitted: Floats, errors: Floats, at: Floats) -> Floats:
