@@ -1,7 +1,6 @@
 """The steps that fit one stack of signals on its sample tiles, and the one that applies the fit to all their tiles."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from fastnmm._denoise.sampling import Sample
 from fastnmm._denoise.sigmas import GivenSigma
 from fastnmm._denoise.statistics import quantile
 from fastnmm._engine import tasks
-from fastnmm._engine.tiles import Piece, Shape, Tiles
+from fastnmm._engine.tiles import Piece, Tiles
 from fastnmm._engine.tiles.packing import Packing
 from fastnmm._types import Array, Floats, Integers
 
@@ -137,25 +136,15 @@ def apply_fit(
     tiles: Tiles, method: AnyMethod, fitted: Fitted, background: Background | None = None, out: Any = None
 ) -> Array:
     """Return the estimate of every signal, which is `out` if that is given."""
-    shape = tiles.axes.signal_shape
-    denoise_piece = functools.partial(_denoise_piece, method, fitted, background, shape, tiles.workers)
+    shape, workers, count = tiles.axes.signal_shape, tiles.workers, len(fitted.preparation.noise.sigma)
+
+    def denoise_piece(numbers: Integers, piece: Piece, target: Array) -> None:
+        own = records.of_signals(fitted, count, numbers)
+        preparation = own.preparation
+        if background is not None:
+            under = records.of_signals(background, len(background.scene), numbers)
+            preparation = dataclasses.replace(preparation, background=under)
+        method.apply(own.method, preparation, shape, piece, target, workers)
+
     result: Array = tiles.map(denoise_piece, method.tiling(shape, tiles.dtype), out)
     return result
-
-
-def _denoise_piece(
-    method: AnyMethod,
-    fitted: Fitted,
-    background: Background | None,
-    shape: Shape,
-    workers: int | None,
-    numbers: Integers,
-    piece: Piece,
-    out: Array,
-) -> None:
-    own = records.of_signals(fitted, len(fitted.preparation.noise.sigma), numbers)
-    preparation = own.preparation
-    if background is not None:
-        under = records.of_signals(background, len(background.scene), numbers)
-        preparation = dataclasses.replace(preparation, background=under)
-    method.apply(own.method, preparation, shape, piece, out, workers)

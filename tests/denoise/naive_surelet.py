@@ -81,7 +81,9 @@ def best_mixes(found, shape, share, variance):
     names = [(level, band * (level < 3), at % 3) for at, (_, _, (level, band)) in enumerate(found)]
     if len(shape) == 1:  # and so do neighbouring levels along one axis, in each wavelet
         each = 3 * (max(names)[0] + 1)
-        names = [(at // each, (0, 1, 2, 2, 3, 3, 3, 4)[min(level, 7)], gate) for at, (level, _, gate) in enumerate(names)]
+        names = [
+            (at // each, (0, 1, 2, 2, 3, 3, 3, 4)[min(level, 7)], gate) for at, (level, _, gate) in enumerate(names)
+        ]
     if len(set(names)) < len(names):
         shared = np.array([[name == kept for name in names] for kept in dict.fromkeys(names)])
         removed, divergence = shared @ removed, shared @ divergence

@@ -83,7 +83,7 @@ class Bases(NamedTuple):
             pooled = np.where(empty, empty.sum(axis=1, keepdims=True), 1).ravel()
             is_sparse = (empty.ravel() | has_background) & mixes.shows_nothing(own, moments, pooled, wavelets)
             own[is_sparse] = np.divide(mixes.WIDEST_GATE, wavelets)
-            smooth_variance = is_sparse * self.transforms[0].smooth_variance if is_sparse.any() else None
+            smooth_variance = np.where(is_sparse, self.transforms[0].smooth_variance, 0) if is_sparse.any() else None
 
         centre = _mean(inputs) if self.hops or smooth_variance is not None else offset
         gates = Gates(band_variance, own.take(groups.of_bands, axis=1), offset, centre, smooth_variance)
@@ -94,16 +94,14 @@ class Bases(NamedTuple):
 
     def _moments(self, survey: Survey, inputs: Sequence[GateInput], covariance: Floats) -> Moments:
         """Return the sums for the wavelets, over the lines that each row is fitted on."""
-        terms = GATES * len(undecimated.groups(self.transforms).last_bands)
         parts = []
         for spacing, chosen in gating.by_line_spacing(survey, inputs):
-            transforms = gating.fitted_transforms(self.transforms, inputs, spacing)
-            sums = functools.partial(gating.moments, transforms, survey.shape, covariance=covariance, spacing=spacing)
+            levels = gating.fitted_levels(self.transforms[0], inputs, spacing)
+            sums = functools.partial(gating.moments, self.transforms, survey.shape, covariance, spacing, levels)
             if len(chosen) == 1:
-                total = sums(chosen[0], team=tasks.team(survey.workers))
+                parts.append(sums(chosen[0], tasks.team(survey.workers)))
             else:
-                total = Moments.total(tasks.collect(sums, chosen, survey.workers))
-            parts.append(total.padded(terms))
+                parts += tasks.collect(sums, chosen, survey.workers)
         return Moments.total(parts)
 
     def _with_cosines(

@@ -82,11 +82,20 @@ def workspace_bytes(transforms: Transforms, tile: Shape, dtype: np.dtype[Any]) -
 
 
 def moments(
-    transforms: Transforms, shape: Shape, rows: GateInput, covariance: Floats, spacing: int, team: Team = ALONE
+    transforms: Transforms,
+    shape: Shape,
+    covariance: Floats,
+    spacing: int,
+    levels: int,
+    rows: GateInput,
+    team: Team = ALONE,
 ) -> Moments:
-    """Return the sums of a fit, over the live samples in every `spacing`-th line of a tile of a signal of `shape`."""
+    """Return the sums of a fit, over the live samples in every `spacing`-th line of a tile of a signal of `shape`.
+
+    The terms beyond so many `levels` get zeros, so that their mixes are the prior's.
+    """
     dtype, count = rows.values.dtype, len(rows.values)
-    parts, placement, terms = _fit_plan(transforms, shape, box_shape(rows.core), spacing, dtype)
+    parts, placement, terms = _fit_plan(transforms, shape, box_shape(rows.core), spacing, levels, dtype)
     live = None if rows.dead is None else ~rows.crop(rows.dead)[:, :, ::spacing]
     if live is not None:
         in_slot, in_term = _masks(placement, live, spacing, dtype)
@@ -111,17 +120,19 @@ def moments(
 
 @functools.lru_cache(16)
 def _fit_plan(
-    transforms: Transforms, shape: Shape, core: Shape, spacing: int, dtype: np.dtype[Any]
+    transforms: Transforms, shape: Shape, core: Shape, spacing: int, levels: int, dtype: np.dtype[Any]
 ) -> tuple[int, Placement, gates.Terms]:
     """Return into how many parts a core is cut, their program, and its terms if every sample is live."""
     # An image that is fitted as one tile is halved, for two threads. That must not depend on whether there are two.
     parts = 2 if core == shape and core[0] == 1 and min(core[1:]) >= SHORTEST_HALVED else 1
     height = core[1] if parts == 1 else spacing * pieces_needed(core[1], parts * spacing)
-    placement = place(undecimated.expansion(transforms, spacing), (core[0], height, core[2]), dtype)
+    recipe = undecimated.expansion(transforms, spacing, levels)
+    placement = place(recipe, (core[0], height, core[2]), dtype)
     groups, shares = undecimated.groups(transforms).of_bands, undecimated.divergences(transforms, shape)
     live, kept = _masks(placement, np.ones((1, *core), bool)[:, :, ::spacing], spacing, dtype)
-    terms = gates.Terms(kept.shape[1], placement.packed_stride, live, kept[:0] if kept.all() else kept, groups, shares)
-    return parts, placement, terms
+    count, size = len(recipe.results), kept.shape[1]
+    kept = kept[:0] if kept.all() else kept
+    return parts, placement, gates.Terms(count, size, placement.packed_stride, live, kept, groups, shares)
 
 
 def _masks(placement: Placement, live: Mask, spacing: int, dtype: np.dtype[Any]) -> tuple[Array, Array]:
@@ -167,21 +178,14 @@ def by_line_spacing(survey: Survey, inputs: Sequence[GateInput]) -> list[tuple[i
     ]
 
 
-def fitted_transforms(transforms: Transforms, inputs: Sequence[GateInput], spacing: int) -> Transforms:
-    """Return the levels that a fit takes on. A thin one leaves the last to the prior, or two if samples are few.
+def fitted_levels(transform: Transform, inputs: Sequence[GateInput], spacing: int) -> int:
+    """Return how many levels a fit takes on. A thin one leaves the last to the prior, or two if samples are few.
 
     Those have the widest halos, and the fewest coefficients to learn from.
     """
-    if spacing == 1 or transforms[0].levels < DEEP:
-        return transforms
-    (whole,) = transforms  # only signals with one axis have several, and those have one line
-    left_out = 2 if _sampled(inputs) < 2 * FEWEST_SAMPLES * spacing else 1
-    return _shallower(whole, whole.levels - left_out)
-
-
-@functools.lru_cache(64)
-def _shallower(transform: Transform, levels: int) -> Transforms:
-    return (Transform(transform.wavelet, tuple(min(own, levels) for own in transform.depth)),)
+    if spacing == 1 or transform.levels < DEEP:
+        return transform.levels
+    return transform.levels - (2 if _sampled(inputs) < 2 * FEWEST_SAMPLES * spacing else 1)
 
 
 def _sampled(inputs: Sequence[GateInput]) -> int:

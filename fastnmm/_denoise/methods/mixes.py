@@ -4,6 +4,7 @@ The estimate is linear in the mixes b, so SURE is bᵀ·products·b − 2·diver
 sums add over tiles (Blu and Luisier 2007).
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,17 +43,9 @@ class Moments(NamedTuple):
 
     @classmethod
     def total(cls, parts: Sequence["Moments"]) -> "Moments":
-        return parts[0] if len(parts) == 1 else cls(*map(sum, zip(*parts, strict=True)))
-
-    def padded(self, terms: int) -> "Moments":
-        """Return the sums with zeros for more terms, whose mixes are then the prior's."""
-        rows, own = self.divergences.shape
-        if own == terms:
-            return self
-        products, divergences = np.zeros((rows, terms, terms)), np.zeros((rows, terms))
-        products[:, :own, :own] = self.products
-        divergences[:, :own] = self.divergences
-        return self._replace(products=products, divergences=divergences)
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
 
     def pooled(self, chosen: Mask) -> "Moments":
         """Return the sums, with their mean in place of those of the channels that each signal has `chosen`."""

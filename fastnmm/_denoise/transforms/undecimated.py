@@ -172,13 +172,13 @@ def removal(transforms: Transforms) -> Recipe:
 
 
 @functools.lru_cache(64)
-def expansion(transforms: Transforms, spacing: int) -> Recipe:
-    """Return the recipe for a fit's terms: what each gate removes from each group, in every `spacing`-th line."""
+def expansion(transforms: Transforms, spacing: int, levels: int) -> Recipe:
+    """Return the recipe for a fit's terms: what each gate removes from each group of so many levels, in some lines."""
     recipe = Recipe()
-    cascades = _cascades(recipe, transforms)
-    terms = [
-        term for cascade in cascades for bands in _groups(cascade.transform) for term in cascade.terms(bands, spacing)
-    ]
+    terms = []
+    for cascade in _cascades(recipe, transforms):
+        for bands in _groups(cascade.transform):
+            terms += cascade.terms(bands, spacing) if bands[0].level < levels else []
     return recipe.finish(terms, spacing)
 
 

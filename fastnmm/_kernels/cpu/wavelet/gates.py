@@ -165,6 +165,7 @@ def find_removed(
 class Terms(NamedTuple):
     """Where a fit's program puts what each gate of each band removes: in the workspace, from its `result` on."""
 
+    number: int  # that are made; any others are left to the prior
     size: int  # of one term, whose lines are padded to whole vectors
     stride: int
     live: Array  # (rows × tiles, slot): 1 at the samples that count, and otherwise 0; one row's may serve all
@@ -179,7 +180,7 @@ def _add_moments_of_tiles(arguments: tuple[Stack, Program, Terms, Array, Array, 
     stack, program, terms, covariance, workspaces, products, slopes = arguments
     work = workspaces[thread]
     lanes = lanes_in(work, LINE)
-    tiles, rows, count, _ = products.shape
+    tiles, rows, _, _ = products.shape
     for job in range(thread, rows * tiles, len(workspaces)):
         row, tile = divmod(job, tiles)
         if not stack.scale[row]:
@@ -196,12 +197,12 @@ def _add_moments_of_tiles(arguments: tuple[Stack, Program, Terms, Array, Array, 
             else:
                 _plain_step(step, stack, row, corner, program, work)
 
-        for term in range(count if terms.kept.size else 0):
+        for term in range(terms.number if terms.kept.size else 0):
             start = program.result + term * terms.stride
             for k in range(0, terms.size, lanes):
                 kept = load(terms.kept, own * terms.size + k, lanes) > 0.0
                 store(work, start + k, where(kept, load(work, start + k, lanes), 0.0))
-        add_gram(work, program.result, terms.stride, terms.size, products[tile, row])
+        add_gram(work, program.result, terms.stride, terms.size, products[tile, row, : terms.number])
 
 
 @kernel
