@@ -36,12 +36,17 @@ class _SharedLimit:
     started to hold it.
     """
 
-    def __init__(self) -> None:
+    limit: Any = None
+
+    def reset(self) -> None:
+        """Start with no limit, as a forked child must: it has neither the holder nor the users."""
+        self._lift()
         self.lock = threading.Lock()
         self.users: set[object] = set()
         self.unwanted = threading.Event()
         self.holder = threading.Thread()
-        self.limit: Any = None
+
+    __init__ = reset
 
     def _hold(self, ready: threading.Event, unwanted: threading.Event) -> None:
         try:
@@ -73,13 +78,6 @@ class _SharedLimit:
                 self.unwanted.set()
                 if self.holder.is_alive():
                     self.holder.join()
-
-    def reset(self) -> None:
-        """Remove the limit in a forked child, which has neither the holder nor the users."""
-        self._lift()
-        self.lock = threading.Lock()
-        self.users = set()
-        self.unwanted = threading.Event()
 
 
 _shared = _SharedLimit()

@@ -78,7 +78,10 @@ def _first_in_chunk(box: Box, chunk: Array) -> tuple[int, ...] | None:
     return None if index is None else tuple(at + part.start for at, part in zip(index, box, strict=True))
 
 
-def first_not_finite(array: DaskArray, workers: int | None) -> tuple[int, ...] | None:
+def first_not_finite(array: Data, workers: int | None) -> tuple[int, ...] | None:
+    if not is_chunked(array):
+        with gpu.using(gpu.device_of(array)):
+            return blocks.first_not_finite(array)
     from dask import delayed
 
     boxes = dask_array().core.slices_from_chunks(array.chunks)

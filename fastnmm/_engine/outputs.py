@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._engine import gpu
+from fastnmm._engine import chunked, gpu
 from fastnmm._types import Array
 
 NO_OUT_WHEN_LAZY = "out cannot be used with chunked input, whose result is lazy; call .store or .to_zarr on that"
@@ -39,6 +39,8 @@ def output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any,
 
     It may be one of the inputs if `in_place`, but not overlap them in any other way.
     """
+    if inputs and chunked.is_chunked(inputs[0]):
+        raise ValueError(NO_OUT_WHEN_LAZY)
     on_gpu = gpu.is_on_gpu(out)
     if not (on_gpu or isinstance(out, np.ndarray)) or isinstance(out, np.ma.MaskedArray):
         raise TypeError(f"out must be a plain NumPy array or a memory map, not {type(out).__name__}")
@@ -50,14 +52,12 @@ def output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any,
         raise TypeError(f"out has dtype {out.dtype}, which cannot hold the result's {dtype}")
     if not on_gpu and not out.flags.writeable:
         raise ValueError("out is read-only")
-    if not out.size:
-        return out if on_gpu else np.asarray(out)
-    if not out.flags.c_contiguous and _overlaps_itself(out):
+    if out.size and not out.flags.c_contiguous and _overlaps_itself(out):
         raise ValueError("out has elements that share memory, as those of a broadcast or expanded array do")
 
     for array in inputs:
         is_beside = gpu.is_on_gpu(array) if on_gpu else isinstance(array, np.ndarray)
-        if not is_beside or (in_place and array is out):
+        if not (is_beside and out.size) or (in_place and array is out):
             continue
         written, read = _addresses(out), _addresses(array)
         if np.shares_memory(written, read) and not (in_place and _layout(written) == _layout(read)):

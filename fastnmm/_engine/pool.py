@@ -47,10 +47,7 @@ class _Pool:
     """Threads for Python's jobs, and others, which never take the GIL, for loops in compiled code."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        """Start with no threads, as a forked child does."""
+        """Start with no threads, as a forked child does again."""
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.job_threads = _Threads(self._take_jobs)
         self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
@@ -74,7 +71,7 @@ class _Thread(threading.local):
 _pool = _Pool()
 _thread = _Thread()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.reset)
+    os.register_at_fork(after_in_child=_pool.__init__)
 
 
 def submit(job: Callable[[], None], copies: int) -> None:

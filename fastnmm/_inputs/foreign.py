@@ -193,11 +193,6 @@ def _read_astropy(array: Any, name: str) -> Array:
     return values if mask is None else np.ma.masked_array(values, mask)
 
 
-def _read_pint(quantity: Any, name: str) -> Any:
-    """Return a quantity's magnitude, which may be any kind of array."""
-    return read(quantity.magnitude, name)
-
-
 def _read_arrow(column: Any, name: str) -> Array:
     """Return an Arrow column's values."""
     import pyarrow as pa
@@ -214,27 +209,21 @@ def _read_polars(column: Any, name: str) -> Array:
     import polars as pl
 
     if column.dtype == pl.Struct:
-        return _read_polars_frame(column.struct.unnest(), name)
+        return _read_table(column.struct.unnest(), name)
     if column.dtype in (pl.Decimal, pl.Int128) or (column.dtype == pl.Boolean and column.null_count()):
         column = column.cast(pl.Float64)
     return np.asarray(column)
 
 
-def _read_arrow_table(table: Any, name: str) -> Array:
-    """Return an Arrow table as a matrix."""
-    return _stack_columns(table.column_names, table.columns, len(table), name)
-
-
-def _read_polars_frame(frame: Any, name: str) -> Array:
-    """Return a Polars frame as a matrix. Left to Polars, dates beside numbers would become numbers."""
-    return _stack_columns(frame.columns, frame.get_columns(), len(frame), name)
-
-
-def _stack_columns(titles: Iterable[str], columns: Iterable[Any], length: int, name: str) -> Array:
-    """Return columns of numbers side by side."""
-    arrays = [read(column, name) for column in columns]
-    _require_numbers(zip(titles, (array.dtype for array in arrays), strict=True), name)
-    return np.column_stack(arrays) if arrays else np.empty((length, 0))
+def _read_table(table: Any, name: str) -> Array:
+    """Return columns of numbers side by side. Left to Polars, dates beside numbers would become numbers."""
+    if str(kind_of(table)).startswith("pyarrow."):
+        columns = zip(table.column_names, table.columns, strict=True)
+    else:
+        columns = table.items() if is_labelled(table) else table.to_dict().items()
+    titled = [(title, read(column, name)) for title, column in columns]
+    _require_numbers(((title, array.dtype) for title, array in titled), name)
+    return np.column_stack([array for _, array in titled]) if titled else np.empty((len(table), 0))
 
 
 def _require_numbers(columns: Iterable[tuple[Any, Any]], name: str) -> None:
@@ -293,7 +282,7 @@ def _read_pandas_frame(frame: Any, name: str) -> Array:
     if dtypes and all(isinstance(dtype, np.dtype) and dtype.kind in "biufc" for dtype in dtypes):
         return np.asarray(frame.to_numpy(np.result_type(*dtypes)))
     _require_numbers(frame.dtypes.items(), name)
-    return _stack_columns(frame.columns, (column for _, column in frame.items()), len(frame), name)
+    return _read_table(frame, name)
 
 
 READERS: dict[str, Reader] = {
@@ -310,13 +299,13 @@ READERS: dict[str, Reader] = {
     "pandas.DataFrame": _read_pandas_frame,
     "pyarrow.Array": _read_arrow,
     "pyarrow.ChunkedArray": _read_arrow,
-    "pyarrow.RecordBatch": _read_arrow_table,
-    "pyarrow.Table": _read_arrow_table,
+    "pyarrow.RecordBatch": _read_table,
+    "pyarrow.Table": _read_table,
     "polars.Series": _read_polars,
-    "polars.DataFrame": _read_polars_frame,
+    "polars.DataFrame": _read_table,
     "astropy.Quantity": _read_astropy,
     "astropy.Masked": _read_astropy,
     "astropy.BaseColumn": _read_astropy,
     "astropy.NDData": _read_astropy,
-    "pint.PlainQuantity": _read_pint,
+    "pint.PlainQuantity": lambda quantity, name: read(quantity.magnitude, name),  # which may be any kind of array
 }

@@ -206,29 +206,24 @@ def labelled_like_fit(method: Decorated) -> Decorated:
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Any, *, out: Any = None, **options: Any) -> Any:
-        if self._labels is None or not is_labelled(x):
-            return as_given(self, x, out=out, **options)
-
-        labels = labels_of(x)
-        axes, orders = _arrangement(labels, self._labels)
+        both_labelled = self._labels is not None and is_labelled(x)
+        axes, orders = _arrangement(labels_of(x), self._labels) if both_labelled else ([], {})
         if not orders and axes == sorted(axes):
             return as_given(self, x, out=out, **options)
 
-        values = matching.unmatched(x, "x")
-        if out is not None and not is_labelled(out):
-            out = labels.wrap(checks.output(out, values.shape, np.result_type(values.dtype, np.float32)))
-        labelled_out = None if out is None else LabelledOut(out, labels)
+        @public("estimate")
+        def rearranged(self: Any, x: Any, out: Any) -> Any:
+            target = None if out is None else checks.output(out, x.shape, np.result_type(x.dtype, np.float32))
+            for axis, order in orders.items():
+                x = reordered(x, order, axis)
+            estimate = method(self, x.transpose(axes), **options).transpose(np.argsort(axes).tolist())
+            for axis, order in orders.items():
+                estimate = reordered(estimate, np.argsort(order), axis)
+            if target is not None:
+                target[...] = estimate
+            return estimate if out is None else out
 
-        for axis, order in orders.items():
-            values = reordered(values, order, axis)
-        estimate = method(self, values.transpose(axes), **options).transpose(np.argsort(axes).tolist())
-        for axis, order in orders.items():
-            estimate = reordered(estimate, np.argsort(order), axis)
-
-        if labelled_out is None:
-            return labels.wrap(estimate)
-        labelled_out.write(estimate)
-        return out
+        return rearranged(self, x, out)
 
     return cast(Decorated, wrapper)
 

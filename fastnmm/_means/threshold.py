@@ -45,11 +45,8 @@ def soft_threshold(
     Returns
     -------
     ndarray
-        sign(z)·max(|z| − threshold, 0), in z's shape. Complex values keep their phase.
-
-    See Also
-    --------
-    sure_shrink : The same, at a threshold chosen from the data.
+        sign(z)·max(|z| − threshold, 0), in z's shape. Complex values keep their phase. `sure_shrink` chooses the
+        threshold for you.
 
     Examples
     --------
@@ -74,11 +71,7 @@ def hard_threshold(
     Returns
     -------
     ndarray
-        z·1(|z| > threshold), in z's shape.
-
-    See Also
-    --------
-    fdr_threshold : A threshold that suits this rule.
+        z·1(|z| > threshold), in z's shape. `fdr_threshold` gives a threshold that suits this rule.
 
     Examples
     --------

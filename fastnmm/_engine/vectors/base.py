@@ -13,6 +13,7 @@ from fastnmm._engine import chunked, gpu
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.chunked import Data
 from fastnmm._engine.operands import Block, Operand, Operands
+from fastnmm._engine.outputs import output
 from fastnmm._kernels import CPU, Kernels
 from fastnmm._kernels.compiler import Constants, Formula
 from fastnmm._kernels.cpu.team import ALONE
@@ -131,17 +132,22 @@ class Vectors(abc.ABC):
 
     def require_finite(self) -> None:
         """Raise if a value is not finite. It costs a pass, so it is called only after a kernel has met such a value."""
-        index = self._first_not_finite()
+        index = chunked.first_not_finite(self.array, self.workers)
         if index is not None:
             raise ValueError(f"{self.name} has a NaN or an infinity at index {index[0] if len(index) == 1 else index}")
 
-    @abc.abstractmethod
-    def check_out(self, out: Any, *, in_place: bool = True) -> None:
+    def check_out(self, out: Any) -> None:
         """Refuse a wrong `out` before the long part of a call."""
+        if out is not None:
+            output(out, self.array.shape, working_dtype(self.array.dtype), self.array)
 
-    @abc.abstractmethod
     def whole(self, purpose: str, alternative: str) -> Array:
-        """Return the array, for work that needs all of it at once. A chunked one is refused, with the alternative."""
+        """Return the array on the host, for work that needs all of it. A chunked one is refused."""
+        if chunked.is_chunked(self.array):
+            raise ValueError(
+                f"{purpose} needs all of {self.name}, which is chunked; {alternative}, or load it if it fits"
+            )
+        return gpu.to_host(self.array)  # type: ignore[no-any-return]
 
     def map(
         self,
@@ -217,9 +223,6 @@ class Vectors(abc.ABC):
     @abc.abstractmethod
     def _map(self, formula: Formula, operands: Operands, constants: Constants, out: Any, dtype: Any, cost: int) -> Any:
         """Do what `map` says."""
-
-    @abc.abstractmethod
-    def _first_not_finite(self) -> tuple[int, ...] | None: ...
 
     @abc.abstractmethod
     def _totals(self, formula: Formula, operands: Operands, constants: Constants) -> Array:

@@ -10,7 +10,6 @@ import numpy as np
 from fastnmm._engine import chunked
 from fastnmm._engine.chunked import CHUNK, DaskArray
 from fastnmm._engine.operands import Operand, Operands
-from fastnmm._engine.outputs import NO_OUT_WHEN_LAZY
 from fastnmm._engine.vectors.base import Reduction, Search, Vectors
 from fastnmm._engine.vectors.memory import MemoryVectors
 from fastnmm._kernels.compiler import Constants, Formula
@@ -83,17 +82,6 @@ def _map_chunks(task: Callable[..., Array], array: DaskArray, operands: Sequence
 class ChunkedVectors(Vectors):
     __slots__ = ()
     array: DaskArray
-
-    def check_out(self, out: Any, *, in_place: bool = True) -> None:
-        if out is not None:
-            raise ValueError(NO_OUT_WHEN_LAZY)
-
-    def whole(self, purpose: str, alternative: str) -> Array:
-        name = self.name
-        raise ValueError(f"{purpose} needs all of {name}, which is chunked; {alternative}, or load {name} if it fits")
-
-    def _first_not_finite(self) -> tuple[int, ...] | None:
-        return chunked.first_not_finite(self.array, self.workers)
 
     def _map(self, formula: Formula, operands: Operands, constants: Constants, out: Any, dtype: Any, cost: int) -> Any:
         self.check_out(out)

@@ -60,17 +60,6 @@ def map_layout(array: Array, operands: Operands, out: Any, dtype: np.dtype[Any])
 class MemoryVectors(Vectors):
     __slots__ = ()
 
-    def check_out(self, out: Any, *, in_place: bool = True) -> None:
-        if out is not None:
-            output(out, self.array.shape, blocks.working_dtype(self.array.dtype), self.array, in_place=in_place)
-
-    def whole(self, purpose: str, alternative: str) -> Array:
-        return gpu.to_host(self.array)  # type: ignore[no-any-return]
-
-    def _first_not_finite(self) -> tuple[int, ...] | None:
-        with gpu.using(gpu.device_of(self.array)):
-            return blocks.first_not_finite(self.array)
-
     def source(self, operands: Operands) -> Source:
         """Return the blocks of the array and of some operands, with a vector in each row."""
         array, last = self.array, self.array.ndim - 1

@@ -11,7 +11,7 @@ import numpy as np
 from fastnmm._kernels.compiler import Constants, named
 from fastnmm._kernels.cpu.means import passes, ranks, sure, weighted, windows
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands
-from fastnmm._kernels.formulas.searches import SIFTED_COLUMNS, SUMS, Bins, Pairs
+from fastnmm._kernels.formulas.searches import SIFTED_COLUMNS, SUMS, Bins, Pairs, Window
 from fastnmm._types import Array, Floats, Integers, Team
 
 MOST_COUNTED_BINS = windows.MOST_COUNTED_BINS
@@ -57,8 +57,8 @@ def count(pairs: Pairs, rule: str, constants: Constants, bins: int, team: Team) 
     return counts
 
 
-def sift(pairs: Pairs, low: float, high: float, unit: float, room: tuple[int, int], team: Team) -> tuple[Floats, Array]:
-    """Return rows of SIFTED_COLUMNS, for parts of the finite values, about the window [low, high), and what is kept.
+def sift(pairs: Pairs, window: Window, room: tuple[int, int], team: Team) -> tuple[Floats, Array]:
+    """Return rows of SIFTED_COLUMNS, for parts of the finite values, about a window, and what is kept.
 
     The magnitudes within it fill an array of the shape `room` in any order, as far as it reaches. Any sigmas go in its
     second row.
@@ -68,15 +68,13 @@ def sift(pairs: Pairs, low: float, high: float, unit: float, room: tuple[int, in
     tables = []
     for z, sigmas in pairs:
         table = np.zeros((passes.sifted_parts(z.size), SIFTED_COLUMNS))
-        passes.sift_parts(team, len(table), (z, sigmas, (low, high, unit), table, kept, taken))
+        passes.sift_parts(team, len(table), (z, sigmas, window, table, kept, taken))
         tables.append(table)
     return np.concatenate(tables) if len(tables) > 1 else table, kept
 
 
-def weigh(
-    pairs: Pairs, size: int, low: float, high: float, bins: Bins, unit: float, team: Team
-) -> tuple[Floats, float]:
-    """Return the SUMS of `size` values in each bin of [low, high), and last of those below it.
+def weigh(pairs: Pairs, size: int, window: Window, bins: Bins, team: Team) -> tuple[Floats, float]:
+    """Return the SUMS of `size` values in each bin of a window, and last of those below it.
 
     With them comes the most that rounding, beyond a float's own, can have moved the excess. That is NaN unless all
     values are finite.
@@ -85,7 +83,7 @@ def weigh(
     tables = np.zeros((passes.weighed_parts(size, count), count + passes.SPARE, SUMS))
     for z, sigmas in pairs:
         own = tables[: passes.sifted_parts(z.size)]
-        passes.weigh_parts(team, len(own), (z, sigmas, (low, high, unit), bins, own))
+        passes.weigh_parts(team, len(own), (z, sigmas, window, bins, own))
 
     table = tables[:, : count + LANES].sum(axis=0)
     table[count] = table[count:].sum(axis=0)

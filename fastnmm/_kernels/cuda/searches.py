@@ -19,7 +19,7 @@ from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch_blocks
 from fastnmm._kernels.formulas import searches as columns
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import product
-from fastnmm._kernels.formulas.searches import COUNT, SQUARES, VARIANCES, Bins, Pairs, bin_of, to_bits
+from fastnmm._kernels.formulas.searches import COUNT, SQUARES, VARIANCES, Bins, Pairs, Window, bin_of, to_bits
 from fastnmm._types import Array, Floats, Integers, Team
 
 __all__ = ["best_thresholds", "best_weighted_thresholds", "medians", "step_ups"]
@@ -200,7 +200,7 @@ def _sift_kernel(is_weighted: bool) -> Kernel:
     return sift_block
 
 
-def sift(pairs: Pairs, low: float, high: float, unit: float, room: tuple[int, int], team: Team) -> tuple[Floats, Array]:
+def sift(pairs: Pairs, window: Window, room: tuple[int, int], team: Team) -> tuple[Floats, Array]:
     cupy = runtime.cupy()
     kept = cupy.empty(room)
     taken = cupy.zeros(1, np.uint32)
@@ -209,7 +209,7 @@ def sift(pairs: Pairs, low: float, high: float, unit: float, room: tuple[int, in
         grid = _grid(z.size)
         table = cupy.zeros((*grid, columns.SIFTED_COLUMNS))
         kernel = _sift_kernel(sigmas.size > 0)
-        launch_blocks(kernel, grid, (THREADS,), z, sigmas if sigmas.size else z, low, high, unit, table, kept, taken)
+        launch_blocks(kernel, grid, (THREADS,), z, sigmas if sigmas.size else z, *window, table, kept, taken)
         tables.append(table)
     return np.asarray((cupy.concatenate(tables) if len(tables) > 1 else tables[0]).get()), kept
 
@@ -261,9 +261,8 @@ def _weigh_block(
             cuda.atomic.add(table, (j, VARIANCES), sums[1, j])
 
 
-def weigh(
-    pairs: Pairs, size: int, low: float, high: float, bins: Bins, unit: float, team: Team
-) -> tuple[Floats, float]:
+def weigh(pairs: Pairs, size: int, window: Window, bins: Bins, team: Team) -> tuple[Floats, float]:
+    low, high, unit = window
     origin, width, count = bins
     greatest_square = max((origin + count) * (width * unit), 2.0**-400) ** 2
     scales = LARGEST_SUM / size / greatest_square, LARGEST_SUM / size / GREATEST_VARIANCE

@@ -20,6 +20,7 @@ from fastnmm._types import Array
 LEAST_NORMAL = 2.0**-1022  # the smallest float whose reciprocal is finite
 
 Bins = tuple[float, float, int]  # an origin, a width and a count: the edges are (origin + j)·width
+Window = tuple[float, float, float]  # the magnitudes [low, high), and the unit of their squares
 Pairs = Iterable[
     tuple[Array, Array]
 ]  # flat blocks of values, and their sigmas, which are empty unless each has its own

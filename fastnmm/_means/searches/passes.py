@@ -88,7 +88,7 @@ class Weigh:
     def summarise(self, blocks: Blocks) -> Weighed:
         searches = blocks.kernels.searches
         bins = sure.lay_window(self.low, self.high, min(self.wanted, searches.MOST_WEIGHED_BINS))
-        sums = searches.weigh(pairs(blocks), blocks.size, self.low, self.high, bins, self.unit, blocks.team)
+        sums = searches.weigh(pairs(blocks), blocks.size, (self.low, self.high, self.unit), bins, blocks.team)
         return Weighed(bins, *sums)
 
     def merge(self, first: Weighed, second: Weighed) -> Weighed:
@@ -148,7 +148,7 @@ class Sift:
 
     def summarise(self, blocks: Blocks) -> Sifted:
         room = 1 + self.has_sigmas, min(self.room, blocks.size)
-        table, kept = blocks.kernels.searches.sift(pairs(blocks), self.low, self.high, self.unit, room, blocks.team)
+        table, kept = blocks.kernels.searches.sift(pairs(blocks), (self.low, self.high, self.unit), room, blocks.team)
         sums = _merged(table)
         found = int(sums[INSIDE])
         return Sifted(sums, [kept[:, :found].copy() if found < kept.shape[1] else kept], blocks.team)

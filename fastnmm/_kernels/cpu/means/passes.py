@@ -19,10 +19,9 @@ from fastnmm._kernels.cpu.team import add, share
 from fastnmm._kernels.formulas import searches as columns
 from fastnmm._kernels.formulas.elementary import add_compensated
 from fastnmm._kernels.formulas.primitives import where
-from fastnmm._kernels.formulas.searches import ERRORS, GREATEST, LEAST, SUMS, Bins
+from fastnmm._kernels.formulas.searches import ERRORS, GREATEST, LEAST, SUMS, Bins, Window
 from fastnmm._types import Array, Team
 
-Window = tuple[float, float, float]  # the magnitudes [low, high), and the unit of their squares
 Sums = tuple[Vector, Vector]  # for each lane, and what rounding has lost from it
 
 SPARE = 2 * LANES  # rows after the bins of a table: for what lies below the window, and then for what lies above

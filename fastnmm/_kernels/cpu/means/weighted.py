@@ -11,13 +11,12 @@ import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel
 from fastnmm._kernels.cpu.means import passes, sure
-from fastnmm._kernels.cpu.means.passes import Window
 from fastnmm._kernels.cpu.means.windows import shell_sort, wanted_bins
 from fastnmm._kernels.cpu.simd.operands import LANES, Operands, row_operand
 from fastnmm._kernels.cpu.simd.operations import read_only
 from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.formulas import searches as formulas
-from fastnmm._kernels.formulas.searches import COUNT, SQUARES, SUMS, VARIANCES, Bins, excess_at, just_above
+from fastnmm._kernels.formulas.searches import COUNT, SQUARES, SUMS, VARIANCES, Bins, Window, excess_at, just_above
 from fastnmm._types import Array, Team
 
 # A vector's length, the unit of its squares, and the sigma of every element, which is 0 if each has its own.
