@@ -125,8 +125,6 @@ def _pairs(array: Array, span: Span, block: Array) -> Iterator[tuple[Array, Arra
 class Rows:
     """Serves the spans of an array as 2-D blocks of one dtype: views if it is `direct`, and otherwise copies."""
 
-    __slots__ = ("array", "direct", "dtype", "library", "width")
-
     def __init__(self, array: Array, width: int, dtype: np.dtype[Any]) -> None:
         flags = array.flags
         self.library = gpu.library_of(array)

@@ -47,8 +47,6 @@ class Block(NamedTuple):
 class Source:
     """Serves the spans of an array, whose axes from `outer` on make up a row, as blocks with their operands."""
 
-    __slots__ = ("array", "direct", "operands", "values", "width")
-
     def __init__(self, array: Array, operands: Operands, outer: int) -> None:
         self.array = array
         self.width = max(math.prod(array.shape[outer:]), 1)

@@ -1,4 +1,4 @@
-"""The one place that recognises other libraries' arrays, and reads their values.
+"""The one place that recognises other libraries' arrays, reads their values, and gives them back on a GPU.
 
 `numpy.asarray` takes them all, but drops masks and units, and gets some nulls and dates wrong, in silence. A class is
 known by its name, so no library is imported before the user has imported it. To add one, write a reader and list it in
@@ -10,7 +10,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -156,6 +156,37 @@ def _torch_view(tensor: Any) -> Array:
     memory.tensor = tensor
     start = cupy.cuda.MemoryPointer(memory, tensor.data_ptr() - storage.data_ptr())
     return cupy.ndarray(view.shape, view.dtype, start, view.strides)  # type: ignore[no-any-return]
+
+
+class Origin(NamedTuple):
+    """The kind of array that the data came as, and its GPU. A fit keeps this for its later results."""
+
+    kind: str | None
+    device: gpu.Device
+
+    def wrap(self, values: Array) -> Any:
+        """Return values as that kind of array, on that GPU. Unless it is CuPy's, they are ready to be read."""
+        with gpu.using(self.device):
+            array = gpu.to_gpu(values)
+            if self.kind == CUPY:
+                return array
+            gpu.finish()
+            if self.kind == TORCH:
+                return _as_tensor(array)
+            return importlib.import_module("jax.dlpack").from_dlpack(array)
+
+
+def _as_tensor(array: Any) -> Any:
+    """Return a tensor that PyTorch's allocator owns, so that `record_stream` and `empty_cache` apply to it."""
+    torch = sys.modules["torch"]
+    view = torch.from_dlpack(array)
+    if not hasattr(array.data.mem, "tensor"):
+        owned = view.clone()
+        torch.cuda.current_stream(owned.device).synchronize()  # CuPy may reuse the array's memory at once
+        return owned
+    storage = array.data.mem.tensor.untyped_storage()
+    offset = (array.data.ptr - storage.data_ptr()) // array.itemsize
+    return view.new_empty(0).set_(storage, offset, view.shape, view.stride())
 
 
 def _read_torch(tensor: Any, name: str) -> Any:

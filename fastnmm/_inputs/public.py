@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 
 from fastnmm._engine import gpu
-from fastnmm._inputs import checks, devices, foreign
+from fastnmm._inputs import checks, foreign
 from fastnmm._inputs import labels as matching
 from fastnmm._inputs.docstrings import documented
 from fastnmm._inputs.foreign import is_labelled, kind_of
@@ -76,7 +76,7 @@ def public(returns: Returns, *, data: str | None = None, **matchers: Matcher) ->
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             if any(map(foreign.lies_on_gpu, given)):
-                return devices.call_on_gpu(call, bound.arguments, data_name, returns)
+                return _call_on_gpu(call, bound.arguments, data_name, returns)
             return with_labels(bound.arguments)
 
         return documented()(cast(Decorated, wrapper))
@@ -87,6 +87,32 @@ def public(returns: Returns, *, data: str | None = None, **matchers: Matcher) ->
 def _is_foreign(value: Any) -> bool:
     """Return whether an argument is another library's array, or a list of labelled ones."""
     return kind_of(value) is not None or matching.is_labelled_list(value)
+
+
+def _call_on_gpu(call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], data_name: str, returns: str) -> Any:
+    """Make a call with CuPy's views of the arrays that lie on a GPU, and with that GPU as the current one."""
+    views = {name: foreign.read(value, name) for name, value in arguments.items() if foreign.lies_on_gpu(value)}
+    first = next(iter(views.values()))
+    for name, view in views.items():
+        gpu.require_beside(first, view, name)
+    device = gpu.device_of(first)
+    out = arguments.get("out")
+
+    with gpu.using(device), foreign.writing_to(out):
+        result = call(arguments | views)
+        if any(view is not arguments[name] for name, view in views.items()):
+            gpu.finish()
+        if out is not None:
+            return out
+        if data_name not in views:
+            return result
+
+        origin = foreign.Origin(kind_of(arguments[data_name]), device)
+        if returns == "fitted":
+            object.__setattr__(result, "_origin", origin)  # it may be frozen
+        if returns not in ("estimate", "pointwise"):
+            return result
+        return tuple(map(origin.wrap, result)) if isinstance(result, tuple) else origin.wrap(result)
 
 
 def _drop_shared_unit(arguments: dict[str, Any], data_name: str) -> None:

@@ -82,8 +82,6 @@ class Vectors(abc.ABC):
     which that axis has length 1.
     """
 
-    __slots__ = ("array", "axis", "name", "workers")
-
     def __init__(self, array: Data, axis: int | None, workers: int | None, name: str) -> None:
         self.array = array
         self.axis = axis

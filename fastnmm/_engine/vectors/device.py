@@ -39,8 +39,6 @@ def _on_host(blocks: Iterable[Block]) -> Iterator[Block]:
 
 
 class DeviceVectors(MemoryVectors):
-    __slots__ = ()
-
     def _map(self, formula: Formula, operands: Operands, constants: Constants, out: Any, dtype: Any, cost: int) -> Any:
         array = self.array
         with gpu.using(gpu.device_of(array)):

@@ -80,7 +80,6 @@ def _map_chunks(task: Callable[..., Array], array: DaskArray, operands: Sequence
 
 
 class ChunkedVectors(Vectors):
-    __slots__ = ()
     array: DaskArray
 
     def _map(self, formula: Formula, operands: Operands, constants: Constants, out: Any, dtype: Any, cost: int) -> Any:

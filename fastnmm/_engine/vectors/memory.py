@@ -58,8 +58,6 @@ def map_layout(array: Array, operands: Operands, out: Any, dtype: np.dtype[Any])
 
 
 class MemoryVectors(Vectors):
-    __slots__ = ()
-
     def source(self, operands: Operands) -> Source:
         """Return the blocks of the array and of some operands, with a vector in each row."""
         array, last = self.array, self.array.ndim - 1

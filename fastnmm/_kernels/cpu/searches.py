@@ -52,9 +52,8 @@ def count(pairs: Pairs, rule: str, constants: Constants, bins: int, team: Team) 
     for z, _ in pairs:
         parts = min(passes.sifted_parts(z.size), len(counters))
         getattr(passes, f"count_{rule}")(team, parts, (z, constants, counters[:parts]))
-    counts = np.empty(bins + 1, np.int64)
-    passes.merge_counts(counters, counts)
-    return counts
+    counts = counters.sum(axis=0, dtype=np.uint32)
+    return np.append(counts[:bins], counts[-1]).astype(np.int64)
 
 
 def sift(pairs: Pairs, window: Window, room: tuple[int, int], team: Team) -> tuple[Floats, Array]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks, foreign
-from fastnmm._inputs.devices import Origin
+from fastnmm._inputs.foreign import Origin
 from fastnmm._inputs.labels import Labels, elementwise
 from fastnmm._kernels.formulas.bayes import CDF, LFSR, LOWER, MEAN, QUANTILE, SF, STD, UPPER
 from fastnmm._means.bayes.model import FittedModel

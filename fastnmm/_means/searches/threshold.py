@@ -147,7 +147,7 @@ class _Vector:
 
 
 def _in_passes(has_sigmas: bool, n: int, capacity: int, sigma: float, max_threshold: float) -> Passes:
-    unit, limit = sure.unit_and_limit(n, sigma, max_threshold)
+    unit, limit = formulas.unit_for(sigma), formulas.search_limit(n, sigma, max_threshold)
     vector = _Vector(n, sigma, has_sigmas, unit)
     most = capacity // 2 if has_sigmas else capacity
     windows = [_Window(0.0, limit, size=math.inf)]

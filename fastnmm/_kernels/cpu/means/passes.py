@@ -220,12 +220,3 @@ def merge_sifted(table: Array, merged: Array) -> None:
         merged[LEAST], merged[GREATEST] = min(merged[LEAST], row[LEAST]), max(merged[GREATEST], row[GREATEST])
     for column in range(ERRORS):
         merged[column], merged[ERRORS + column] = add_compensated(merged[column], 0.0, merged[ERRORS + column])
-
-
-@kernel
-def merge_counts(counters: Array, counts: Array) -> None:
-    """Write the counts of all the parts in each bin, and then their last counter."""
-    together = added_up(counters)
-    for j in range(counts.size):
-        counts[j] = together[j]
-    counts[-1] = together[-1]

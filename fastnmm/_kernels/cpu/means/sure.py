@@ -168,8 +168,3 @@ def search_rows(z: Array, operands: Operands, results: Array, first_row: int = 0
 # The steps of the same search on a vector that is read in blocks, which Python calls.
 lay_window = kernel(lay_bins)
 prune_bins = kernel(prune)
-
-
-@kernel
-def unit_and_limit(n: int, sigma: float, max_threshold: float) -> tuple[float, float]:
-    return unit_for(sigma), search_limit(n, sigma, max_threshold)
