@@ -108,7 +108,7 @@ def real_fft(lines: Array) -> Array:
     """Return the FFT along the last axis of float64 values. This thread's next call may overwrite the result."""
     shape = *lines.shape[:-1], lines.shape[-1] // 2 + 1
     size = math.prod(shape)
-    if gpu.is_on_gpu(lines) or size > FFT_ROOM:
+    if type(lines) is not np.ndarray or size > FFT_ROOM:
         return gpu.library_of(lines).fft.rfft(lines)  # type: ignore[no-any-return]
     if not hasattr(_thread, "room"):  # it is kept, since fresh pages are slow, and freeing them holds the GIL
         _thread.room = np.empty(FFT_ROOM, complex)

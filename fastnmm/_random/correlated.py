@@ -27,8 +27,8 @@ from fastnmm._types import Array, Floats
 DENSE_BATCH = 32  # a dense factor is read once for each batch, so with fewer, memory would set the pace
 FFT_BATCH = 8  # which share the FFT's set-up and the lanes of its vectors
 MOST_VALUES = 1 << 21
-# A batch costs a tenth of a millisecond of Python, so that of an embedding may be twice as long if the memory allows.
-# These are half of the documented limit, which leaves the other half for the transforms.
+EMBEDDED_BATCH = 12  # which share the Python too. Only an embedding's bits let its batch follow the limit of memory.
+# Half of that limit, which leaves the other half for the transforms.
 FIELDS_A_THREAD = 10
 SHARED_VALUES = 3 << 20
 
@@ -63,7 +63,7 @@ def _from_autocov(autocov: ArrayLike, device: gpu.Device, threads: int) -> _Samp
     width = max(root.normals, points)
     uses_blas = type(root) is not Circulant
     within_limit = (FIELDS_A_THREAD * points + SHARED_VALUES // threads) // width
-    rows = FFT_BATCH if uses_blas else min(2 * FFT_BATCH, within_limit)
+    rows = FFT_BATCH if uses_blas else min(EMBEDDED_BATCH, within_limit)
     batch = max(_rows_at_once(device, width), min(rows, MOST_VALUES // width))
     return _Sampler(root.normals, batch, lambda white: [root.colour(white)], sigma, uses_blas=uses_blas)
 
@@ -212,22 +212,23 @@ def correlated_max(
 
     count = math.prod(shape)
     key = streams.new_key(rng, count * sampler.normals)
+    kernels = gpu.kernels_on(place)
     maxima = np.empty(count)
     rooms: dict[int, Array] = {}  # for each thread's batches, since freeing a large array holds the GIL
 
-    def draw(piece: range) -> Floats:
+    def draw(piece: range) -> Array:
         if (thread := threading.get_ident()) not in rooms:
             rooms[thread] = gpu.empty((min(sampler.batch, count), sampler.normals), np.float64, place)
         white = rooms[thread][: len(piece)]
-        streams.write_normals(key, 0, 1.0, piece.start * sampler.normals, white.reshape(-1))
+        kernels.stream.normals(key, piece.start * sampler.normals, 1.0, streams.quantile_table(), white.reshape(-1))
         extremes: list[Array] = []
         for part in sampler.pieces(white):
             axes = tuple(range(1, part.ndim))
             extremes += [part.max(axes), abs(part.min(axes))] if absolute else [part.max(axes)]
-        return np.asarray(gpu.to_host(functools.reduce(np.maximum, extremes)))
+        return functools.reduce(np.maximum, extremes)
 
-    def record(piece: range, peaks: Floats) -> None:
-        maxima[piece.start : piece.stop] = peaks
+    def record(piece: range, peaks: Array) -> None:
+        maxima[piece.start : piece.stop] = gpu.to_host(peaks)
         advance(peaks.size)
 
     limit = blas.one_thread() if sampler.uses_blas else contextlib.nullcontext()

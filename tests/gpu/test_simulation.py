@@ -4,6 +4,7 @@ import itertools
 import tracemalloc
 from functools import partial
 
+import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
@@ -47,6 +48,7 @@ def test_runs_that_adjoin_are_one_long_run_with_the_cpus_losses(cp, model):
     "options",
     [
         {"estimator": lambda z: z},
+        {"estimator": numba.njit(lambda z, axis: z / 2)},
         {"estimator": lambda z, axis, rng: z * rng.random()},
         {"estimator": nm.james_stein, "loss": lambda estimate, mu: estimate[0]},
     ],

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import fft, interpolate, linalg, optimize, stats
+from scipy import fft, interpolate, linalg, optimize, signal, stats
 
 import fastnmm as nm
 from fastnmm._means.regression.data import SortedData
@@ -210,6 +210,13 @@ def test_long_rough_series_do_no_worse_than_by_ranks(rng):
         y = truth + 0.3 * rng.standard_normal(x.size)
         default, by_ranks = (nm.basis_regression(x, y, design=design).predict(x) for design in ("spline", "rank"))
         assert np.mean((default - truth) ** 2) <= np.mean((by_ranks - truth) ** 2)
+
+
+def test_a_larger_sigma_keeps_the_fit_from_following_correlated_noise(rng):
+    x, rho = np.linspace(0, 1, 2000), 0.5
+    y = curve(x) + 0.3 * signal.lfilter([np.sqrt(1 - rho**2)], [1, -rho], rng.standard_normal(x.size))
+    fit = nm.basis_regression(x, y, sigma=0.3 * np.sqrt((1 + rho) / (1 - rho)))
+    assert np.mean((fit.predict(x) - curve(x)) ** 2) < 0.05 * 0.3**2
 
 
 @pytest.mark.parametrize("n_basis", [1, 2, 10, 150, 200])
