@@ -90,9 +90,9 @@ def fit_lines(white: White, rows: Array, score: Score, lines: Lines) -> None:
         if allowed:
             lines.gain[row], lines.brightness[row] = gain, brightness
             lines.typical[row], lines.darkest[row] = typical, darkest
-            # Whatever the score, the noise of photons is white.
-            lines.if_told[row] = allowed * ramp(usual_roughness, 2.0, 1.5)
-            lines.unasked[row] = allowed * ramp(usual_roughness, 1.8, 1.4) * share_of(score, row)
+            share = share_of(score, row)
+            lines.if_told[row] = allowed * max(share, ramp(usual_roughness, 2.0, 1.5))
+            lines.unasked[row] = allowed * share * ramp(usual_roughness, 1.85, 1.65)  # the noise of photons is white
 
 
 @kernel

@@ -75,11 +75,11 @@ def score_spectra(cells: Cells, coarse: Array, ndim: int, score: Score, out: Arr
         features[1] = clip(levels[LOWEST] - levels[LOW], -0.5, 3.0)
         features[2] = clip(levels[LOW] - levels[MIDDLE], 0.0, 4.0)
         features[3] = clip(levels[MIDDLE] - levels[TOP], -1.0, 4.0)
-        # Noise is normal, has no direction, and is alike in cells of like brightness.
+        # Noise is normal, has no direction, and is alike from cell to cell, above all at like brightness.
         features[4] = clip(average(cells.skewness[row], is_flat), 0.0, 1.5)
         features[5] = clip(_direction(cells, row, is_flat), 0.0, 3.0)
-        bright, dark = _spread(only(high, is_bright), 0.05, 0.5), _spread(only(high, ~is_bright), 0.05, 0.5)
-        features[6] = clip(np.fmax(bright, dark), 0.0, 3.0)
+        within = np.fmax(_spread(only(high, is_bright), 0.05, 0.5), _spread(only(high, ~is_bright), 0.05, 0.5))
+        features[6] = clip((_spread(high, 0.05, 0.5) + within) / 2, 0.0, 3.0)
         # With no scene beyond it, what fills the frame may as well be a texture that is wanted.
         # A scene shows by its shading, or by places that are louder than the flat ones.
         features[7] = clip(shading, -2.0, 9.0)
