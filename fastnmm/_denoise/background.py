@@ -12,8 +12,8 @@ import numpy as np
 
 from fastnmm._denoise import fitting, gaps, records, sampling, sigmas
 from fastnmm._denoise.arguments import Data, Options
-from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.fitting import Setup
+from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.preparation import Background, Preparation

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise.boxes import SPACE
-from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.gaps import SPACE, Tile
 from fastnmm._denoise.statistics import marchenko_pastur
 from fastnmm._engine.tiles import box_shape, kernels_of
 from fastnmm._types import Array, Floats, Mask

@@ -11,17 +11,19 @@ Gaps are filled only to let a transform pass over them. What fills them never re
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnmm._denoise import units
-from fastnmm._denoise.boxes import SPACE, around, slide
 from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import working_dtype
 from fastnmm._engine.tiles import Box, Piece, Shape, kernels_of
 from fastnmm._types import Array, Floats, Integers, Mask
+
+SPACE = 1, 2, 3  # the axes of one row of a stack
 
 # By the number of dimensions. Even coarsely quantised noise seldom repeats itself some 25 times.
 PATCH_SIDE = {1: 25, 2: 5, 3: 3}
@@ -113,7 +115,7 @@ def _blank_spikes(values: Array) -> bool:
     on_host = kernels_of(values).on_host
     steps = np.abs(np.diff(values))
     padded = np.pad(steps, [(0, 0)] * 3 + [(CALM_REACH, CALM_REACH)], constant_values=np.nan)
-    calmest = slide(padded, 3, 2 * CALM_REACH + 1, np.fmin)
+    calmest = _slide(padded, 3, 2 * CALM_REACH + 1, np.fmin)
     jumps = steps > np.maximum(SPIKE, CALM * calmest)
     beside_jump = np.zeros_like(values, bool)
     beside_jump[..., 1:] = jumps
@@ -148,13 +150,13 @@ def _in_constant_patch(values: Array, patch: Shape) -> Mask:
     starts_patch = np.ones_like(values, bool)
     for axis, side in enumerate(patch, 1):
         if side > 1:
-            like_next = slide(starts_patch, axis, 2, np.logical_and) & slide(values, axis, 2, np.equal)
-            starts_patch = slide(like_next, axis, side - 1, np.logical_and)
+            like_next = _slide(starts_patch, axis, 2, np.logical_and) & _slide(values, axis, 2, np.equal)
+            starts_patch = _slide(like_next, axis, side - 1, np.logical_and)
             values = values[tuple(map(slice, starts_patch.shape))]
 
     covered = np.pad(starts_patch, [(side - 1, side - 1) for side in (1, *patch)])
     for axis, side in enumerate(patch, 1):
-        covered = slide(covered, axis, side, np.logical_or)
+        covered = _slide(covered, axis, side, np.logical_or)
     return covered
 
 
@@ -220,3 +222,23 @@ def _distance(gaps: Mask, places: Integers, stride: int, furthest: Integers, rad
         nearer = np.minimum(furthest, step)
         distance = np.where(gaps.ravel()[places + nearer * stride], distance, nearer)
     return distance
+
+
+def around(stack: Array, radius: int, combine: Callable[[Array, Array], Array]) -> Array:
+    """Return the entries within a box around each, combined, with zeros beyond the edges."""
+    radii = [0, *(radius if length > 1 else 0 for length in stack.shape[1:])]
+    stack = np.pad(stack, [(reach, reach) for reach in radii])
+    for axis, reach in enumerate(radii):
+        stack = _slide(stack, axis, 2 * reach + 1, combine)
+    return stack
+
+
+def _slide(array: Array, axis: int, length: int, combine: Callable[[Array, Array], Array]) -> Array:
+    """Return every run of `length` entries combined, by doubling. The axis gets shorter by length − 1."""
+    array = array.swapaxes(0, axis)
+    covered = 1
+    while covered < length:
+        step = min(covered, length - covered)
+        array = combine(array[:-step], array[step:])
+        covered += step
+    return array.swapaxes(0, axis)

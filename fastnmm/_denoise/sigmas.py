@@ -8,8 +8,7 @@ import numpy as np
 
 from fastnmm._denoise import gaps, sampling
 from fastnmm._denoise.arguments import Data
-from fastnmm._denoise.boxes import SPACE
-from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.gaps import SPACE, Tile
 from fastnmm._denoise.layout import Layout
 from fastnmm._denoise.noise import white
 from fastnmm._denoise.noise.model import FEWEST_SAMPLES, Noise, Survey

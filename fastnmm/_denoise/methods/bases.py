@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnmm._denoise import records, units
-from fastnmm._denoise.boxes import SPACE
+from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.methods import cosines, gating, mixes
 from fastnmm._denoise.methods.mixes import Moments, Risk
 from fastnmm._denoise.noise.model import Noise, Survey

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnmm._denoise import gaps, records
-from fastnmm._denoise.boxes import SPACE
+from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.methods.method import Method
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.preparation import Preparation

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnmm._denoise.boxes import SPACE
+from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.methods.mixes import Moments
 from fastnmm._denoise.noise.model import Noise, Survey
 from fastnmm._denoise.transforms import undecimated

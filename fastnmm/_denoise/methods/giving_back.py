@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise.boxes import around
-from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.gaps import Tile, around
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.tiles import Box, Shape, box_shape, kernels_of
 from fastnmm._kernels.cpu.team import Team

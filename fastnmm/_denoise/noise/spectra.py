@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnmm._denoise.boxes import SPACE
-from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.gaps import SPACE, Tile
 from fastnmm._denoise.noise import cells
 from fastnmm._denoise.statistics import quantile, ramp
 from fastnmm._denoise.transforms.wavelets import Transform, dimensions

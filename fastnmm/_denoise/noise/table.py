@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fastnmm._denoise import records
-from fastnmm._denoise.boxes import SPACE
 from fastnmm._denoise.channels import unit_mean
+from fastnmm._denoise.gaps import SPACE
 from fastnmm._denoise.noise import cells, flat, plateau, spectra, white
 from fastnmm._denoise.noise.brightness import Counts, Curves, whole_counts
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey

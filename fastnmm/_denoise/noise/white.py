@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fastnmm._denoise.boxes import SPACE
-from fastnmm._denoise.gaps import Tile
+from fastnmm._denoise.gaps import SPACE, Tile
 from fastnmm._denoise.noise import cells
 from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.noise.weights import WEIGHTS

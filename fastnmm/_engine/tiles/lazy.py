@@ -150,7 +150,7 @@ def _map_block(
     block_info: Any,
 ) -> Array:
     """Return the result for a chunk. Dask has `brought` the blocks of the arrays whose `stores` are None."""
-    starts, stops = np.transpose(block_info[None]["array-location"])
+    starts, stops = np.array(block_info[None]["array-location"], int).reshape(-1, 2).T
     firsts = np.maximum(starts - halo, 0)
     outer = tuple(map(slice, firsts.tolist(), (stops + halo).tolist()))
     core = tuple(map(slice, (starts - firsts).tolist(), (stops - firsts).tolist()))
