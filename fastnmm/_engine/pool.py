@@ -46,8 +46,8 @@ class _Threads:
 class _Pool:
     """Threads for Python's jobs, and others, which never take the GIL, for loops in compiled code."""
 
-    def __init__(self) -> None:
-        """Start with no threads, as a forked child does again."""
+    def reset(self) -> None:
+        """Start with no threads, as a forked child does."""
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.job_threads = _Threads(self._take_jobs)
         self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
@@ -55,6 +55,8 @@ class _Pool:
         self.team_threads = _Threads(self._serve)
         self.default_team = teams.ALONE
         self.default_team_expires = -math.inf
+
+    __init__ = reset
 
     def _take_jobs(self, number: int) -> None:
         while True:
@@ -71,7 +73,7 @@ class _Thread(threading.local):
 _pool = _Pool()
 _thread = _Thread()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.__init__)
+    os.register_at_fork(after_in_child=_pool.reset)
 
 
 def submit(job: Callable[[], None], copies: int) -> None:

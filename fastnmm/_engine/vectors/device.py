@@ -33,9 +33,10 @@ def _on_host(blocks: Iterable[Block]) -> Iterator[Block]:
     """Yield copies of blocks that lie on a GPU, in pieces, and in the forms that the CPU's kernels take."""
     for values, operands in blocks:
         for start in range(0, values.size, COPIED):
-            pieces = (part[:, start : start + COPIED] if np.size(part) > 1 else part for part in (values, *operands))
-            piece, *own = (part if isinstance(part, float) else single_row(part.get()) for part in pieces)
-            yield Block(piece, of_one_kind(tuple(own)))
+            piece = np.s_[:, start : start + COPIED]
+            own = [gpu.to_host(part[piece] if np.size(part) > 1 else part) for part in operands]
+            blocks_or_numbers = tuple([single_row(part) if np.ndim(part) else part for part in own])
+            yield Block(single_row(gpu.to_host(values[piece])), of_one_kind(blocks_or_numbers))
 
 
 class DeviceVectors(MemoryVectors):

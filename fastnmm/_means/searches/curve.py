@@ -9,7 +9,6 @@ from fastnmm._engine.blocks import CONVERTED
 from fastnmm._engine.operands import Operand
 from fastnmm._engine.vectors import Blocks, Vectors
 from fastnmm._kernels.formulas.searches import excess_at
-from fastnmm._means.searches.passes import pairs
 from fastnmm._means.squares import in_data_units, largest_in_each, safe_unit
 from fastnmm._types import Array, Floats
 
@@ -36,10 +35,9 @@ def _sure_at(thresholds: Floats, z: Array, sigma: Operand, unit: float) -> Float
 
 @dataclass
 class _OnGrid:
-    """The pass that adds up SURE at some thresholds. Unless there is one `sigma`, they come with the blocks."""
+    """The pass that adds up SURE at some thresholds. Its operand is sigma."""
 
     thresholds: Floats
-    sigma: float | None
     unit: float
 
     needs_host = True
@@ -47,10 +45,11 @@ class _OnGrid:
     def summarise(self, blocks: Blocks) -> Floats:
         sure = np.zeros(self.thresholds.shape)
         length = max(CONVERTED, sure.size)
-        for z, sigmas in pairs(blocks):
+        for (z,), (sigmas,) in blocks:
             for start in range(0, z.size, length):
-                sigma = sigmas[start : start + length] if self.sigma is None else self.sigma
-                sure = self.merge(sure, _sure_at(self.thresholds, z[start : start + length], sigma, self.unit))
+                piece = slice(start, start + length)
+                sigma = sigmas.flat[piece] if np.size(sigmas) > 1 else float(np.ravel(sigmas)[0])
+                sure = self.merge(sure, _sure_at(self.thresholds, z[piece], sigma, self.unit))
         return sure
 
     @np.errstate(over="ignore")
@@ -67,10 +66,8 @@ def sure_curve(vector: Vectors, sigma: Operand, grid: Floats | None) -> tuple[Fl
         if not isinstance(sigma, float):
             sigma = np.broadcast_to(vector.computed(sigma), z.shape).ravel()
         sure = _sure_at(grid, z.ravel(), sigma, unit)
-    elif isinstance(sigma, float):
-        (sure,) = vector.reduce(_OnGrid(grid, sigma, unit))
     else:
-        (sure,) = vector.reduce(_OnGrid(grid, None, unit), sigma)
+        (sure,) = vector.reduce(_OnGrid(grid, unit), sigma)
     if np.isnan(sure).any():
         vector.require_finite()
     return grid, np.asarray(in_data_units(sure, unit))

@@ -23,7 +23,7 @@ def search_rows(operation: str, block: Block, results: Array, workers: int | Non
     getattr(block.kernels.searches, operation)(*block, results, tasks.team_for(block.values.size, workers))
 
 
-def pairs(blocks: Blocks) -> Pairs:
+def _pairs(blocks: Blocks) -> Pairs:
     for values, operands in blocks:
         sigmas = operands[0] if operands else NO_SIGMAS
         if operands and np.shape(sigmas) != values.shape:  # a chunk may lie across the axis of the sigmas
@@ -45,7 +45,7 @@ class CountEvenly:
         searches = blocks.kernels.searches
         wanted = min(wanted_bins(self.size, False), searches.MOST_COUNTED_BINS)
         bins = origin, width, count = sure.lay_window(self.low, self.high, wanted)
-        return bins, searches.count(pairs(blocks), "evenly", (origin, 1 / width, count), count, blocks.team)
+        return bins, searches.count(_pairs(blocks), "evenly", (origin, 1 / width, count), count, blocks.team)
 
     def merge(self, first: tuple[Bins, Integers], second: tuple[Bins, Integers]) -> tuple[Bins, Integers]:
         return first[0], first[1] + second[1]
@@ -62,7 +62,7 @@ class Count:
     shares_out = True
 
     def summarise(self, blocks: Blocks) -> Any:
-        return blocks.kernels.searches.count(pairs(blocks), self.rule, self.constants, self.bins, blocks.team)
+        return blocks.kernels.searches.count(_pairs(blocks), self.rule, self.constants, self.bins, blocks.team)
 
     def merge(self, first: Integers, second: Integers) -> Integers:
         return first + second
@@ -88,7 +88,7 @@ class Weigh:
     def summarise(self, blocks: Blocks) -> Weighed:
         searches = blocks.kernels.searches
         bins = sure.lay_window(self.low, self.high, min(self.wanted, searches.MOST_WEIGHED_BINS))
-        sums = searches.weigh(pairs(blocks), blocks.size, (self.low, self.high, self.unit), bins, blocks.team)
+        sums = searches.weigh(_pairs(blocks), blocks.size, (self.low, self.high, self.unit), bins, blocks.team)
         return Weighed(bins, *sums)
 
     def merge(self, first: Weighed, second: Weighed) -> Weighed:
@@ -120,7 +120,7 @@ class Sifted(NamedTuple):
         return self.pieces[0]
 
     def on_host(self) -> Floats:
-        return np.require(gpu.to_host(self.kept()), requirements="CW")
+        return np.require(gpu.to_host(self.kept()), float, ["C", "W"])
 
     def blocks(self) -> Blocks:
         """Return what was kept, to be passed over as a vector is."""
@@ -148,7 +148,7 @@ class Sift:
 
     def summarise(self, blocks: Blocks) -> Sifted:
         room = 1 + self.has_sigmas, min(self.room, blocks.size)
-        table, kept = blocks.kernels.searches.sift(pairs(blocks), (self.low, self.high, self.unit), room, blocks.team)
+        table, kept = blocks.kernels.searches.sift(_pairs(blocks), (self.low, self.high, self.unit), room, blocks.team)
         sums = _merged(table)
         found = int(sums[INSIDE])
         return Sifted(sums, [kept[:, :found].copy() if found < kept.shape[1] else kept], blocks.team)
