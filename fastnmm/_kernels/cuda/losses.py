@@ -33,7 +33,7 @@ def add_means(z: Array, mu: Array) -> None:
 
 def squared_errors(estimates: Array, mu: Array, losses: Floats) -> None:
     """Write the squared distance of each row of `estimates` from its row of `mu`, which may have just one."""
-    loops.row_sums(squared_deviation, estimates - mu, (0.0, 1.0)).get(out=losses)
+    loops.row_sums(squared_deviation, estimates - mu, (0.0, 1.0)).get(out=losses)  # type: ignore[attr-defined]
 
 
 @functools.cache
