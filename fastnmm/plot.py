@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnmm._engine.vectors import vectors_of
 from fastnmm._inputs import checks
 from fastnmm._inputs.public import public
+from fastnmm._kernels.formulas.bayes import LOG_DENSITY
 from fastnmm._means import threshold
-from fastnmm._means.bayes import pictures
+from fastnmm._means.bayes.model import FittedModel
 from fastnmm._means.bayes.posterior import Posterior
+from fastnmm._means.bayes.prior import Prior
 from fastnmm._random.maxima import gaussian_max, max_bound, max_distribution
 from fastnmm._random.simulation import SimulatedRisk
 from fastnmm._random.streams import Seed
@@ -35,6 +39,14 @@ _FAR_OUTLIER = 30  # times the bulk of the data, which linear axes would then le
 _LINEAR_DECADES = 3  # the room that the bulk gets on each side of 0 instead
 _MOST_TICKS = 6
 _PANEL_GAP = 0.02  # of a panel's width
+
+_MOST_READ = 1 << 21  # elements, evenly spaced through the data
+_MOST_DRAWN = 2000
+_MOST_AVERAGED = 400  # elements, whose marginal densities are averaged
+_MOST_BINS = 100
+_FAR = 6  # interquartile ranges beyond a quartile, which is 9 standard deviations from the middle of normal data
+_BULK_SHARE = 0.9
+_LEAST_ATOM = 0.005  # a weight that would be labelled 0%
 
 
 def _axes(ax: Axes | None, size: tuple[float, float] = _FIGURE_SIZE) -> Axes:
@@ -251,6 +263,24 @@ def denoised(x: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Ax
     return ax
 
 
+def _sample(posterior: Posterior) -> tuple[Array, Array, FittedModel]:
+    """Return the z, the sigma and the model of some elements that enter the fit, in order of z."""
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"posterior must be what empirical_bayes returns, not {type(posterior).__name__}")
+    vectors = posterior._model.observed.z
+    if vectors.count != 1:
+        raise ValueError(f"posterior has {vectors.count} vectors; to draw one, call empirical_bayes on it alone")
+
+    step = max(math.ceil(vectors.length / _MOST_READ), 1)
+    model = posterior._model.rearranged(lambda values: np.asarray(values.reshape(-1)[::step], float))
+    z, sigma, df = np.broadcast_arrays(model.observed.z.array, model.observed.sigma, model.observed.df)
+    (usable,) = np.nonzero(np.isfinite(z) & ((sigma > 0) | (df < np.inf)) & (sigma < np.inf) & ~np.isnan(df))
+    if not usable.size:
+        raise ValueError("there is nothing to draw: no element has a finite z and a positive, finite sigma")
+    order = usable[np.argsort(z[usable])]
+    return z[order], sigma[order], model.rearranged(lambda values: values[order])
+
+
 def shrinkage(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     """Draw the posterior means against the data, with 95% intervals.
 
@@ -271,12 +301,21 @@ def shrinkage(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     >>> from fastnmm import empirical_bayes, normal, plot
     >>> ax = plot.shrinkage(empirical_bayes(normal(100, sigma=2, rng=0), sigma=1))
     """
-    shown = pictures.shrinkage(posterior)
+    z, sigma, model = _sample(posterior)
+    drawn = np.arange(z.size)
+    if drawn.size > _MOST_DRAWN:
+        # Half go by rank and half by value, so that neither the bulk nor the tails are left bare.
+        by_value = np.searchsorted(z, np.linspace(z[0], z[-1], _MOST_DRAWN // 2))
+        by_rank = np.linspace(0, z.size - 1, _MOST_DRAWN // 2).round().astype(int)
+        drawn = np.union1d(by_rank, by_value)
+    part = Posterior(model.rearranged(lambda values: values[drawn]))
+    bulk = np.quantile(np.abs(z), _BULK_SHARE, method="lower") + np.median(sigma)
+
     ax = _axes(ax)
-    ax.vlines(shown.z, shown.lower, shown.upper, color="0.8", linewidth=1, label="95% interval")
-    ax.plot(shown.z, shown.mean, ".", color="C0", markersize=4, label="posterior mean")
-    if np.abs(shown.z).max() > _FAR_OUTLIER * shown.bulk:
-        decade = 10 ** np.ceil(np.log10(shown.bulk))  # so that no tick falls inside the linear part
+    ax.vlines(z[drawn], *part.interval(), color="0.8", linewidth=1, label="95% interval")
+    ax.plot(z[drawn], part.mean(), ".", color="C0", markersize=4, label="posterior mean")
+    if np.abs(z).max() > _FAR_OUTLIER * bulk:
+        decade = 10 ** np.ceil(np.log10(bulk))  # so that no tick falls inside the linear part
         ax.set_xscale("symlog", linthresh=decade, linscale=_LINEAR_DECADES)
         ax.set_yscale("symlog", linthresh=decade, linscale=_LINEAR_DECADES)
         ax.locator_params(numticks=_MOST_TICKS)
@@ -286,6 +325,25 @@ def shrinkage(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     ax.plot(ax.get_xlim(), ax.get_xlim(), "k--", linewidth=0.8, label="no shrinkage")
     ax.legend(loc="upper left")
     return ax
+
+
+def _edges(z: Array, sigma: float) -> Array:
+    first_quartile, third_quartile = np.quantile(z, [0.25, 0.75])
+    spread = max(third_quartile - first_quartile, sigma)
+    shown = z[(z >= first_quartile - _FAR * spread) & (z <= third_quartile + _FAR * spread)]
+    low = shown[0] - sigma
+    high = shown[-1] + sigma
+    bin_width = 2 * spread / z.size ** (1 / 3)  # Freedman and Diaconis's
+    return np.linspace(low, high, 1 + min(max(math.ceil((high - low) / bin_width), 1), _MOST_BINS))
+
+
+def _marginal(model: FittedModel, sigma: Array, x: Array) -> Array:
+    """Return the mean density at each x of the elements in the middles of equal shares, in order of sigma."""
+    count = min(sigma.size, _MOST_AVERAGED)
+    chosen = np.argsort(sigma, kind="stable")[((np.arange(count) + 0.5) * (sigma.size / count)).astype(int)]
+    model = model.rearranged(lambda values: values[chosen, None])
+    model.observed = model.observed._replace(z=vectors_of(np.tile(x, (count, 1)), None, None))
+    return np.exp(model.statistic(LOG_DENSITY)).mean(axis=0)  # type: ignore[no-any-return]
 
 
 def prior(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
@@ -308,18 +366,31 @@ def prior(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     >>> from fastnmm import empirical_bayes, normal, plot
     >>> ax = plot.prior(empirical_bayes(normal(100, sigma=2, rng=0), sigma=1))
     """
-    shown = pictures.densities(posterior)
-    ax = _axes(ax)
-    ax.stairs(shown.histogram, shown.edges, fill=True, color="0.8", label="data")
-    ax.plot(shown.x, shown.marginal, color="C0", label="fitted marginal")
-    ax.plot(shown.x, shown.prior, color="C1", label="prior")
+    z, sigma, model = _sample(posterior)
+    edges = _edges(z, float(np.median(sigma)))
+    histogram = np.histogram(z, edges)[0] / z.size / np.diff(edges)
+    x, spacing = np.linspace(edges[0], edges[-1], _CURVE_POINTS, retstep=True)
+    marginal = _marginal(model, sigma, x)
 
-    data_height = max(shown.histogram.max(), shown.marginal.max())
-    top = 1.1 * float(np.clip(shown.prior.max(), data_height, 2 * data_height))  # a peak must not flatten the data
-    for place, weight in zip(shown.atoms, shown.atom_weights, strict=True):
-        height = 0.9 * top * weight
-        ax.plot([place, place], [0, height], "o-", color="C1", markevery=[1], markersize=4)
-        ax.annotate(f"{weight:.0%}", (place, height), (4, 3), textcoords="offset points")
-    ax.set(xlabel="z, and the means", ylabel="density", xlim=(shown.edges[0], shown.edges[-1]), ylim=(0, top))
+    fitted = cast(Prior, Posterior(model).prior)  # a list only with an axis
+    is_wide = fitted.sds > spacing
+    with np.errstate(over="ignore"):  # far from a narrow component, whose density there is 0
+        bells = np.exp(-0.5 * ((x[:, None] - fitted.means[is_wide]) / fitted.sds[is_wide]) ** 2)
+    smooth_part = bells @ (fitted.weights[is_wide] / fitted.sds[is_wide]) / math.sqrt(2 * math.pi)
+
+    ax = _axes(ax)
+    ax.stairs(histogram, edges, fill=True, color="0.8", label="data")
+    ax.plot(x, marginal, color="C0", label="fitted marginal")
+    ax.plot(x, smooth_part, color="C1", label="prior")
+
+    data_height = max(histogram.max(), marginal.max())
+    top = 1.1 * float(np.clip(smooth_part.max(), data_height, 2 * data_height))  # a peak must not flatten the data
+    atoms, index = np.unique(fitted.means[~is_wide], return_inverse=True)
+    for place, weight in zip(atoms, np.bincount(index, fitted.weights[~is_wide]), strict=True):
+        if weight >= _LEAST_ATOM and edges[0] <= place <= edges[-1]:
+            height = 0.9 * top * weight
+            ax.plot([place, place], [0, height], "o-", color="C1", markevery=[1], markersize=4)
+            ax.annotate(f"{weight:.0%}", (place, height), (4, 3), textcoords="offset points")
+    ax.set(xlabel="z, and the means", ylabel="density", xlim=(edges[0], edges[-1]), ylim=(0, top))
     ax.legend(loc="upper right")
     return ax

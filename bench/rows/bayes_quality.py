@@ -253,15 +253,12 @@ def false_signs_on_users_data(names):
     return max(on_users_data(name)[..., 5].sum() / on_users_data(name)[..., 4].sum() for name in names)
 
 
-# The error of a ratio is skewed, which no prior can mend: its estimate is too often far below 0 in its own sigmas.
-for name, names, floor in [
-    ("relative lifts", ["relative lifts"], 0.08),
-    ("worst kind of data other than lifts", USERS_DATA.keys() - {"relative lifts"}, 0.05),
+for name, names in [
+    ("relative lifts", ["relative lifts"]),
+    ("worst kind of data other than lifts", USERS_DATA.keys() - {"relative lifts"}),
 ]:
     measure = functools.partial(false_signs_on_users_data, names)
-    figure(USERS_TABLE, f"false signs among `lfsr() < 0.05`, {name}", floor=floor, goal=0.05, lower_is_better=True)(
-        measure
-    )
+    figure(USERS_TABLE, f"false signs among `lfsr() < 0.05`, {name}", floor=0.05, lower_is_better=True)(measure)
 
 
 def coverage_of_faint_means(confidence):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastnmm._inputs import checks
 from fastnmm._inputs.labels import pairwise
@@ -94,7 +94,13 @@ def _means_sigma_and_df(table: ArrayLike, *, axis: int | str, pooled: bool) -> t
     checks.require_finite(values, "table")
 
     counts = np.sum(present, axis=along, keepdims=True)
-    _require_measurements(counts.squeeze(along), pooled)
+    too_few = np.atleast_1d(counts.squeeze(along)) < (1 if pooled else 2)
+    if too_few.any():
+        index = np.argwhere(too_few)[0].tolist()
+        quantity = index[0] if len(index) == 1 else tuple(index)
+        raise ValueError(f"table has {'no' if pooled else 'fewer than two'} measurements of quantity {quantity}")
+    if counts.max(initial=0) < 2:
+        raise ValueError("table needs two measurements of some quantity to show their variance")
 
     units = unit_of_largest(values, along)
     values /= units
@@ -102,27 +108,13 @@ def _means_sigma_and_df(table: ArrayLike, *, axis: int | str, pooled: bool) -> t
     squares = np.sum((values - means) ** 2, axis=along, keepdims=True, where=present)
 
     df = np.full(counts.shape, np.sum(counts - 1) if pooled else counts - 1, float)
-    if pooled:
-        # The unit comes from the scatter, since a quantity may be huge and yet never vary.
-        common_unit = unit_of_largest(np.sqrt(squares) * (units / np.sqrt(counts)))
-        ratios = np.where(squares > 0, units, 0) / common_unit
-        variance = np.sum(squares * ratios**2) / df
-        sigma = np.sqrt(variance / counts) * common_unit
-    else:
-        sigma = np.sqrt(squares / df / counts) * units
+    # Deviations are divided down before they return to the data's units, and squared only by hypot, lest they overflow.
+    most = counts.max(initial=0) if pooled else counts
+    errors = np.sqrt(squares / df / most) * units
+    sigma = np.hypot.reduce(errors, axis=None) * np.sqrt(most / counts) if pooled else errors
 
     means = (means * units).astype(np.result_type(given.dtype, np.float32))
     return means.squeeze(along), sigma.squeeze(along), df.squeeze(along)
-
-
-def _require_measurements(counts: NDArray[np.intp], pooled: bool) -> None:
-    too_few = np.atleast_1d(counts) < (1 if pooled else 2)
-    if too_few.any():
-        index = np.argwhere(too_few)[0].tolist()
-        quantity = index[0] if len(index) == 1 else tuple(index)
-        raise ValueError(f"table has {'no' if pooled else 'fewer than two'} measurements of quantity {quantity}")
-    if counts.max(initial=0) < 2:
-        raise ValueError("table needs two measurements of some quantity to show their variance")
 
 
 @public("other", smoother=pairwise)

@@ -1,7 +1,6 @@
 """Empirical Bayes gives the CPU's figures on a GPU, to a thousandth of sigma."""
 
-from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -64,7 +63,8 @@ def test_cells_that_are_too_many_or_far_out_are_the_cpus(cp, rng):
     assert len(list(bayes.cells_of(cp.asarray(z), cp.asarray(sigma), True, -np.inf, 1.0))) > 1
     sigma.setflags(write=False)
     blocks = Block(cp.asarray(z), (cp.asarray(sigma),)), Block(single_row(z), (sigma,))
-    ours, theirs = (summary.tallied(summary.Summary(), block, True, -np.inf, 1.0).cells for block in blocks)
+    parts = (summary.tallies(summary.Summary(1.0), True, -np.inf, block) for block in blocks)
+    ours, theirs = (reduce(summary.Summary.merged, each).cells for each in parts)
     ours, theirs = (cells[np.lexsort(cells[:, -2:].T)] for cells in (ours, theirs))
     assert_allclose(ours, theirs, rtol=1e-8, atol=1e-6)
 
@@ -103,8 +103,10 @@ def test_statistics_from_the_table(cp, rng):
     observed = model.observed._replace(z=vectors_of(z[:few], None, None), sigma=sigma[:few])
     there = observed._replace(z=vectors_of(cp.asarray(z[:few]), None, None))
     for statistic in formulas.MEAN, formulas.LFSR:
-        ours, theirs = (replace(model, observed=each).statistic(statistic) for each in (there, observed))
-        assert_allclose(ours.get(), theirs, rtol=1e-9)
+        model.observed = there
+        ours = model.statistic(statistic)
+        model.observed = observed
+        assert_allclose(ours.get(), model.statistic(statistic), rtol=1e-9)
 
 
 def test_every_statistic(cp, rng):

@@ -15,11 +15,12 @@ from fastnmm._kernels.cuda import loops, runtime
 from fastnmm._kernels.cuda.collective import block_min
 from fastnmm._kernels.cuda.loops import Operands, Reader
 from fastnmm._kernels.cuda.runtime import THREADS, cuda, launch
-from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA, NO_ROW, ROWS, CellSums, is_invalid, locate, log_over_base
+from fastnmm._kernels.formulas import bayes_cells
+from fastnmm._kernels.formulas.bayes_cells import LEAST_SIGMA, NO_ROW, ROWS, is_invalid, locate, log_over_base
 from fastnmm._kernels.formulas.primitives import maximum
 from fastnmm._types import Array
 
-TERMS = 7  # see `CellSums`
+TERMS = 7  # see `bayes_cells.moments`
 FAR_COLUMN = TERMS  # a last word of the large table, for a column that its key cannot give back
 ONE = 2.0**32  # as an integer, which leaves room to add the 2³¹ elements of the longest block
 TALLIED = 1 << 15  # elements that one block of threads takes
@@ -99,7 +100,7 @@ def _tally_kernel(read: Reader) -> Kernel:
     return tally
 
 
-def cells_of(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit: float) -> Iterator[CellSums]:
+def cells_of(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, unit: float) -> Iterator[Array]:
     """Yield the cells of a one-row block. If they are too many, it is taken a half at a time."""
     cupy = runtime.cupy()
     keys = cupy.zeros(SLOTS, np.int64)
@@ -109,6 +110,8 @@ def cells_of(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, u
     grid = floor, unit, TERMS if sigma_varies else 4
     launch(_tally_kernel(read), -(-z.size // TALLIED) * THREADS, z.reshape(-1), operands, grid, keys, sums, log)
     claimed, invalid = log[:FIRST_SLOT].tolist()
+    if invalid:
+        raise bayes_cells.InvalidElementError
     if claimed > SLOTS // 2:
         del keys, sums, log
         for half in np.s_[:, : z.size // 2], np.s_[:, z.size // 2 :]:
@@ -120,7 +123,9 @@ def cells_of(z: Array, sigma: Array | float, sigma_varies: bool, floor: float, u
     order = np.argsort(keys)  # threads claim slots in no fixed order
     keys, sums = keys[order], sums[order]
     columns = np.where(sums[:, FAR_COLUMN], sums[:, FAR_COLUMN].astype(np.int64), keys // ROWS)
-    yield CellSums(keys % ROWS, columns, sums / ONE, not invalid)
+    base, width = bayes_cells.base_and_width(keys % ROWS, unit)
+    moments = bayes_cells.moments(sums.T / ONE, columns * width, width, base)
+    yield np.column_stack([np.zeros((claimed, bayes_cells.Z)), *moments, keys % ROWS, columns])
 
 
 def _least_sigmas(sigma: Array, least: Array) -> None:

@@ -26,6 +26,15 @@ LEAST_SIGMA = 2 * sys.float_info.min  # a smaller one counts as 0
 # A sigma below this share of |z| is lost in z's rounding. Raising it that far keeps column numbers within 64 bits.
 RESOLUTION = 2.0**-56
 
+# A point stands for COUNT elements. ZERO is where 0 lies once a trend has been taken out of z. SPREAD is the elements'
+# variance about Z over σ², which is 0 but for wide cells.
+ZERO, INVERSE_DF, Z, SIGMA, COUNT, SPREAD = range(6)
+POINT_FIELDS = 6
+# A cell starts with the same fields, as means over its elements (a geometric one for σ). Its SPREAD is the first of the
+# central moments of z/SIGMA and log σ.
+Z_THIRD_MOMENT, COVARIANCE, LOG_SIGMA_VARIANCE, ROW, COLUMN = range(6, 11)
+CELL_FIELDS = 11
+
 EMPTY = -1
 
 # Its high bits are the golden ratio's, whose multiples stay far apart. Its low bits lay the rows 251 slots apart.
@@ -40,13 +49,8 @@ class Index(NamedTuple):
     numbers: Array  # EMPTY in a free slot
 
 
-class CellSums(NamedTuple):
-    """The cells of some elements, as a processor's tally gives them."""
-
-    rows: Array
-    columns: Array
-    sums: Array  # of 1, u, u², u³, v, uv and v², for the place u across a cell and the log v of sigma over its base
-    valid: bool  # whether every element was
+class InvalidElementError(ValueError):
+    """A pass has met an element that must be refused. It does not know where."""
 
 
 @formula
@@ -62,12 +66,38 @@ def is_invalid(z: float, sigma: float) -> bool:
 @formula
 def locate(z: float, sigma: float, unit: float) -> tuple[int, float, float, float]:
     """Return an element's row, its column, its place across that cell from 0 to 1, and its sigma on the grid."""
-    usable = (sigma >= LEAST_SIGMA) & (sigma < math.inf) & (magnitude(z) < math.inf)
-    raised = where(usable, maximum(_truncated(magnitude(z) * RESOLUTION, ROW_SHIFT), sigma / unit), 1.0)
-    position = where(usable, z, 0.0) / (unit * _truncated(raised, MANTISSA_BITS)) * COLUMNS_PER_SIGMA
+    # Each choice rests on one comparison, since AVX2 is slow to combine two.
+    scaled = where(sigma >= LEAST_SIGMA, sigma / unit, math.inf)
+    raised = maximum(_truncated(magnitude(z) * RESOLUTION, ROW_SHIFT), scaled)
+    usable = maximum(raised, magnitude(z)) < math.inf
+    position = where(usable, z / (unit * _truncated(raised, MANTISSA_BITS)) * COLUMNS_PER_SIGMA, 0.0)
     column = floor(position)
     row = reinterpret(where(usable, raised, 0.0), np.int64) >> ROW_SHIFT
-    return row, column, position - column, raised
+    return row, column, position - column, where(usable, raised, 1.0)
+
+
+@formula
+def base_and_width(row: int, unit: float) -> tuple[float, float]:
+    """Return the least sigma of a row, and the width of its columns."""
+    base = reinterpret(row << ROW_SHIFT, np.float64)
+    return unit * base, unit * _truncated(base, MANTISSA_BITS) / COLUMNS_PER_SIGMA
+
+
+@scalar_formula
+def moments(sums: Array, origin: float, width: float, base: float) -> tuple[float, ...]:
+    """Return a cell's fields from Z to LOG_SIGMA_VARIANCE.
+
+    The sums are of 1, u, u², u³, v, uv and v² over its elements, where u = (z − origin)/width and v = log(σ/base).
+    """
+    count = sums[0]
+    u, uu, uuu = sums[1] / count, sums[2] / count, sums[3] / count
+    v, uv, vv = sums[4] / count, sums[5] / count, sums[6] / count
+    sigma = base * np.exp(v)
+    rescale = width / sigma
+    variance = maximum(uu - u * u, 0.0)
+    spread = variance * rescale * rescale
+    third_moment = (uuu - u * (3 * variance + u * u)) * rescale * rescale * rescale
+    return origin + u * width, sigma, count, spread, third_moment, (uv - u * v) * rescale, maximum(vv - v * v, 0.0)
 
 
 @formula

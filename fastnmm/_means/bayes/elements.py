@@ -1,15 +1,17 @@
 """Elements with their degrees of freedom and covariates: a sample of them, and the prior of their variances."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy
 
 from fastnmm._engine.vectors import Block
 from fastnmm._kernels.formulas.bayes import FOLLOWED_DF, expected_sigma, moderated
-from fastnmm._kernels.formulas.bayes_cells import is_invalid
+from fastnmm._kernels.formulas.bayes_cells import InvalidElementError, is_invalid
+from fastnmm._means.bayes.summary import Fold
 from fastnmm._types import Array, Floats
 
 SAMPLE_SIZE = 1 << 15  # enough to fix a few parameters to half a percent of the data's spread
@@ -36,8 +38,6 @@ class VariancePrior(NamedTuple):
     @classmethod
     def fitted_to(cls, elements: Floats, counts: Floats) -> Self:
         """Match the moments of the log variances, after Smyth (2004), counting each by its precision."""
-        from scipy import optimize, special
-
         is_estimated = elements[:, DF] < np.inf
         is_known = (elements[:, SIGMA] > 0) & (elements[:, DF] > 0)
         if not is_known.any():
@@ -50,8 +50,8 @@ class VariancePrior(NamedTuple):
         weights = counts[is_known]
 
         # Below one degree of freedom the bias of a log grows without limit, and no sample of data has so few.
-        logs = 2 * np.log(sigma) - special.digamma(shapes.clip(0.5)) + np.log(shapes.clip(0.5))
-        noise = special.polygamma(1, shapes.clip(1 / _MOST_DF))
+        logs = 2 * np.log(sigma) - scipy.special.digamma(shapes.clip(0.5)) + np.log(shapes.clip(0.5))
+        noise = scipy.special.polygamma(1, shapes.clip(1 / _MOST_DF))
         sizes = np.log1p(elements[is_known, DF].clip(1, FOLLOWED_DF))
         correction = weights.sum() / max(weights.sum() - 1, 1)
         excess = float(logs.var())
@@ -69,9 +69,11 @@ class VariancePrior(NamedTuple):
         shape = np.average(shapes.clip(0.5), weights=weights) * max(len(np.unique(sigma)) - 1, not is_known.all())
         if not shape:
             return cls()
-        if excess > special.polygamma(1, shape):
-            shape = optimize.brentq(lambda shape: special.polygamma(1, shape) - excess, excess**-0.5 / 2, shape)
-        typical_sigma = math.exp((mean + special.digamma(shape) - math.log(shape)) / 2)
+        if excess > scipy.special.polygamma(1, shape):
+            shape = scipy.optimize.brentq(
+                lambda shape: scipy.special.polygamma(1, shape) - excess, excess**-0.5 / 2, shape
+            )
+        typical_sigma = math.exp((mean + scipy.special.digamma(shape) - math.log(shape)) / 2)
         return cls(2 * float(shape), typical_sigma, math.expm1(typical_size), float(slope) / 2)
 
     def moderate(self, sigma: Array, df: Array | float) -> tuple[Floats, Floats]:
@@ -80,15 +82,17 @@ class VariancePrior(NamedTuple):
         return moderated(sigma, df, self.df, expected), 1 / (df + self.df)  # type: ignore[arg-type, return-value]
 
 
-def pieces_of(block: Block) -> Iterator[tuple[Floats, bool]]:
-    """Yield the block's elements that can enter a fit, a row each, and whether all the others are valid too."""
+def pieces_of(block: Block) -> Iterator[Floats]:
+    """Yield the block's elements that can enter a fit, a row each."""
     given = [np.broadcast_to(values, block.values.shape)[0] for values in (block.values, *block.operands)]
     for start in range(0, block.values.size, _PIECE):
         elements = np.array([values[start : start + _PIECE] for values in given], float)
         z, sigma, df = elements[:COVARIATES]
         is_present = ~np.isnan(elements[:COVARIATES]).any(axis=0)
         is_faulty = is_invalid(z, sigma) | (df < 0) | (is_present & ~np.isfinite(elements[COVARIATES:]).all(axis=0))
-        yield elements[:, is_present & (sigma < np.inf) & ~is_faulty].T, not is_faulty.any()
+        if is_faulty.any():
+            raise InvalidElementError
+        yield elements[:, is_present & (sigma < np.inf)].T
 
 
 class ElementSample(NamedTuple):
@@ -97,62 +101,47 @@ class ElementSample(NamedTuple):
     hashes: Array
     elements: Floats
     counts: Floats  # all 1 once any element has been left out, lest a common one outweigh the rest
-    valid: bool
 
-
-class Extremes:
-    """The reduction of a vector to minus the least of each covariate, and the greatest. See `Sampling`."""
-
-    needs_host = True
-
-    def summarise(self, blocks: Iterable[Block]) -> Floats:
-        found = []
-        for block in blocks:
-            for elements, _ in pieces_of(block):
-                covariates = elements[:, COVARIATES:]
-                is_tame = np.abs(covariates) < _WILD
-                found.append([(side * covariates).max(axis=0, where=is_tame, initial=-_WILD) for side in (-1, 1)])
-        return np.max(found, axis=0)  # type: ignore[no-any-return]
-
-    def merge(self, first: Floats, second: Floats) -> Floats:
-        return np.maximum(first, second)
-
-
-def _hashes(elements: Floats, origins: Floats, units: Floats) -> Array:
-    hashes = np.zeros(len(elements), np.uint64)
-    for values, origin, unit in zip(elements.T, origins, units, strict=True):
-        with np.errstate(over="ignore"):
-            pattern = ((values - origin) / unit).view(np.uint64)
-        hashes += (pattern + (1 << _UNHASHED_BITS - 1)) >> _UNHASHED_BITS
-        for _ in range(2):
-            hashes *= np.uint64(_MIXER)
-            hashes ^= hashes >> 31
-    return hashes
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The reduction of a vector to a sample. Its operands are sigma, df and the covariates."""
-
-    # Of each column, as it is hashed. They follow the data's own units, so that the sample does not depend on those.
-    origins: Floats
-    units: Floats
-    needs_host = True
-
-    def summarise(self, blocks: Iterable[Block]) -> ElementSample:
-        sample = ElementSample(np.empty(0, np.uint64), np.empty((0, len(self.units))), np.empty(0), True)
-        for block in blocks:
-            for elements, valid in pieces_of(block):
-                hashes = _hashes(elements, self.origins, self.units)
-                if len(sample.hashes) > SAMPLE_SIZE:
-                    is_low = hashes < sample.hashes[-1]
-                    hashes, elements = hashes[is_low], elements[is_low]
-                sample = self.merge(sample, ElementSample(hashes, elements, np.ones(len(hashes)), valid))
-        return sample
-
-    def merge(self, first: ElementSample, second: ElementSample) -> ElementSample:
-        hashes, elements, counts = map(np.concatenate, zip(first[:3], second[:3], strict=True))
+    def merged(self, other: "ElementSample") -> "ElementSample":
+        if len(self.hashes) > SAMPLE_SIZE:
+            other = ElementSample(*(field[other.hashes < self.hashes[-1]] for field in other))
+        hashes, elements, counts = map(np.concatenate, zip(self, other, strict=True))
         hashes, kept, index = np.unique(hashes, return_index=True, return_inverse=True)
         kept = kept[: SAMPLE_SIZE + 1]
         counts = np.ones(len(kept)) if len(kept) > SAMPLE_SIZE else np.bincount(index, counts).astype(float)
-        return ElementSample(hashes[: len(kept)], elements[kept], counts, first.valid and second.valid)
+        return ElementSample(hashes[: len(kept)], elements[kept], counts)
+
+
+def _extremes(block: Block) -> Iterator[list[Floats]]:
+    """Yield minus the least of each covariate, and the greatest."""
+    for elements in pieces_of(block):
+        covariates = elements[:, COVARIATES:]
+        is_tame = np.abs(covariates) < _WILD
+        yield [(side * covariates).max(axis=0, where=is_tame, initial=-_WILD) for side in (-1, 1)]
+
+
+def _hashed(origins: Floats, units: Floats, block: Block) -> Iterator[ElementSample]:
+    for elements in pieces_of(block):
+        with np.errstate(over="ignore"):
+            patterns = ((elements - origins) / units).view(np.uint64)
+        hashes = np.zeros(len(elements), np.uint64)
+        for pattern in patterns.T:
+            hashes += (pattern + (1 << _UNHASHED_BITS - 1)) >> _UNHASHED_BITS
+            for _ in range(2):
+                hashes *= np.uint64(_MIXER)
+                hashes ^= hashes >> 31
+        yield ElementSample(hashes, elements, np.ones(len(hashes)))
+
+
+def sampled(n: int, covariates: int, least_sigma: float) -> Generator[Fold, Any, ElementSample]:
+    """Run the passes that sample a vector. Values are hashed in their own units, lest the sample depend on those."""
+    origins = np.zeros(COVARIATES + covariates)
+    units = np.ones(len(origins))
+    units[:DF] = least_sigma if 0 < least_sigma < math.inf else 1.0
+    if covariates and n > SAMPLE_SIZE:
+        below, above = yield Fold(_extremes, np.maximum, -_WILD, needs_host=True)
+        is_spread = above + below > 0
+        origins[COVARIATES:] = np.where(is_spread, -below, 0.0)
+        units[COVARIATES:] = np.where(is_spread, above + below, 1.0)
+    empty = ElementSample(np.empty(0, np.uint64), np.empty((0, len(units))), np.empty(0))
+    return (yield Fold(functools.partial(_hashed, origins, units), ElementSample.merged, empty, needs_host=True))  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from fastnmm._inputs import checks, foreign
 from fastnmm._inputs.foreign import Origin
 from fastnmm._inputs.labels import Labels, elementwise
-from fastnmm._kernels.formulas.bayes import CDF, LFSR, LOWER, MEAN, QUANTILE, SF, STD, UPPER
+from fastnmm._kernels.formulas.bayes import CDF, CENTRE, FIRST, LFSR, LOWER, MEAN, QUANTILE, SCEPTIC, SF, STD, UPPER
 from fastnmm._means.bayes.model import FittedModel
 from fastnmm._means.bayes.prior import Prior
 from fastnmm._means.bayes.trend import Trend
@@ -42,9 +42,13 @@ class Posterior:
     Examples
     --------
     >>> from fastnmm import Prior, empirical_bayes
-    >>> posterior = empirical_bayes([0.0, 4.0], 1, prior=Prior(1, 0, 1))
-    >>> posterior.mean()
-    array([0., 2.])
+    >>> posterior = empirical_bayes([1.0, 3.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3]))
+    >>> posterior.mean().round(2), posterior.ppf(0.5).round(2)
+    (array([0.05, 1.8 , 4.5 ]), array([0.  , 2.07, 4.5 ]))
+    >>> posterior.interval()[0].round(1), posterior.sf(2).round(2)
+    (array([0. , 0. , 2.6]), array([0.01, 0.51, 1.  ]))
+    >>> posterior.lfsr().round(3), posterior.svalue().round(3)
+    (array([0.957, 0.333, 0.   ]), array([0.43 , 0.167, 0.   ]))
     """
 
     _labels: Labels | None = None
@@ -82,21 +86,26 @@ class Posterior:
     @functools.cached_property
     def prior(self) -> Prior | list[Prior]:
         """The fitted prior of a typical element. With `axis`, a list with one for each vector, in C order."""
-        priors = self._model.priors()
+        asked_for = self._model.prior
+        if isinstance(asked_for, Prior):
+            return asked_for if self._z.axis is None else [asked_for] * self._z.count
+        priors = []
+        for figures in self._model.request.vectors:
+            weights, means, sds, _ = self._model.components[int(figures[FIRST]) : int(figures[SCEPTIC])].T.copy()
+            means[1:] += figures[CENTRE]
+            is_kept = (weights > 0) | (asked_for == "point_normal")  # whose first weight is always the share of zeros
+            priors.append(Prior(weights[is_kept], means[is_kept], sds[is_kept]))
         return priors[0] if self._z.axis is None else priors
 
     @functools.cached_property
     def trend(self) -> Trend | list[Trend]:
         """How the prior's centre and spread follow the covariates. With `axis`, a list.
 
-        Its dicts `centre` and `log_spread` hold the slopes by name, and `typical` the values at which the prior is
-        `prior`. It is false if the prior follows nothing. A level of a category has a name such as "site=Leeds", and
-        a point on a curve one such as "dose at 2.5".
+        Its dicts `centre`, `log_spread` and `typical` hold the slopes by name, and the values at which the prior is
+        `prior`. It is false if the prior follows nothing.
         """
-        levels = self._model.observed.levels
-        trends = [each.trend.described(levels) if each.trend else Trend() for each in self._model.fits]
-        if len(trends) != self._z.count:  # a given prior serves every vector
-            trends *= self._z.count
+        trends = [each.trend.description if each.trend else Trend() for each in self._model.fits]
+        trends = trends if any(trends) else [Trend() for _ in range(self._z.count)]  # vectors share a given prior
         return trends[0] if self._z.axis is None else trends
 
     @functools.cached_property
@@ -114,12 +123,6 @@ class Posterior:
         -------
         ndarray
             E[μᵢ | zᵢ].
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([5.0, 5.0], [1, 2], prior=Prior(1, 0, 1)).mean()
-        array([2.5, 1. ])
         """
         return self._labelled(self._model.statistic(MEAN))
 
@@ -130,12 +133,6 @@ class Posterior:
         -------
         ndarray
             √Var[μᵢ | zᵢ].
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([5.0], 3, prior=Prior(1, 0, 4)).std()
-        array([2.4])
         """
         return self._labelled(self._model.statistic(STD))
 
@@ -151,12 +148,6 @@ class Posterior:
         -------
         ndarray
             P(μᵢ ≤ x | zᵢ).
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([0.0, 5.0], 3, prior=Prior(1, 0, 4)).cdf(0).round(2)
-        array([0.5 , 0.09])
         """
         return self._tail(CDF, x, "cdf")
 
@@ -172,12 +163,6 @@ class Posterior:
         -------
         ndarray
             P(μᵢ > x | zᵢ).
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([0.0, 5.0], 3, prior=Prior(1, 0, 4)).sf(3.2).round(2)
-        array([0.09, 0.5 ])
         """
         return self._tail(SF, x, "sf")
 
@@ -194,12 +179,6 @@ class Posterior:
         -------
         ndarray
             The least x with P(μᵢ ≤ x | zᵢ) ≥ q. One that falls on an atom of the prior is exactly that atom.
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([1.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3])).ppf(0.5).round(2)
-        array([0. , 4.5])
         """
         return self._labelled(self._at(QUANTILE, _probabilities(elementwise(q, "q", self._labels), "q"), "q"))
 
@@ -256,35 +235,18 @@ class Posterior:
         lower, upper : ndarray
             The fitted posterior's quantiles at (1 − confidence)/2 and (1 + confidence)/2. With the default prior, an
             interval is stretched to reach 0 wherever `lfsr` is at least (1 − confidence)/2.
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> lower, upper = empirical_bayes([1.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3])).interval()
-        >>> lower.round(1), upper.round(1)
-        (array([0. , 2.6]), array([1. , 6.4]))
         """
         level = float(_probabilities(checks.number(confidence, "confidence"), "confidence"))
         lower, upper = self._model.statistic(LOWER, (1 - level) / 2), self._model.statistic(UPPER, (1 + level) / 2)
         return self._labelled(lower), self._labelled(upper)
 
     def lfsr(self) -> Estimate:
-        """Compute the local false sign rates: the chance that each mean is 0, or has the less likely sign.
+        """Compute the local false sign rates of Stephens (2017): the chance that each mean is 0, or has the other sign.
 
         Returns
         -------
         ndarray
             min(P(μᵢ ≤ 0 | zᵢ), P(μᵢ ≥ 0 | zᵢ)). Its average over a list is the share of false signs to expect there.
-
-        References
-        ----------
-        .. [1] M. Stephens, "False discovery rates: a new deal", Biostatistics 18, 2017.
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([1.0, 3.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3])).lfsr().round(3)
-        array([0.957, 0.333, 0.   ])
         """
         return self._labelled(self._model.statistic(LFSR), "lfsr")
 
@@ -296,12 +258,6 @@ class Posterior:
         ndarray
             The mean `lfsr` of all the elements of the same vector that are at least as sure. So ``svalue() < 0.05`` is
             the longest list in which 5% of the signs are expected to be false. The data must not be chunked.
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([1.0, 3.0, 5.0], 1, prior=Prior([0.9, 0.1], 0, [0, 3])).svalue().round(3)
-        array([0.43 , 0.167, 0.   ])
         """
         if checks.is_chunked(self._z.array):
             raise ValueError("svalue needs all of z, which is chunked; use lfsr, or load z if it fits")
@@ -327,14 +283,6 @@ class Posterior:
         pandas.DataFrame
             The columns `z`, `sigma`, `posterior_mean`, `posterior_sd`, `lower`, `upper` and `lfsr`, indexed by the
             data's labels or else by position.
-
-        Examples
-        --------
-        >>> from fastnmm import Prior, empirical_bayes
-        >>> empirical_bayes([0.0, 5.0], 3, prior=Prior(1, 0, 4)).to_frame().round(2)
-             z  sigma  posterior_mean  posterior_sd  lower  upper  lfsr
-        0  0.0    3.0             0.0           2.4   -4.7    4.7  0.50
-        1  5.0    3.0             3.2           2.4   -1.5    7.9  0.09
         """
         import pandas
 

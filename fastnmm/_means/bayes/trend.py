@@ -5,20 +5,21 @@ A numeric covariate enters as a line, or as a curve that is straight between som
 curve and the levels of a category are random effects, so one that few elements show is shrunk toward the others.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import scipy
 
-from fastnmm._kernels.cpu.bayes.cells import COUNT, INVERSE_DF, SIGMA, ZERO, Z
-from fastnmm._kernels.cpu.bayes.families import UNRESOLVED_VARIANCE
+from fastnmm._kernels.cpu.bayes.fits import UNRESOLVED_VARIANCE
 from fastnmm._kernels.formulas.bayes import KNOTS, MOST_LOG_STRETCH, ON_CENTRE, ON_LOG_SPREAD, ON_VARIANCE
+from fastnmm._kernels.formulas.bayes_cells import COUNT, INVERSE_DF, SIGMA, ZERO, Z
 from fastnmm._types import Floats
 
-if TYPE_CHECKING:
-    from scipy import sparse
+MOST_COLUMNS = 1000  # numeric covariates and levels, in all
 
 _RANGE = 1e50  # of values in the data's own spread, within which the working model's arithmetic cannot overflow
 _FARTHEST = 2e307  # of a covariate, a centre or a residual: a sum of a few is still a float
@@ -39,6 +40,7 @@ _VARIANCE_STEPS = 100
 _SEARCH = {"gtol": 1e-6, "ftol": 1e-15, "maxiter": 300, "maxfun": 600, "maxcor": 20}
 
 _ODDS, _LOG_DF, _SLOPES = range(3)  # the working model's parameters
+_quantiles = functools.partial(np.quantile, method="inverted_cdf")  # the only method that takes weights
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,93 +77,59 @@ class Trend:
 class Term(NamedTuple):
     """How a covariate enters a trend: as a line, or with a column for each knot or level if it has no `heights`."""
 
+    titles: list[str]  # of each column
     knots: Floats
     heights: Floats | None  # the column's value at each knot, with a mean of 0 and a variance of 1 over the elements
     typical: Floats  # for each column
     step: float = 1.0  # the rise in the covariate over which the line rises by 1
 
-    def columns(self, values: Floats) -> "sparse.csr_matrix":
-        """Return its part of the design. A value between two knots is shared between their columns."""
-        from scipy import sparse
-
-        if self.heights is not None:
-            return sparse.csr_matrix(_interpolated(values, self.knots, self.heights)[:, None])
-        places = np.interp(values, self.knots, np.arange(len(self.knots)))
-        shares = np.r_[1 - places % 1, places % 1]
-        where = np.tile(np.arange(len(values)), 2), np.r_[np.floor(places), np.ceil(places)].astype(int)
-        return sparse.csr_matrix((shares, where), (len(values), len(self.knots)))
-
 
 class LinearTrend(NamedTuple):
-    """A fitted trend. Each list has an entry for each covariate."""
+    """A fitted trend."""
 
     centre: float
     unit: float  # the variances in the tables are in its square
-    terms: list[Term]
-    slopes: list[Floats]  # of the centre and of the log spread, by column
-    tables: list[Floats]  # of the effects at the knots
+    tables: list[Floats]  # of each covariate's effects at its knots
+    description: Trend
     parameters: float  # the effective number of slopes
     gain: float  # in the working model's log-likelihood, over no slopes
 
     def removed_from(self, points: Floats, covariates: Floats) -> Floats:
         """Return the points as they would be if each had the typical element's prior, less its centre."""
-        centre = np.full(len(points), self.centre)
-        log_stretch = np.zeros(len(points))
+        effects = np.full((len(points), 2), [self.centre, 0.0])
         residuals = points.copy()
         with np.errstate(over="ignore"):
             for values, table in zip(covariates.T, self.tables, strict=False):
-                centre += _interpolated(values, table[KNOTS], table[ON_CENTRE])
-                log_stretch += _interpolated(values, table[KNOTS], table[ON_LOG_SPREAD])
+                effects += _shared_among(table[KNOTS], values) @ table[[ON_CENTRE, ON_LOG_SPREAD]].T
+            centre, log_stretch = effects.T
             stretch = np.exp(np.clip(log_stretch, -MOST_LOG_STRETCH, MOST_LOG_STRETCH))
             residuals[:, Z] = (points[:, Z] - centre) / stretch
             residuals[:, SIGMA] /= stretch
             residuals[:, ZERO] = -centre / stretch
         return residuals.clip(-_FARTHEST, _FARTHEST)
 
-    def described(self, levels: Mapping[str, list[str]]) -> Trend:
-        trend = Trend()
-        for name, term, slopes in zip(levels, self.terms, self.slopes, strict=True):
-            titles = [f"{name}={level}" for level in levels[name]] or _titles(name, term)
-            for title, rises, typical in zip(titles, slopes.T / term.step, term.typical.tolist(), strict=True):
-                if rises.any():
-                    trend.centre[title], trend.log_spread[title] = rises.tolist()
-                    trend.typical[title] = typical
-        return trend
+
+def _shared_among(knots: Floats, values: Floats) -> "scipy.sparse.csr_matrix":
+    """Return a column for each knot. A value between two knots is shared between their columns."""
+    places = np.interp(values, knots, np.arange(len(knots)))
+    shares = np.r_[1 - places % 1, places % 1]
+    where = np.tile(np.arange(len(values)), 2), np.r_[np.floor(places), np.ceil(places)].astype(int)
+    return scipy.sparse.csr_matrix((shares, where), (len(values), len(knots)))
 
 
-def _titles(name: str, term: Term) -> list[str]:
-    if term.heights is not None:
-        return [name]
-    digits = next(digits for digits in range(3, 18) if len({f"{x:.{digits}g}" for x in term.knots}) == len(term.knots))
-    return [f"{name} at {knot:.{digits}g}" for knot in term.knots]
-
-
-def _interpolated(values: Floats, knots: Floats, heights: Floats) -> Floats:
-    """Do what `np.interp` does, by way of the knots' numbers, since a slope of the heights may overflow."""
-    numbers = np.arange(len(knots))
-    return np.interp(np.interp(values, knots, numbers), numbers, heights)
-
-
-def _quantiles(values: Floats, weights: Floats, *shares: float) -> list[float]:
-    order = np.argsort(values)
-    running = np.cumsum(weights[order])
-    return values[order[np.searchsorted(running, np.multiply(shares, running[-1]))]].tolist()  # type: ignore[no-any-return]
-
-
-def terms_for(values: Floats, weights: Floats, levels: int) -> tuple[Term, Term]:
+def terms_for(name: str, levels: list[str], values: Floats, weights: Floats) -> tuple[Term, Term]:
     """Return how a covariate enters a straight trend, and a curved one. They are the same if it cannot bend."""
-    from scipy.special import ndtr, ndtri
 
-    def with_shares(knots: Floats) -> Term:
-        return Term(knots, None, Term(knots, None, knots).columns(values).T @ weights / weights.sum())
+    def with_shares(titles: list[str], knots: Floats) -> Term:
+        return Term(titles, knots, None, _shared_among(knots, values).T @ weights / weights.sum())
 
     if levels:
-        return (with_shares(np.arange(float(levels))),) * 2
+        return (with_shares([f"{name}={level}" for level in levels], np.arange(float(len(levels)))),) * 2
 
     # The knots are quantiles with evenly spaced normal scores, so that thin tails have their share of them.
     values = values.clip(-_FARTHEST, _FARTHEST)
-    scores = ndtri(0.5 / weights.sum()) * np.linspace(1, -1, math.ceil(_KNOTS * weights.sum() ** 0.2))
-    knots = np.array(_quantiles(values, weights, *ndtr(scores)))
+    scores = scipy.special.ndtri(0.5 / weights.sum()) * np.linspace(1, -1, math.ceil(_KNOTS * weights.sum() ** 0.2))
+    knots = _quantiles(values, scipy.special.ndtr(scores), weights=weights)
     knots = knots[np.diff(knots, prepend=-np.inf) > _LEAST_GAP]
 
     # A line goes on for the data's range beyond each end, and is then level.
@@ -169,15 +137,15 @@ def terms_for(values: Floats, weights: Floats, levels: int) -> tuple[Term, Term]
     widest = np.abs(knots).max() or 1.0
     mean = np.average(values / widest, weights=weights)
     sd = math.sqrt(np.average((values / widest - mean) ** 2, weights=weights)) if len(knots) > 1 else math.inf
-    line = Term(extended, (extended / widest - mean) / sd, np.array([mean * widest]), sd * widest)
-    return line, (with_shares(knots) if len(knots) > 2 else line)
+    line = Term([name], extended, (extended / widest - mean) / sd, np.array([mean * widest]), sd * widest)
+    digits = next(digits for digits in range(3, 18) if len({f"{x:.{digits}g}" for x in knots}) == len(knots))
+    return line, (with_shares([f"{name} at {x:.{digits}g}" for x in knots], knots) if len(knots) > 2 else line)
 
 
 def _log_t(squares: Floats, variance: Floats, df: Floats | float) -> Floats:
     """Return the log density of Student's t, for squared distances and a squared scale."""
-    from scipy.special import betaln
-
-    return -betaln(df / 2, 0.5) - 0.5 * np.log(df * variance) - (df + 1) / 2 * np.log1p(squares / (df * variance))  # type: ignore[no-any-return]
+    log_height: Floats = -scipy.special.betaln(df / 2, 0.5) - 0.5 * np.log(df * variance)
+    return log_height - (df + 1) / 2 * np.log1p(squares / (df * variance))
 
 
 class _WorkingModel:
@@ -188,13 +156,14 @@ class _WorkingModel:
     """
 
     def __init__(self, points: Floats, covariates: Floats, terms: Sequence[Term], origin: float, scale: float) -> None:
-        from scipy import sparse
-
         stops = np.cumsum([1, *(len(term.typical) for term in terms)])
         self.columns = list(map(slice, stops[:-1], stops[1:]))  # of each term
         self.random_effects = [own for own, term in zip(self.columns, terms, strict=True) if term.heights is None]
-        parts = [term.columns(values) for term, values in zip(terms, covariates.T, strict=True)]
-        self.design = sparse.hstack([sparse.csr_matrix(np.ones((len(points), 1))), *parts], "csr")
+        parts = [np.ones((len(points), 1))]
+        for term, values in zip(terms, covariates.T, strict=True):
+            shares = _shared_among(term.knots, values)
+            parts.append(shares if term.heights is None else shares @ term.heights[:, None])
+        self.design = scipy.sparse.hstack(list(map(scipy.sparse.csr_matrix, parts)), "csr")
         self.size = int(stops[-1])
         self.ridge = np.zeros(self.size)  # the precision of each of the centre's coefficients before any data
 
@@ -208,8 +177,6 @@ class _WorkingModel:
 
     def _evaluated(self, parameters: Floats) -> tuple[float, Floats, Floats, Floats]:
         """Return the log posterior, its gradient, and each point's count in the t and its prior variance there."""
-        from scipy.special import digamma, expit
-
         odds, df = parameters[_ODDS], math.exp(parameters[_LOG_DF])
         of_centre, of_spread = parameters[_SLOPES:].reshape(2, -1)
         residuals = self.z - self.design @ of_centre
@@ -229,11 +196,19 @@ class _WorkingModel:
 
         precision = (df + 1) / (df * variance + squares)
         excess = precision * squares - 1
-        for_df = df * (digamma((df + 1) / 2) - digamma(df / 2) - np.log1p(squares / (df * variance))) + excess
+        for_df = (
+            df
+            * (
+                scipy.special.digamma((df + 1) / 2)
+                - scipy.special.digamma(df / 2)
+                - np.log1p(squares / (df * variance))
+            )
+            + excess
+        )
         for_centre = self.design.T @ (members * precision * residuals) - self.ridge * of_centre
         for_spread = self.design.T @ (members * excess * prior_variance / variance)
         for_spread[1:] -= of_spread[1:]
-        for_odds = nulls * expit(-odds) - members.sum() * expit(odds)
+        for_odds = nulls * scipy.special.expit(-odds) - members.sum() * scipy.special.expit(odds)
         return value, np.r_[for_odds, np.sum(members * for_df) / 2, for_centre, for_spread], members, prior_variance
 
     def information(self, parameters: Floats) -> tuple[Floats, Floats]:
@@ -244,8 +219,6 @@ class _WorkingModel:
 
     def best(self, start: Floats, bounds: Floats) -> tuple[float, Floats]:
         """Return the greatest log posterior, and where it is. The search is in units of about a standard error."""
-        from scipy.optimize import minimize
-
         counts, precisions = self.information(start)
         units = np.r_[counts[0] / 10, counts[0] / 100, precisions + self.ridge, counts] ** -0.5
 
@@ -254,7 +227,9 @@ class _WorkingModel:
             return -value, -units * gradient
 
         limits = ((bounds - start) / units).T
-        found = minimize(loss, np.zeros(len(start)), method="L-BFGS-B", jac=True, bounds=limits, options=_SEARCH)
+        found = scipy.optimize.minimize(
+            loss, np.zeros(len(start)), method="L-BFGS-B", jac=True, bounds=limits, options=_SEARCH
+        )
         return -found.fun, start + units * found.x
 
 
@@ -302,8 +277,8 @@ def _search(model: _WorkingModel, least_spread: float, has_atom: bool) -> tuple[
 @np.errstate(over="ignore")  # an effect that overflows is clipped
 def fit_trend(points: Floats, covariates: Floats, terms: list[Term], is_default: bool, has_atom: bool) -> LinearTrend:
     """Return the trend that is likeliest under a working model. For the default prior, its tables hold its errors."""
-    precise_sigma, median_sigma = _quantiles(points[:, SIGMA], points[:, COUNT], 1 / 3, 0.5)
-    lower, origin, upper = _quantiles(points[:, Z], points[:, COUNT], 0.1, 0.5, 0.9)
+    precise_sigma, median_sigma = _quantiles(points[:, SIGMA], [1 / 3, 0.5], weights=points[:, COUNT]).tolist()
+    lower, origin, upper = _quantiles(points[:, Z], [0.1, 0.5, 0.9], weights=points[:, COUNT]).tolist()
     scale = math.hypot(upper / 2 - lower / 2, median_sigma)
     model = _WorkingModel(points, covariates, terms, origin, scale)
     parameters, spreads, gain = _search(model, _LEAST_SPREAD * max(median_sigma / scale, 1 / _RANGE), has_atom)
@@ -313,21 +288,25 @@ def fit_trend(points: Floats, covariates: Floats, terms: list[Term], is_default:
     leverages = errors * precisions / counts  # the weight of an element's own z in its centre, where its column is 1
     coefficients = np.clip(parameters[_SLOPES:].reshape(2, -1) * [[scale], [1.0]], -_FARTHEST, _FARTHEST)
     centre = origin + coefficients[0, 0]
-    slopes, tables = [], []
+    tables, description = [], Trend()
     for term, columns in zip(terms, model.columns, strict=True):
         heights = 1.0 if term.heights is None else term.heights
         shares = term.typical if term.heights is None else 0.0  # a line already has a mean of 0
         means = np.sum(coefficients[:, columns] * shares, axis=1, keepdims=True)
         centre += means[0, 0]
-        slopes.append(coefficients[:, columns] - means)
+        slopes = coefficients[:, columns] - means
+        for title, rises, typical in zip(term.titles, slopes.T / term.step, term.typical.tolist(), strict=True):
+            if rises.any():
+                description.centre[title], description.log_spread[title] = rises.tolist()
+                description.typical[title] = typical
         # The error counts twice: it is in each centre, and it has drawn the centres toward the data. The second part
         # is the error without the element itself, which must not vouch for a centre that it alone put there.
         repeats = 1 + 1 / (1 - np.minimum(leverages[columns] * heights**2, _MOST_LEVERAGE))
         variances = errors[columns] * heights**2 * repeats * is_default
-        tables.append(np.vstack([term.knots, np.clip(slopes[-1] * heights, -_FARTHEST, _FARTHEST), variances]))
+        tables.append(np.vstack([term.knots, np.clip(slopes * heights, -_FARTHEST, _FARTHEST), variances]))
     if spreads and is_default:
         # A slope can narrow the prior without limit toward one end, where only a part of the elements lie.
         tables[0][ON_VARIANCE] += UNRESOLVED_VARIANCE * (precise_sigma / scale) ** 2 / math.sqrt(_END * counts[0])
     # A column that fits its few elements by itself costs more, as in the corrected AIC.
     effective = np.sum((errors * precisions / np.maximum(1 - leverages, 1 / _MOST_COST))[1:])
-    return LinearTrend(float(centre), scale, terms, slopes, tables, float(effective) + spreads, gain)
+    return LinearTrend(float(centre), scale, tables, description, float(effective) + spreads, gain)

@@ -119,5 +119,5 @@ def optimality_gap(z, sigma, prior, means, sds):
 
 def unbinned_prior(z, sigma, family="auto", df=np.inf):
     """The library's fit, given the elements themselves in place of the summary. It shows what binning costs."""
-    points = np.column_stack(np.broadcast_arrays(z, sigma, 1.0, 0.0, 1 / df, 0.0))
+    points = np.column_stack(np.broadcast_arrays(0.0, 1 / df, z, sigma, 1.0, 0.0))
     return nm.Prior(*fit_points(points, family)[0].components[:, :3].T)

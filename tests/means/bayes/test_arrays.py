@@ -46,7 +46,7 @@ def test_short_vectors_are_fitted_together_as_they_would_be_alone(rng, monkeypat
     monkeypatch.setattr(fitting, "_ROWS_AT_A_TIME", 16)
     together = nm.empirical_bayes(z, np.linspace(1, 2, 40)[:, None], axis=1)
     monkeypatch.setattr(tables, "SHORTEST_VECTOR", 2000)
-    monkeypatch.setattr(tables, "busy_cells", lambda *_: None)
+    monkeypatch.setattr(tables, "busy_cells", lambda *_: ())
     alone = nm.empirical_bayes(z, np.linspace(1, 2, 40)[:, None], axis=1)
     assert together.prior == alone.prior
     assert_array_equal(together.lfsr(), alone.lfsr())

@@ -11,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnmm as nm
@@ -372,11 +373,12 @@ def test_labels_are_aligned_and_name_the_covariates(rng):
 def test_the_plots_show_the_fitted_model(rng):
     _, z, sigma, x = following(rng, 1500)
     posterior = nm.empirical_bayes(z, sigma, df=6, covariates=x)
-    assert_array_equal(plot.pictures.shrinkage(posterior).mean, posterior.mean()[np.argsort(z)])
-    drawn = plot.pictures.densities(posterior)
-    assert_allclose(
-        np.interp((drawn.edges[1:] + drawn.edges[:-1]) / 2, drawn.x, drawn.marginal), drawn.histogram, atol=0.03
+    assert_array_equal(
+        plot.shrinkage(posterior, ax=Figure().add_subplot()).lines[0].get_ydata(), posterior.mean()[np.argsort(z)]
     )
+    ax = plot.prior(posterior, ax=Figure().add_subplot())
+    histogram, edges, _ = ax.patches[0].get_data()
+    assert_allclose(np.interp((edges[1:] + edges[:-1]) / 2, *ax.lines[0].get_data()), histogram, atol=0.03)
 
 
 @pytest.mark.parametrize("chunk", [np.asarray, da.from_array])

@@ -161,6 +161,15 @@ def test_a_far_cluster_keeps_its_shape_among_heavy_tails(rng, sort):
     assert errors[~in_cluster].mean() < 1.01
 
 
+@pytest.mark.parametrize(("baselines", "unequal"), [([1e7], False), ([-3e11], True), ([0, 1e7, 5e8], False)])
+def test_heavy_tails_are_shrunk_as_well_far_from_zero(rng, baselines, unequal):
+    mu, z, sigma = draw(rng, "sparse", 200_000, unequal)
+    tails = 1e5 * rng.standard_cauchy(mu.size) * (rng.random(mu.size) < 0.3)
+    shift = tails + rng.choice(baselines, mu.size)
+    error = np.mean((nm.posterior_mean(z + shift, sigma) - shift - mu) ** 2)
+    assert error < 0.55 * np.mean((z - mu) ** 2)  # the oracle's is about 0.4 of it
+
+
 def test_elements_that_say_nothing_stay_out_of_the_fit(rng):
     _, z, sigma = draw(rng, "skewed", 500)
     more_z = np.append(z, [50, 50, 50, np.nan])

@@ -84,6 +84,16 @@ def test_standard_errors_that_are_computed_from_the_estimates(rng, data):
     assert np.sum((posterior.mean() - mu) ** 2) < 0.8 * np.sum((z - mu) ** 2)
 
 
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_sigma_that_follows_the_estimate_gives_no_false_signs(rng, side):
+    mu = with_zeros(0.8, rng, rng.normal(0, 0.25, (5, 3000))).clip(-0.9)
+    control, treated = rng.poisson([np.full(mu.shape, 80), 80 * (1 + mu)])
+    sigma = treated / control * np.sqrt(1 / treated + 1 / control)
+    found, wrong = signs(nm.empirical_bayes(side * (treated / control - 1), sigma, axis=1), side * mu)
+    assert found > 100
+    assert wrong < 0.04 * found
+
+
 def test_noisy_nulls_do_not_borrow_certainty_from_precise_effects(rng):
     mu, z, sigma = null_where_noisy(rng, 2000)
     found, wrong = signs(nm.empirical_bayes(z, sigma), mu)

@@ -7,47 +7,22 @@ import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel, leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operands import AHEAD, LANES, doubles, operand
-from fastnmm._kernels.cpu.simd.operations import Vector, bits, convert, interleave, least, load, prefetch, splat, store
-from fastnmm._kernels.formulas.bayes_cells import (
-    COLUMNS_PER_SIGMA,
-    EMPTY,
-    LEAST_SIGMA,
-    NO_ROW,
-    ROW_SHIFT,
-    CellSums,
-    Index,
-    find,
-    is_invalid,
-    key_of,
-    locate,
-    log_over_base,
-)
-from fastnmm._kernels.formulas.elementary import MANTISSA_BITS
-from fastnmm._kernels.formulas.primitives import maximum, minimum, reinterpret, where
+from fastnmm._kernels.cpu.simd.operations import Vector, bits, interleave, least, load, prefetch, splat, store
+from fastnmm._kernels.formulas import bayes_cells as grid
+from fastnmm._kernels.formulas.bayes_cells import COLUMN, COUNT, INVERSE_DF, ROW, SIGMA, SPREAD, ZERO, Index, Z, key_of
+from fastnmm._kernels.formulas.primitives import maximum, minimum, where
 from fastnmm._types import Array
-
-# A point stands for COUNT elements. ZERO is where 0 lies once a trend has been taken out of z. SPREAD is the elements'
-# variance about Z over σ², which is 0 but for wide cells.
-Z, SIGMA, COUNT, ZERO, INVERSE_DF, SPREAD = range(6)
-POINT_FIELDS = 6
-# A cell starts with the same fields, as means over its elements (a geometric one for σ). Its SPREAD is the first of the
-# central moments of z/SIGMA and log σ.
-Z_THIRD_MOMENT, COVARIANCE, LOG_SIGMA_VARIANCE, ROW, COLUMN = range(6, 11)
-CELL_FIELDS = 11
 
 MOST_CELLS = 1 << 14  # during a pass; their sums then fit a core's own cache
 BATCH = 256  # elements that are located at a time, before the scalar loop that visits their cells
 
-# While a cell fills, it holds these sums over its elements, with u for z and v for log σ, from some origin in the cell.
-_N, _U, _UU, _UUU, _V, _UV, _VV = range(7)
-SUMS = 8
+_SUMS = 8  # room for those of `grid.moments`
 _HALF = 4  # the sums of u alone, which are all that one sigma needs
-
 _SLOTS_PER_CELL = 3  # at least; so that few searches need a second probe
 
 _NO_VARIANCE = 1e-10  # a cell's moments are mostly rounding below this
 # Points further than σ/2 from their cell's mean would look like clusters of their own. The rest becomes their spread.
-_MOST_VARIANCE = 0.25
+MOST_VARIANCE = 0.25
 
 
 @helper
@@ -56,14 +31,14 @@ def empty_index(cells: int) -> Index:
     size = 1
     while size <= _SLOTS_PER_CELL * cells:
         size *= 2
-    return Index(np.zeros(size, np.int64), np.full(size, EMPTY, np.int32))
+    return Index(np.zeros(size, np.int64), np.full(size, grid.EMPTY, np.int32))
 
 
 @leaf
 def number_of(index: Index, key: int, unused: int) -> int:
     """Return a cell's number. A cell that is new to the index gets the `unused` one."""
-    slot = find(index, key)
-    if index.numbers[slot] == EMPTY:
+    slot = grid.find(index, key)
+    if index.numbers[slot] == grid.EMPTY:
         index.keys[slot] = key
         index.numbers[slot] = unused
     return int(index.numbers[slot])
@@ -76,7 +51,7 @@ def least_sigma(sigma: Array) -> float:
     for at in range(0, sigma.size, LANES):
         prefetch(sigma, at + AHEAD)
         values = doubles(sigma, at, sigma.size - at)
-        lowest = minimum(where(values >= LEAST_SIGMA, values, np.inf), lowest)
+        lowest = minimum(where(values >= grid.LEAST_SIGMA, values, np.inf), lowest)
     return float(least(lowest))
 
 
@@ -88,33 +63,8 @@ def unit_of(least: float) -> float:
 
 @leaf_helper
 def _set_moments(cell: Array, sums: Array, origin: float, width: float, base: float) -> None:
-    """Fill in a cell from its sums, in which u = (z − origin)/width and v = log(σ/base)."""
-    count = sums[_N]
-    u = sums[_U] / count
-    v = sums[_V] / count
-    variance = max(sums[_UU] / count - u * u, 0.0)
-    sigma = base * math.exp(v)
-    rescale = width / sigma
-
-    cell[COUNT] = count
-    cell[Z] = origin + u * width
-    cell[SIGMA] = sigma
-    cell[SPREAD] = variance * rescale * rescale
-    cell[Z_THIRD_MOMENT] = (sums[_UUU] / count - u * (3 * variance + u * u)) * rescale * rescale * rescale
-    cell[COVARIANCE] = (sums[_UV] / count - u * v) * rescale
-    cell[LOG_SIGMA_VARIANCE] = max(sums[_VV] / count - v * v, 0.0)
-
-
-@kernel
-def finish_cells(cells: Array, sums: Array, unit: float) -> None:
-    """Fill in cells that have only their row and their column, from the sums over their elements."""
-    for number in range(len(cells)):
-        cell = cells[number]
-        base_bits = np.int64(cell[ROW]) << ROW_SHIFT
-        width = unit * reinterpret(base_bits >> MANTISSA_BITS << MANTISSA_BITS, np.float64) / COLUMNS_PER_SIGMA
-        _set_moments(cell, sums[number], cell[COLUMN] * width, width, unit * reinterpret(base_bits, np.float64))
-        cell[ZERO] = 0.0
-        cell[INVERSE_DF] = 0.0
+    for field, value in enumerate(grid.moments(sums, origin, width, base)):
+        cell[Z + field] = value
 
 
 @leaf
@@ -130,101 +80,88 @@ def _add_terms(sums: Array, at: int, terms: Array, element: int) -> None:
 
 @kernel
 def tally(
-    z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float, start: int, cells: Array, sums: Array
+    z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float, start: int, cells: Array
 ) -> tuple[int, int, bool]:
-    """Write the places and the sums of a one-row block's cells, from `start` until it ends or `cells` is nearly full.
+    """Write the cells of a one-row block, from `start` until it ends or `cells` is nearly full.
 
-    `sums` has a spare row. No sigma counts as less than the `floor`. Returns the number of cells, where it stopped, and
-    whether every element was valid.
+    No sigma counts as less than the `floor`. Returns the number of cells, where it stopped, and whether all was valid.
     """
     room = len(cells)
+    sums = np.empty((room + 1, _SUMS))
     index = empty_index(room + 1)
+    number_of(index, key_of(grid.NO_ROW, 0), room)  # a spare cell takes the elements that say nothing
+    store(sums, room * _SUMS, splat(0.0, _SUMS))
 
-    # A spare cell takes the elements that say nothing.
-    number_of(index, key_of(NO_ROW, 0), room)
-    store(sums, room * SUMS, splat(0.0, SUMS))
-
-    keys = np.empty(BATCH, np.int64)
     rows = np.empty(BATCH, np.int64)
     columns = np.empty(BATCH)
-    numbers = np.empty(BATCH, np.int32)
+    numbers = np.empty(BATCH, np.int64)
     u_terms = np.empty(BATCH * _HALF)
     v_terms = np.empty(BATCH * _HALF)
 
-    used = 0
-    invalid = 0
+    used = invalid = 0
     while start < z.size and used + min(BATCH, z.size - start) <= room:
         length = min(BATCH, z.size - start)
         for at in range(0, length, LANES):
             prefetch(z, start + at + AHEAD)
             values = doubles(z, start + at, length - at)
             sigmas = operand(sigma, 0, start + at, length - at)
-            invalid |= bits(is_invalid(values, sigmas))
-            row, column, u, sigmas = locate(values, maximum(floor, sigmas), unit)
-            store(keys, at, key_of(row, convert(column, np.int64)))
+            invalid |= bits(grid.is_invalid(values, sigmas))
+            row, column, u, sigmas = grid.locate(values, maximum(floor, sigmas), unit)
             store(rows, at, row)
             store(columns, at, column)
             store(u_terms, at * _HALF, _by_element(splat(1.0, LANES), u, u * u, u * u * u))
             if sigma_varies:
-                v = log_over_base(sigmas)
+                v = grid.log_over_base(sigmas)
                 store(v_terms, at * _HALF, _by_element(v, u * v, v * v, splat(0.0, LANES)))
 
         # All the cells are found before any is added to: a store whose address is late would hold up every load.
         for at in range(length):
-            slot = find(index, keys[at])
-            if index.numbers[slot] == EMPTY:
-                number_of(index, keys[at], used)
+            numbers[at] = number = number_of(index, key_of(rows[at], int(columns[at])), used)
+            if number == used:
                 cells[used, ROW] = rows[at]
                 cells[used, COLUMN] = columns[at]
-                store(sums, used * SUMS, splat(0.0, SUMS))
+                store(sums, used * _SUMS, splat(0.0, _SUMS))
                 used += 1
-            numbers[at] = index.numbers[slot]
 
         for at in range(length):
-            _add_terms(sums, numbers[at] * SUMS, u_terms, at)
+            _add_terms(sums, numbers[at] * _SUMS, u_terms, at)
             if sigma_varies:
-                _add_terms(sums, numbers[at] * SUMS + _HALF, v_terms, at)
+                _add_terms(sums, numbers[at] * _SUMS + _HALF, v_terms, at)
         start += length
 
+    for number, cell in enumerate(cells[:used]):
+        base, width = grid.base_and_width(int(cell[ROW]), unit)
+        _set_moments(cell, sums[number], cell[COLUMN] * width, width, base)
+        cell[ZERO] = cell[INVERSE_DF] = 0.0
     return used, start, invalid == 0
 
 
-def cells_of(z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float) -> Iterator[CellSums]:
+def cells_of(z: Array, sigma: Array, sigma_varies: bool, floor: float, unit: float) -> Iterator[Array]:
     """Yield the cells of each stretch of a one-row block."""
     start = 0
     while start < z.size:
-        cells = np.empty((min(z.size - start, MOST_CELLS), CELL_FIELDS))
-        sums = np.empty((len(cells) + 1, SUMS))
-        count, start, valid = tally(z, sigma, sigma_varies, floor, unit, start, cells, sums)
-        cells = cells[:count, ROW:].copy()  # which frees the rest
-        yield CellSums(cells[:, 0], cells[:, 1], sums, valid)
-
-
-@leaf
-def _add_cell(sums: Array, cell: Array, origin: float, base: float) -> None:
-    count = cell[COUNT]
-    rescale = cell[SIGMA] / base
-    u = (cell[Z] - origin) / base
-    v = math.log(rescale)
-    variance = cell[SPREAD] * rescale * rescale
-    third_moment = cell[Z_THIRD_MOMENT] * rescale * rescale * rescale
-
-    sums[_N] += count
-    sums[_U] += count * u
-    sums[_UU] += count * (variance + u * u)
-    sums[_UUU] += count * (third_moment + u * (3 * variance + u * u))
-    sums[_V] += count * v
-    sums[_UV] += count * (cell[COVARIANCE] * rescale + u * v)
-    sums[_VV] += count * (cell[LOG_SIGMA_VARIANCE] + v * v)
+        cells = np.empty((min(z.size - start, MOST_CELLS), grid.CELL_FIELDS))
+        count, start, is_valid = tally(z, sigma, sigma_varies, floor, unit, start, cells)
+        if not is_valid:
+            raise grid.InvalidElementError
+        yield cells[:count]
 
 
 @leaf_helper
 def _absorb(cell: Array, other: Array, sums: Array) -> None:
-    store(sums, 0, splat(0.0, SUMS))
-    _add_cell(sums, cell, cell[Z], cell[SIGMA])
-    _add_cell(sums, other, cell[Z], cell[SIGMA])
+    """Add the other's elements to a cell, by way of their sums about its mean."""
+    store(sums, 0, splat(0.0, _SUMS))
+    for part in cell, other:
+        rescale = part[SIGMA] / cell[SIGMA]
+        u = (part[Z] - cell[Z]) / cell[SIGMA]
+        v = math.log(rescale)
+        variance = part[SPREAD] * rescale**2
+        uuu = part[grid.Z_THIRD_MOMENT] * rescale**3 + u * (3 * variance + u * u)
+        uv = part[grid.COVARIANCE] * rescale + u * v
+        for term, mean in enumerate((1.0, u, variance + u * u, uuu, v, uv, part[grid.LOG_SIGMA_VARIANCE] + v * v)):
+            sums[term] += part[COUNT] * mean
     for field in ZERO, INVERSE_DF:
-        cell[field] += (other[field] - cell[field]) * (other[COUNT] / sums[_N])
+        cell[field] += (other[field] - cell[field]) * (other[COUNT] / sums[0])
     _set_moments(cell, sums, cell[Z], cell[SIGMA], cell[SIGMA])
 
 
@@ -232,24 +169,17 @@ def _absorb(cell: Array, other: Array, sums: Array) -> None:
 def combine(cells: Array) -> int:
     """Merge the cells that have the same row and column, in place. Returns how many are left."""
     index = empty_index(len(cells))
-    sums = np.empty(SUMS)
+    sums = np.empty(_SUMS)
     used = 0
     for at in range(len(cells)):
         number = number_of(index, key_of(int(cells[at, ROW]), int(cells[at, COLUMN])), used)
         if number < used:
             _absorb(cells[number], cells[at], sums)
         else:
-            for field in range(CELL_FIELDS):
+            for field in range(grid.CELL_FIELDS):
                 cells[used, field] = cells[at, field]
             used += 1
     return used
-
-
-@leaf
-def _gauss_nodes(skewness: float) -> tuple[float, float]:
-    """Return the two values that a variable of mean 0, variance 1 and this skewness takes, if it takes only two."""
-    half_gap = math.sqrt(1 + skewness * skewness / 4)
-    return skewness / 2 - half_gap, skewness / 2 + half_gap
 
 
 @kernel
@@ -262,13 +192,15 @@ def split(cells: Array, points: Array) -> int:
     used = 0
     for cell in cells:
         variance = cell[SPREAD]
-        kept_variance = min(variance, _MOST_VARIANCE)
+        kept_variance = min(variance, MOST_VARIANCE)
         places = 2 if variance > _NO_VARIANCE else 1
         low = high = slope = 0.0
         if places == 2:
-            low, high = _gauss_nodes(cell[Z_THIRD_MOMENT] / (variance * math.sqrt(variance)))
-            slope = cell[COVARIANCE] / math.sqrt(variance)
-        residual = cell[LOG_SIGMA_VARIANCE] - slope * slope
+            skewness = cell[grid.Z_THIRD_MOMENT] / (variance * math.sqrt(variance))
+            half_gap = math.sqrt(1 + skewness * skewness / 4)
+            low, high = skewness / 2 - half_gap, skewness / 2 + half_gap  # in sds from the mean
+            slope = cell[grid.COVARIANCE] / math.sqrt(variance)
+        residual = cell[grid.LOG_SIGMA_VARIANCE] - slope * slope
         heights = 2 if residual > _NO_VARIANCE else 1
 
         for place in range(places):

@@ -12,12 +12,12 @@ import numpy as np
 
 from fastnmm._kernels.compiler import helper, leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operands import LANES
-from fastnmm._kernels.cpu.simd.operations import Vector, bits, convert, least, load, splat, store, total
+from fastnmm._kernels.cpu.simd.operations import Vector, bits, convert, load, splat, store, total
+from fastnmm._kernels.formulas.bayes_mixture import MEAN, SD, WEIGHT
 from fastnmm._kernels.formulas.elementary import exp, log
-from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd, sqrt, where
+from fastnmm._kernels.formulas.primitives import maximum, muladd, sqrt, where
 from fastnmm._types import Array
 
-WEIGHT, MEAN, SD = range(3)  # the columns of a mixture. Its first row is always the atom at 0, which no trend moves.
 PADDING = 32  # points come in multiples of this, so that no loop over them has a remainder
 
 _NEGLIGIBLE = -46.0  # of a log density, against the point's greatest: at the optimum each has its share of the data
@@ -42,7 +42,7 @@ class Points(NamedTuple):
     weight: Array  # how many elements the point stands for
     spread: Array  # their variance about z, which adds to the squared distance from any mean
     variance: Array  # σ²
-    noise_variances: Array  # by node and point, for t noise; the last node is the widest
+    noise_variances: Array  # for t noise, over σ², by node and point; the last node is the widest
     noise_weights: Array
 
 
@@ -58,15 +58,16 @@ class Likelihoods(NamedTuple):
 def log_density(points: Points, i: int, distance: Vector, sd: float) -> tuple[Vector, Vector]:
     """Return the log density of some points at a distance from a normal component, and their precision under it."""
     squares = muladd(distance, distance, load(points.spread, i, LANES))
+    own = load(points.variance, i, LANES)
     nodes, size = points.noise_variances.shape
     if not nodes:
-        variance = load(points.variance, i, LANES) + sd * sd
+        variance = own + sd * sd
         return -0.5 * (squares / variance + log(variance)), 1.0 / variance
 
-    top = -0.5 * squares / (load(points.noise_variances, (nodes - 1) * size + i, LANES) + sd * sd)
+    top = -0.5 * squares / (own * load(points.noise_variances, (nodes - 1) * size + i, LANES) + sd * sd)
     density = precision = splat(0.0, LANES)
     for at in range(i, nodes * size, size):
-        variance = load(points.noise_variances, at, LANES) + sd * sd
+        variance = own * load(points.noise_variances, at, LANES) + sd * sd
         part = load(points.noise_weights, at, LANES) * exp(-0.5 * squares / variance - top) / sqrt(variance)
         density = density + part
         precision = precision + part / variance
@@ -108,7 +109,7 @@ def likelihoods(points: Points, mixture: Array) -> Likelihoods:
 
 
 @leaf
-def entries(matrix: Array, component: int, start: int) -> Vector:
+def _entries(matrix: Array, component: int, start: int) -> Vector:
     return convert(load(matrix, component * matrix.shape[1] + start, PADDING), np.float64)  # type: ignore[no-any-return]
 
 
@@ -119,16 +120,16 @@ def densities(table: Likelihoods, weights: Array) -> Array:
     for k in range(len(weights)):
         if weights[k] > 0:
             for i in range(table.bands[k, 0], table.bands[k, 1], PADDING):
-                store(mixed, i, muladd(entries(table.matrix, k, i), weights[k], load(mixed, i, PADDING)))
+                store(mixed, i, muladd(_entries(table.matrix, k, i), weights[k], load(mixed, i, PADDING)))
     return mixed
 
 
 @leaf
-def dot(table: Likelihoods, component: int, values: Array, start: int, stop: int) -> float:
+def _dot(table: Likelihoods, component: int, values: Array, start: int, stop: int) -> float:
     """Return the sum of a component's densities times the values, over the points start:stop."""
     terms = splat(0.0, PADDING)
     for i in range(max(start, table.bands[component, 0]), min(stop, table.bands[component, 1]), PADDING):
-        terms = muladd(entries(table.matrix, component, i), load(values, i, PADDING), terms)
+        terms = muladd(_entries(table.matrix, component, i), load(values, i, PADDING), terms)
     return float(total(terms))
 
 
@@ -143,86 +144,68 @@ def _starting_weights(table: Likelihoods, shares: Array) -> Array:
         while at >= 0 and table.matrix[chosen[at], i] < _COVERED:
             at -= 1
         if at < 0:
-            at = count
-            count += 1
-            chosen[at] = 0
-            for k in range(len(weights)):
-                if table.matrix[k, i] > table.matrix[chosen[at], i]:
-                    chosen[at] = k
+            at, count = count, count + 1
+            chosen[at] = table.matrix[:, i].argmax()
         weights[chosen[at]] += shares[i]
     return weights
 
 
 @helper
-def _choose_components(weights: Array, gradient: Array) -> Array:
-    """Return those in use, and those at the peaks of the gradient that would add to the likelihood."""
-    chosen = np.empty(len(weights), np.int64)
-    count = 0
-    last = len(weights) - 1
-    for k in range(len(weights)):
-        is_peak = gradient[k] > 1 and gradient[k] >= max(gradient[max(k - 1, 0)], gradient[min(k + 1, last)])
-        if weights[k] > 0 or is_peak:
-            chosen[count] = k
-            count += 1
-    return chosen[:count]
+def _newton_system(table: Likelihoods, chosen: Array, gradient: Array, curvatures: Array) -> Array:
+    """Return [H b], of which H has only its upper triangle, with zeros on the right for a vector to overrun."""
+    system = np.zeros((len(chosen), len(chosen) + 2 + LANES))
+    weighted = np.empty(len(curvatures))
+    for row, k in enumerate(chosen):
+        start = table.bands[k, 0]
+        stop = table.bands[k, 1]
+        for i in range(start, stop, PADDING):
+            store(weighted, i, _entries(table.matrix, k, i) * load(curvatures, i, PADDING))
+        for column in range(row, len(chosen)):
+            system[row, column] = _dot(table, chosen[column], weighted, start, stop)
+        system[row, len(chosen)] = 2 * gradient[k] - 1
+    return system
 
 
 @helper
-def _hessian(table: Likelihoods, chosen: Array, curvatures: Array) -> Array:
-    """Return the upper triangle, with zeros on its right for a vector to overrun."""
-    hessian = np.zeros((len(chosen), len(chosen) + 1 + LANES))
-    weighted = np.empty(len(curvatures))
-    for row in range(len(chosen)):
-        start = table.bands[chosen[row], 0]
-        stop = table.bands[chosen[row], 1]
-        for i in range(start, stop, PADDING):
-            store(weighted, i, entries(table.matrix, chosen[row], i) * load(curvatures, i, PADDING))
-        for column in range(row, len(chosen)):
-            hessian[row, column] = dot(table, chosen[column], weighted, start, stop)
-    return hessian
-
-
-@leaf_helper
-def _factor(system: Array, side: Array) -> None:
+def _factor(system: Array) -> None:
     """Turn Hx = b into Rx = y, in place, where H = RᵀR (Cholesky)."""
     size, width = system.shape
+    ridges = [_RIDGE * system[row, row] for row in range(size)]
     for row in range(size):
-        pivot = math.sqrt(max(system[row, row], 0.0) + _RIDGE)
-        for at in range(row * width + row, row * width + size, LANES):
+        pivot = math.sqrt(max(system[row, row], 0.0) + ridges[row])
+        for at in range(row * width + row, row * width + size + 1, LANES):
             store(system, at, load(system, at, LANES) * (1 / pivot))
         system[row, row] = pivot
-        side[row] /= pivot
         for below in range(row + 1, size):
             multiple = -system[row, below]
-            side[below] += multiple * side[row]
-            for column in range(below, size if multiple else 0, LANES):
+            for column in range(below, size + 1 if multiple else 0, LANES):
                 at = below * width + column
                 store(system, at, muladd(load(system, row * width + column, LANES), multiple, load(system, at, LANES)))
 
 
 @leaf_helper
-def _solve(system: Array, side: Array, size: int, solution: Array) -> None:
+def _solve(system: Array, size: int, solution: Array) -> None:
     """Solve the first `size` rows of Rx = y."""
+    solution[size] = 0.0
     for row in range(size - 1, -1, -1):
         known = splat(0.0, LANES)
         for column in range(row + 1, size, LANES):
             known = muladd(load(system, row * system.shape[1] + column, LANES), load(solution, column, LANES), known)
-        solution[row] = (side[row] - total(known)) / system[row, row]
+        solution[row] = (system[row, size] - total(known)) / system[row, row]
 
 
 @leaf_helper
-def _drop(system: Array, side: Array, size: int, unknown: int) -> None:
+def _drop(system: Array, size: int, unknown: int) -> None:
     """Take an unknown out of Rx = y, and make R triangular again by Givens rotations."""
     width = system.shape[1]
     for row in range(size):
-        for at in range(row * width + max(unknown, row - 1), row * width + size, LANES):
+        for at in range(row * width + max(unknown, row - 1), row * width + size + 1, LANES):
             store(system, at, load(system, at + 1, LANES))
     for row in range(unknown, size - 1):
         length = math.sqrt(system[row, row] ** 2 + system[row + 1, row] ** 2)
         cosine = system[row, row] / length
         sine = system[row + 1, row] / length
-        side[row], side[row + 1] = cosine * side[row] + sine * side[row + 1], cosine * side[row + 1] - sine * side[row]
-        for at in range(row * width + row, row * width + size - 1, LANES):
+        for at in range(row * width + row, row * width + size, LANES):
             upper = load(system, at, LANES)
             lower = load(system, at + width, LANES)
             store(system, at, cosine * upper + sine * lower)
@@ -235,109 +218,73 @@ def _newton_target(table: Likelihoods, weights: Array, gradient: Array, curvatur
 
     It moves toward the model's maximum until a weight reaches 0, drops that component, and goes on with the rest.
     """
-    chosen = _choose_components(weights, gradient)
-    size = len(chosen)
-    system = _hessian(table, chosen, curvatures)
-    units = np.empty(len(weights))  # of the weights, which give the Hessian a unit diagonal
-    side = np.empty(size)
-    for row in range(size):
-        units[chosen[row]] = 1 / math.sqrt(system[row, row])
-    for row in range(size):
-        for column in range(row, size):
-            system[row, column] *= units[chosen[row]] * units[chosen[column]]
-        side[row] = (2 * gradient[chosen[row]] - 1) * units[chosen[row]]
-    _factor(system, side)
+    # The components in use, and those at the peaks of the gradient that would add to the likelihood.
+    is_chosen = weights > 0
+    for k in range(len(weights)):
+        if gradient[k] > 1 and gradient[k] >= max(gradient[max(k - 1, 0)], gradient[min(k + 1, len(weights) - 1)]):
+            is_chosen[k] = True
+    chosen = np.flatnonzero(is_chosen)
+    system = _newton_system(table, chosen, gradient, curvatures)
+    _factor(system)
 
     target = weights.copy()
-    solution = np.zeros(size + LANES)
+    solution = np.zeros(len(chosen) + LANES)
     while True:
-        _solve(system, side, size, solution)
+        _solve(system, len(chosen), solution)
         step = 1.0
         blocking = -1
-        for row in range(size):
-            now = target[chosen[row]]
-            best = solution[row] * units[chosen[row]]
-            if best < 0 and now / (now - best) < step:
-                step = now / (now - best)
+        for row, k in enumerate(chosen):
+            if solution[row] < 0 and target[k] / (target[k] - solution[row]) < step:
+                step = target[k] / (target[k] - solution[row])
                 blocking = row
-        for row in range(size):
-            k = chosen[row]
-            target[k] = 0.0 if row == blocking else max(target[k] + step * (solution[row] * units[k] - target[k]), 0.0)
+        for row, k in enumerate(chosen):
+            target[k] = 0.0 if row == blocking else max(target[k] + step * (solution[row] - target[k]), 0.0)
         if blocking < 0:
-            normalise(target)
-            return target
-        _drop(system, side, size, blocking)
-        size -= 1
-        for row in range(blocking, size):
-            chosen[row] = chosen[row + 1]
+            return target / target.sum()  # type: ignore[no-any-return]
+        _drop(system, len(chosen), blocking)
+        chosen = chosen[chosen != chosen[blocking]]
 
 
 @leaf_helper
-def normalise(weights: Array) -> float:
-    """Divide weights by their sum, and return it."""
-    whole = 0.0
-    for weight in weights:
-        whole += weight
-    for k in range(len(weights)):
-        weights[k] /= whole
-    return whole
+def _sum_of_logs(counts: Array, values: Array) -> float:
+    terms = splat(0.0, LANES)
+    for i in range(0, len(counts), LANES):
+        terms = terms + load(counts, i, LANES) * log(load(values, i, LANES))
+    return float(total(terms))
 
 
 @helper
-def _advance(table: Likelihoods, shares: Array, mixed: Array, weights: Array, target: Array) -> float:
-    """Move `weights` toward the target for as far as that pays. Returns the gain in mean log-likelihood."""
-    changes = densities(table, target)
-    slope = lowest = splat(0.0, LANES)
-    for i in range(0, len(shares), LANES):
-        change = load(changes, i, LANES) / load(mixed, i, LANES) - 1.0
-        store(changes, i, change)
-        slope = slope + load(shares, i, LANES) * change
-        lowest = minimum(lowest, change)
-
-    step = _GREATEST_FALL / max(-least(lowest), _GREATEST_FALL)
+def _advanced(table: Likelihoods, shares: Array, mixed: Array, weights: Array, target: Array) -> tuple[Array, float]:
+    """Return weights as far toward the target as pays, and their gain in mean log-likelihood."""
+    changes = densities(table, target) / mixed - 1.0
+    slope = (shares * changes).sum()
+    step = _GREATEST_FALL / max(-changes.min(), _GREATEST_FALL)
     while step > _SHORTEST_STEP:
-        gain = splat(0.0, LANES)
-        for i in range(0, len(shares), LANES):
-            gain = gain + load(shares, i, LANES) * log(1.0 + step * load(changes, i, LANES))
-        if total(gain) >= _SUFFICIENT_GAIN * step * total(slope) - _ROUNDING:
-            for k in range(len(weights)):
-                weights[k] = (1 - step) * weights[k] + step * target[k]
-            return float(total(gain))
+        gain = _sum_of_logs(shares, 1.0 + step * changes)
+        if gain >= _SUFFICIENT_GAIN * step * slope - _ROUNDING:
+            return (1 - step) * weights + step * target, gain
         step /= 2
-    return 0.0
+    return weights, 0.0
 
 
 @helper
 def fit_weights(table: Likelihoods, counts: Array, mixture: Array) -> tuple[float, Array]:
     """Set the mixture's weights, for points with these counts. Returns the log-likelihood, and the `densities`."""
-    shares = counts.copy()
-    n = normalise(shares)
+    n = counts.sum()
+    shares = counts / n
     weights = _starting_weights(table, shares)
-    size = len(shares)
-    slopes = np.empty(size)
-    curvatures = np.empty(size)
-    gradient = np.empty(len(weights))
-
     for _ in range(_MOST_STEPS):
         mixed = densities(table, weights)
-        for i in range(0, size, LANES):
-            inverse = 1.0 / load(mixed, i, LANES)
-            store(slopes, i, load(shares, i, LANES) * inverse)
-            store(curvatures, i, load(shares, i, LANES) * inverse * inverse)
-        gap = 0.0  # a bound on the mean log-likelihood still to gain
-        for k in range(len(weights)):
-            gradient[k] = dot(table, k, slopes, 0, size)
-            gap = max(gap, gradient[k] - 1)
-        if gap < max(_TOLERANCE / n, _LEAST_GAP):
+        slopes = shares / mixed
+        gradient = np.array([_dot(table, k, slopes, 0, len(slopes)) for k in range(len(weights))])
+        if gradient.max() - 1 < max(_TOLERANCE / n, _LEAST_GAP):  # a bound on the mean log-likelihood still to gain
             break
-        target = _newton_target(table, weights, gradient, curvatures)
-        if n * _advance(table, shares, mixed, weights, target) < _LEAST_GAIN:
+        target = _newton_target(table, weights, gradient, slopes / mixed)
+        weights, gain = _advanced(table, shares, mixed, weights, target)
+        if n * gain < _LEAST_GAIN:
             break
 
-    mixed = densities(table, weights)
-    log_likelihood = splat(0.0, LANES)
-    for i in range(0, size, LANES):
-        log_likelihood = log_likelihood + load(counts, i, LANES) * log(load(mixed, i, LANES))
     for k in range(len(weights)):
         mixture[k, WEIGHT] = weights[k] if weights[k] * n > _LEAST_MEMBERS else 0.0
-    return table.log_scale + total(log_likelihood), mixed
+    mixed = densities(table, weights)
+    return table.log_scale + _sum_of_logs(counts, mixed), mixed
