@@ -53,7 +53,7 @@ class _Pool:
         self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
         self.state_address: int = self.state.ctypes.data
         self.team_threads = _Threads(self._serve)
-        self.default_team = teams.ALONE
+        self.default_team: teams.Team = teams.ALONE
         self.default_team_expires = -math.inf
 
     __init__ = reset
