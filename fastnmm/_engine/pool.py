@@ -46,6 +46,9 @@ class _Threads:
 class _Pool:
     """Threads for Python's jobs, and others, which never take the GIL, for loops in compiled code."""
 
+    def __init__(self) -> None:
+        self.reset()
+
     def reset(self) -> None:
         """Start with no threads, as a forked child does."""
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -53,10 +56,8 @@ class _Pool:
         self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
         self.state_address: int = self.state.ctypes.data
         self.team_threads = _Threads(self._serve)
-        self.default_team: teams.Team = teams.ALONE
+        self.default_team = teams.ALONE
         self.default_team_expires = -math.inf
-
-    __init__ = reset
 
     def _take_jobs(self, number: int) -> None:
         while True:
