@@ -142,10 +142,10 @@ def sigma_fits(survey: Survey, noise: Noise) -> Mask:
         seen = MODELS["gaussian"].fit(dataclasses.replace(survey, given=None)).sigma
     else:
         measured = white.measure_cells(survey.tiles, survey.shape)
-        of_map = white.measure_cells([Tile(tile.local_variance, tile.core) for tile in survey.tiles], survey.shape)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            whitened = measured._replace(power=measured.power / of_map.mean[:, None].astype(measured.power.dtype))
-        seen = np.sqrt(white.fine_levels(whitened)).reshape(noise.scale.shape)
+        maps = [Tile(np.asarray(tile.local_variance), tile.core) for tile in survey.tiles]
+        variance = white.measure_cells(maps, survey.shape).mean[:, None]
+        np.divide(measured.power, variance, out=measured.power, where=variance > 0)
+        seen = np.sqrt(white.fine_levels(measured)).reshape(noise.scale.shape)
 
     live = np.sum([tile.live().sum(SPACE) for tile in survey.tiles], axis=0).reshape(seen.shape)
     chance = CHANCE / np.sqrt(np.maximum(live, 1))

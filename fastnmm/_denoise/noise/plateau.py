@@ -14,7 +14,7 @@ from fastnmm._denoise.noise import cells, flat
 from fastnmm._denoise.noise.model import Survey
 from fastnmm._denoise.statistics import quantile, ramp
 from fastnmm._kernels.cpu.wavelet import texture
-from fastnmm._kernels.cpu.wavelet.noise import MARGIN, Basis
+from fastnmm._kernels.cpu.wavelet.noise import Basis
 from fastnmm._types import Array
 
 FRAMES = 48  # side by side in a signal of one axis, so that some fall between its features
@@ -160,7 +160,7 @@ def find(survey: Survey, most_white: Array) -> tuple[Array, Array]:
     for axis in np.flatnonzero(room >= 2 * count).tolist():
         measured = _measure(survey, axis, count)
         spectrum, _, own = _plateau(measured, most_white, survey.ndim)
-        own = ramp(own, MARGIN, 1 - MARGIN)
+        own *= ramp(own, 0.1, 0.3)  # even a little of a loud signal is too much to remove
         spectrum = np.where(own[:, None] > 0, spectrum, spectrum.min(axis=1, keepdims=True))
         shape *= np.moveaxis((spectrum / spectrum.mean(axis=1, keepdims=True))[:, None, None], 3, 1 + axis)
         np.minimum(variance, spectrum.mean(axis=1), out=variance, where=np.isfinite(measured.error[:, 0]))

@@ -111,7 +111,8 @@ def _box_responses(boxes: tuple[Shape, ...], cell: Shape) -> list[Array]:
 
 def of_boxes(spectra: Array, boxes: tuple[Shape, ...]) -> Array:
     """Return each row's variance of the sum over each box, divided by the box's size."""
-    return np.where(spectra.any(SPACE)[:, None], _filtered(spectra, _box_responses(boxes, spectra.shape[1:])), 1.0)
+    variances = _filtered(spectra, _box_responses(boxes, spectra.shape[1:]))
+    return np.where(np.reshape(spectra.any(SPACE), (-1, 1)), variances, 1.0)
 
 
 def neighbour_correlation(spectra: Array) -> Array:

@@ -260,10 +260,9 @@ def _fit_components(channels: Survey, noise: Noise, components: Survey, forward:
 
     weights = (forward * noise.scale[:, None]) ** 2  # (signals, components, channels), each adding up to 1 or 0
     is_real = weights.any(axis=2)
-    zeros = np.zeros(channels.signals)
-    share = zeros if noise.share is None else noise.share
-    has_line = zeros > 0 if noise.gain is None else noise.gain.any(axis=1)
-    has_plateau = zeros > 0 if noise.spectrum is None else noise.spectrum.any(axis=(1, 2, 3, 4)) & (share == 0)
+    share = np.zeros(channels.signals) if noise.share is None else noise.share
+    has_line = np.zeros(channels.signals, bool) if noise.gain is None else noise.gain.any(axis=1)
+    has_plateau = (share == 0) & (noise.spectrum is not None and noise.spectrum.any(axis=(1, 2, 3, 4)))
     found = white.measure_cells(components.tiles, components.shape)
     seen = white.fine_levels(found).reshape(is_real.shape)
     if channels.channels >= white.FEWEST_CHANNELS:  # streaks have less fine power than their variance
