@@ -38,7 +38,7 @@ def test_the_kernel_matches_plain_numpy(rng, shape, block, varies):
     for clarity in 7, -9, 12, -40:
         starts = rng.integers(shape)
         removed, _ = with_event(removed, tuple(map(slice, starts, starts + rng.integers(1, 9, 3))), clarity)
-    blocks = giving_back._blocks(shape, (0, 0, 0), shape, giving_back.Grid(block, 2))
+    blocks = giving_back._blocks(shape, (0, 0, 0), shape, giving_back.BlockGrid(block, 2))
     ours = np.zeros(shape)
     wavelet.give_back(
         removed[None], variance[None] if varies else None, np.ones((1, 10, 10, 10)), blocks, ours[None], ALONE

@@ -73,7 +73,7 @@ def test_giving_back(cp, rng, shape, block, varies):
     removed[0, 0, 0, 6] = 30
     levels = rng.uniform(1, 1.2, (3, 8, 8, 8)) * np.reshape([1, 0, 1], (3, 1, 1, 1))
     inner = shape[0], shape[1], shape[2] - 2
-    blocks = giving_back._blocks(shape, (0, 0, 1), inner, giving_back.Grid(block, 1))
+    blocks = giving_back._blocks(shape, (0, 0, 1), inner, giving_back.BlockGrid(block, 1))
     theirs, ours = np.zeros((3, *inner)), cp.zeros((3, *inner))
     CPU.wavelet.give_back(removed, variance, levels, blocks, theirs, ALONE)
     GPU.wavelet.give_back(cp.asarray(removed), cp.asarray(variance) if varies else None, levels, blocks, ours, ALONE)

@@ -22,7 +22,7 @@ from fastnmm._engine.tiles import Shape, box_corner, box_shape, kernels_of, piec
 from fastnmm._kernels.cpu.team import ALONE, Team
 from fastnmm._kernels.cpu.wavelet import filters, for_gates, gates, workspaces
 from fastnmm._kernels.formulas.gates import GATES
-from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Level, Placement
+from fastnmm._kernels.formulas.programs import GatedLevel, GatedTransform, GateInput, Placement
 from fastnmm._types import Array, Floats, Mask
 
 LEAST_VARIANCE = 1e-12  # of a band, over the scale²: the gates divide by it
@@ -68,9 +68,9 @@ def removed(
 
 @functools.lru_cache(64)
 def _gated(transforms: Transforms) -> GatedTransform:
-    def level_of(transform: Transform, level: int) -> Level:
+    def level_of(transform: Transform, level: int) -> GatedLevel:
         filters = tuple(map(tuple, filter_pair(transform.wavelet)))
-        return Level(filters, tuple(transform.split_axes(level)), transform.neighbourhood(level))
+        return GatedLevel(filters, tuple(transform.split_axes(level)), transform.neighbourhood(level))
 
     levels = tuple(tuple(level_of(own, level) for level in range(own.levels)) for own in transforms)
     return GatedTransform(levels, transforms[-1].reach, functools.partial(place, undecimated.removal(transforms)))

@@ -14,17 +14,18 @@ from fastnmm._denoise.gaps import Tile, around
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.tiles import Box, Shape, box_shape, kernels_of
 from fastnmm._kernels.cpu.team import Team
-from fastnmm._kernels.formulas.boxes import Blocks, doublings
+from fastnmm._kernels.formulas.boxes import CheckedBlocks, doublings
 from fastnmm._kernels.formulas.programs import Corner, corners
 from fastnmm._types import Array, Floats, Integers, Mask
 
 
-class Grid(NamedTuple):
+class BlockGrid(NamedTuple):
     block: Shape
     overlap: int  # how far a block looks beyond its own box
 
 
-GRIDS = {1: Grid((1, 1, 4096), 128), 2: Grid((1, 64, 128), 4), 3: Grid((24, 32, 96), 2)}  # by the number of dimensions
+# By the number of dimensions.
+GRIDS = {1: BlockGrid((1, 1, 4096), 128), 2: BlockGrid((1, 64, 128), 4), 3: BlockGrid((24, 32, 96), 2)}
 
 
 def widened(tile: Tile, overlap: int) -> Tile:
@@ -34,7 +35,7 @@ def widened(tile: Tile, overlap: int) -> Tile:
     return tile._replace(core=tuple(core))
 
 
-def checked_estimate(removed: Array, wide: Tile, core: Box, noise: Noise, grid: Grid, team: Team) -> Array:
+def checked_estimate(removed: Array, wide: Tile, core: Box, noise: Noise, grid: BlockGrid, team: Team) -> Array:
     """Return a core's values less what was removed from the `widened` tile, with the clear boxes of that given back."""
     if wide.dead is not None:
         removed[wide.crop(wide.dead)] = 0
@@ -62,7 +63,7 @@ def check_across_channels(estimate: Array, tile: Tile, noise: Noise, block: Shap
     by_row = _levels(noise, block)[:, :1] * chosen.repeat(count).reshape(-1, 1, 1, 1)
     levels = by_row.reshape(signals, count, *by_row.shape[2:]).max(axis=1, keepdims=True)
     shape = count, removed.shape[1] * removed.shape[2], removed.shape[3]
-    blocks = _blocks(shape, (0, 0, 0), shape, Grid((count, block[1] if block[0] == 1 else 1, block[2]), 0))
+    blocks = _blocks(shape, (0, 0, 0), shape, BlockGrid((count, block[1] if block[0] == 1 else 1, block[2]), 0))
     removed, weights, estimate = (stack.reshape(signals, *shape) for stack in (removed, weights, estimate))
     kernels.give_back(removed, weights, levels.repeat(doublings(count) + 1, axis=1), blocks, estimate, team)
 
@@ -101,7 +102,7 @@ def _powers_of_two(block: Shape) -> tuple[tuple[Shape, ...], Floats]:
 
 
 @functools.lru_cache(64)
-def _blocks(outer: Shape, lead: Corner, shape: Shape, grid: Grid) -> Blocks:
+def _blocks(outer: Shape, lead: Corner, shape: Shape, grid: BlockGrid) -> CheckedBlocks:
     """Return the blocks that cover a shape, which starts at `lead` within the shape of what was removed."""
     block, overlap = grid
     starts = corners(shape, block) + lead
@@ -109,7 +110,7 @@ def _blocks(outer: Shape, lead: Corner, shape: Shape, grid: Grid) -> Blocks:
     firsts = np.maximum(starts - overlap, 0)
     sizes = np.minimum(stops + overlap, outer) - firsts
     own = np.dstack([starts - firsts, stops - firsts]).reshape(-1, 6)
-    return Blocks(firsts, sizes, own, lead, tuple(sizes.max(axis=0).tolist()), _seeds(block))
+    return CheckedBlocks(firsts, sizes, own, lead, tuple(sizes.max(axis=0).tolist()), _seeds(block))
 
 
 def _seeds(block: Shape) -> Integers:

@@ -13,7 +13,7 @@ from fastnmm._denoise.channels import Rotation
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.methods import cosines, gating, giving_back
 from fastnmm._denoise.methods.bases import Bases, Gates
-from fastnmm._denoise.methods.giving_back import Grid
+from fastnmm._denoise.methods.giving_back import BlockGrid
 from fastnmm._denoise.methods.method import Method
 from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.preparation import Preparation
@@ -77,7 +77,7 @@ class SureLet(Method[SureLetFit]):
         workspace = gating.workspace_bytes(self.bases.transforms, tile, dtype)
         return Tiling(tile, _halo(self.bases, shape), COPIES, workspace, runs_on_gpu=True)
 
-    def _grid(self, shape: Shape) -> tuple[Shape, Grid]:
+    def _grid(self, shape: Shape) -> tuple[Shape, BlockGrid]:
         return _grid(self.bases, shape, self.channels, TILE[self.bases.transforms[0].ndim])
 
     def fit(self, survey: Survey, noise: Noise, model: NoiseModel) -> SureLetFit:
@@ -184,7 +184,7 @@ def _halo(bases: Bases, shape: Shape) -> Shape:
 
 
 @functools.lru_cache(64)
-def _grid(bases: Bases, shape: Shape, channels: int, usual: Shape) -> tuple[Shape, Grid]:
+def _grid(bases: Bases, shape: Shape, channels: int, usual: Shape) -> tuple[Shape, BlockGrid]:
     """Return a tile and the check's grid. The tile holds whole blocks, so that they run on into the next."""
     halo, largest = _halo(bases, shape), LARGEST_TILE // channels
     # The kernels mirror a thin signal out to their reach, so that it leaves no room for a longer tile.
@@ -195,4 +195,4 @@ def _grid(bases: Bases, shape: Shape, channels: int, usual: Shape) -> tuple[Shap
     block = tuple(map(min, block, shape if has_room else tile))
     sides = zip(tile, block, shape, strict=True)
     tile = tuple(side if side >= length else step * max(round(side / step), 1) for side, step, length in sides)
-    return tile, Grid(block, overlap)
+    return tile, BlockGrid(block, overlap)

@@ -28,7 +28,7 @@ ROUNDS = 8  # in each of which a box may grow to three times its length
 ROUNDING = 2.0**-20  # of a block's whole variance: what its running sums may have lost
 
 
-class Blocks(NamedTuple):
+class CheckedBlocks(NamedTuple):
     """How what was removed is searched. The first three have a row for each block."""
 
     corners: Array

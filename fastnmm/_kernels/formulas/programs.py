@@ -62,7 +62,7 @@ class Placement(NamedTuple):
     packed_stride: int
 
 
-class Level(NamedTuple):
+class GatedLevel(NamedTuple):
     """One level of an undecimated transform. Its band number b is high-pass along its k-th axis if bit k is set."""
 
     filters: tuple[tuple[float, ...], ...]  # low-pass and high-pass, in the order in which they meet the samples
@@ -73,7 +73,7 @@ class Level(NamedTuple):
 class GatedTransform(NamedTuple):
     """An undecimated transform with gated bands, as `find_removed` takes it."""
 
-    levels: tuple[tuple[Level, ...], ...]  # of each wavelet, finest first; the bands of all are numbered in one run
+    levels: tuple[tuple[GatedLevel, ...], ...]  # of each wavelet, finest first; all their bands are numbered in a run
     reach: Shape
     place: Callable[[Shape, np.dtype[Any]], Placement]  # the same as a CPU's steps, for a tile and a dtype
 

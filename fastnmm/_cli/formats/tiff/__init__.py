@@ -20,7 +20,7 @@ from fastnmm._cli.formats import Format, pictures
 from fastnmm._cli.formats.recording import Appearance, Encoding, Recording
 from fastnmm._cli.formats.tiff import directories, pages
 from fastnmm._cli.formats.tiff.pages import Change
-from fastnmm._cli.formats.tiff.reading import Source
+from fastnmm._cli.formats.tiff.reading import OpenTiff
 
 CLASSIC_LIMIT = 1 << 32  # bytes that a file can have without being a BigTIFF
 DIRECTORY_SIZE = 1024  # bytes; more than a page's table takes
@@ -33,10 +33,10 @@ OME_PIXELS = re.compile(rb"<(?:\w+:)?Pixels\s[^>]*>")
 
 class Tiff(Format):
     name = "TIFF"
-    source: Source | None = None
+    source: OpenTiff | None = None
 
     def read(self, path: Path) -> list[Recording]:
-        self.source = Source(path)
+        self.source = OpenTiff(path)
         return self.source.recordings
 
     def convert(self, recording: Recording, wanted: Encoding | None) -> Recording:
@@ -89,7 +89,7 @@ class Tiff(Format):
         streaming.store(recording.values, recording.encoding.encode, in_input_order)
 
 
-def _rewrite(path: Path, source: Source, recordings: Sequence[Recording]) -> None:
+def _rewrite(path: Path, source: OpenTiff, recordings: Sequence[Recording]) -> None:
     changes = {}
     for recording, stack, samples in zip(recordings, source.stacks, source.samples, strict=True):
         for (page, before), (_, values) in zip(stack.split(samples), stack.split(recording.values), strict=True):
@@ -114,7 +114,7 @@ def _rewrite(path: Path, source: Source, recordings: Sequence[Recording]) -> Non
             _update_ome(path, source.file, changes.values())
 
 
-def _rebuild(path: Path, source: Source, changes: dict[int, Change]) -> None:
+def _rebuild(path: Path, source: OpenTiff, changes: dict[int, Change]) -> None:
     """Write the samples of all pages, with nothing between them as ImageJ needs, and then their directories."""
     with path.open("wb") as file:
         file.write(bytes(directories.HEADER_SIZE))
@@ -152,7 +152,7 @@ def _update_ome(path: Path, old_file: tifffile.TiffFile, changes: Collection[Cha
         tifffile.tiffcomment(path, updated)
 
 
-def _reduced_copies(source: Source, changes: dict[int, Change]) -> Iterator[Change]:
+def _reduced_copies(source: OpenTiff, changes: dict[int, Change]) -> Iterator[Change]:
     """Yield the change to each reduced page, from that to the page that it shows: as recorded, or else by order."""
     in_order = [changes[offset] for offset in source.pages if offset in changes]
     latest = in_order[0]

@@ -41,7 +41,7 @@ class PageStack(NamedTuple):
         return ((page, part) for page, part in zip(self.pages, planes, strict=True) if page is not None)
 
 
-class Source:
+class OpenTiff:
     """The pages of a file, each known by the offset of its directory, and the arrays that they make."""
 
     def __init__(self, path: Path) -> None:

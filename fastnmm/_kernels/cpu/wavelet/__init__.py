@@ -15,7 +15,7 @@ from fastnmm._kernels.compiler import Formula, Kernel, kernel, named
 from fastnmm._kernels.cpu.team import Team
 from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
 from fastnmm._kernels.cpu.wavelet.steps import LINE
-from fastnmm._kernels.formulas.boxes import Blocks
+from fastnmm._kernels.formulas.boxes import CheckedBlocks
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, corners
 from fastnmm._types import Array, Floats
 
@@ -93,7 +93,7 @@ def find_removed(
 
 
 def give_back(
-    removed: Array, variance: Array | None, levels: Floats, blocks: Blocks, estimate: Array, team: Team
+    removed: Array, variance: Array | None, levels: Floats, blocks: CheckedBlocks, estimate: Array, team: Team
 ) -> None:
     """Add to an estimate the boxes of what was `removed` that are clearly not noise.
 

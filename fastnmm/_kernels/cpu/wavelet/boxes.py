@@ -3,16 +3,17 @@
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel, leaf, leaf_helper
-from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, lowest_bit, store
+from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, splat, store
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.cpu.wavelet.steps import LINE
 from fastnmm._kernels.formulas import boxes as rule
-from fastnmm._kernels.formulas.boxes import SEED, Blocks, clarity, covered, doublings
+from fastnmm._kernels.formulas.boxes import SEED, CheckedBlocks, clarity, covered, doublings
 from fastnmm._kernels.formulas.gates import TINY
 from fastnmm._kernels.formulas.primitives import maximum, muladd
 from fastnmm._types import Array
 
-# What `clarity` takes before its box, and room for the running sums of one line of boxes and of their g.
+# What `clarity` takes before its box, and three rows of scratch: the running sums along one line of boxes, those of
+# their g, and the square of the sum, for each unit of g, beyond which each seed there is clear.
 Tables = tuple[Array, Array, float, Array, Array]
 
 
@@ -55,8 +56,8 @@ def _take_from_sums(table: Array, size: Array, box: Array, mean: float, ramp: Ar
 
 
 @leaf
-def _sum_across(table: Array, box: Array, length: int, out: Array, start: int) -> None:
-    """Write the running sums along a line of boxes that have this one's depth and height, from `start` in `out`."""
+def _sum_across(table: Array, box: Array, length: int, out: Array) -> None:
+    """Write the running sums along a line of boxes that have this one's depth and height. They end level."""
     lanes = lanes_in(table, LINE)
     line = table.shape[2]
     plane = table.shape[1] * line
@@ -64,41 +65,40 @@ def _sum_across(table: Array, box: Array, length: int, out: Array, start: int) -
     for k in range(0, length + 1, lanes):
         far = load(table, back + bottom + k, lanes) - load(table, back + top + k, lanes)
         near = load(table, front + bottom + k, lanes) - load(table, front + top + k, lanes)
-        store(out, start + k, far - near)
+        store(out, k, far - near)
+    store(out, length, splat(out[length], lanes))
 
 
 @leaf
 def _search_line(tables: Tables, seeds: Array, length: int, box: Array, out: Array) -> None:
     """Slide some seeds along the line of `box`, and write the clearest one's clarity, left side and width.
 
-    The seeds share their depth and height, and so their running sums along the line.
+    The seeds share their depth and height. Few lines hold a clear one, so a quick pass first looks for any.
     """
-    sums, variances, least, levels, along = tables
+    sums, variances, least, levels, scratch = tables
+    along, weights, limits = scratch[0], scratch[1], scratch[2]
     lanes = lanes_in(sums, LINE)
-    second = along.shape[1]
-    _sum_across(sums, box, length, along, 0)
+    _sum_across(sums, box, length, along)
     if least:
-        _sum_across(variances, box, length, along, second)
+        _sum_across(variances, box, length, weights)
     out[0] = SEED**2
-    depth, height = box[1] - box[0], box[3] - box[2]
-    by_width = levels[doublings(depth), doublings(height)]
     for seed in range(len(seeds)):
         width = min(seeds[seed, 2], length)
-        limit = SEED**2 * by_width[doublings(width)]
-        for k in range(0, length - width + 1, lanes):
+        count, limit = length - width + 1, limits[seed]
+        excess = load_some(along, 0, lanes, 0)
+        for k in range(0, count, lanes):
             total = load(along, k + width, lanes) - load(along, k, lanes)
             if least:
-                weight = maximum(load(along, second + k + width, lanes) - load(along, second + k, lanes), least)
-                found = bits(total * total > weight * limit)
+                weight = maximum(load(weights, k + width, lanes) - load(weights, k, lanes), least)
+                excess = maximum(total * total - weight * limit, excess)
             else:
-                found = bits(total * total > depth * height * width * limit)
-            while found and k + lowest_bit(found) + width <= length:
-                box[4] = k + lowest_bit(found)
-                box[5] = box[4] + width
-                found &= found - 1
+                excess = maximum(muladd(total, total, -limit), excess)
+        for k in range(count if bits(excess > 0.0) else 0):
+            if (along[k + width] - along[k]) ** 2 > limit * (weights[k + width] - weights[k] if least else 1):
+                box[4], box[5] = k, k + width
                 own = clarity(sums, variances, least, levels, box)
                 if own > out[0]:
-                    out[0], out[1], out[2] = own, box[4], width
+                    out[0], out[1], out[2] = own, k, width
 
 
 @leaf_helper
@@ -107,23 +107,26 @@ def _find_seed(tables: Tables, seeds: Array, size: Array, lines: Array, boxes: A
 
     `lines` remembers the clearest of each line of seeds. Only those that meet the box in boxes[0] are searched again.
     """
+    _, _, least, levels, scratch = tables
     front, back, top, bottom = boxes[0, 0], boxes[0, 1], boxes[0, 2], boxes[0, 3]
     best = SEED**2
     number = first = 0
-    for stop in range(1, len(seeds) + 1):
-        if stop < len(seeds) and seeds[stop, 0] == seeds[first, 0] and seeds[stop, 1] == seeds[first, 1]:
+    for last in range(len(seeds)):
+        depth, height, width = min(seeds[last, 0], size[0]), min(seeds[last, 1], size[1]), min(seeds[last, 2], size[2])
+        level = levels[doublings(depth), doublings(height), doublings(width)]
+        scratch[2, last - first] = SEED**2 * level * (1 if least else depth * height * width)
+        if last + 1 < len(seeds) and seeds[last + 1, 0] == seeds[last, 0] and seeds[last + 1, 1] == seeds[last, 1]:
             continue
-        depth, height = min(seeds[first, 0], size[0]), min(seeds[first, 1], size[1])
         for i in range(0, size[0] - depth + 1, max(depth // 2, 1)):
             for j in range(0, size[1] - height + 1, max(height // 2, 1)):
                 if i < back and front < i + depth and j < bottom and top < j + height:
                     _set(boxes[1], i, depth, j, height, 0, 0)
-                    _search_line(tables, seeds[first:stop], size[2], boxes[1], lines[number])
+                    _search_line(tables, seeds[first : last + 1], size[2], boxes[1], lines[number])
                 if lines[number, 0] > best:
                     best = lines[number, 0]
                     _set(boxes[0], i, depth, j, height, int(lines[number, 1]), int(lines[number, 2]))
                 number += 1
-        first = stop
+        first = last + 1
     return best > SEED**2
 
 
@@ -133,14 +136,14 @@ def _set(box: Array, front: int, depth: int, top: int, height: int, left: int, w
 
 
 @helper
-def _give_back_in_blocks(arguments: tuple[Array, Array, Array, Blocks, Array, int], thread: int) -> None:
+def _give_back_in_blocks(arguments: tuple[Array, Array, Array, CheckedBlocks, Array, int], thread: int) -> None:
     """Do one thread's share of the blocks."""
     removed, variance, levels, blocks, estimate, threads = arguments
     depth, height, width = blocks.largest
     shape = depth + 1, height + 1, width + 1 + lanes_in(removed, LINE)  # vectors run past the end of a line
     sums = np.zeros(shape, removed.dtype)
     variances = np.zeros(shape, removed.dtype) if variance.size else sums
-    along = np.zeros((2, shape[2] + lanes_in(removed, LINE)), removed.dtype)
+    scratch = np.zeros((3, shape[2] + len(blocks.seeds)), removed.dtype)
     lines = np.empty((len(blocks.seeds) * shape[0] * shape[1], 3))
     boxes = np.empty((2, 6), np.int64)
     box = boxes[0]
@@ -157,12 +160,12 @@ def _give_back_in_blocks(arguments: tuple[Array, Array, Array, Blocks, Array, in
         _set(box, 0, size[0], 0, size[1], 0, size[2])
         front, top, left = corner[0] - blocks.lead[0], corner[1] - blocks.lead[1], corner[2] - blocks.lead[2]
         for _ in range(rule.MOST_BOXES):
-            if not _find_seed((sums, variances, least, levels[row], along), blocks.seeds, size, lines, boxes):
+            if not _find_seed((sums, variances, least, levels[row], scratch), blocks.seeds, size, lines, boxes):
                 break
             mean = rule.mean_to_give_back(sums, variances, least, levels[row], size, box)
             if not mean:
                 break
-            _take_from_sums(sums, size, box, mean, along[0])
+            _take_from_sums(sums, size, box, mean, scratch[0, : shape[2]])
             part = boxes[1]
             for face in range(6):
                 part[face] = rule.face_within(box, own, face)
@@ -179,7 +182,9 @@ def _give_back_in_blocks(arguments: tuple[Array, Array, Array, Blocks, Array, in
 
 
 @kernel
-def give_back(removed: Array, variance: Array, levels: Array, blocks: Blocks, estimate: Array, team: Team) -> None:
+def give_back(
+    removed: Array, variance: Array, levels: Array, blocks: CheckedBlocks, estimate: Array, team: Team
+) -> None:
     """Add the clear boxes of `removed` to the estimate. `variance` may be empty."""
     threads = min(1 + team[1], len(removed) * len(blocks.own))
     share(team, threads, _give_back_in_blocks, (removed, variance, levels, blocks, estimate, threads))

@@ -17,7 +17,7 @@ from fastnmm._kernels.formulas.boxes import (
     MOST_BOXES,
     ROUNDING,
     SEED,
-    Blocks,
+    CheckedBlocks,
     box_samples,
     box_sum,
     box_weight,
@@ -99,7 +99,7 @@ def _finds_seed(
 
 
 def _give_back(
-    removed: Array, variance: Array, varies: bool, levels: Array, blocks: Blocks, estimate: Array, tables: Array
+    removed: Array, variance: Array, varies: bool, levels: Array, blocks: CheckedBlocks, estimate: Array, tables: Array
 ) -> None:
     box = cuda.shared.array(6, np.int64)
     part = cuda.local.array(6, np.int64)
@@ -148,7 +148,7 @@ _give_back.blocks_at_once = 4  # type: ignore[attr-defined]
 
 
 def give_back(
-    removed: Array, variance: Array | None, levels: Floats, blocks: Blocks, estimate: Array, team: object
+    removed: Array, variance: Array | None, levels: Floats, blocks: CheckedBlocks, estimate: Array, team: object
 ) -> None:
     jobs = len(removed) * len(blocks.own)
     varies = variance is not None

@@ -17,7 +17,7 @@ from fastnmm._kernels.cuda import runtime
 from fastnmm._kernels.cuda.runtime import cuda, launch
 from fastnmm._kernels.formulas.elementary import clip
 from fastnmm._kernels.formulas.gates import GATES, LOUDEST, TINY, mirrored, removed_share
-from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Level, Shape
+from fastnmm._kernels.formulas.programs import GatedLevel, GatedTransform, GateInput, Shape
 from fastnmm._types import Array, Floats, Integers
 
 MOST_BANDS = 8  # that one split makes
@@ -174,7 +174,7 @@ class _Plan:
         self.launches.append((add_taps, (bank, target)))
         return target
 
-    def _passes(self, level: Level, step: int) -> list[tuple[Integers, Floats]]:
+    def _passes(self, level: GatedLevel, step: int) -> list[tuple[Integers, Floats]]:
         """Return the offsets of each pass of a level, and its weights by band. Haar's filters need only one pass."""
         pair = np.array(level.filters)
         passes = []
@@ -186,7 +186,7 @@ class _Plan:
             passes.append((offsets, weights))
         return passes
 
-    def _removed(self, levels: tuple[Level, ...], step: int, low: int, variance: int) -> Bank:
+    def _removed(self, levels: tuple[GatedLevel, ...], step: int, low: int, variance: int) -> Bank:
         """Add the launches for some levels. Return the filters that give what they remove from the band above them."""
         passes = self._passes(levels[0], step)
         for offsets, weights in passes if variance >= 0 else ():
@@ -209,7 +209,9 @@ class _Plan:
             banks = joined
         return banks[0]
 
-    def _gated(self, parts: list[int], offsets: Integers, weights: Floats, level: Level, variance: int) -> list[int]:
+    def _gated(
+        self, parts: list[int], offsets: Integers, weights: Floats, level: GatedLevel, variance: int
+    ) -> list[int]:
         """Add the last pass of a level over each part, and return the slots of its bands, with the low-pass first."""
         slots = [self._new_slot() for _ in range(len(parts) * len(weights))]
         numbers = -1, *range(len(self.neighbours), len(self.neighbours) + len(slots) - 1)
