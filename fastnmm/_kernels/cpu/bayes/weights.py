@@ -220,9 +220,9 @@ def _newton_target(table: Likelihoods, weights: Array, gradient: Array, curvatur
     """
     # The components in use, and those at the peaks of the gradient that would add to the likelihood.
     is_chosen = weights > 0
-    for k in range(len(weights)):
-        if gradient[k] > 1 and gradient[k] >= max(gradient[max(k - 1, 0)], gradient[min(k + 1, len(weights) - 1)]):
-            is_chosen[k] = True
+    for at in range(len(weights)):
+        if gradient[at] > 1 and gradient[at] >= max(gradient[max(at - 1, 0)], gradient[min(at + 1, len(weights) - 1)]):
+            is_chosen[at] = True
     chosen = np.flatnonzero(is_chosen)
     system = _newton_system(table, chosen, gradient, curvatures)
     _factor(system)
