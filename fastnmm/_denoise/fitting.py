@@ -143,7 +143,7 @@ def apply_fit(
         preparation = own.preparation
         if background is not None:
             under = records.of_signals(background, len(background.scene), numbers)
-            preparation = dataclasses.replace(preparation, background=under)
+            preparation = Preparation(preparation.noise, preparation.baseline, under)
         method.apply(own.method, preparation, shape, piece, target, workers)
 
     result: Array = tiles.map(denoise_piece, method.tiling(shape, tiles.dtype), out)

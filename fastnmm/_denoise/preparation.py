@@ -41,11 +41,11 @@ class Preparation:
         noise.stabilise(values)
         tile = gaps.filled(tile, self.baseline, noise.scale)
         if self.background is not None:
-            scene, flicker = (
-                _part_under(piece, part).astype(values.dtype, "C") for part in vars(self.background).values()
-            )
             table = kernels_of(values).table
-            tile = tile._replace(background=table(scene) + table(flicker) if flicker.any() else table(scene))
+            under = table(_part_under(piece, self.background.scene).astype(values.dtype, "C"))
+            if np.count_nonzero(flicker := _part_under(piece, self.background.flicker)):
+                under = under + table(flicker.astype(values.dtype))
+            tile = tile._replace(background=under)
         return tile if piece.operand is None else self._with_map(tile, piece.operand)
 
     def _with_map(self, tile: Tile, sigma: Array) -> Tile:
@@ -69,7 +69,7 @@ class Preparation:
         units.multiply(estimate, self.noise.unit, out)
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])
-        if not self.noise.sigma.all():
+        if np.count_nonzero(self.noise.sigma) < self.noise.sigma.size:  # several times quicker than `all`
             clean = kernels_of(out).table(self.noise.sigma.ravel() == 0)
             out[clean] = piece.values[core][clean]
 
@@ -77,5 +77,5 @@ class Preparation:
 def _part_under(piece: Piece, background: Array) -> Array:
     """Return the part of a background that lies under a piece's values, by row."""
     sides = zip(piece.origin, piece.values.shape[1:], background.shape[2:], strict=True)
-    part = background[:, :, *(slice(start, start + size) if length > 1 else slice(1) for start, size, length in sides)]
+    part = background[:, :, *[slice(start, start + size) if length > 1 else slice(1) for start, size, length in sides]]
     return part.reshape(-1, *part.shape[2:])

@@ -18,7 +18,7 @@ Device = int | None  # a GPU's number, or None for the CPU
 
 
 def is_on_gpu(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return "cupy" in sys.modules and isinstance(value, getattr(sys.modules["cupy"], "ndarray", ()))
 
 
 def device_of(value: Any) -> Device:

@@ -20,7 +20,7 @@ from fastnmm._denoise.transforms.undecimated import Transforms
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
 from fastnmm._engine.tiles import Shape, box_corner, box_shape, kernels_of, pieces_needed
 from fastnmm._kernels.cpu.team import ALONE, Team
-from fastnmm._kernels.cpu.wavelet import filters, for_gates, gates, workspaces
+from fastnmm._kernels.cpu.wavelet import filters, for_gates, gates, rows_that_vary, workspaces
 from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._kernels.formulas.programs import GatedLevel, GatedTransform, GateInput, Placement
 from fastnmm._types import Array, Floats, Mask
@@ -46,7 +46,7 @@ def covariances(transforms: Transforms, noise: Noise) -> Floats:
         else:
             found[..., 0] = np.maximum(found[..., 0], LEAST_VARIANCE)
             parts.append(found)
-    return np.concatenate(parts, axis=1)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
 def removed(
@@ -163,19 +163,18 @@ def by_line_spacing(survey: Survey, inputs: Sequence[GateInput]) -> list[tuple[i
     if spacing == 1 or survey.given is not None or survey.sample:
         return [(1, inputs)]
 
-    varies = functools.reduce(np.logical_or, [rows.varies() for rows in inputs])
-    roughness = np.zeros((len(varies), 2, spacing))
+    varies = functools.reduce(np.logical_or, map(rows_that_vary, inputs))
+    roughness = np.zeros((survey.unit.size, 2, spacing))
     for rows in inputs:
         filters.add_roughness(rows.values, box_corner(rows.core), box_shape(rows.core), rows.scale.copy(), roughness)
     by_phase = roughness[:, 0] / np.maximum(roughness[:, 1], 1)
     usual = by_phase.sum(axis=1) / spacing
     is_unlike = np.abs(by_phase[:, 0] - usual) > UNLIKE * math.sqrt(2 * spacing / sampled) * usual
-    is_thinned = ~(is_unlike | varies)
-    return [
-        (own, [rows._replace(scale=rows.scale * chosen) for rows in inputs])
-        for own, chosen in [(1, ~is_thinned), (spacing, is_thinned)]
-        if chosen.any()
-    ]
+    needs_all = is_unlike | varies
+    if not np.count_nonzero(needs_all):
+        return [(spacing, inputs)]
+    choices = [(1, needs_all), (spacing, ~needs_all)]
+    return [(own, [rows._replace(scale=rows.scale * some) for rows in inputs]) for own, some in choices if some.any()]
 
 
 def fitted_levels(transform: Transform, inputs: Sequence[GateInput], spacing: int) -> int:

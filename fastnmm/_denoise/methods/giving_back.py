@@ -43,7 +43,7 @@ def checked_estimate(removed: Array, wide: Tile, core: Box, noise: Noise, grid: 
     inside = [slice(first, first + length) for first, length in zip(lead, box_shape(core), strict=True)]
     estimate: Array = wide.values[:, *core] - removed[:, *inside]
     blocks = _blocks(removed.shape[1:], lead, estimate.shape[1:], grid)
-    levels = _levels(noise, blocks.largest) * noise.scale.reshape(-1, 1, 1, 1) ** 2
+    levels = _levels(noise, blocks.largest) * np.square(noise.scale).reshape(-1, 1, 1, 1)
     kernels_of(removed).give_back(removed, _local_variance(removed, wide, noise), levels, blocks, estimate, team)
     return estimate
 

@@ -49,7 +49,7 @@ class Curves:
 
     def at(self, values: Array) -> Array | None:
         """Return g for each sample of a stack of channels."""
-        if not (self.slope.any() or (self.bends is not None and self.bends.any())):
+        if not (np.count_nonzero(self.slope) or (self.bends is not None and self.bends.any())):
             return None
 
         def by_row(figures: Array | None) -> Array:
@@ -59,7 +59,7 @@ class Curves:
         if self.guide is not None and self.guide.any():
             unguided = ~self.guide.any(axis=(1, 2), keepdims=True)
             values = channels.mix(self.guide + unguided * np.eye(self.guide.shape[1]), values)
-        lines = np.stack([self.origin, self.slope, 1 + self.rise], axis=-1)
+        lines = np.array([self.origin, self.slope, 1 + self.rise]).transpose(1, 2, 0)
         variance: Array = kernels_of(values).broken_lines(values, by_row(lines), by_row(self.knots), by_row(self.bends))
         return variance
 
@@ -107,7 +107,7 @@ class Counts:
     is_raw: Array  # whether they are plain counts, and so cannot be negative
 
     def stabilise(self, values: Array) -> None:
-        for row in np.flatnonzero(self.photon):
+        for row in self.photon.ravel().nonzero()[0]:
             own = values[row].reshape(-1)
             own -= float(self.zero.flat[row])
             own /= float(self.photon.flat[row])
@@ -115,12 +115,12 @@ class Counts:
             np.sqrt(4 * own + 3 / 2, out=own)
 
     def restore(self, estimate: Array, tile: Shape) -> None:
-        for row in np.flatnonzero(self.photon):
+        for row in self.photon.ravel().nonzero()[0]:
             own = estimate[row].reshape(-1)
             photons.restore(own, *_corrections())
             own *= float(self.photon.flat[row])
             own += float(self.zero.flat[row])
-        if self.is_raw.any() and (estimate < 0).any():
+        if np.count_nonzero(self.is_raw) and (estimate < 0).any():
             _lift_negatives(estimate, tile)
 
 

@@ -105,12 +105,6 @@ class GateInput(NamedTuple):
         core = self.crop(self.values)
         return np.ones_like(core) if self.dead is None else (~self.crop(self.dead)).astype(core.dtype)
 
-    def varies(self) -> Mask:
-        """Return for each row whether g is other than 1 anywhere."""
-        if self.local_variance is None:
-            return np.zeros(len(self.values), bool)
-        return np.asarray((self.local_variance != 1).any((1, 2, 3)))
-
 
 @functools.lru_cache(64)
 def corners(shape: Shape, tile: Shape) -> Integers:

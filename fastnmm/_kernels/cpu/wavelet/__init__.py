@@ -17,7 +17,7 @@ from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
 from fastnmm._kernels.cpu.wavelet.steps import LINE
 from fastnmm._kernels.formulas.boxes import CheckedBlocks
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, corners
-from fastnmm._types import Array, Floats
+from fastnmm._types import Array, Floats, Mask
 
 LARGEST_KEPT = 1 << 24  # bytes of a workspace that outlives its call, since fresh pages cost as much as a small tile
 SMALLEST_SHARE = 1 << 13  # samples: a smaller tile would be mostly halo
@@ -110,10 +110,18 @@ def for_gates(rows: GateInput, band_variance: Floats) -> gates.Stack:
         # A fit that has come from another process is read-only, and would need kernels of its own.
         scale=rows.scale.copy(),
         offset=rows.offset.copy(),
-        varies=rows.varies(),
+        varies=rows_that_vary(rows),
         local_variance=rows.values if rows.local_variance is None else rows.local_variance,
         band_variance=band_variance.copy(),
     )
+
+
+def rows_that_vary(rows: GateInput) -> Mask:
+    """Return for each row whether g is other than 1 anywhere."""
+    varies = np.zeros(len(rows.values), bool)
+    if rows.local_variance is not None:
+        filters.flag_other_than_one(rows.local_variance.reshape(len(varies), -1), varies)
+    return varies
 
 
 def workspaces(count: int, size: int, dtype: np.dtype[Any]) -> Array:

@@ -76,6 +76,16 @@ def broken_lines(values: Array, lines: Array, knots: Array, bends: Array, out: A
 
 
 @kernel
+def flag_other_than_one(values: Array, flags: Array) -> None:
+    """Flag each row that has any value but 1, which is nearly always its first."""
+    for row in range(len(values)):
+        for value in values[row]:
+            if value != 1:
+                flags[row] = True
+                break
+
+
+@kernel
 def add_roughness(values: Array, corner: Corner, size: Corner, scale: Array, out: Array) -> None:
     """Add the squared Laplacians in each line of a box to out[row, 0, line % phases], and their count to out[row, 1].
 
