@@ -59,16 +59,15 @@ estimate, seconds = timed(lambda: nm.denoise(noisy, SIGMA))
 report("denoise", nm.fit_denoiser(noisy, SIGMA).mse, error_of(estimate, photograph), seconds)
 
 shot = in_dim_light(photograph)
-denoiser = nm.fit_denoiser(shot, noise="correlated")
+denoiser = nm.fit_denoiser(shot)
 estimate = denoiser(shot)
 picture = Path(sys.argv[1] if len(sys.argv) > 1 else "build/demo.png")
 picture.parent.mkdir(exist_ok=True)
 figure = Figure(figsize=(12, 4.2), layout="constrained")
 plot.denoised(shot, estimate, ax=figure.subplots())
 figure.savefig(picture, dpi=110)
-before, blind, told = (error_of(image, photograph) for image in (shot, nm.denoise(shot), estimate))
-errors = f'error {before:.1f} before, {blind:.1f} by default, and {told:.1f} with noise="correlated"'
-print(f"With a camera's noise instead: {errors}, in {picture}")
+errors = f"error {error_of(shot, photograph):.1f} before and {error_of(estimate, photograph):.1f} after"
+print(f"With a camera's noise instead, it finds {denoiser.noise}: {errors}, in {picture}")
 
 peak, seconds = timed(lambda: nm.gaussian_max(1e9, rng=0))
 bound = nm.max_bound(1e9)

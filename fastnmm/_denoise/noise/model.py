@@ -107,7 +107,7 @@ class Noise:
     @property
     def can_refuse(self) -> bool:
         """Whether `check` can raise."""
-        return self.stabiliser is not None and np.count_nonzero(self.stabiliser.is_raw) > 0
+        return self.stabiliser is not None and bool(np.count_nonzero(self.stabiliser.is_raw))
 
     def check(self, values: Array) -> None:
         """Refuse values that the model cannot have made. Gaps are NaN or infinite."""
