@@ -4,6 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fastnmm
@@ -38,10 +39,16 @@ def test_a_second_process_compiles_nothing(tmp_path):
 
 
 def test_both_processors_offer_each_operation_that_is_asked_for():
-    sources = "".join(path.read_text() for path in Path(fastnmm.__file__).parent.rglob("*.py"))
-    asked_for = set(re.findall(r"\bkernels(?:_\w+\(\w+\))?\.(searches|stream|losses|bayes)\.(\w+)", sources))
+    package = Path(fastnmm.__file__).parent
+    asked_for = set()
+    for source in (path.read_text() for path in package.rglob("*.py") if "_kernels" not in path.parts):
+        module = r"\bkernels(?:_\w+\(\w+\))?\.(searches|stream|losses|bayes)"
+        asked_for |= set(re.findall(rf"{module}\.(\w+)", source))
+        for alias, subject in re.findall(rf"(\w+) = [\w.]*{module}\n", source):
+            asked_for |= {(subject, name) for name in re.findall(rf"(?<![\w.]){alias}\.(\w+)", source)}
+        asked_for |= {("wavelet", name) for name in re.findall(r"kernels_of\([\w.]+\)\.(\w+)", source)}
     assert len(asked_for) > 10
     for subject, name in asked_for:
         on_cpu, on_gpu = (getattr(getattr(kernels, subject), name) for kernels in (CPU, GPU))
-        if callable(on_cpu):
+        if callable(on_cpu) and on_cpu not in (np.empty, np.asarray):  # NumPy's own take more options
             assert len(inspect.signature(on_cpu).parameters) == len(inspect.signature(on_gpu).parameters), name

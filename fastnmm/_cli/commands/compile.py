@@ -3,6 +3,7 @@
 import argparse
 import functools
 import multiprocessing
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -75,7 +76,8 @@ def _denoising(dtype: FloatType) -> None:
     nm.denoise(image, channel_axis=-1, noise="correlated")
     nm.denoise(image, channel_axis=-1, noise="poisson-gaussian")
     nm.denoise(nm.normal((1024, 1024), rng=0, dtype=dtype))  # large enough to be fitted on some of its lines
-    nm.denoise(nm.normal((96, 96), rng=0, dtype=dtype).cumsum(axis=0))  # its spectrum is scored
+    with warnings.catch_warnings(action="ignore"):  # a walk is left as it is, once its spectrum has been scored
+        nm.denoise(nm.normal((96, 96), rng=0, dtype=dtype).cumsum(axis=0))
     nm.denoise(_sparse((100,), dtype))
     nm.denoise(_sparse((5000,), dtype))  # long enough for cosines
 
