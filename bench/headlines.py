@@ -31,8 +31,8 @@ QUALITY_HEADLINES = {
         f"{HARD}: coverage of 95% intervals, worst kind of data",
         f"{HARD}: coverage of 95% intervals, worst data set",
     ),
-    "`empirical_bayes`, share of false signs at `lfsr() < 0.05`; worst on ratios": (
+    "`empirical_bayes`, share of false signs at `lfsr() < 0.05`, on its hardest prior": (
         "Empirical Bayes: false signs among `lfsr() < 0.05`, pooled: worst prior, n from 10 to 10⁵",
-        f"{HARD}: false signs among `lfsr() < 0.05`, relative lifts",
+        "Empirical Bayes: false signs among `lfsr() < 0.05`, worst data set with 100 found",
     ),
 }

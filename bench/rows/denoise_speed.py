@@ -43,7 +43,7 @@ def sym8(x):
     return denoise_wavelet(x, wavelet="sym8")
 
 
-@row("`denoise`, 2¹⁶ float32, 1-D", '`denoise_wavelet(wavelet="sym8")`', 2**16, 0.06, 1, peer=sym8, ndim=1)
+@row("`denoise`, 2¹⁶ float32, 1-D", '`denoise_wavelet(wavelet="sym8")`', 2**16, 0.15, 1, peer=sym8, ndim=1)
 @row("`denoise`, 10⁷ float32, 1-D", '`denoise_wavelet(wavelet="sym8")`', 10**7, 1, 5, peer=sym8, ndim=1)
 @row("`denoise`, 512² float32", "the same under `cycle_spin(max_shifts=3)`", 512**2, 3, 20, peer=spun)
 @row("`denoise`, 4096² float32", "scikit-image `denoise_wavelet`", 4096**2, 7, 15, peer=denoise_wavelet)
