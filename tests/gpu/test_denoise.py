@@ -224,7 +224,7 @@ def fitted_on(rng, ndim, tone=0):
 @only_simulated
 @pytest.mark.parametrize(
     ("shape", "ndim", "launches", "library_calls"),
-    [((4096, 4096), 2, 30, 12), ((64, 512, 512), 2, 30, 12), ((256, 256, 256), 3, 30, 12), ((2**24,), 1, 180, 600)],
+    [((4096, 4096), 2, 30, 12), ((64, 512, 512), 2, 30, 12), ((256, 256, 256), 3, 30, 12), ((2**24,), 1, 180, 40)],
 )
 def test_the_traffic_of_a_fitted_denoiser(traffic, rng, shape, ndim, launches, library_calls):
     denoiser = fitted_on(rng, ndim)
@@ -232,7 +232,7 @@ def test_the_traffic_of_a_fitted_denoiser(traffic, rng, shape, ndim, launches, l
     assert 0 < counts.launches <= launches
     assert counts.reads <= 2
     assert counts.bytes_read + counts.bytes_sent < 10**6
-    assert counts.library_calls <= library_calls  # along one axis, nearly all are for the cosines
+    assert counts.library_calls <= library_calls
 
 
 @only_simulated

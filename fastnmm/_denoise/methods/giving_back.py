@@ -24,7 +24,8 @@ class BlockGrid(NamedTuple):
     overlap: int  # how far a block looks beyond its own box
 
 
-# By the number of dimensions.
+# By the number of dimensions. The overlaps are small, since the gates must cover them too, yet each block at a corner
+# sees about a quarter of a centred box of 16³, and so half of its standard errors.
 GRIDS = {1: BlockGrid((1, 1, 4096), 128), 2: BlockGrid((1, 64, 128), 4), 3: BlockGrid((24, 32, 96), 2)}
 
 

@@ -22,7 +22,9 @@ from fastnmm._types import Floats, Integers
 Transforms = tuple[Transform, ...]
 
 FIRST_SHARED = 3  # from this level on, the bands of a level share their mixes
-STARTS_IN_ONE_AXIS = 1, 2, 4, 7  # along one axis, a new group of levels starts at each of these
+# Along one axis, a new group of levels starts at each of these. On the benchmark's signals and recordings, that gains
+# a little more than finer groups do, and halves the time of their sums.
+STARTS_IN_ONE_AXIS = 1, 2, 4, 7
 
 
 class _Cascade:
