@@ -43,8 +43,17 @@ class _Threads:
                 self.count += 1
 
 
+class _Team(_Threads):
+    """Threads that never take the GIL, for loops in compiled code."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda number: teams.serve(self.address, number + 1))
+        self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
+        self.address: int = self.state.ctypes.data
+
+
 class _Pool:
-    """Threads for Python's jobs, and others, which never take the GIL, for loops in compiled code."""
+    """Threads for Python's jobs, and numbered teams. Only tasks that run side by side need more than the first."""
 
     def __init__(self) -> None:
         self.reset()
@@ -53,9 +62,7 @@ class _Pool:
         """Start with no threads, as a forked child does."""
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.job_threads = _Threads(self._take_jobs)
-        self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
-        self.state_address: int = self.state.ctypes.data
-        self.team_threads = _Threads(self._serve)
+        self.teams: dict[int, _Team] = {}
         self.default_team = teams.ALONE
         self.default_team_expires = -math.inf
 
@@ -63,12 +70,9 @@ class _Pool:
         while True:
             self.jobs.get()()
 
-    def _serve(self, number: int) -> None:
-        teams.serve(self.state_address, number + 1)
-
 
 class _Thread(threading.local):
-    in_task = False
+    spare_team: Callable[[], teams.Team] | None = None  # in a task, this returns the threads for its kernels
 
 
 _pool = _Pool()
@@ -85,21 +89,27 @@ def submit(job: Callable[[], None], copies: int) -> None:
         _pool.jobs.put(job)
 
 
-def _new_team(workers: int | None) -> teams.Team:
-    others = min(thread_count(workers) - 1, teams.MOST_WORKERS)
-    if others > _pool.team_threads.count:
-        teams.serve(_pool.state_address, 0)  # compiled here, where a failure can be reported
-        _pool.team_threads.grow(others)
-    return _pool.state_address, others
+def numbered_team(number: int, threads: int) -> teams.Team:
+    """Return a team of so many threads, counting the caller."""
+    others = min(threads - 1, teams.MOST_WORKERS)
+    if others < 1:
+        return teams.ALONE
+    own = _pool.teams.get(number) or _pool.teams.setdefault(number, _Team())
+    if others > own.count:
+        teams.serve(own.address, 0)  # compiled here, where a failure can be reported
+        own.grow(others)
+    return own.address, others
 
 
 def team(workers: int | None) -> teams.Team:
     """Return the threads for a kernel that shares out its own loop, with `_kernels.cpu.team.share`."""
-    if workers is not None or _thread.in_task:
-        return _new_team(workers)
+    if _thread.spare_team and workers != 1:
+        return _thread.spare_team()
+    if workers is not None:
+        return numbered_team(0, thread_count(workers))
     now = time.monotonic()
     if now > _pool.default_team_expires:
-        _pool.default_team = _new_team(None)
+        _pool.default_team = numbered_team(0, thread_count(None))
         _pool.default_team_expires = now + REMEMBERED
     return _pool.default_team
 
@@ -143,7 +153,7 @@ def usable_cores() -> int:
 def thread_count(workers: int | None) -> int:
     """Return the threads that a call made here and now may use."""
     check_workers(workers)
-    if _thread.in_task:
+    if _thread.spare_team:
         return 1
     if workers is not None and workers > 0:
         return int(workers)
@@ -158,11 +168,11 @@ def thread_count(workers: int | None) -> int:
 
 
 @contextlib.contextmanager
-def serial() -> Iterator[None]:
-    """Keep the calls made inside on this thread."""
-    before = _thread.in_task
-    _thread.in_task = True
+def serial(spare_team: Callable[[], teams.Team] = lambda: teams.ALONE) -> Iterator[None]:
+    """Keep the calls made inside on this thread, except that their kernels may use the team that a function gives."""
+    before = _thread.spare_team
+    _thread.spare_team = spare_team
     try:
         yield
     finally:
-        _thread.in_task = before
+        _thread.spare_team = before

@@ -65,13 +65,15 @@ def run(
     """Run `task` on each item, and pass each item and its result to `consume`, in order and one at a time.
 
     The caller works too, so a busy pool cannot block it, and Ctrl-C reaches it between tasks. Calls from within a task
-    run serially, unless it is the only one. After a failure the earliest task's error is raised.
+    run serially, unless it is the only one, but their kernels share any threads that have no task left to do. After a
+    failure the earliest task's error is raised.
     """
     if len(items) == 1:
         check_workers(workers)
         consume(items[0], task(items[0]))
         return
 
+    threads = thread_count(workers)
     lock = threading.Lock()
     taken = consumed = 0
     unconsumed: dict[int, Result] = {}
@@ -80,8 +82,15 @@ def run(
     def work() -> None:
         nonlocal taken, consumed
         index = INTERRUPTED
+
+        def spare_team() -> Team:
+            # Teams are numbered from the last task back, and team k never needs over one thread in k + 1.
+            later = len(items) - 1 - index
+            unfinished = len(items) - consumed - len(unconsumed)
+            return pool.numbered_team(later, threads // max(unfinished, later + 1))
+
         try:
-            with serial():
+            with serial(spare_team):
                 while not errors:
                     with lock:
                         index = taken
@@ -98,7 +107,7 @@ def run(
 
     opened = _OpenJob(work)
     try:
-        pool.submit(opened.join, min(thread_count(workers), len(items)) - 1)
+        pool.submit(opened.join, min(threads, len(items)) - 1)
         work()
     finally:
         taken = len(items)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -55,6 +56,33 @@ def test_a_nested_call_stays_on_its_thread():
         return set(tasks.collect(lambda _: threading.get_ident(), range(20), 4)) == {threading.get_ident()}
 
     assert all(tasks.collect(outer, range(6), 3))
+
+
+def test_few_tasks_divide_the_threads_among_their_kernels():
+    everyone = threading.Barrier(3, timeout=60)
+
+    def team_of(_):
+        team = tasks.team(None)
+        everyone.wait()
+        return team
+
+    states, others = zip(*tasks.collect(team_of, range(3), 10), strict=True)
+    assert others == (2, 2, 2)
+    assert len(set(states)) == 3
+
+
+def test_the_last_task_gets_a_thread_only_once_that_has_finished():
+    both = threading.Barrier(2, timeout=60)
+
+    def others(is_last):
+        at_first = tasks.team(None)[1]
+        both.wait()
+        deadline = time.monotonic() + 60
+        while is_last and not tasks.team(None)[1] and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return at_first, tasks.team(None)[1], tasks.team(1)[1]
+
+    assert tasks.collect(others, [False, True], 2) == [(0, 0, 0), (0, 1, 0)]
 
 
 def test_workers_really_run_at_once_and_results_keep_their_order():

@@ -21,7 +21,6 @@ from fastnmm._engine.blocks import SHORT, working_dtype
 from fastnmm._engine.tiles import Box, Piece, Shape, Tiling, box_corner, even_tile, grid, region
 from fastnmm._engine.vectors import Vectors
 from fastnmm._inputs import checks
-from fastnmm._kernels.cpu.team import ALONE
 from fastnmm._kernels.cpu.wavelet.decimated import Level, transform
 from fastnmm._means.searches.threshold import WITH_ONE_SIGMA
 from fastnmm._means.squares import squares_in_noise_units
@@ -34,7 +33,7 @@ LARGEST_PYRAMID = 1 << 23  # coefficients, of all the rows that are transformed 
 # In pairs of samples along each axis. A task takes a few megabytes, by the number of dimensions.
 TASK = {1: (1, 1, 1 << 17), 2: (1, 64, 2048), 3: (24, 48, 64)}
 LARGEST_TASK = 1 << 21  # a huge signal gets larger tasks, and so spends less time with the GIL
-FEWEST_TASKS = 16
+FEWEST_TASKS = 8
 
 ORIGIN = 0, 0, 0
 
@@ -82,7 +81,7 @@ class Pyramid:
             piece = stack.part(box, halo)
             tile = preparation.prepare(piece)
             first = Level(tile.values[:, None], piece.origin, self.levels[0], *forward)
-            transform(first, box_corner(box), piece.shape, ALONE)
+            transform(first, box_corner(box), piece.shape, tasks.team(workers))
             return 0 if tile.dead is None else tile.crop(tile.dead).sum(SPACE)
 
         self.dead = sum(tasks.collect(start, _boxes(stack.shape), workers), np.zeros(len(stack.values)))  # by row
@@ -111,7 +110,8 @@ class Pyramid:
         def finish(box: Box) -> None:
             piece, corner = stack.part(box, margin), box_corner(box)
             estimate = np.empty((len(bands), 1, *piece.shape), bands.dtype)
-            transform(Level(estimate, corner, bands, by_level[0], taps, ndim), corner, piece.shape, ALONE)
+            last = Level(estimate, corner, bands, by_level[0], taps, ndim)
+            transform(last, corner, piece.shape, tasks.team(self.workers))
             dead = self.preparation.prepare(piece).dead if has_dead else None
             self.preparation.put_back(estimate[:, 0], piece, dead, out[:, *box])
 

@@ -131,21 +131,20 @@ class SureLet(Method[SureLetFit]):
         self, fit: SureLetFit, preparation: Preparation, shape: Shape, piece: Piece, out: Array, workers: int | None
     ) -> None:
         tile_shape, grid = self._grid(shape)
-        team = tasks.team(workers)
         noise = preparation.noise
         tile = preparation.prepare(piece)
         wide = giving_back.widened(tile, grid.overlap)
         components = channels.rotate(wide, fit.rotation.forward, noise.scale) if fit.rotation else wide
         rows = gate_input(fit.noise, wide, components)._replace(origin=piece.origin[2] + wide.core[2].start)
-        removed = self.bases.removed(fit.gates, rows, tile_shape, team)
+        removed = self.bases.removed(fit.gates, rows, tile_shape, tasks.team(workers))
         del components, rows  # before more copies are made
         if fit.rotation:
             removed = channels.mix(fit.rotation.back, removed)
-        estimate = giving_back.checked_estimate(removed, wide, tile.core, noise, grid, team)
+        estimate = giving_back.checked_estimate(removed, wide, tile.core, noise, grid, tasks.team(workers))
         if fit.rotation and self.channels >= FEWEST_BANDS:
             is_rotated = np.count_nonzero(fit.rotation.back, axis=(1, 2)) > self.channels
             is_spectrum = is_rotated & (fit.noise.scale.max(axis=1) < OWN_NOISE)
-            giving_back.check_across_channels(estimate, tile, noise, grid.block, is_spectrum, team)
+            giving_back.check_across_channels(estimate, tile, noise, grid.block, is_spectrum, tasks.team(workers))
         preparation.put_back(estimate, piece, tile.dead, out, tile_shape)
 
 

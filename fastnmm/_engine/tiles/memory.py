@@ -35,9 +35,10 @@ from fastnmm._engine.tiles.packing import PLAIN, Packing
 from fastnmm._kernels import GPU
 from fastnmm._types import Array, Integers, Mask
 
-TASKS_WANTED = 16  # of each signal, so that the threads finish together
-USUAL_TASK = 1 << 20  # samples
-LARGEST_TASK = 1 << 22  # for a signal that has twice TASKS_WANTED of them. Fewer tasks mean less time with the GIL.
+TASKS_WANTED = 8  # of each signal. Each costs time with the GIL, and any more threads share their kernels.
+USUAL_TASK = 1 << 21  # samples
+LARGEST_TASK = 1 << 22  # for a signal that has twice TASKS_WANTED of them
+LARGEST_NOTICED = 32_000_000  # bytes: freeing a larger block does not make glibc keep more
 
 # What all the threads together may hold: a little under the documented limit.
 FIXED_ALLOWANCE = 100_000_000  # bytes
@@ -119,6 +120,9 @@ class Tiles:
         threads = tasks.thread_count(self.workers)
         parts, workers = _parts(layout, signals.shape[-3:], tiling, self.result_dtype.itemsize, threads)
         cut = self._cutter(tiling.halo)
+        # glibc keeps free memory up to twice the largest block that it has unmapped. Unless one such is freed first,
+        # each piece faults in fresh pages, which takes up to a sixth of its time.
+        np.empty(min(tiling.copies * result.nbytes // (2 * len(parts)), LARGEST_NOTICED), np.uint8)
 
         def map_part(part: tuple[range, Box]) -> None:
             group, box = part
@@ -231,7 +235,7 @@ def _parts(
         return list(itertools.product(groups, grid(shape, box))), workers
 
     share = rows * math.prod(shape) // TASKS_WANTED
-    samples = max(min(share, max(share // 2, USUAL_TASK), LARGEST_TASK), LARGEST_STACK * bool(layout.batch)) // rows
+    samples = max(min(share, max(share // 2, USUAL_TASK), LARGEST_TASK), LARGEST_STACK) // rows
     most = (each - tiling.workspace) // sample_bytes
     while samples and size_with_halo(shape, region(shape, tiling.tile, samples), tiling.halo) > most:
         samples //= 2
