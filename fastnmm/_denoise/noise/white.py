@@ -188,9 +188,8 @@ def _by_lags(tiles: Sequence[Tile], shape: Shape, most_tiles: int) -> Array:
     ]
     lags = np.arange(1, LAGS[dimensions(shape)] + 1)
     found = []
-    for axis in np.flatnonzero(np.array(shape) >= min(lags.size + 1, max(shape))):
-        lines = [np.moveaxis(block, 1 + axis, -1) for block in blocks]
-        levels, counts = np.stack([_lag_level(lines, lag) for lag in lags.tolist()], axis=2)
+    for axis in np.flatnonzero(np.array(shape) >= min(lags.size + 1, max(shape))).tolist():
+        levels, counts = np.stack([_lag_level(blocks, 1 + axis, lag) for lag in lags.tolist()], axis=2)
         errors = 2 / np.sqrt(counts)
         uppers = levels * np.exp(CONFIDENCE * errors)
         # A regular pattern of gaps leaves only some lags.
@@ -206,13 +205,14 @@ def _by_lags(tiles: Sequence[Tile], shape: Shape, most_tiles: int) -> Array:
     return by_axis[best, :, np.arange(best.size)]
 
 
-def _lag_level(lines: list[Array], lag: int) -> Array:
+def _lag_level(stacks: list[Array], axis: int, lag: int) -> Array:
     """Return the variance of noise with the same differences, and their number. A median would jump on integers."""
-    parts = [(line[..., lag:] - line[..., :-lag]).reshape(len(line), -1) for line in lines]
-    squares = np.concatenate([*parts, np.full((len(lines[0]), 1), np.nan)], axis=1) ** 2
-    count = (squares >= 0).sum(axis=1)
-    total = np.nansum(np.minimum(squares, quantile(squares, 0.8)[:, None]), axis=1)
-    return np.stack([total / count / (2 * WINSORISED_SQUARE), count])
+    others = (slice(None),) * axis
+    parts = [(stack[*others, lag:] - stack[*others, :-lag]).reshape(len(stack), -1) for stack in stacks]
+    found = np.empty((2, len(stacks[0])))
+    views.winsorised_means(np.square(np.concatenate(parts, axis=1), dtype=np.float32, order="C"), found)
+    found[0] /= 2 * WINSORISED_SQUARE
+    return found
 
 
 def _by_channels(tiles: Sequence[Tile], channels: int, fine_power: Array) -> tuple[Array, Array]:
@@ -268,10 +268,10 @@ def _by_channels(tiles: Sequence[Tile], channels: int, fine_power: Array) -> tup
 def _streaks(stack: Array) -> Array:
     """Return each row's variance if it is white along one axis and smooth along another, as a scanner's noise is."""
     stack = np.where(stack == 0, np.nan, stack)[:, :PREDICTED, :PREDICTED, :PREDICTED]  # zeros stand for gaps
-    lines = [np.moveaxis(stack, axis, -1) for axis in SPACE if stack.shape[axis] > LAGS[2]]
-    if len(lines) < 2:
+    axes = [axis for axis in SPACE if stack.shape[axis] > LAGS[2]]
+    if len(axes) < 2:
         return np.zeros(len(stack))
-    near, far = (np.array([_lag_level([own], lag)[0] for own in lines]) for lag in (1, LAGS[2]))
+    near, far = (np.array([_lag_level([stack], axis, lag)[0] for axis in axes]) for lag in (1, LAGS[2]))
     return np.asarray((near * ramp(near / far, 0.6, 0.85) * ramp(near / near.min(axis=0), 1.3, 2)).max(axis=0))
 
 

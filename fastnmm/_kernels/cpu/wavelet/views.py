@@ -241,6 +241,18 @@ def _by_neighbours(lines: Array, broadband: float) -> tuple[float, float, float]
 
 
 @kernel
+def winsorised_means(squares: Array, out: Array) -> None:
+    """Write the mean of each row's finite squares, with the greatest fifth lowered to the rest, and their number."""
+    for row in range(len(squares)):
+        most = quantile(squares[row], 0.8)
+        total = count = 0.0
+        for square in squares[row]:
+            total += min(square, most) if square >= 0 else 0.0
+            count += square >= 0
+        out[0, row], out[1, row] = total / count, count
+
+
+@kernel
 def weigh(excerpt: Excerpt, window: Window, views: Array, score: Score, for_size: float, found: White) -> None:
     """Estimate each row's variance of white noise: the highest floor that a view shows, capped by every upper bound.
 
