@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnmm._denoise import units
 from fastnmm._denoise.statistics import quantile
 from fastnmm._denoise.transforms.wavelets import dimensions
 from fastnmm._engine.blocks import working_dtype
@@ -77,10 +76,9 @@ def margin(shape: Shape) -> Shape:
     return tuple(reach if length > 1 else 0 for length in shape)
 
 
-def load(piece: Piece, unit: Floats | None = None) -> Array:
-    """Return a contiguous copy in floats, over each row's unit, with NaN where a mask or a map of sigmas says so."""
-    values: Array = kernels_of(piece.values).empty(piece.values.shape, working_dtype(piece.values.dtype))
-    units.multiply(piece.values, np.ones(len(values)) if unit is None else 1 / unit, values)
+def load(piece: Piece) -> Array:
+    """Return a contiguous copy in floats, with NaN where a mask or a map of sigmas says so."""
+    values: Array = piece.values.astype(working_dtype(piece.values.dtype), "C")
     if piece.mask is not None:
         values[piece.mask] = np.nan
     if piece.operand is not None:
@@ -90,10 +88,14 @@ def load(piece: Piece, unit: Floats | None = None) -> Array:
 
 def examine(piece: Piece, unit: Floats, keeps_patches: Mask | None = None) -> Tile:
     """Return the tile of a piece in working units, with NaN in all its gaps. `keeps_patches` is by signal."""
-    values = load(piece, unit)
+    kernels = kernels_of(piece.values)
+    values = kernels.empty(piece.values.shape, working_dtype(piece.values.dtype))
     patch, offsets, largest = _screening(values.shape[1:], values.dtype)
-    kernels = kernels_of(values)
-    has_gaps, has_jumps, may_have_patches = kernels.screen(values.ravel(), offsets, largest, SPIKE)
+    source = piece.values if piece.mask is None and piece.operand is None else load(piece)
+    has_gaps, has_jumps, may_have_patches = kernels.scale_and_screen(
+        source, 1 / unit.ravel(), offsets, largest, SPIKE, values
+    )
+    del source  # before more copies are made
     if has_gaps:
         values[~(np.abs(values) <= largest)] = np.nan
     if has_jumps:

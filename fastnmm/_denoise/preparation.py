@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastnmm._denoise import gaps, units
+from fastnmm._denoise import gaps
 from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.tiles import Piece, Shape, kernels_of
@@ -66,7 +66,7 @@ class Preparation:
         """
         core = (slice(None), *piece.core)
         self.noise.restore(estimate, tile)
-        units.multiply(estimate, self.noise.unit, out)
+        kernels_of(out).multiply(estimate, self.noise.unit.astype(estimate.dtype).ravel(), out)
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])
         if np.count_nonzero(self.noise.sigma) < self.noise.sigma.size:  # several times quicker than `all`

@@ -10,16 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnmm._engine.blocks import working_dtype
-from fastnmm._engine.tiles import Piece, Shape, kernels_of
+from fastnmm._engine.tiles import Piece, Shape
 from fastnmm._kernels.cpu.wavelet.probes import median_steps
-from fastnmm._types import Array, Floats
+from fastnmm._types import Floats
 
 PROBES = 512  # samples in each row of a piece
-
-
-def multiply(stack: Array, factors: Floats, out: Array) -> None:
-    """Write each row times its factor, in the stack's working precision. What overflows is then a gap."""
-    kernels_of(stack).multiply(stack, factors.astype(working_dtype(stack.dtype)).ravel(), out)
 
 
 @functools.lru_cache(64)

@@ -17,7 +17,7 @@ from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
 from fastnmm._kernels.cpu.wavelet.steps import LINE
 from fastnmm._kernels.formulas.boxes import CheckedBlocks
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, corners
-from fastnmm._types import Array, Floats, Mask
+from fastnmm._types import Array, Floats, Integers, Mask
 
 LARGEST_KEPT = 1 << 24  # bytes of a workspace that outlives its call, since fresh pages cost as much as a small tile
 SMALLEST_SHARE = 1 << 13  # samples: a smaller tile would be mostly halo
@@ -26,7 +26,6 @@ _kept = threading.local()  # each thread's workspace
 
 empty = np.empty
 table = np.asarray  # returns fitted figures where the stacks lie
-screen = filters.screen
 
 
 def on_host(array: Any) -> Any:
@@ -58,9 +57,25 @@ def _places_kernel(formula: Formula) -> Kernel:
 
 
 def multiply(stack: Array, factors: Array, out: Array) -> None:
-    """Write each row of a stack in any layout times its factor, in the precision of the factors."""
+    """Write each row of a stack times its factor, which has the same dtype, to an `out` in any layout."""
     with np.errstate(over="ignore"):
-        np.multiply(stack, factors.reshape(-1, 1, 1, 1), out=out, dtype=factors.dtype)
+        np.multiply(stack, factors.reshape(-1, 1, 1, 1), out=out)
+
+
+def scale_and_screen(
+    stack: Array, factors: Floats, patch: Integers, largest: float, jump: float, out: Array
+) -> tuple[bool, bool, bool]:
+    """Write each row of a stack in any layout and dtype times its factor, and return three flags.
+
+    They say whether any value is then NaN or above `largest`, any is a `jump` from the next, and any may start a patch,
+    by being equal to all those at the flat offsets in `patch`.
+    """
+    if stack.dtype != out.dtype or not (stack.flags.c_contiguous and stack.flags.aligned):
+        out[...] = stack
+        stack = out
+    source = stack.view(np.ndarray)
+    source.flags.writeable = False  # so that one kernel serves all
+    return filters.scale_and_screen(source, factors, patch, largest, jump, out)
 
 
 def mix(matrices: Floats, stack: Array) -> Array:
@@ -99,8 +114,8 @@ def give_back(
 
     `formulas/boxes.py` has the rule. `variance` is g, like `removed`. A row whose `levels` are 0 is skipped.
     """
-    variance = np.empty((0, 0, 0, 0), removed.dtype) if variance is None else variance
-    boxes.give_back(removed, variance, levels, blocks, estimate, team)
+    variance = np.empty((0, 0, 0, 0), removed.dtype) if variance is None else np.ascontiguousarray(variance)
+    boxes.give_back(np.ascontiguousarray(removed), variance, levels, blocks, estimate, team)
 
 
 def for_gates(rows: GateInput, band_variance: Floats) -> gates.Stack:

@@ -3,7 +3,16 @@
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel, leaf, leaf_helper
-from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, splat, store
+from fastnmm._kernels.cpu.simd.operations import (
+    bits,
+    lanes_in,
+    last_in_every_lane,
+    load,
+    load_some,
+    running_sums,
+    splat,
+    store,
+)
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.cpu.wavelet.steps import LINE
 from fastnmm._kernels.formulas import boxes as rule
@@ -23,22 +32,19 @@ def _add_up(values: Array, corner: Array, size: Array, table: Array) -> None:
     lanes = lanes_in(table, LINE)
     line = table.shape[2]
     plane = table.shape[1] * line
-    one, two, left, width = np.uint64(1), np.uint64(2), np.uint64(corner[2]), np.uint64(size[2])
     for i in range(size[0]):
         for j in range(size[1]):
-            source, target = values[corner[0] + i, corner[1] + j], table[i + 1, j + 1]
-            running = target[0]
-            for k in range(np.uint64(0), width - one, two):  # in pairs, which halves the chain of additions
-                target[k + one] = running + source[left + k]
-                running += source[left + k] + source[left + k + one]
-                target[k + two] = running
-            if width % two:
-                target[width] = running + source[left + width - one]
-        for j in range(size[1]):
-            start = (i + 1) * plane + (j + 1) * line
-            for at in range(start, start + size[2] + 1, lanes):
-                behind = load(table, at - plane, lanes) - load(table, at - plane - line, lanes)
-                store(table, at, load(table, at, lanes) + load(table, at - line, lanes) + behind)
+            source = ((corner[0] + i) * values.shape[1] + corner[1] + j) * values.shape[2] + corner[2]
+            start = (i + 1) * plane + (j + 1) * line + 1
+            along = load_some(table, 0, lanes, 0)
+            for k in range(0, size[2], lanes):
+                along = running_sums(load_some(values, source + k, lanes, size[2] - k)) + last_in_every_lane(along)
+                before = load(table, start + k - line, lanes)
+                if i:
+                    before = before + (
+                        load(table, start + k - plane, lanes) - load(table, start + k - plane - line, lanes)
+                    )
+                store(table, start + k, along + before)
 
 
 @leaf_helper
@@ -63,9 +69,10 @@ def _sum_across(table: Array, box: Array, length: int, out: Array) -> None:
     plane = table.shape[1] * line
     front, back, top, bottom = box[0] * plane, box[1] * plane, box[2] * line, box[3] * line
     for k in range(0, length + 1, lanes):
-        far = load(table, back + bottom + k, lanes) - load(table, back + top + k, lanes)
-        near = load(table, front + bottom + k, lanes) - load(table, front + top + k, lanes)
-        store(out, k, far - near)
+        sums = load(table, back + bottom + k, lanes) - load(table, back + top + k, lanes)
+        if front:
+            sums = sums - (load(table, front + bottom + k, lanes) - load(table, front + top + k, lanes))
+        store(out, k, sums)
     store(out, length, splat(out[length], lanes))
 
 
@@ -140,7 +147,8 @@ def _give_back_in_blocks(arguments: tuple[Array, Array, Array, CheckedBlocks, Ar
     """Do one thread's share of the blocks."""
     removed, variance, levels, blocks, estimate, threads = arguments
     depth, height, width = blocks.largest
-    shape = depth + 1, height + 1, width + 1 + lanes_in(removed, LINE)  # vectors run past the end of a line
+    lanes = lanes_in(removed, LINE)
+    shape = depth + 1, height + 1, (width // lanes + 2) * lanes  # vectors run past the end of a line
     sums = np.zeros(shape, removed.dtype)
     variances = np.zeros(shape, removed.dtype) if variance.size else sums
     scratch = np.zeros((3, shape[2] + len(blocks.seeds)), removed.dtype)

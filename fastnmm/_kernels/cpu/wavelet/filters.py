@@ -12,30 +12,33 @@ STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers 
 
 
 @kernel
-def screen(values: Array, patch: Array, largest: float, jump: float) -> tuple[bool, bool, bool]:
-    """Return whether any value is NaN or above `largest`, any is a `jump` from the next, and any may start a patch.
-
-    A value may start a patch if it equals all those at the flat offsets in `patch`.
-    """
-    lanes = lanes_in(values, STRIP)
+def scale_and_screen(
+    stack: Array, factors: Array, patch: Array, largest: float, jump: float, out: Array
+) -> tuple[bool, bool, bool]:
+    """Do what the package's function of this name says, for a contiguous stack. It may be `out` itself."""
+    lanes = lanes_in(stack, STRIP)
     everything = (1 << lanes) - 1
-    patch_length = patch[-1] if patch.size else values.size
+    size = stack[0].size
+    patch_length = patch[-1] if patch.size else size
     tame = everything
     jumps = constant = 0
-    for i in range(0, values.size, lanes):
-        rest = values.size - i
-        x = load_some(values, i, lanes, rest)
-        tame &= bits(magnitude(x) <= largest)
-        step = load_some(values, i + 1, lanes, rest - 1) - load_some(values, i, lanes, rest - 1)
-        jumps |= bits(magnitude(step) > jump)
+    for row in range(len(stack)):
+        values, factor = stack[row], factors[row]
+        for i in range(0, size, lanes):
+            rest = size - i
+            x = load_some(values, i, lanes, rest) * factor
+            tame &= bits(magnitude(x) <= largest)
+            step = load_some(values, i + 1, lanes, rest - 1) * factor - x
+            jumps |= bits(magnitude(step) > jump) & (everything if rest > lanes else (1 << rest - 1) - 1)
 
-        starts = rest - patch_length
-        if starts > 0 and not constant:
-            constant = everything if starts >= lanes else (1 << starts) - 1
-            for number in range(patch.size):
-                constant &= bits(x == load_some(values, i + patch[number], lanes, starts))
-                if not constant:
-                    break
+            starts = rest - patch_length
+            if starts > 0 and not constant:
+                constant = everything if starts >= lanes else (1 << starts) - 1
+                for number in range(patch.size):
+                    constant &= bits(x == load_some(values, i + patch[number], lanes, starts) * factor)
+                    if not constant:
+                        break
+            store_some(out, row * size + i, x, rest)
     return tame != everything, jumps != 0, constant != 0
 
 

@@ -68,7 +68,7 @@ def _multiply(stack: Array, factors: Array, out: Array) -> None:
 
 def multiply(stack: Array, factors: Array, out: Array) -> None:
     # CuPy's own product would turn float32 values below 10⁻³⁸ into 0.
-    launch(_multiply, stack.size, stack.astype(factors.dtype, copy=False), factors, out)
+    launch(_multiply, stack.size, stack, factors, out)
 
 
 def _screen(values: Array, patch: Shape, largest: float, jump: float, found: Array) -> None:
@@ -85,9 +85,12 @@ def _screen(values: Array, patch: Shape, largest: float, jump: float, found: Arr
     found[2] = 1
 
 
-def screen(values: Array, patch: Array, largest: float, jump: float) -> tuple[bool, bool, bool]:
+def scale_and_screen(
+    stack: Array, factors: Floats, patch: Array, largest: float, jump: float, out: Array
+) -> tuple[bool, bool, bool]:
+    multiply(stack.astype(out.dtype, copy=False), factors.astype(out.dtype), out)
     found = runtime.cupy().zeros(3, np.int32)
-    launch(_screen, values.size, values, tuple(patch.tolist() or [values.size]), largest, jump, found)
+    launch(_screen, out.size, out.ravel(), tuple(patch.tolist() or [out.size]), largest, jump, found)
     is_wild, has_jumps, may_have_patches = map(bool, found.get())
     return is_wild, has_jumps, may_have_patches
 
