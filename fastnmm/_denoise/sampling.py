@@ -21,7 +21,7 @@ TILE = {1: (1, 1, 1 << 14), 2: (1, 128, 128), 3: (16, 32, 64)}  # by the number 
 MOST_TILES = 16
 FEWEST_TILES = 2
 JOINED_TILES = 4  # at most, for the threads to share
-SMALLEST_JOINED = 1 << 16  # samples: a smaller tile is not worth a thread
+SMALLEST_JOINED = {1: 1 << 15, 2: 1 << 16}  # samples: a smaller tile is not worth a thread
 MOST_SAMPLES = 2_500_000  # in all the tiles and channels, with their halos: it bounds the memory and time of a fit
 COPIES = 5  # of the tiles, that a fit holds
 WORKSPACE = 48  # arrays that the kernels of a fit take, each about one row of a tile and half its halo
@@ -70,7 +70,7 @@ class TilePlan(NamedTuple):
 def plan(shape: Shape, channels: int, reach: Shape) -> TilePlan:
     """Return the plan for a method that looks so far around a tile.
 
-    If all the tiles of an image are wanted, they are joined into a few, with less halo and less Python.
+    If all the tiles of a recording or an image are wanted, they are joined into a few, with less halo and less Python.
     """
     halo = tuple(
         max(own, HALO) + margin if margin else 0 for own, margin in zip(reach, gaps.margin(shape), strict=True)
@@ -81,8 +81,9 @@ def plan(shape: Shape, channels: int, reach: Shape) -> TilePlan:
     if wanted < min(FEWEST_TILES, _tile_count(shape, tile)):
         tile = shrunk_tile(shape, usual, halo, MOST_SAMPLES // (channels * FEWEST_TILES))
     wanted, count = max(wanted, FEWEST_TILES), _tile_count(shape, tile)
-    if count <= wanted and dimensions(shape) == 2:
-        tile = even_tile(shape, region(shape, tile, max(math.prod(tile) * count // JOINED_TILES, SMALLEST_JOINED)))
+    if count <= wanted and dimensions(shape) < 3:
+        samples = max(math.prod(tile) * count // JOINED_TILES, SMALLEST_JOINED[dimensions(shape)])
+        tile = even_tile(shape, region(shape, tile, samples))
     boxes = _boxes(shape, tile, spread(_tile_count(shape, tile), wanted))
     return TilePlan(shape, channels, tile, halo, boxes, count <= wanted)
 

@@ -59,7 +59,7 @@ def test_the_divergence_is_the_derivative_along_the_noise(rng, correlation, gate
     probe, _ = autoregressive(rng, VOICE.size, correlation)
     x = 3 * VOICE + noise
     up, down = (plain_removal(x + step * probe, known.variance[0], np.eye(3)[gate]) for step in (1e-4, -1e-4))
-    divergence = cosines.moments(np.zeros(1), HOP, known, as_row(x)).divergences[:, gate].sum()
+    divergence = cosines.moments(np.zeros(1), known, as_row(x)).divergences[:, gate].sum()
     assert divergence == pytest.approx(probe @ (up - down) / 2e-4, rel=0.04)
 
 

@@ -13,6 +13,7 @@ from fastnmm._denoise.gaps import Tile
 from fastnmm._denoise.methods import classic, gating, surelet
 from fastnmm._denoise.transforms import undecimated, wavelets
 from fastnmm._engine.tiles import Piece, whole_box
+from fastnmm._kernels.cpu.wavelet import LARGEST_KEPT, workspaces
 from tests import naive
 from tests.denoise import naive_surelet
 
@@ -124,6 +125,16 @@ def test_default_method_matches_plain_numpy(rng, shape, wavelet, levels, mapped)
     fitted = denoiser._pipeline.fitted
     assert_allclose(fitted.method.error * denoiser.sigma**2, sure, atol=1e-7)
     assert_allclose(nm.denoise(np.float32(x), sigma, wavelet=wavelet, levels=levels), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("leftover", [np.nan, np.inf, -1e30, 1e30])
+@pytest.mark.parametrize("shape", [(1001,), (45, 70), (17, 36, 20)])
+def test_what_was_left_in_the_workspace_does_not_matter(rng, shape, leftover):
+    sigma = rng.uniform(1, 4, shape)
+    x = np.float32(scene(rng, shape, sigma)[1])
+    expected = nm.denoise(x, sigma, workers=1)
+    workspaces(1, LARGEST_KEPT // 8, x.dtype).fill(leftover)
+    assert_array_equal(nm.denoise(x, sigma, workers=1), expected)
 
 
 @pytest.mark.parametrize(

@@ -112,10 +112,12 @@ class Bases(NamedTuple):
         variance = np.ones((count, len(self.hops), max(self.hops) + 1))
         own_mixes = np.empty((count, len(self.hops), cosines.BANDS, GATES))
         divergences = [risk.divergence]
-        for number, hop in enumerate(self.hops):
-            frame_noise = cosines.frame_noise(noise, hop)
-            sums = functools.partial(cosines.moments, gates.centre, hop, frame_noise)
-            moments = Moments.total(tasks.collect(sums, inputs, workers))
+        noises = [cosines.frame_noise(noise, hop) for hop in self.hops]
+        parts = tasks.collect(
+            lambda rows: [cosines.moments(gates.centre, own, rows) for own in noises], inputs, workers
+        )
+        for number, (hop, frame_noise) in enumerate(zip(self.hops, noises, strict=True)):
+            moments = Moments.total([of_tile[number] for of_tile in parts])
             by_band = mixes.solve(moments, cosines.band_variance(frame_noise), 1)
             variance[:, number, : hop + 1] = frame_noise.variance
             own_mixes[:, number] = by_band.reshape(count, -1, GATES)
@@ -128,7 +130,7 @@ class Bases(NamedTuple):
             for number, hop in enumerate(self.hops):
                 own = variance[:, number], own_mixes[:, number]
                 cosines.add_removed(rows, gates.centre, hop, *own, each[1 + number])
-            removed = (each * rows.live())[:, :, 0, 0].astype(float)
+            removed = (each if rows.dead is None else each * rows.live())[:, :, 0, 0].astype(float)
             return np.asarray(np.einsum("irn,jrn->rij", removed, removed, order="C"))
 
         scale = inputs[0].scale
@@ -170,5 +172,5 @@ def _smooth_noise(rows: GateInput, centre: Floats, smooth_variance: Floats, remo
     local = variance if rows.local_variance is None else variance * np.maximum(rows.crop(rows.local_variance), 1)
     with np.errstate(over="ignore"):
         energy = left * left / np.maximum(local, TINY)
-    noise: Array = left * removed_share(energy, *mixes.WIDEST_GATE) * (variance > 0)
+    noise: Array = left * removed_share(energy, 1.0, *mixes.WIDEST_GATE) * (variance > 0)
     return noise

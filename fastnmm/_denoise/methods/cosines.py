@@ -14,6 +14,7 @@ from fastnmm._denoise.methods.mixes import Moments
 from fastnmm._denoise.noise.brightness import Curves
 from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.tiles import kernels_of, pieces_needed
+from fastnmm._kernels.cpu.wavelet import tones
 from fastnmm._kernels.formulas import frames
 from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._kernels.formulas.programs import GateInput
@@ -48,19 +49,27 @@ def _band_ends(hop: int) -> Integers:
     return np.ceil((hop + 1) * np.linspace(0, 1, BANDS + 1) ** 2).astype(np.int64)
 
 
+def _through_window(by_lag: Floats, hop: int) -> list[Array]:
+    """Return what noise with some autocovariances gives each coefficient, with itself and with the next frame's."""
+    lags = np.fft.ifftshift(np.arange(-2 * hop, 2 * hop))
+    overlap = np.fft.irfft(np.abs(np.fft.rfft(_window(hop), 4 * hop)) ** 2) / (2 * hop)
+    return [np.fft.rfft(overlap * by_lag[:, np.abs(lags + shift)])[:, ::2] for shift in (0, hop)]
+
+
+@functools.cache
+def _of_white_noise(hop: int) -> list[Array]:
+    return _through_window(np.eye(1, 4 * hop), hop)
+
+
 def frame_noise(noise: Noise, hop: int) -> FrameNoise:
     """Return what the noise's spectrum gives each coefficient, with what the window lets in from other frequencies."""
     size = 4 * hop
     power = noise.power(size)
     if power is None:
-        by_lag = np.eye(1, size)
+        own, following = _of_white_noise(hop)
     else:
         half_step = np.exp(-0.5j * np.pi / size * np.arange(size))
-        by_lag = (np.fft.rfft(power, 2 * size)[:, :size] * half_step).real / size
-
-    lags = np.fft.ifftshift(np.arange(-2 * hop, 2 * hop))
-    overlap = np.fft.irfft(np.abs(np.fft.rfft(_window(hop), size)) ** 2) / (2 * hop)
-    own, following = (np.fft.rfft(overlap * by_lag[:, np.abs(lags + shift)])[:, ::2] for shift in (0, hop))
+        own, following = _through_window((np.fft.rfft(power, 2 * size)[:, :size] * half_step).real / size, hop)
     shape = noise.scale.size, hop + 1
     variance = np.maximum(own.real, np.full(shape, LEAST_VARIANCE))
     if isinstance(noise.local, Curves):  # photons are skewed, so gating the sum of each frame would lose some of them
@@ -105,11 +114,12 @@ def add_removed(rows: GateInput, centre: Floats, hop: int, variance: Floats, mix
     kernels.at_each_place(frames.overlap, (count, cells, hop), arguments)
 
 
-def moments(centre: Floats, hop: int, noise: FrameNoise, rows: GateInput) -> Moments:
+def moments(centre: Floats, noise: FrameNoise, rows: GateInput) -> Moments:
     """Return the sums of a fit on one tile, with a row for each band of each row.
 
     The squares are the coefficients', which exceed the rebuilt samples' a little.
     """
+    hop = noise.variance.shape[1] - 1
     spectra, _ = _spectra(rows, centre, hop, noise.variance)
     live = rows.live()[:, 0, 0]
     in_cells = np.add.reduceat(live, np.arange(0, live.shape[1], hop), axis=1, dtype=float)
@@ -117,11 +127,13 @@ def moments(centre: Floats, hop: int, noise: FrameNoise, rows: GateInput) -> Mom
     weights[:, :-1] += in_cells / (2 * hop)
     weights[:, 1:] += in_cells / (2 * hop)
 
-    sums = np.zeros((len(live), hop + 1, GATES + 1, GATES))
-    arguments = spectra, noise.covariance, weights, sums
-    kernels_of(live).at_each_place(frames.add_moments, (*weights.shape, hop + 1), arguments)
-    sums[:, 1:-1] *= 2  # for the negative frequencies, which the two ends lack
-    by_band = np.add.reduceat(sums, _band_ends(hop)[:-1], axis=1).reshape(-1, GATES + 1, GATES)
+    coefficients, dtype = spectra.coefficients, rows.values.dtype
+    correlation = (noise.covariance / noise.variance).astype(coefficients.dtype, "C").view(dtype)
+    sums = np.zeros((len(live), GATES + 1, GATES, hop + 1), dtype)
+    variance = noise.variance.astype(dtype, "C")
+    tones.add_moments(coefficients.view(dtype), variance, correlation, spectra.local_variance, weights, sums)
+    sums[..., 1:-1] *= 2  # for the negative frequencies, which the two ends lack
+    by_band = np.add.reduceat(sums, _band_ends(hop)[:-1], 3, float).transpose(0, 3, 1, 2).reshape(-1, GATES + 1, GATES)
     samples = in_cells.sum(axis=1)
     total_variance = hop * (weights * spectra.local_variance[:, 1:-1]).sum(axis=1)
     products, divergences = by_band[:, :GATES].copy(), by_band[:, GATES].copy()

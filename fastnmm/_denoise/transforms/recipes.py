@@ -21,6 +21,7 @@ HERE = 0, 0, 0
 
 VECTOR = 16  # float32 in a cache line; lines are padded to a multiple
 SLACK = 2 * VECTOR  # spare elements after each slot, for loops that overshoot
+FEW_SQUARES = 1024  # that a gate adds up at a time, unless a line has more
 
 
 class Tap(NamedTuple):
@@ -43,7 +44,8 @@ class Step:
     taps: Sum = ()
     parts: int = 1  # how many arrays it makes
     band: int = 0  # the rest is for a gate, whose first tap is its own coefficient
-    neighbours: int = 0
+    column: int = 0
+    apart: int = 0
     variance: "Step | None" = None
     middle: Shape = HERE  # from a coefficient to the sample that it is centred on
 
@@ -181,7 +183,7 @@ def _tabulate(recipe: Recipe) -> _Tables:
         return [slots[tap.source] + tap.part, *map(operator.sub, shifted(step.low, tap.shift), tap.source.low)]
 
     table = np.zeros(len(recipe.steps), programs.STEP)
-    for name in "kind", "neighbours", "band":
+    for name in "kind", "band", "column", "apart":
         table[name] = [getattr(step, name) for step in recipe.steps]
     table["target"] = [slots[step] for step in recipe.steps]
     table["taps"] = [len(taps[step]) for step in recipe.steps]
@@ -227,6 +229,7 @@ def place(recipe: Recipe, tile: Shape, dtype: np.dtype[Any]) -> Placement:
     table["target_plane"][tables.packed] = packed_shape[1] * packed_shape[2]
     table["target_line"][tables.packed] = packed_shape[2]
 
+    squares = tables.slots * slot + len(tables.packed) * packed_stride
     program = Program(
         steps=table,
         offsets=tables.taps @ strides,
@@ -236,9 +239,11 @@ def place(recipe: Recipe, tile: Shape, dtype: np.dtype[Any]) -> Placement:
         plane=plane,
         line=line,
         slot=slot,
+        squares=squares,
+        few_lines=math.ceil(FEW_SQUARES / line),
         result=int(table["target"][recipe.steps.index(recipe.results[0])]),
     )
-    room = tables.slots * slot + len(tables.packed) * packed_stride + SLACK
+    room = squares + program.few_lines * line + SLACK
     return Placement(program, room, (depth, height, line), result_shape, packed_shape, packed_stride)
 
 

@@ -51,19 +51,18 @@ class _Cascade:
         """Return what a mix of the gates removes from a band, or with a part for each gate, what each removes."""
         coefficients = self.coefficients(band)
         lags = self.transform.lags(band.level)
-        others = _shifted(coefficients, lags[1:]) if parts > 1 else ()  # a fit needs them for the derivative
-        columns = np.zeros((3, 3), int)  # along a single axis there is nothing to share, and one sum stands thrice
-        last_axis = self.transform.split_axes(band.level)[-1]
-        if np.count_nonzero(lags.any(axis=0)) > 1:  # neighbours share the sums over the columns of their boxes
-            columns[:, last_axis] = np.unique(lags[:, last_axis])
-            lags = lags[lags[:, last_axis] == 0]
-        squares = self.recipe.add(Step(programs.SQUARES, _shifted(coefficients, lags)))
+        # Neighbours along a line share the sums over their columns. Without any, one sum stands for all three.
+        has_columns = lags[:, 2].any() and lags[:, :2].any()
+        apart = int(lags[-1, 2]) if has_columns else 0
+        column = lags[lags[:, 2] == -apart] if has_columns else lags
+        others = lags[1:] if parts > 1 else lags[-1:]  # a fit's derivative needs them all, and the box the furthest
         step = Step(
             programs.GATE,
-            (Tap(coefficients), *_shifted(squares, columns), *others),
+            _shifted(coefficients, np.vstack([lags[:1], column, others])),
             parts,
             band=self.first_band + self.transform.bands.index(band),
-            neighbours=len(lags) * len(columns),
+            column=len(column),
+            apart=apart,
             variance=self.variance(band.level),
             middle=tuple((len(weights) - 1) // 2 for weights in self.transform.filters(band)),
         )

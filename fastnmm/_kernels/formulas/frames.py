@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnmm._kernels.compiler import scalar_formula
 from fastnmm._kernels.formulas.elementary import clip
-from fastnmm._kernels.formulas.gates import GATES, LOUDEST, TINY, each_gate, gate_divergence, mirrored, removed_share
+from fastnmm._kernels.formulas.gates import LOUDEST, TINY, mirrored, removed_share
 from fastnmm._types import Array
 
 NEIGHBOURS = 3
@@ -43,19 +43,13 @@ def _square(coefficient: complex) -> float:
 
 
 @scalar_formula
-def _squares_and_energy(row: int, frame: int, k: int, spectra: Spectra) -> tuple[float, float]:
-    coefficients, variance, local_variance = spectra
-    squares = _square(coefficients[row, frame, k]) + _square(coefficients[row, frame + 1, k])
-    squares += _square(coefficients[row, frame + 2, k])
-    return squares, squares / (NEIGHBOURS * variance[row, k] * max(local_variance[row, frame + 1], TINY))
-
-
-@scalar_formula
 def gate(row: int, frame: int, k: int, spectra: Spectra, mixes: Array, out: Array) -> None:
     """Write what mixes[row, :, frequency] remove from a coefficient."""
-    _, energy = _squares_and_energy(row, frame, k, spectra)
-    share = removed_share(energy, mixes[row, 0, k], mixes[row, 1, k], mixes[row, 2, k])
-    own = spectra.coefficients[row, frame + 1, k]
+    coefficients, variance, local_variance = spectra
+    own = coefficients[row, frame + 1, k]
+    squares = _square(coefficients[row, frame, k]) + _square(own) + _square(coefficients[row, frame + 2, k])
+    per_square = 1 / (NEIGHBOURS * variance[row, k] * max(local_variance[row, frame + 1], TINY))
+    share = removed_share(squares, per_square, mixes[row, 0, k], mixes[row, 1, k], mixes[row, 2, k])
     out[row, frame, k] = complex(own.real * share, own.imag * share)
 
 
@@ -67,24 +61,3 @@ def overlap(row: int, cell: int, k: int, frames: Array, window: Array, scale: Ar
     if 0 <= place < out.shape[1]:
         sample = frames[row, cell, hop + k] * window[hop + k] + frames[row, cell + 1, k] * window[k]
         out[row, place] += sample * scale[row]
-
-
-@scalar_formula
-def add_moments(row: int, frame: int, k: int, spectra: Spectra, covariance: Array, weights: Array, sums: Array) -> None:
-    """Add the products of a coefficient's terms to sums[row, frequency], and their divergences to its last line.
-
-    `covariance` is that of a coefficient's noise with the next frame's. Frames share their sums, so they go in turn.
-    """
-    coefficients, variance, local_variance = spectra
-    squares, energy = _squares_and_energy(row, frame, k, spectra)
-    before, own, after = coefficients[row, frame, k], coefficients[row, frame + 1, k], coefficients[row, frame + 2, k]
-    along_noise = own * variance[row, k] + after * covariance[row, k].conjugate() + before * covariance[row, k]
-    response = (own.conjugate() * along_noise).real / max(squares, TINY)
-
-    shares = each_gate(energy)
-    square = weights[row, frame] * _square(own)
-    noise = weights[row, frame] * local_variance[row, frame + 1]
-    for i in range(GATES):
-        for j in range(GATES):
-            sums[row, k, i, j] += square * shares[i] * shares[j]
-        sums[row, k, GATES, i] += noise * gate_divergence(shares[i], variance[row, k], response)

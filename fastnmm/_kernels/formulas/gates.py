@@ -16,22 +16,24 @@ TINY = 1e-20  # stands for a variance, or a sum of squares, that is not above 0
 LOUDEST = 1e15  # in noise units; squares of anything louder could overflow float32
 
 # The energy is held within the range over which the gates move, and scaled, so that its twelfth power fits a float32.
-LEAST_ENERGY = 1e-3
+LEAST_ENERGY = 1e-5
 MOST_ENERGY = 1e6
 SCALE = 2.0**-10
 T0, T1, T2 = ((knee * SCALE) ** STEEPNESS for knee in KNEES)
 
 
 @formula
-def _power(energy: float) -> float:
-    held = maximum(minimum(energy, MOST_ENERGY), LEAST_ENERGY) * SCALE
-    return (held * held) * (held * held)
+def _power(squares: float, per_square: float) -> float:
+    """Return the fourth power of the scaled energy, which is a sum of squares times the energy `per_square`."""
+    held = minimum(squares * (per_square * SCALE), MOST_ENERGY * SCALE)
+    square = muladd(held, held, (LEAST_ENERGY * SCALE) ** 2)
+    return square * square
 
 
 @formula
-def removed_share(energy: float, mix0: float, mix1: float, mix2: float) -> float:
+def removed_share(squares: float, per_square: float, mix0: float, mix1: float, mix2: float) -> float:
     """Return the share of a coefficient that a mix of the three gates removes."""
-    power = _power(energy)
+    power = _power(squares, per_square)
 
     # The gates go over one denominator, since division is slow.
     quadratic = mix0 * T0 + mix1 * T1 + mix2 * T2
@@ -43,12 +45,12 @@ def removed_share(energy: float, mix0: float, mix1: float, mix2: float) -> float
 
 
 @formula
-def each_gate(energy: float) -> tuple[float, float, float]:
+def each_gate(squares: float, per_square: float) -> tuple[float, float, float]:
     """Return the share that each gate alone removes."""
-    power = _power(energy)
+    power = _power(squares, per_square)
     first, second, third = power + T0, power + T1, power + T2
     inverse = 1.0 / (first * second * third)
-    return T0 * second * third * inverse, T1 * first * third * inverse, T2 * first * second * inverse
+    return T0 * second * (third * inverse), T1 * first * (third * inverse), T2 * (first * second) * inverse
 
 
 @formula

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 FEW_TAPS = 4  # a filter with so many keeps its weights in registers; shorter ones are padded to it
 
 # The kinds of step. The variance of the noise is carried down the levels only for tiles in which it varies.
-READ_SAMPLES, READ_VARIANCE, FILTER, FILTER_VARIANCE, SQUARES, GATE = range(6)
+READ_SAMPLES, READ_VARIANCE, FILTER, FILTER_VARIANCE, GATE = range(5)
 
 STEP = np.dtype(
     [
@@ -30,7 +30,8 @@ STEP = np.dtype(
         ("first_tap", np.int64),  # in `Program.offsets` and `Program.weights`
         ("taps", np.int64),
         ("band", np.int64),  # the rest is for a gate, whose first tap is its own coefficient
-        ("neighbours", np.int64),  # whose squares it adds up
+        ("column", np.int64),  # how many taps follow that one: the first of the three columns of its neighbourhood
+        ("apart", np.int64),  # from one column to the next
         ("variance", np.int64),  # where the g of its coefficients starts
         ("live", np.int64),  # where the samples that they are centred on start, within a slot
     ]
@@ -48,6 +49,8 @@ class Program(NamedTuple):
     plane: int  # the strides of a slot
     line: int
     slot: int
+    squares: int  # where a gate adds up squares
+    few_lines: int  # that it takes at a time, so that those stay in the first cache
     result: int  # where what the steps have made starts
 
 
@@ -94,7 +97,7 @@ class GateInput(NamedTuple):
 
     def units(self, offset: Floats) -> Floats:
         """Return each row's offset, and the factor that then takes it to units of its noise."""
-        return np.column_stack([offset, np.divide(1, self.scale, out=np.zeros(len(offset)), where=self.scale > 0)])
+        return np.array([offset, 1 / np.where(self.scale > 0, self.scale, np.inf)]).T.copy()
 
     def rows(self, some: slice) -> "GateInput":
         local_variance, dead = (None if array is None else array[some] for array in (self.local_variance, self.dead))

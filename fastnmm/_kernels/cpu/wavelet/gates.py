@@ -30,28 +30,29 @@ class Stack(NamedTuple):
 
 
 @leaf_helper
-def _gate(
-    step: Array, offsets: Array, plane: int, line: int, variance: float, varies: bool, mix: Array, work: Array
-) -> None:
-    """Fill a box with what a mix of the gates removes from a band. Its other three taps are sums of squares."""
+def _gate(step: Array, program: Program, variance: float, varies: bool, mix: Array, work: Array) -> None:
+    """Fill a box with what a mix of the gates removes from a band."""
     lanes = lanes_in(work, STRIP)
-    first = step["first_tap"]
-    own, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
-    per_square = 1 / (step["neighbours"] * variance)
+    left, middle, right = program.squares, program.squares + step["apart"], program.squares + 2 * step["apart"]
+    per_square = 1 / (3 * step["column"] * variance)
     mix0, mix1, mix2 = mix[0], mix[1], mix[2]
-    local_variance = step["variance"]
-    target = step["target"]
     for i in range(step["planes"]):
-        for j in range(step["lines"]):
-            at = i * plane + j * line
-            end = at + step["length"]
-            while at < end:
-                squares = load(work, left + at, lanes) + load(work, middle + at, lanes) + load(work, right + at, lanes)
-                energy = squares * per_square
-                if varies:
-                    energy = energy / maximum(load(work, local_variance + at, lanes), TINY)
-                store(work, target + at, load(work, own + at, lanes) * removed_share(energy, mix0, mix1, mix2))
-                at += lanes
+        for top in range(0, step["lines"], program.few_lines):
+            start, lines = i * program.plane + top * program.line, min(program.few_lines, step["lines"] - top)
+            add_squares(step, program, start, lines, work)
+            own = start + program.offsets[step["first_tap"]]
+            target, local_variance = start + step["target"], start + step["variance"]
+            for j in range(lines):
+                at = j * program.line
+                end = at + step["length"]
+                while at < end:
+                    squares = load(work, left + at, lanes) + load(work, middle + at, lanes)
+                    squares = squares + load(work, right + at, lanes)
+                    if varies:
+                        squares = squares / maximum(load(work, local_variance + at, lanes), TINY)
+                    share = removed_share(squares, per_square, mix0, mix1, mix2)
+                    store(work, target + at, load(work, own + at, lanes) * share)
+                    at += lanes
 
 
 @leaf_helper
@@ -60,48 +61,51 @@ def _gate_terms(
 ) -> tuple[float, float, float]:
     """Fill three slots with what each gate removes from a band, and return the derivative of each along the noise.
 
-    Its taps are those of `_gate`, and then the coefficient's other neighbours. The derivatives are summed over the
-    coefficients that are centred on live samples. `covariance` is that of a coefficient's noise at each lag.
+    Its last taps are all the coefficient's neighbours, and opposite ones are equally far from their two ends. The
+    derivatives are summed over the coefficients that are centred on live samples. `covariance` is that of a
+    coefficient's noise at each lag.
     """
     lanes = lanes_in(work, LINE)
-    offsets = program.offsets
-    first = step["first_tap"]
-    centre, left, middle, right = offsets[first], offsets[first + 1], offsets[first + 2], offsets[first + 3]
-    others = step["taps"] - 4
-    per_product = 2.0 * step["neighbours"] / (1 + others)  # allowing for squares that are counted thrice
+    centre = program.offsets[step["first_tap"]]
+    others = program.offsets[step["first_tap"] + 1 + step["column"] : step["first_tap"] + step["taps"]]
+    per_product = 6.0 * step["column"] / (1 + len(others))  # allowing for squares that are counted thrice
     target, local_variance, live_start = step["target"], step["variance"], step["live"]
     variance = covariance[0]
-    per_square = 1 / (step["neighbours"] * variance)
+    per_square = 1 / (3 * step["column"] * variance)
     slope0 = slope1 = slope2 = load_some(work, 0, lanes, 0)
     for i in range(step["planes"]):
         for j in range(step["lines"]):
-            at = i * program.plane + j * program.line
-            end = at + step["length"]
-            while at < end:
+            start = i * program.plane + j * program.line
+            if not j % program.few_lines:
+                add_squares(step, program, start, min(program.few_lines, step["lines"] - j), work)
+            left = program.squares + j % program.few_lines * program.line
+            middle, right = left + step["apart"], left + 2 * step["apart"]
+            for k in range(0, step["length"], lanes):
+                at = start + k
                 own = load(work, centre + at, lanes)
-                squares = load(work, left + at, lanes) + load(work, middle + at, lanes) + load(work, right + at, lanes)
-                energy = squares * per_square
+                squares = load(work, left + k, lanes) + load(work, middle + k, lanes) + load(work, right + k, lanes)
                 weight = load(live, live_start + at, lanes)
                 counts = weight > 0.0
+                relative = squares = maximum(squares, TINY)  # past the line's end, it could be anything
                 if varies:
                     local = maximum(load(work, local_variance + at, lanes), TINY)
-                    energy = energy / local
+                    relative = squares / local
                     weight = where(counts, local, 0.0)
-                gate0, gate1, gate2 = each_gate(energy)
+                gate0, gate1, gate2 = each_gate(relative, per_square)
                 store(work, target + at, own * gate0)
                 store(work, target + program.slot + at, own * gate1)
                 store(work, target + 2 * program.slot + at, own * gate2)
 
                 if bits(counts):
                     along_noise = own * variance
-                    for other in range(others):
-                        neighbour = load(work, at + offsets[np.uint64(first + 4 + other)], lanes)
-                        along_noise = muladd(neighbour, covariance[np.uint64(1 + other)], along_noise)
-                    response = where(counts, own * along_noise * per_product / maximum(squares, TINY), 0.0)
+                    for other in range(len(others) // 2):
+                        opposite = others[np.uint64(len(others) - 1 - other)]
+                        pair = load(work, at + others[other], lanes) + load(work, at + opposite, lanes)
+                        along_noise = muladd(pair, covariance[1 + other], along_noise)
+                    response = where(counts, own * per_product / squares * along_noise, 0.0)
                     slope0 = muladd(weight, gate_divergence(gate0, variance, response), slope0)
                     slope1 = muladd(weight, gate_divergence(gate1, variance, response), slope1)
                     slope2 = muladd(weight, gate_divergence(gate2, variance, response), slope2)
-                at += lanes
     return total(slope0), total(slope1), total(slope2)
 
 
@@ -111,8 +115,6 @@ def _plain_step(step: Array, stack: Stack, row: int, corner: Corner, program: Pr
     kind = step["kind"]
     if kind == programs.FILTER or (kind == programs.FILTER_VARIANCE and stack.varies[row]):
         add_taps(step, program.offsets, program.weights, program.plane, work)
-    elif kind == programs.SQUARES:
-        add_squares(step, program.offsets, program.plane, work)
     elif kind == programs.READ_SAMPLES or (kind == programs.READ_VARIANCE and stack.varies[row]):
         first = corner[0] - program.lead[0], corner[1] - program.lead[1], corner[2] - program.lead[2]
         values, offset, scale = stack.values[row], 0.0, 1.0
@@ -140,7 +142,7 @@ def _remove_in_tiles(arguments: tuple[Stack, Program, Array, Array, Array, Array
             step = program.steps[number]
             if step["kind"] == programs.GATE:
                 variance, mix = stack.band_variance[row, step["band"]], mixes[row, step["band"]]
-                _gate(step, program.offsets, program.plane, program.line, variance, stack.varies[row], mix, work)
+                _gate(step, program, variance, stack.varies[row], mix, work)
             else:
                 _plain_step(step, stack, row, corner, program, work)
 

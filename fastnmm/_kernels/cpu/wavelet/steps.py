@@ -14,7 +14,7 @@ from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, stor
 from fastnmm._kernels.cpu.wavelet.filters import STRIP
 from fastnmm._kernels.formulas.gates import LOUDEST, mirrored
 from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
-from fastnmm._kernels.formulas.programs import FEW_TAPS, Corner
+from fastnmm._kernels.formulas.programs import FEW_TAPS, Corner, Program
 from fastnmm._types import Array
 
 Item = TypeVar("Item")
@@ -102,25 +102,23 @@ def add_taps(step: Array, offsets: Array, weights: Array, plane: int, work: Arra
 
 
 @leaf_helper
-def add_squares(step: Array, offsets: Array, plane: int, work: Array) -> None:
-    """Fill a box with the sum of the squares of an odd number of shifted copies, at least three."""
+def add_squares(step: Array, program: Program, start: int, lines: int, work: Array) -> None:
+    """Sum the squares in each column of a gate's neighbourhoods, for some lines. A column has 3, 5 or 9 taps."""
     lanes = lanes_in(work, LINE)
-    first = step["first_tap"]
-    stop = first + step["taps"]
-    o0, o1, o2 = offsets[first], offsets[first + 1], offsets[first + 2]
-    target = step["target"]
-    for i in range(step["planes"]):
-        for j in range(step["lines"]):
-            at = i * plane + j * step["source_line"]
-            end = at + step["length"]
-            while at < end:
-                a, b, c = load(work, at + o0, lanes), load(work, at + o1, lanes), load(work, at + o2, lanes)
-                squares = muladd(a, a, muladd(b, b, c * c))
-                tap = first + 3
-                while tap < stop:
-                    a = load(work, at + offsets[np.uint64(tap)], lanes)
-                    b = load(work, at + offsets[np.uint64(tap + 1)], lanes)
-                    squares = muladd(a, a, muladd(b, b, squares))
-                    tap += 2
-                store(work, target + at, squares)
-                at += lanes
+    offsets, first = program.offsets, step["first_tap"] + 1
+    stop, length = first + step["column"], step["length"] + 2 * step["apart"]
+    o0, o1, o2 = start + offsets[first], start + offsets[first + 1], start + offsets[first + 2]
+    for j in range(lines):
+        at = j * program.line
+        end = at + length
+        while at < end:
+            a, b, c = load(work, at + o0, lanes), load(work, at + o1, lanes), load(work, at + o2, lanes)
+            squares = muladd(a, a, muladd(b, b, c * c))
+            tap = first + 3
+            while tap < stop:
+                a = load(work, start + at + offsets[np.uint64(tap)], lanes)
+                b = load(work, start + at + offsets[np.uint64(tap + 1)], lanes)
+                squares = muladd(a, a, muladd(b, b, squares))
+                tap += 2
+            store(work, program.squares + at, squares)
+            at += lanes

@@ -128,7 +128,7 @@ def split_and_gate(work: Array, count: int, source: int, bank: Bank, gating: Gat
         share = 1.0
         if numbers[band] >= 0:
             own = gates[row, numbers[band]]
-            share = removed_share(squares[band] * per_variance * own[GATES], own[0], own[1], own[2])
+            share = removed_share(squares[band] * per_variance, own[GATES], own[0], own[1], own[2])
         work[np.uint64(bank.slots[band] + at)] = coefficients[band] * share
 
 
