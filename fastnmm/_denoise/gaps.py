@@ -92,9 +92,7 @@ def examine(piece: Piece, unit: Floats, keeps_patches: Mask | None = None) -> Ti
     values = kernels.empty(piece.values.shape, working_dtype(piece.values.dtype))
     patch, offsets, largest = _screening(values.shape[1:], values.dtype)
     source = piece.values if piece.mask is None and piece.operand is None else load(piece)
-    has_gaps, has_jumps, may_have_patches = kernels.scale_and_screen(
-        source, 1 / unit.ravel(), offsets, largest, SPIKE, values
-    )
+    has_gaps, has_jumps, may_have_patches = kernels.screen(source, unit.ravel(), offsets, largest, SPIKE, values)
     del source  # before more copies are made
     if has_gaps:
         values[~(np.abs(values) <= largest)] = np.nan

@@ -65,11 +65,12 @@ class Preparation:
         If the core may be any number of whole tiles, the result must not depend on that: give the `tile`.
         """
         core = (slice(None), *piece.core)
+        has_clean = np.count_nonzero(self.noise.sigma) < self.noise.sigma.size  # several times quicker than `all`
         self.noise.restore(estimate, tile)
         kernels_of(out).multiply(estimate, self.noise.unit.astype(estimate.dtype).ravel(), out)
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])
-        if np.count_nonzero(self.noise.sigma) < self.noise.sigma.size:  # several times quicker than `all`
+        if has_clean:
             clean = kernels_of(out).table(self.noise.sigma.ravel() == 0)
             out[clean] = piece.values[core][clean]
 

@@ -16,7 +16,7 @@ from fastnmm._denoise.noise.model import Noise
 from fastnmm._engine.tiles import kernels_of, pieces_needed
 from fastnmm._kernels.cpu.wavelet import tones
 from fastnmm._kernels.formulas import frames
-from fastnmm._kernels.formulas.gates import GATES
+from fastnmm._kernels.formulas.gates import GATES, SLOPE
 from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Array, Floats, Integers
 
@@ -73,7 +73,7 @@ def frame_noise(noise: Noise, hop: int) -> FrameNoise:
     shape = noise.scale.size, hop + 1
     variance = np.maximum(own.real, np.full(shape, LEAST_VARIANCE))
     if isinstance(noise.local, Curves):  # photons are skewed, so gating the sum of each frame would lose some of them
-        variance[noise.local.slope.ravel() != 0, :SUMMING] = LEAST_VARIANCE
+        variance[noise.local.line[..., SLOPE].ravel() != 0, :SUMMING] = LEAST_VARIANCE
     return FrameNoise(variance, following * np.ones(shape))
 
 

@@ -42,10 +42,11 @@ def checked_estimate(removed: Array, wide: Tile, core: Box, noise: Noise, grid: 
         removed[wide.crop(wide.dead)] = 0
     lead = tuple([side.start - outer.start for side, outer in zip(core, wide.core, strict=True)])
     inside = [slice(first, first + length) for first, length in zip(lead, box_shape(core), strict=True)]
-    estimate: Array = wide.values[:, *core] - removed[:, *inside]
-    blocks = _blocks(removed.shape[1:], lead, estimate.shape[1:], grid)
+    blocks = _blocks(removed.shape[1:], lead, box_shape(core), grid)
     levels = _levels(noise, blocks.largest) * np.square(noise.scale).reshape(-1, 1, 1, 1)
-    kernels_of(removed).give_back(removed, _local_variance(removed, wide, noise), levels, blocks, estimate, team)
+    variance = _local_variance(removed, wide, noise)
+    estimate: Array = wide.values[:, *core] - removed[:, *inside]
+    kernels_of(removed).give_back(removed, variance, levels, blocks, estimate, team)
     return estimate
 
 

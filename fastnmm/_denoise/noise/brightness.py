@@ -15,6 +15,7 @@ from fastnmm._denoise.gaps import Tile
 from fastnmm._engine.tiles import Shape, kernels_of, pieces_needed
 from fastnmm._kernels.cpu.wavelet import photons
 from fastnmm._kernels.cpu.wavelet.views import CONFIDENCE
+from fastnmm._kernels.formulas.gates import SLOPE
 from fastnmm._types import Array
 
 KNOTS = 6
@@ -31,12 +32,14 @@ class Curves:
     So zeros stand for noise that is the same everywhere.
     """
 
-    origin: Array  # a typical brightness, so that an offset costs no digits
-    rise: Array
-    slope: Array
+    line: Array  # (signals, channels, 3): origin, slope and rise. A typical origin lets an offset cost no digits.
     knots: Array | None = None  # (signals, channels, KNOTS)
     bends: Array | None = None
     guide: Array | None = None  # (signals, channels, channels): the brightness is this mix; zeros for a channel's own
+
+    @classmethod
+    def straight(cls, origin: Array, slope: Array, guide: Array | None = None) -> "Curves":
+        return cls(np.dstack([origin, slope, np.zeros_like(origin)]), guide=guide)
 
     @classmethod
     def through(cls, brightness: Array, levels: Array, guide: Array | None) -> "Curves":
@@ -45,11 +48,12 @@ class Curves:
         widths = np.diff(brightness)
         slopes = np.divide(np.diff(levels), widths, out=np.zeros_like(widths), where=widths > 0)
         bends = np.diff(slopes, prepend=0, append=0)
-        return cls(origin, levels[..., 0] - 1, np.zeros_like(origin), brightness - origin[..., None], bends, guide)
+        line = np.dstack([origin, np.zeros_like(origin), levels[..., 0] - 1])
+        return cls(line, brightness - origin[..., None], bends, guide)
 
     def at(self, values: Array) -> Array | None:
         """Return g for each sample of a stack of channels."""
-        if not (np.count_nonzero(self.slope) or (self.bends is not None and self.bends.any())):
+        if not (np.count_nonzero(self.line[..., SLOPE]) or (self.bends is not None and self.bends.any())):
             return None
 
         def by_row(figures: Array | None) -> Array:
@@ -59,8 +63,7 @@ class Curves:
         if self.guide is not None and self.guide.any():
             unguided = ~self.guide.any(axis=(1, 2), keepdims=True)
             values = channels.mix(self.guide + unguided * np.eye(self.guide.shape[1]), values)
-        lines = np.array([self.origin, self.slope, 1 + self.rise]).transpose(1, 2, 0)
-        variance: Array = kernels_of(values).broken_lines(values, by_row(lines), by_row(self.knots), by_row(self.bends))
+        variance: Array = kernels_of(values).broken_lines(values, *map(by_row, (self.line, self.knots, self.bends)))
         return variance
 
 

@@ -17,6 +17,7 @@ from fastnmm._denoise.noise.model import Noise, NoiseModel, Survey
 from fastnmm._denoise.statistics import marchenko_pastur, quantile, ramp
 from fastnmm._kernels.cpu.wavelet.photons import Lines, fit_lines
 from fastnmm._kernels.cpu.wavelet.views import HIGH, White
+from fastnmm._kernels.formulas.gates import ORIGIN, SLOPE
 from fastnmm._types import Array
 
 NOISE_FREE = 0.05  # data is clean if no more than this share of its live samples are clear of constant patches
@@ -71,14 +72,15 @@ def _with_lines(survey: Survey, noise: Noise, lines: Lines, weight: Array | floa
     constant = typical - gain * brightness
     # The transform cannot be taken in part, so it is for the signals that take their name from it.
     photon = gain * is_named[:, None] * (not survey.takes_local_variance)
-    curves = Curves(origin=brightness, rise=0 * gain, slope=np.where(gain > 0, gain / typical, 0))
+    curves = Curves.straight(brightness, np.where(gain > 0, gain / typical, 0))
+    counts = Counts(photon, np.where(photon > 0, -constant / photon, 0), np.full(gain.shape, is_raw))
     return dataclasses.replace(
         noise,
         model=np.where(is_named, "poisson-gaussian", noise.model),
         sigma=np.sqrt(typical),
         scale=np.where(photon > 0, 1, np.sqrt(typical)),
         keeps_patches=noise.keeps_patches | is_sparse,
-        stabiliser=Counts(photon, np.where(photon > 0, -constant / photon, 0), np.full(gain.shape, is_raw)),
+        stabiliser=counts if is_raw or photon.any() else None,
         local=curves if survey.takes_local_variance else None,
         gain=gain,
         constant=constant,
@@ -286,10 +288,9 @@ def _fit_components(channels: Survey, noise: Noise, components: Survey, forward:
     own = Noise.white(components, "gaussian", np.sqrt(np.where(variance > ROUNDING, variance, 0)))
 
     if noise.local is not None and noise.gain is not None:
-        guide = weights * noise.local.slope[:, None]
-        origin = np.einsum("skc,sc->sk", guide, noise.local.origin)
-        slope = guide.any(axis=2).astype(float)
-        own = dataclasses.replace(own, local=Curves(origin, np.zeros_like(origin), slope, guide=guide))
+        guide = weights * noise.local.line[:, None, :, SLOPE]
+        origin = np.einsum("skc,sc->sk", guide, noise.local.line[..., ORIGIN])
+        own = dataclasses.replace(own, local=Curves.straight(origin, guide.any(axis=2), guide))
     if noise.spectrum is not None and has_plateau.any():
         # A plateau's noise may be missing from the fine power, so only copies of channels show that it is shared.
         copies = np.sum(is_real & (own.sigma == 0), axis=1, keepdims=True)

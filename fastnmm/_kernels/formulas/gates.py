@@ -21,6 +21,8 @@ MOST_ENERGY = 1e6
 SCALE = 2.0**-10
 T0, T1, T2 = ((knee * SCALE) ** STEEPNESS for knee in KNEES)
 
+ORIGIN, SLOPE, RISE = range(3)  # the figures of a line of g against brightness
+
 
 @formula
 def _power(squares: float, per_square: float) -> float:
@@ -73,14 +75,14 @@ def mirrored(index: int, length: int) -> int:
 
 @formula
 def broken_line(value: float, row: float, lines: Array, knots: Array, bends: Array) -> float:
-    """Return a row's line, which is (origin, slope, level there), plus a bend at each knot but the last.
+    """Return 1 + a row's line, plus a bend at each knot but the last.
 
     The bends cancel beyond the last knot. Their rounding errors would not, so they stop there.
     """
     own = int(row)
     last = knots.shape[1] - 1
-    x = value - lines[own, 0]
-    y: float = x * lines[own, 1] + lines[own, 2]
+    x = value - lines[own, ORIGIN]
+    y: float = x * lines[own, SLOPE] + (1 + lines[own, RISE])
     for k in range(last):
         y = y + (maximum(minimum(x, knots[own, last]), knots[own, k]) - knots[own, k]) * bends[own, k]
     return y

@@ -17,7 +17,7 @@ from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
 from fastnmm._kernels.cpu.wavelet.steps import LINE
 from fastnmm._kernels.formulas.boxes import CheckedBlocks
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, corners
-from fastnmm._types import Array, Floats, Integers, Mask
+from fastnmm._types import Array, Floats, Mask
 
 LARGEST_KEPT = 1 << 24  # bytes of a workspace that outlives its call, since fresh pages cost as much as a small tile
 SMALLEST_SHARE = 1 << 13  # samples: a smaller tile would be mostly halo
@@ -62,10 +62,8 @@ def multiply(stack: Array, factors: Array, out: Array) -> None:
         np.multiply(stack, factors.reshape(-1, 1, 1, 1), out=out)
 
 
-def scale_and_screen(
-    stack: Array, factors: Floats, patch: Integers, largest: float, jump: float, out: Array
-) -> tuple[bool, bool, bool]:
-    """Write each row of a stack in any layout and dtype times its factor, and return three flags.
+def screen(stack: Array, unit: Array, patch: Array, largest: float, jump: float, out: Array) -> tuple[bool, bool, bool]:
+    """Write each row of a stack in any layout and dtype over its unit, a power of two, and return three flags.
 
     They say whether any value is then NaN or above `largest`, any is a `jump` from the next, and any may start a patch,
     by being equal to all those at the flat offsets in `patch`.
@@ -74,8 +72,8 @@ def scale_and_screen(
         out[...] = stack
         stack = out
     source = stack.view(np.ndarray)
-    source.flags.writeable = False  # so that one kernel serves all
-    return filters.scale_and_screen(source, factors, patch, largest, jump, out)
+    source.setflags(write=False)  # so that one kernel serves all
+    return filters.screen(source, unit, patch, largest, jump, out)
 
 
 def mix(matrices: Floats, stack: Array) -> Array:

@@ -12,9 +12,7 @@ STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers 
 
 
 @kernel
-def scale_and_screen(
-    stack: Array, factors: Array, patch: Array, largest: float, jump: float, out: Array
-) -> tuple[bool, bool, bool]:
+def screen(stack: Array, unit: Array, patch: Array, largest: float, jump: float, out: Array) -> tuple[bool, bool, bool]:
     """Do what the package's function of this name says, for a contiguous stack. It may be `out` itself."""
     lanes = lanes_in(stack, STRIP)
     everything = (1 << lanes) - 1
@@ -23,7 +21,7 @@ def scale_and_screen(
     tame = everything
     jumps = constant = 0
     for row in range(len(stack)):
-        values, factor = stack[row], factors[row]
+        values, factor = stack[row], 1 / unit[row]
         for i in range(0, size, lanes):
             rest = size - i
             x = load_some(values, i, lanes, rest) * factor

@@ -85,10 +85,8 @@ def _screen(values: Array, patch: Shape, largest: float, jump: float, found: Arr
     found[2] = 1
 
 
-def scale_and_screen(
-    stack: Array, factors: Floats, patch: Array, largest: float, jump: float, out: Array
-) -> tuple[bool, bool, bool]:
-    multiply(stack.astype(out.dtype, copy=False), factors.astype(out.dtype), out)
+def screen(stack: Array, unit: Array, patch: Array, largest: float, jump: float, out: Array) -> tuple[bool, bool, bool]:
+    multiply(stack.astype(out.dtype, copy=False), (1 / unit).astype(out.dtype), out)
     found = runtime.cupy().zeros(3, np.int32)
     launch(_screen, out.size, out.ravel(), tuple(patch.tolist() or [out.size]), largest, jump, found)
     is_wild, has_jumps, may_have_patches = map(bool, found.get())
