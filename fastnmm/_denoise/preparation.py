@@ -63,14 +63,15 @@ class Preparation:
         """Write the estimate of a piece's core in the data's units, with dead samples and clean rows as they came.
 
         If the core may be any number of whole tiles, the result must not depend on that: give the `tile`.
+        An estimate that is `out` itself is in those units already.
         """
         core = (slice(None), *piece.core)
-        has_clean = np.count_nonzero(self.noise.sigma) < self.noise.sigma.size  # several times quicker than `all`
-        self.noise.restore(estimate, tile)
-        kernels_of(out).multiply(estimate, self.noise.unit.astype(estimate.dtype).ravel(), out)
+        if estimate is not out:
+            self.noise.restore(estimate, tile)
+            kernels_of(out).multiply(estimate, self.noise.unit.astype(estimate.dtype).ravel(), out)
         if dead is not None:
             np.copyto(out, piece.values[core], where=dead[core])
-        if has_clean:
+        if np.count_nonzero(self.noise.sigma) < self.noise.sigma.size:  # several times quicker than `all`
             clean = kernels_of(out).table(self.noise.sigma.ravel() == 0)
             out[clean] = piece.values[core][clean]
 

@@ -83,8 +83,7 @@ if hasattr(os, "register_at_fork"):
 
 def submit(job: Callable[[], None], copies: int) -> None:
     """Have up to so many threads call `job`, which must not raise. They may come late, or never."""
-    if copies > _pool.job_threads.count:
-        _pool.job_threads.grow(copies)
+    _pool.job_threads.grow(copies)
     for _ in range(min(copies, _pool.job_threads.count)):
         _pool.jobs.put(job)
 

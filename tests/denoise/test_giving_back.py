@@ -10,6 +10,7 @@ from fastnmm._denoise.methods import giving_back, surelet
 from fastnmm._engine.tiles import grid
 from fastnmm._kernels.cpu import wavelet
 from fastnmm._kernels.cpu.team import ALONE
+from fastnmm._kernels.formulas.boxes import Estimate
 from tests.denoise import naive_boxes
 from tests.denoise.scenes import assert_same_however_held, cube, decibels, hum
 from tests.denoise.test_denoise import CAMERA, noisy
@@ -40,8 +41,9 @@ def test_the_kernel_matches_plain_numpy(rng, shape, block, varies):
         removed, _ = with_event(removed, tuple(map(slice, starts, starts + rng.integers(1, 9, 3))), clarity)
     blocks = giving_back._blocks(shape, (0, 0, 0), shape, giving_back.BlockGrid(block, 2))
     ours = np.zeros(shape)
+    estimate = Estimate(removed[None], (0, 0, 0), np.ones(1), ours[None])  # so it is only what is given back
     wavelet.give_back(
-        removed[None], variance[None] if varies else None, np.ones((1, 10, 10, 10)), blocks, ours[None], ALONE
+        removed[None], variance[None] if varies else None, np.ones((1, 10, 10, 10)), blocks, estimate, ALONE
     )
     assert np.sum(ours**2) > 30**2
     for box in grid(shape, block):
@@ -125,7 +127,7 @@ def test_noise_is_not_given_back(rng, monkeypatch, kind):
     truth, x, options = ordinary_noise(rng)[kind]
     denoiser = nm.fit_denoiser(x, **options)
     gain = decibels(x, denoiser(x), truth)
-    monkeypatch.setattr(wavelet, "give_back", lambda *arguments: None)
+    monkeypatch.setattr(giving_back, "_levels", lambda noise, block: np.zeros((1, 1, 1, 1)))
     assert gain > max(decibels(x, denoiser(x), truth) - 0.1, 1)
 
 

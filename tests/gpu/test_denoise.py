@@ -10,6 +10,7 @@ from fastnmm._denoise.methods import cosines, giving_back, surelet
 from fastnmm._engine.tiles import device
 from fastnmm._kernels import CPU, GPU
 from fastnmm._kernels.cpu.team import ALONE
+from fastnmm._kernels.formulas.boxes import Estimate
 from tests.denoise.noise.simulated import blurred_noise
 from tests.gpu import simulated_cupy
 from tests.gpu.conftest import only_real, only_simulated, size
@@ -75,10 +76,16 @@ def test_giving_back(cp, rng, shape, block, varies):
     inner = shape[0], shape[1], shape[2] - 2
     blocks = giving_back._blocks(shape, (0, 0, 1), inner, giving_back.BlockGrid(block, 1))
     theirs, ours = np.zeros((3, *inner)), cp.zeros((3, *inner))
-    CPU.wavelet.give_back(removed, variance, levels, blocks, theirs, ALONE)
-    GPU.wavelet.give_back(cp.asarray(removed), cp.asarray(variance) if varies else None, levels, blocks, ours, ALONE)
+    values, unit = rng.standard_normal((3, *np.add(shape, 2))), np.array([1, 2, 0.25])
+    CPU.wavelet.give_back(removed, variance, levels, blocks, Estimate(values, (2, 0, 1), unit, theirs), ALONE)
+    estimate = Estimate(cp.asarray(values), (2, 0, 1), unit, ours)
+    GPU.wavelet.give_back(
+        cp.asarray(removed), cp.asarray(variance) if varies else None, levels, blocks, estimate, ALONE
+    )
+    plain = (values[:, 2:, :-2, 2:-2] - removed[..., 1:-1]) * unit.reshape(3, 1, 1, 1)
+    assert_allclose(theirs[1], plain[1])  # its levels are 0
     assert_allclose(ours.get(), theirs, rtol=0, atol=1e-9)
-    assert np.sum(theirs**2) > 30**2
+    assert np.sum((theirs - plain) ** 2) > 30**2
 
 
 def test_little_memory_cuts_the_work_and_changes_nothing(cp, rng, monkeypatch):
@@ -145,8 +152,7 @@ def test_counts(cp, rng, monkeypatch):
     # Thousands of boxes are given back here, and rounding decides between two that are equally clear. It moves as many
     # samples between float32 and float64 on one CPU. All the other steps agree in every sample.
     assert np.mean(np.abs(denoiser(cp.asarray(x)).get() - denoiser(x)) > 1e-3) < 1e-3
-    for kernels in CPU, GPU:
-        monkeypatch.setattr(kernels.wavelet, "give_back", lambda *arguments: None)
+    monkeypatch.setattr(giving_back, "_levels", lambda noise, block: np.zeros((1, 1, 1, 1)))
     assert_agree(cp, x, None, noise="poisson", **FEW_LEVELS)
 
 
@@ -280,15 +286,15 @@ def test_the_workspace_keeps_to_the_limit_of_memory(traffic, rng, monkeypatch, f
 def test_counts_are_kept_from_being_negative_in_all_tiles_at_once(traffic, rng):
     denoiser = nm.fit_denoiser(rng.poisson(np.maximum(scene(rng, 512, 512).round(-1), 0.3)), noise="poisson")
 
-    def write(work, shape, corner, bank, scales, out):
-        out[...] = 0
-        out[..., ::64, ::64] = 10**3
+    def give_back(removed, variance, levels, blocks, estimate, tables):
+        estimate.out[...] = 1
+        estimate.out[..., ::64, ::64] = -(10**3)
 
     def multiply(stack, factors, out):
         out[...] = stack * factors[0]
 
     small, large = (
-        traffic(lambda side=side: denoiser(traffic.cp.ones((side, side), np.float32)), write=write, _multiply=multiply)
-        for side in (512, 1024)
+        traffic(lambda n=n: denoiser(traffic.cp.ones((n, n), np.float32)), _give_back=give_back, _multiply=multiply)
+        for n in (512, 1024)
     )
     assert 3 < small.reads == large.reads

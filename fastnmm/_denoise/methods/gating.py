@@ -106,16 +106,14 @@ def moments(
     stack = for_gates(rows, covariance[..., 0])
     work = workspaces(min(1 + team[1], count * parts), placement.room, dtype)
     gates.add_moments(stack, placement.program, terms, covariance.astype(dtype, "C"), work, products, divergences, team)
-    for part in range(1, parts):
-        products[0] += products[part]
-        divergences[0] += divergences[part]
+    sums = functools.reduce(np.add, products), functools.reduce(np.add, divergences)
 
     fitted = np.sign(rows.scale)
     samples = fitted * (rows.crop(rows.values)[0, :, ::spacing].size if live is None else live.sum(SPACE))
     if rows.local_variance is None:
-        return Moments(products[0], divergences[0], samples, samples)
+        return Moments(*sums, samples, samples)
     variance = rows.crop(rows.local_variance)[:, :, ::spacing].sum(SPACE, float, where=live is None or live)
-    return Moments(products[0], divergences[0], samples, fitted * variance)
+    return Moments(*sums, samples, fitted * variance)
 
 
 @functools.lru_cache(16)

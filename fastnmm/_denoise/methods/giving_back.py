@@ -12,9 +12,9 @@ import numpy as np
 
 from fastnmm._denoise.gaps import Tile, around
 from fastnmm._denoise.noise.model import Noise
-from fastnmm._engine.tiles import Box, Shape, box_shape, kernels_of
+from fastnmm._engine.tiles import Box, Shape, box_corner, kernels_of
 from fastnmm._kernels.cpu.team import Team
-from fastnmm._kernels.formulas.boxes import CheckedBlocks, doublings
+from fastnmm._kernels.formulas.boxes import CheckedBlocks, Estimate, doublings
 from fastnmm._kernels.formulas.programs import Corner, corners
 from fastnmm._types import Array, Floats, Integers, Mask
 
@@ -36,18 +36,17 @@ def widened(tile: Tile, overlap: int) -> Tile:
     return tile._replace(core=tuple(core))
 
 
-def checked_estimate(removed: Array, wide: Tile, core: Box, noise: Noise, grid: BlockGrid, team: Team) -> Array:
-    """Return a core's values less what was removed from the `widened` tile, with the clear boxes of that given back."""
+def write_estimate(
+    removed: Array, wide: Tile, core: Box, noise: Noise, grid: BlockGrid, unit: Floats, out: Array, team: Team
+) -> None:
+    """Write a core's values less what was removed from the `widened` tile, with the clear boxes of that given back."""
     if wide.dead is not None:
         removed[wide.crop(wide.dead)] = 0
     lead = tuple([side.start - outer.start for side, outer in zip(core, wide.core, strict=True)])
-    inside = [slice(first, first + length) for first, length in zip(lead, box_shape(core), strict=True)]
-    blocks = _blocks(removed.shape[1:], lead, box_shape(core), grid)
+    blocks = _blocks(removed.shape[1:], lead, out.shape[1:], grid)
     levels = _levels(noise, blocks.largest) * np.square(noise.scale).reshape(-1, 1, 1, 1)
-    variance = _local_variance(removed, wide, noise)
-    estimate: Array = wide.values[:, *core] - removed[:, *inside]
-    kernels_of(removed).give_back(removed, variance, levels, blocks, estimate, team)
-    return estimate
+    estimate = Estimate(wide.values, box_corner(wide.core), unit.flatten(), out)
+    kernels_of(removed).give_back(removed, _local_variance(removed, wide, noise), levels, blocks, estimate, team)
 
 
 def check_across_channels(estimate: Array, tile: Tile, noise: Noise, block: Shape, chosen: Mask, team: Team) -> None:
@@ -56,7 +55,8 @@ def check_across_channels(estimate: Array, tile: Tile, noise: Noise, block: Shap
     The channels become the depth of one row, and each channel's level a part of its g.
     """
     kernels = kernels_of(estimate)
-    removed = tile.crop(tile.values) - estimate
+    values = tile.crop(tile.values).copy()
+    removed = values - estimate
     variance = _local_variance(removed, tile, noise)
     squares = kernels.table((noise.scale.reshape(-1, 1, 1, 1) ** 2).astype(removed.dtype))
     weights = squares * (np.ones_like(removed) if variance is None else variance)
@@ -66,8 +66,10 @@ def check_across_channels(estimate: Array, tile: Tile, noise: Noise, block: Shap
     levels = by_row.reshape(signals, count, *by_row.shape[2:]).max(axis=1, keepdims=True)
     shape = count, removed.shape[1] * removed.shape[2], removed.shape[3]
     blocks = _blocks(shape, (0, 0, 0), shape, BlockGrid((count, block[1] if block[0] == 1 else 1, block[2]), 0))
-    removed, weights, estimate = (stack.reshape(signals, *shape) for stack in (removed, weights, estimate))
-    kernels.give_back(removed, weights, levels.repeat(doublings(count) + 1, axis=1), blocks, estimate, team)
+    removed, weights, checked = (stack.reshape(signals, *shape) for stack in (removed, weights, values))
+    in_place = Estimate(checked, (0, 0, 0), np.ones(signals), checked)
+    kernels.give_back(removed, weights, levels.repeat(doublings(count) + 1, axis=1), blocks, in_place, team)
+    np.copyto(estimate, values, where=kernels.table(chosen.repeat(count).reshape(-1, 1, 1, 1)))
 
 
 def _local_variance(removed: Array, tile: Tile, noise: Noise) -> Array | None:

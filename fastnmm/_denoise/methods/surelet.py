@@ -20,7 +20,7 @@ from fastnmm._denoise.preparation import Preparation
 from fastnmm._denoise.transforms import wavelets
 from fastnmm._denoise.transforms.wavelets import Transform, Wavelet
 from fastnmm._engine import tasks
-from fastnmm._engine.tiles import Piece, Shape, Tiling, shrunk_tile, size_with_halo
+from fastnmm._engine.tiles import Piece, Shape, Tiling, kernels_of, shrunk_tile, size_with_halo
 from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Array, Floats, Mask
 
@@ -140,9 +140,15 @@ class SureLet(Method[SureLetFit]):
         del components, rows  # before more copies are made
         if fit.rotation:
             removed = channels.mix(fit.rotation.back, removed)
-        estimate = giving_back.checked_estimate(removed, wide, tile.core, noise, grid, tasks.team(workers))
-        if fit.rotation and self.channels >= FEWEST_BANDS:
-            is_rotated = np.count_nonzero(fit.rotation.back, axis=(1, 2)) > self.channels
+
+        # The estimate goes straight to `out`, in the data's units, unless more is to be done to it.
+        bands = fit.rotation if self.channels >= FEWEST_BANDS else None
+        is_final = not bands and not noise.stabiliser and out.flags.c_contiguous and out.dtype == removed.dtype
+        estimate = out if is_final else kernels_of(out).empty(out.shape, removed.dtype)
+        unit = noise.unit if is_final else np.ones(len(out))
+        giving_back.write_estimate(removed, wide, tile.core, noise, grid, unit, estimate, tasks.team(workers))
+        if bands:
+            is_rotated = np.count_nonzero(bands.back, axis=(1, 2)) > self.channels
             is_spectrum = is_rotated & (fit.noise.scale.max(axis=1) < OWN_NOISE)
             giving_back.check_across_channels(estimate, tile, noise, grid.block, is_spectrum, tasks.team(workers))
         preparation.put_back(estimate, piece, tile.dead, out, tile_shape)

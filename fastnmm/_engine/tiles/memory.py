@@ -36,8 +36,7 @@ from fastnmm._kernels import GPU
 from fastnmm._types import Array, Integers, Mask
 
 TASKS_WANTED = 8  # of each signal. Each costs time with the GIL, and any more threads share their kernels.
-USUAL_TASK = 1 << 21  # samples
-LARGEST_TASK = 1 << 22  # for a signal that has twice TASKS_WANTED of them
+LARGEST_TASK = 1 << 21  # samples
 LARGEST_NOTICED = 32_000_000  # bytes: freeing a larger block does not make glibc keep more
 
 # What all the threads together may hold: a little under the documented limit.
@@ -235,7 +234,7 @@ def _parts(
         return list(itertools.product(groups, grid(shape, box))), workers
 
     share = rows * math.prod(shape) // TASKS_WANTED
-    samples = max(min(share, max(share // 2, USUAL_TASK), LARGEST_TASK), LARGEST_STACK) // rows
+    samples = min(max(share, LARGEST_STACK), LARGEST_TASK) // rows
     most = (each - tiling.workspace) // sample_bytes
     while samples and size_with_halo(shape, region(shape, tiling.tile, samples), tiling.halo) > most:
         samples //= 2

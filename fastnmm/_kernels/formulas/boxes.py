@@ -39,6 +39,15 @@ class CheckedBlocks(NamedTuple):
     seeds: Array  # their sides
 
 
+class Estimate(NamedTuple):
+    """Some values, less what was removed and plus what is given back, go to `out` times each row's unit."""
+
+    values: Array
+    corner: tuple[int, int, int]  # where what was removed starts in them
+    unit: Array
+    out: Array  # contiguous, as the values are, which it may be
+
+
 @scalar_formula
 def box_sum(table: Array, box: Array) -> float:
     front, back, top, bottom, left, right = box[0], box[1], box[2], box[3], box[4], box[5]

@@ -5,7 +5,7 @@ CPU, unless it uses `muladd`, whose rounding depends on whether the CPU can fuse
 their element type. Memory is addressed by flat index into a C-contiguous array, unchecked.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -161,7 +161,7 @@ least = _reduction(lambda e, left, right: e.pick("<", e.result, left, right))
 greatest = _reduction(lambda e, left, right: e.pick(">", e.result, left, right))
 
 
-def _selection(order_for: Callable[[int], Sequence[int]]) -> Callable[..., Any]:
+def _selection(order_for: Callable[[int], range]) -> Callable[..., Any]:
     """Return the operation that takes a vector's lanes in an order, which depends on how many there are."""
 
     def select(_: Any, vector: Any) -> Any:
@@ -174,21 +174,20 @@ def _selection(order_for: Callable[[int], Sequence[int]]) -> Callable[..., Any]:
 evens = _selection(lambda lanes: range(0, lanes, 2))
 odds = _selection(lambda lanes: range(1, lanes, 2))
 twice = _selection(lambda lanes: range(2 * lanes))  # a vector followed by itself
-last_in_every_lane = _selection(lambda lanes: [lanes - 1] * lanes)
 
 
 @intrinsic
-def running_sums(_: Any, vector: Any) -> Any:
-    """Return the sum of the lanes up to each. It works in runs that double, so most moves stay within a register."""
+def scan(_: Any, vector: Any, before: Any) -> Any:
+    """Return the running sums of the lanes, continued from the last lane of `before`. They are made by doubling."""
 
     def emit(e: Emitter) -> Any:
         value, lanes = e.values[0], vector.lanes
         for run in (1 << k for k in range(lanes.bit_length() - 1)):
             ends_before = [lane // run * run - 1 if lane & run else lanes + lane for lane in range(lanes)]
             value = e.ir.fadd(value, e.shuffle(value, value.type(None), ends_before))
-        return value
+        return e.ir.fadd(value, e.shuffle(e.values[1], e.values[1], [lanes - 1] * lanes))
 
-    return vector(vector), emit
+    return vector(vector, before), emit
 
 
 @intrinsic

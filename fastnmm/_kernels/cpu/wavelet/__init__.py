@@ -15,7 +15,7 @@ from fastnmm._kernels.compiler import Formula, Kernel, kernel, named
 from fastnmm._kernels.cpu.team import Team
 from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
 from fastnmm._kernels.cpu.wavelet.steps import LINE
-from fastnmm._kernels.formulas.boxes import CheckedBlocks
+from fastnmm._kernels.formulas.boxes import CheckedBlocks, Estimate
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, corners
 from fastnmm._types import Array, Floats, Mask
 
@@ -106,11 +106,11 @@ def find_removed(
 
 
 def give_back(
-    removed: Array, variance: Array | None, levels: Floats, blocks: CheckedBlocks, estimate: Array, team: Team
+    removed: Array, variance: Array | None, levels: Floats, blocks: CheckedBlocks, estimate: Estimate, team: Team
 ) -> None:
-    """Add to an estimate the boxes of what was `removed` that are clearly not noise.
+    """Write an estimate, with the boxes of what was `removed` that are clearly not noise given back.
 
-    `formulas/boxes.py` has the rule. `variance` is g, like `removed`. A row whose `levels` are 0 is skipped.
+    `formulas/boxes.py` has the rule. `variance` is g, like `removed`. A row whose `levels` are 0 gets nothing back.
     """
     variance = np.empty((0, 0, 0, 0), removed.dtype) if variance is None else np.ascontiguousarray(variance)
     boxes.give_back(np.ascontiguousarray(removed), variance, levels, blocks, estimate, team)

@@ -3,22 +3,14 @@
 import numpy as np
 
 from fastnmm._kernels.compiler import helper, kernel, leaf, leaf_helper
-from fastnmm._kernels.cpu.simd.operations import (
-    bits,
-    lanes_in,
-    last_in_every_lane,
-    load,
-    load_some,
-    running_sums,
-    splat,
-    store,
-)
+from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, scan, splat, store, store_some
 from fastnmm._kernels.cpu.team import Team, share
 from fastnmm._kernels.cpu.wavelet.steps import LINE
 from fastnmm._kernels.formulas import boxes as rule
-from fastnmm._kernels.formulas.boxes import SEED, CheckedBlocks, clarity, covered, doublings
+from fastnmm._kernels.formulas.boxes import SEED, CheckedBlocks, Estimate, clarity, covered, doublings
 from fastnmm._kernels.formulas.gates import TINY
 from fastnmm._kernels.formulas.primitives import maximum, muladd
+from fastnmm._kernels.formulas.programs import Corner
 from fastnmm._types import Array
 
 # What `clarity` takes before its box, and three rows of scratch: the running sums along one line of boxes, those of
@@ -38,7 +30,7 @@ def _add_up(values: Array, corner: Array, size: Array, table: Array) -> None:
             start = (i + 1) * plane + (j + 1) * line + 1
             along = load_some(table, 0, lanes, 0)
             for k in range(0, size[2], lanes):
-                along = running_sums(load_some(values, source + k, lanes, size[2] - k)) + last_in_every_lane(along)
+                along = scan(load_some(values, source + k, lanes, size[2] - k), along)
                 before = load(table, start + k - line, lanes)
                 if i:
                     before = before + (
@@ -142,8 +134,21 @@ def _set(box: Array, front: int, depth: int, top: int, height: int, left: int, w
     box[0], box[1], box[2], box[3], box[4], box[5] = front, front + depth, top, top + height, left, left + width
 
 
+@leaf_helper
+def _subtract(removed: Array, row: int, corner: Array, own: Array, lead: Corner, estimate: Estimate) -> None:
+    """Write the estimate in the own box of the block at `corner`, before anything is given back."""
+    lanes = lanes_in(removed, LINE)
+    at, unit, end = estimate.corner, estimate.unit[row], corner[2] + own[5]
+    for i in range(corner[0] + own[0], corner[0] + own[1]):
+        for j in range(corner[1] + own[2], corner[1] + own[3]):
+            values, out = estimate.values[row, at[0] + i, at[1] + j], estimate.out[row, i - lead[0], j - lead[1]]
+            for k in range(corner[2] + own[4], end, lanes):
+                kept = load_some(values, at[2] + k, lanes, end - k) - load_some(removed[row, i, j], k, lanes, end - k)
+                store_some(out, k - lead[2], kept * unit, end - k)
+
+
 @helper
-def _give_back_in_blocks(arguments: tuple[Array, Array, Array, CheckedBlocks, Array, int], thread: int) -> None:
+def _give_back_in_blocks(arguments: tuple[Array, Array, Array, CheckedBlocks, Estimate, int], thread: int) -> None:
     """Do one thread's share of the blocks."""
     removed, variance, levels, blocks, estimate, threads = arguments
     depth, height, width = blocks.largest
@@ -158,9 +163,11 @@ def _give_back_in_blocks(arguments: tuple[Array, Array, Array, CheckedBlocks, Ar
     for job in range(thread, len(removed) * len(blocks.own), threads):
         row, block = divmod(job, len(blocks.own))
         corner, size, own = blocks.corners[block], blocks.sizes[block], blocks.own[block]
+        _subtract(removed, row, corner, own, blocks.lead, estimate)
         if not levels[row, 0, 0, 0]:
             continue
         least = given = 0.0
+        out, unit = estimate.out[row], estimate.unit[row]
         if variance.size:
             _add_up(variance[row], corner, size, variances)
             least = rule.ROUNDING * (variances[size[0], size[1], size[2]] + TINY)
@@ -179,20 +186,20 @@ def _give_back_in_blocks(arguments: tuple[Array, Array, Array, CheckedBlocks, Ar
                 part[face] = rule.face_within(box, own, face)
             given += mean * rule.box_samples(part)
             for i, j, k in np.ndindex(part[1] - part[0], part[3] - part[2], part[5] - part[4]):
-                estimate[row, front + part[0] + i, top + part[2] + j, left + part[4] + k] += mean
+                out[front + part[0] + i, top + part[2] + j, left + part[4] + k] += mean * unit
         if given:
             each = rule.price(given, rule.box_weight(variances, least, own), levels[row, 0, 0, 0])
             for i in range(own[0], own[1]):
                 for j in range(own[2], own[3]):
                     for k in range(own[4], own[5]):
                         weight = variance[row, corner[0] + i, corner[1] + j, corner[2] + k] if least else 1.0
-                        estimate[row, front + i, top + j, left + k] -= each * weight
+                        out[front + i, top + j, left + k] -= each * weight * unit
 
 
 @kernel
 def give_back(
-    removed: Array, variance: Array, levels: Array, blocks: CheckedBlocks, estimate: Array, team: Team
+    removed: Array, variance: Array, levels: Array, blocks: CheckedBlocks, estimate: Estimate, team: Team
 ) -> None:
-    """Add the clear boxes of `removed` to the estimate. `variance` may be empty."""
+    """Write the estimate, with the clear boxes of `removed` in it. `variance` may be empty."""
     threads = min(1 + team[1], len(removed) * len(blocks.own))
     share(team, threads, _give_back_in_blocks, (removed, variance, levels, blocks, estimate, threads))

@@ -18,6 +18,7 @@ from fastnmm._kernels.formulas.boxes import (
     ROUNDING,
     SEED,
     CheckedBlocks,
+    Estimate,
     box_samples,
     box_sum,
     box_weight,
@@ -99,18 +100,25 @@ def _finds_seed(
 
 
 def _give_back(
-    removed: Array, variance: Array, varies: bool, levels: Array, blocks: CheckedBlocks, estimate: Array, tables: Array
+    removed: Array, variance: Array, levels: Array, blocks: CheckedBlocks, estimate: Estimate, tables: Array
 ) -> None:
     box = cuda.shared.array(6, np.int64)
     part = cuda.local.array(6, np.int64)
     job = cuda.blockIdx.x
     row, block = divided(job, blocks.own.shape[0])
-    if not levels[row, 0, 0, 0]:
-        return
     corner = blocks.corners[block, 0], blocks.corners[block, 1], blocks.corners[block, 2]
     size = blocks.sizes[block, 0], blocks.sizes[block, 1], blocks.sizes[block, 2]
     own = blocks.own[block]
     front, top, left = corner[0] - blocks.lead[0], corner[1] - blocks.lead[1], corner[2] - blocks.lead[2]
+    values, at, out, unit = estimate.values[row], estimate.corner, estimate.out[row], estimate.unit[row]
+    for number in range(cuda.threadIdx.x, box_samples(own), THREADS):
+        i, j, k = _place(number, own)
+        z, y, x = corner[0] + i, corner[1] + j, corner[2] + k
+        out[front + i, top + j, left + k] = (values[at[0] + z, at[1] + y, at[2] + x] - removed[row, z, y, x]) * unit
+    if not levels[row, 0, 0, 0]:
+        return
+
+    varies = tables.shape[0] > 1
     sums, variances = tables[0, job], tables[tables.shape[0] - 1, job]
     least = given = 0.0
     if varies:
@@ -133,7 +141,7 @@ def _give_back(
         given += mean * box_samples(part)
         for number in range(cuda.threadIdx.x, box_samples(part), THREADS):
             i, j, k = _place(number, part)
-            estimate[row, front + i, top + j, left + k] += mean
+            out[front + i, top + j, left + k] += mean * unit
         cuda.syncthreads()
 
     if given:
@@ -141,17 +149,17 @@ def _give_back(
         for number in range(cuda.threadIdx.x, box_samples(own), THREADS):
             i, j, k = _place(number, own)
             weight = variance[row, corner[0] + i, corner[1] + j, corner[2] + k] if varies else 1.0
-            estimate[row, front + i, top + j, left + k] -= each * weight
+            out[front + i, top + j, left + k] -= each * weight * unit
 
 
 _give_back.blocks_at_once = 4  # type: ignore[attr-defined]
 
 
 def give_back(
-    removed: Array, variance: Array | None, levels: Floats, blocks: CheckedBlocks, estimate: Array, team: object
+    removed: Array, variance: Array | None, levels: Floats, blocks: CheckedBlocks, estimate: Estimate, team: object
 ) -> None:
     jobs = len(removed) * len(blocks.own)
     varies = variance is not None
     tables = runtime.cupy().zeros((1 + varies, jobs, *(side + 1 for side in blocks.largest)), removed.dtype)
-    arguments = removed, variance if varies else removed, varies, levels, blocks, estimate, tables
+    arguments = removed, variance if varies else removed, levels, blocks, estimate, tables
     launch_blocks(_give_back, (jobs,), (THREADS,), *arguments)
