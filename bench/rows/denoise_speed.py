@@ -10,6 +10,7 @@ from skimage import data
 from skimage.restoration import cycle_spin, denoise_wavelet
 
 import fastnmm as nm
+from bench.rows.denoise_quality import shapes
 from bench.table import MB, Race, row
 
 FIXED_MEMORY = 128 * MB + 64 * MB * (os.cpu_count() - 1)  # of the default method
@@ -53,6 +54,15 @@ def sym8(x):
 def denoise(n, peer, ndim=2):
     truth, x = scene(n, ndim)
     return race(truth, x, peer, FIXED_MEMORY + x.size)
+
+
+@row("`denoise`, 64³ float32", "scikit-image `denoise_wavelet`", 64**3, 0.15, 1)
+def denoise_volume(n):
+    side = round(n ** (1 / 3))
+    places = np.arange(side) * len(shapes()) // side
+    truth = shapes()[np.ix_(places, places, places)].astype(np.float32)
+    x = truth + nm.normal(truth.shape, sigma=25, rng=0, dtype=np.float32)
+    return race(truth, x, denoise_wavelet, FIXED_MEMORY + x.size)
 
 
 @row("`denoise`, 128 traces of 2048, float32", 'a loop of `denoise_wavelet(wavelet="sym8")`', 128 * 2048, 3, 10)

@@ -179,10 +179,14 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None = None, scale: Float
         baseline = values.sum(SPACE, float) / np.maximum((~gaps).sum(SPACE), 1)
     baselines = kernels.table(baseline.ravel())
     radius = RADIUS[dimensions(values.shape[1:])]
-    size = values[0].size
+    # Only the planes of a volume, lines of an image or samples of a recording that lie near a gap are worked on.
+    axis = next((axis for axis in SPACE if values.shape[axis] > 1), 3)
+    has_gap: Any = gaps.any(tuple({0, *SPACE} - {axis}), keepdims=True)
+    near = np.flatnonzero(around(has_gap, radius, np.logical_or))
+    size = max(values[0].size // values.shape[axis] * len(near), 1)
     count = max(kernels.at_once(AT_ONCE) // size, 1)
-    for start in range(0, len(values), count):
-        rows, missing = values[start : start + count], gaps[start : start + count]
+    for start in range(0, len(values) if len(near) else 0, count):
+        rows, missing = (stack[start : start + count].take(near, axis) for stack in (values, gaps))
         places = np.flatnonzero(missing)
         sums = around(rows, radius, np.add)[missing]
         counts = around((~missing).astype(np.uint16), radius, np.add)[missing]
@@ -191,7 +195,7 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None = None, scale: Float
             line = _across(rows, missing, places, radius)
             is_apart = np.abs(line - means) > CLEARLY_APART * kernels.table(scale.ravel())[start + places // size]
             means = np.where(is_apart, line, means)
-        rows[missing] = means
+        values[start : start + count][gaps[start : start + count]] = means
 
 
 def _across(values: Array, gaps: Mask, places: Integers, radius: int) -> Floats:

@@ -150,8 +150,9 @@ def test_a_fit_on_some_lines_is_one_with_the_others_dead(rng, shape, name, level
     )
     dead = np.ones(values.shape, bool)
     dead[:, :, ::spacing] = False
-    thinned = gating.moments(transforms, values.shape[1:], covariance, spacing, transforms[0].levels, rows)
-    masked = gating.moments(transforms, values.shape[1:], covariance, 1, transforms[0].levels, rows._replace(dead=dead))
+    levels = transforms[0].levels
+    thinned = gating.moments(transforms, values.shape[1:], covariance, spacing, levels, 1, rows)
+    masked = gating.moments(transforms, values.shape[1:], covariance, 1, levels, 1, rows._replace(dead=dead))
     for ours, expected in zip(thinned, masked, strict=True):
         assert_allclose(ours, expected, atol=1e-9)
 

@@ -20,7 +20,7 @@ from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.undecimated import Transforms
 from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Shape, box_shape, kernels_of
-from fastnmm._kernels.cpu.team import ALONE, Team
+from fastnmm._kernels.cpu.team import Team
 from fastnmm._kernels.formulas.gates import GATES, TINY, removed_share
 from fastnmm._kernels.formulas.programs import GateInput
 from fastnmm._types import Array, Floats, Mask
@@ -98,10 +98,7 @@ class Bases(NamedTuple):
         for spacing, chosen in gating.by_line_spacing(survey, inputs):
             levels = gating.fitted_levels(self.transforms[0], inputs, spacing)
             sums = functools.partial(gating.moments, self.transforms, survey.shape, covariance, spacing, levels)
-            if len(chosen) == 1:
-                parts.append(sums(chosen[0], tasks.team(survey.workers)))
-            else:
-                parts += tasks.collect(sums, chosen, survey.workers)
+            parts += tasks.collect(functools.partial(sums, survey.workers), chosen, survey.workers)
         return Moments.total(parts)
 
     def _with_cosines(
@@ -126,7 +123,7 @@ class Bases(NamedTuple):
         def products_of_removals(rows: GateInput) -> Floats:
             tile = box_shape(rows.core)
             each = np.zeros((1 + len(self.hops), count, *tile), rows.values.dtype)
-            each[0] = gating.removed(self.transforms, rows, gates.band_variance, gates.mixes, tile, ALONE)
+            each[0] = gating.removed(self.transforms, rows, gates.band_variance, gates.mixes, tile, tasks.team(workers))
             for number, hop in enumerate(self.hops):
                 own = variance[:, number], own_mixes[:, number]
                 cosines.add_removed(rows, gates.centre, hop, *own, each[1 + number])

@@ -18,8 +18,9 @@ from fastnmm._denoise.transforms import undecimated
 from fastnmm._denoise.transforms.recipes import place
 from fastnmm._denoise.transforms.undecimated import Transforms
 from fastnmm._denoise.transforms.wavelets import Transform, filter_pair
+from fastnmm._engine import tasks
 from fastnmm._engine.tiles import Shape, box_corner, box_shape, kernels_of, pieces_needed
-from fastnmm._kernels.cpu.team import ALONE, Team
+from fastnmm._kernels.cpu.team import Team
 from fastnmm._kernels.cpu.wavelet import filters, for_gates, gates, rows_that_vary, workspaces
 from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._kernels.formulas.programs import GatedLevel, GatedTransform, GateInput, Placement
@@ -87,8 +88,8 @@ def moments(
     covariance: Floats,
     spacing: int,
     levels: int,
+    workers: int | None,
     rows: GateInput,
-    team: Team = ALONE,
 ) -> Moments:
     """Return the sums of a fit, over the live samples in every `spacing`-th line of a tile of a signal of `shape`.
 
@@ -103,7 +104,7 @@ def moments(
 
     size = GATES * (int(terms.groups[-1]) + 1)
     products, divergences = np.zeros((parts, count, size, size)), np.zeros((parts, count, size))
-    stack = for_gates(rows, covariance[..., 0])
+    stack, team = for_gates(rows, covariance[..., 0]), tasks.team(workers)
     work = workspaces(min(1 + team[1], count * parts), placement.room, dtype)
     gates.add_moments(stack, placement.program, terms, covariance.astype(dtype, "C"), work, products, divergences, team)
     sums = functools.reduce(np.add, products), functools.reduce(np.add, divergences)

@@ -14,7 +14,7 @@ import numpy as np
 from fastnmm._kernels.compiler import Formula, Kernel, kernel, named
 from fastnmm._kernels.cpu.team import Team
 from fastnmm._kernels.cpu.wavelet import boxes, filters, gates
-from fastnmm._kernels.cpu.wavelet.steps import LINE
+from fastnmm._kernels.cpu.wavelet.filters import LINE
 from fastnmm._kernels.formulas.boxes import CheckedBlocks, Estimate
 from fastnmm._kernels.formulas.programs import GatedTransform, GateInput, Shape, corners
 from fastnmm._types import Array, Floats, Mask

@@ -5,7 +5,7 @@ import numpy as np
 from fastnmm._kernels.compiler import helper, kernel, leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, scan, splat, store, store_some
 from fastnmm._kernels.cpu.team import Team, share
-from fastnmm._kernels.cpu.wavelet.steps import LINE
+from fastnmm._kernels.cpu.wavelet.filters import LINE
 from fastnmm._kernels.formulas import boxes as rule
 from fastnmm._kernels.formulas.boxes import SEED, CheckedBlocks, Estimate, clarity, covered, doublings
 from fastnmm._kernels.formulas.gates import TINY

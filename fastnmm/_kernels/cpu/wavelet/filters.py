@@ -8,6 +8,7 @@ from fastnmm._kernels.formulas.programs import Corner as Corner
 from fastnmm._types import Array
 
 ROUGHEST = 30.0**2
+LINE = 64  # bytes in a cache line, and in the vectors of most steps
 STRIP = 128  # bytes at a time: enough independent sums to keep the multipliers busy
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from fastnmm._kernels.compiler import kernel, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import bits, lanes_in, load, load_some, store, store_some, total
 from fastnmm._kernels.cpu.team import Team, share
-from fastnmm._kernels.cpu.wavelet.filters import STRIP
+from fastnmm._kernels.cpu.wavelet.filters import LINE, STRIP
 from fastnmm._kernels.cpu.wavelet.quadratic import add_gram
-from fastnmm._kernels.cpu.wavelet.steps import LINE, add_squares, add_taps, read
+from fastnmm._kernels.cpu.wavelet.steps import add_squares, add_taps, read
 from fastnmm._kernels.formulas import programs
 from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence, removed_share
 from fastnmm._kernels.formulas.primitives import maximum, muladd, where

@@ -9,7 +9,7 @@ from numba.core.codegen import get_host_cpu_features
 
 from fastnmm._kernels.compiler import helper, kernel, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store_some, total
-from fastnmm._kernels.cpu.wavelet.steps import LINE
+from fastnmm._kernels.cpu.wavelet.filters import LINE
 from fastnmm._kernels.formulas.gates import GATES
 from fastnmm._kernels.formulas.primitives import muladd
 from fastnmm._types import Array

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastnmm._kernels.compiler import leaf, leaf_helper
 from fastnmm._kernels.cpu.simd.operations import lanes_in, load, load_some, store
-from fastnmm._kernels.cpu.wavelet.filters import STRIP
+from fastnmm._kernels.cpu.wavelet.filters import LINE, STRIP
 from fastnmm._kernels.formulas.gates import LOUDEST, mirrored
 from fastnmm._kernels.formulas.primitives import maximum, minimum, muladd
 from fastnmm._kernels.formulas.programs import FEW_TAPS, Corner, Program
@@ -19,8 +19,6 @@ from fastnmm._types import Array
 
 Item = TypeVar("Item")
 Four = tuple[Item, Item, Item, Item]
-
-LINE = 64  # bytes in a cache line, and in the vectors of most steps
 
 
 @leaf_helper

@@ -4,8 +4,7 @@ from typing import Any
 
 from fastnmm._kernels.compiler import kernel, leaf
 from fastnmm._kernels.cpu.simd.operations import evens, lanes_in, load_some, odds, store_some
-from fastnmm._kernels.cpu.wavelet.filters import STRIP
-from fastnmm._kernels.cpu.wavelet.steps import LINE
+from fastnmm._kernels.cpu.wavelet.filters import LINE, STRIP
 from fastnmm._kernels.formulas.frames import NEIGHBOURS
 from fastnmm._kernels.formulas.gates import GATES, TINY, each_gate, gate_divergence
 from fastnmm._kernels.formulas.primitives import maximum
