@@ -177,8 +177,7 @@ def fill(values: Array, gaps: Mask, baseline: Floats | None = None, scale: Float
     values[gaps] = 0
     if baseline is None:
         baseline = values.sum(SPACE, float) / np.maximum((~gaps).sum(SPACE), 1)
-    baselines = kernels.table(baseline.ravel())
-    radius = RADIUS[dimensions(values.shape[1:])]
+    baselines, radius = kernels.table(baseline.ravel()), RADIUS[dimensions(values.shape[1:])]
     # Only the planes of a volume, lines of an image or samples of a recording that lie near a gap are worked on.
     axis = next((axis for axis in SPACE if values.shape[axis] > 1), 3)
     has_gap: Any = gaps.any(tuple({0, *SPACE} - {axis}), keepdims=True)

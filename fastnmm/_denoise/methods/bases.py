@@ -110,11 +110,9 @@ class Bases(NamedTuple):
         own_mixes = np.empty((count, len(self.hops), cosines.BANDS, GATES))
         divergences = [risk.divergence]
         noises = [cosines.frame_noise(noise, hop) for hop in self.hops]
-        parts = tasks.collect(
-            lambda rows: [cosines.moments(gates.centre, own, rows) for own in noises], inputs, workers
-        )
+        sums = tasks.collect(lambda rows: [cosines.moments(gates.centre, own, rows) for own in noises], inputs, workers)
         for number, (hop, frame_noise) in enumerate(zip(self.hops, noises, strict=True)):
-            moments = Moments.total([of_tile[number] for of_tile in parts])
+            moments = Moments.total([of_tile[number] for of_tile in sums])
             by_band = mixes.solve(moments, cosines.band_variance(frame_noise), 1)
             variance[:, number, : hop + 1] = frame_noise.variance
             own_mixes[:, number] = by_band.reshape(count, -1, GATES)

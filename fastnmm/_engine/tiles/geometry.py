@@ -29,7 +29,7 @@ Sliceable = Union[Array, "dask.array.Array", "zarr.Array"]  # CuPy's arrays pass
 
 GOLDEN_RATIO = 0.6180339887  # its multiples' fractional parts are as evenly spread as any
 
-LARGEST_STACK = 1 << 19  # samples of small signals that are handled together: they stay in the cache
+LARGEST_STACK = 1 << 19  # samples of small signals that are handled together, and the least piece of a large one
 SMALLEST_STACK = 1 << 16  # below this, Python costs more than the kernels
 STACKS_WANTED = 8  # each costs time with the GIL, and any more threads share their kernels
 STACKS_FOR_A_THREAD = 4  # with so many, it is quicker to share out stacks than the tiles of each

@@ -233,11 +233,14 @@ def _parts(
         box = region(shape, tiling.tile, tiling.at_once // layout.channels) if len(groups[0]) == 1 else shape
         return list(itertools.product(groups, grid(shape, box))), workers
 
-    share = rows * math.prod(shape) // TASKS_WANTED
-    samples = min(max(share, LARGEST_STACK), LARGEST_TASK) // rows
-    most = (each - tiling.workspace) // sample_bytes
-    while samples and size_with_halo(shape, region(shape, tiling.tile, samples), tiling.halo) > most:
-        samples //= 2
-    groups, boxes = layout.groups(), grid(shape, region(shape, tiling.tile, samples))
+    samples = min(max(rows * math.prod(shape) // TASKS_WANTED, LARGEST_STACK), LARGEST_TASK) // rows
+    groups = layout.groups()
+    most = workers * (each - tiling.workspace) // sample_bytes  # samples, in all the tasks that run at once
+    for halvings in range(samples.bit_length() + 1):
+        box = region(shape, tiling.tile, samples >> halvings)
+        running = min(workers, len(groups) * math.prod(map(pieces_needed, shape, box)))
+        if running * size_with_halo(shape, box, tiling.halo) <= most:
+            break
+    boxes = grid(shape, box)
     is_shared = len(boxes) > 1 or layout.shares_stacks(len(groups), workers)
     return list(itertools.product(groups, boxes)), workers if is_shared else 0
