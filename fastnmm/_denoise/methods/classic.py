@@ -33,7 +33,7 @@ LARGEST_PYRAMID = 1 << 23  # coefficients, of all the rows that are transformed 
 # In pairs of samples along each axis. A task takes a few megabytes, by the number of dimensions.
 TASK = {1: (1, 1, 1 << 17), 2: (1, 64, 2048), 3: (24, 48, 64)}
 LARGEST_TASK = 1 << 21  # a huge signal gets larger tasks, and so spends less time with the GIL
-FEWEST_TASKS = 8
+FEWEST_TASKS = 16
 
 ORIGIN = 0, 0, 0
 
