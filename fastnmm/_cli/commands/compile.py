@@ -74,7 +74,7 @@ def _denoising(dtype: FloatType) -> None:
     nm.denoise(np.abs(image), channel_axis=-1, noise="poisson")
     nm.denoise(np.abs(image), channel_axis=-1, noise="poisson", method="universal")
     nm.denoise(image, channel_axis=-1, noise="correlated")
-    nm.denoise(image, channel_axis=-1, noise="poisson-gaussian")
+    nm.denoise(image.reshape(24, 24, -1), noise="poisson-gaussian")  # a volume has a view of its own
     nm.denoise(nm.normal((1024, 1024), rng=0, dtype=dtype))  # large enough to be fitted on some of its lines
     with warnings.catch_warnings(action="ignore"):  # a walk is left as it is, once its spectrum has been scored
         nm.denoise(nm.normal((96, 96), rng=0, dtype=dtype).cumsum(axis=0))
