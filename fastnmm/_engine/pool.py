@@ -47,7 +47,7 @@ class _Team(_Threads):
     """Threads that never take the GIL, for loops in compiled code."""
 
     def __init__(self) -> None:
-        super().__init__(lambda number: teams.serve(self.address, number + 1))
+        super().__init__(lambda number: teams.serve(self.address, number + 1, teams.new_lock()))
         self.state = aligned(np.zeros(teams.WORDS + CACHE_LINE, np.int64))
         self.address: int = self.state.ctypes.data
 
@@ -95,7 +95,7 @@ def numbered_team(number: int, threads: int) -> teams.Team:
         return teams.ALONE
     own = _pool.teams.get(number) or _pool.teams.setdefault(number, _Team())
     if others > own.count:
-        teams.serve(own.address, 0)  # compiled here, where a failure can be reported
+        teams.serve(own.address, 0, teams.new_lock())  # compiled here, where a failure can be reported
         own.grow(others)
     return own.address, others
 

@@ -10,6 +10,7 @@ A word of the shared state is an int64 at `address`, plus eight bytes for each s
 atomic and sequentially consistent.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -78,16 +79,16 @@ def replace(_: Any, address: Any, field: Any, expected: Any, value: Any) -> Any:
     return types.boolean(address, field, expected, value), emit
 
 
-# The interpreter's own locks are portable, and need no GIL. One thread may release what another acquired.
-new_lock = types.ExternalFunction("PyThread_allocate_lock", types.intp())
+# The interpreter's own locks are portable, and one thread may release what another acquired. They need the GIL only to
+# be made, since an allocation without it crashes if `tracemalloc` is stopped meanwhile.
+new_lock = ctypes.PYFUNCTYPE(ctypes.c_ssize_t)(("PyThread_allocate_lock", ctypes.pythonapi))
 release = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
 _acquire = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
 
 
 @inline
 def acquire(lock: int) -> None:
-    wait = 1
-    _acquire(lock, wait)
+    _acquire(lock, 1)  # and wait for it
 
 
 def _call_type(e: Emitter) -> Any:
@@ -161,9 +162,8 @@ def _work(state: int, thread: int) -> None:
 
 
 @kernel
-def serve(state: int, thread: int) -> None:
+def serve(state: int, thread: int, lock: int) -> None:
     """Be the worker with this number for ever. With the caller's, which is 0, it returns: that serves to compile it."""
-    lock = new_lock()
     acquire(lock)
     while thread:
         polls = 0
