@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 from fastnmm._cli import errors
+from fastnmm._cli.formats.pictures import Jpeg
 from tests.cli.samples import PICTURE, denoised, picture, rms
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -191,6 +192,14 @@ def test_an_absurd_picture_is_refused(run, rng):
             file.pages[0].tags[name].overwrite(10**5, dtype="I")
     for name in "x.png", "x.jpg", "x.tif":
         assert "is 500,000,000" in run.fails(f"denoise {name} y.npy")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_photograph_of_200_megapixels_is_read(tmp_path):
+    Image.new("L", (16320, 12240), 90).save(tmp_path / "x.jpg")
+    (recording,) = Jpeg().read(tmp_path / "x.jpg")
+    assert recording.values.shape == (12240, 16320)
+    assert recording.values.min() == recording.values.max() == 90
 
 
 def test_a_large_file_may_pass_the_limit_if_it_has_the_bytes(run, rng, monkeypatch):

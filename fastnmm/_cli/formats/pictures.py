@@ -18,6 +18,7 @@ from fastnmm._cli.formats import Format
 from fastnmm._cli.formats.recording import Appearance, Encoding, Recording, channels_last
 from fastnmm._types import Array
 
+Image.MAX_IMAGE_PIXELS = None  # Pillow's limit would refuse a phone's photograph; `check_read_whole` applies ours
 BAD_METADATA = SyntaxError, struct.error, ValueError, OSError  # what Pillow raises for it
 HIGHEST_DPI = {"JPEG": 65535, "PNG": 0.0254 * 2**31}  # that their integers hold; PNG counts by the metre
 EXIF_PREFIX = b"Exif\0\0"  # JPEG has it before the TIFF structure, and PNG does not
@@ -196,7 +197,7 @@ class Jpeg(_PictureFormat):
     def read(self, path: Path) -> list[Recording]:
         self.encoded = path.read_bytes()
         file = io.BytesIO(self.encoded)
-        image = JpegImageFile(file)  # `Image.open` has a lower limit of size than ours
+        image = JpegImageFile(file)
         _, end, self.trailer = file.read().partition(END)  # Pillow has stopped at the first scan, past any thumbnail
         if not end:
             raise ValueError("it has no end")
