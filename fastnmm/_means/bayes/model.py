@@ -103,7 +103,8 @@ def _mapped(request: Request, effects: list[Floats], z: Vectors, operands: Seque
 def _totals(request: Request, effects: list[Floats], block: Block) -> Iterator[float]:
     """Yield the sum of a statistic over each slab of a block."""
     for _, z, operands in _slabs(*block):
-        yield float(_mapped(request, effects, vectors_of(z.astype(float), None, 1), operands).sum())
+        terms = _mapped(request, effects, vectors_of(z.astype(float), None, 1), operands)
+        yield float(terms[terms != 0].sum())  # elements that say nothing give 0, and would change how the sum rounds
 
 
 class FittedModel:

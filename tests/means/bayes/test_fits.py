@@ -170,15 +170,16 @@ def test_heavy_tails_are_shrunk_as_well_far_from_zero(rng, baselines, unequal):
     assert error < 0.55 * np.mean((z - mu) ** 2)  # the oracle's is about 0.4 of it
 
 
-def test_elements_that_say_nothing_stay_out_of_the_fit(rng):
-    _, z, sigma = draw(rng, "skewed", 500)
+@pytest.mark.parametrize("n", range(500, 508))  # NumPy adds in groups of 8, so the length decides how a sum rounds
+def test_elements_that_say_nothing_stay_out_of_the_fit(rng, n):
+    _, z, sigma = draw(rng, "skewed", n)
     more_z = np.append(z, [50, 50, 50, np.nan])
     more_sigma = np.append(sigma, [0, np.inf, np.nan, 1])
     alone = nm.empirical_bayes(z, sigma)
     together = nm.empirical_bayes(more_z, more_sigma)
     assert together.prior == alone.prior
     assert together.log_likelihood == alone.log_likelihood
-    assert_allclose(together.mean()[500:], [50, alone.prior.weights @ alone.prior.means, np.nan, np.nan])
+    assert_allclose(together.mean()[n:], [50, alone.prior.weights @ alone.prior.means, np.nan, np.nan])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
