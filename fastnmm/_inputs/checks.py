@@ -89,8 +89,7 @@ def in_memory(value: Any, name: str) -> Array:
     """Return a NumPy array of numbers, and refuse a chunked one."""
     if is_chunked(value):
         raise TypeError(f"{name} is chunked, and this needs all of it at once; if it fits, pass numpy.asarray({name})")
-    array: Array = data(value, name)
-    return array
+    return data(value, name)
 
 
 def finite_floats(value: Any, name: str, ndim: int | None = None) -> Array:

@@ -31,8 +31,7 @@ from fastnmm._types import Array, Mask
 
 def kernels_of(array: Sliceable) -> ModuleType:
     """Return the operations on tiles for the processor that holds an array. Both modules have the same functions."""
-    operations: ModuleType = gpu.kernels_for(array).wavelet
-    return operations
+    return gpu.kernels_for(array).wavelet  # type: ignore[no-any-return]
 
 
 def source(
