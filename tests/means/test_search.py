@@ -88,6 +88,15 @@ def test_exact_with_a_sigma_for_each_element(rng, monkeypatch, kind, sigmas):
     assert_exact(KINDS[kind](rng, n), SIGMAS[sigmas](rng, n), max_threshold=1.5)
 
 
+@pytest.mark.parametrize("n", [65, 2049])
+@pytest.mark.parametrize("axis", [None, 0])
+def test_the_order_of_ties_changes_no_bit(rng, n, axis):
+    # Threads leave ties in any order, which shuffling on one thread stands for.
+    z, sigma = KINDS["equal"](rng, n), SIGMAS["many scales"](rng, n)
+    found = {tuple(nm.sure_threshold(z, rng.permutation(sigma), axis=axis, workers=1)) for _ in range(300)}
+    assert len(found) == 1
+
+
 @pytest.mark.parametrize("n", [1000, 300_000])
 @pytest.mark.parametrize("max_threshold", [0, 0.3, 0.5, 1, np.nextafter(1, 0), 50])
 def test_max_threshold(rng, n, max_threshold):

@@ -102,8 +102,8 @@ def sweep(
         height, height_low = add_compensated(height, height_low, square - 2 * variance_of(sigmas, i, sigma, unit))
         above -= 1
         excess = excess_at(height + height_low, above, square)
-        if excess < best:  # within a run of equal values the last is lowest, so runs need no care
-            best, winner = excess, ordered[i]
+        if (sigmas.size == 0 or i + 1 == stop or ordered[i] < ordered[i + 1]) and excess < best:
+            best, winner = excess, ordered[i]  # only the last of some ties, whose sigmas come in no fixed order
     return best, winner
 
 
